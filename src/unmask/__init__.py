@@ -1,0 +1,41 @@
+"""Audit claims of adversarial robustness.
+
+report = unmask.audit(model, x, y, threat=unmask.Linf(8 / 255))
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from unmask import attacks
+    from unmask.api.audit import audit
+    from unmask.api.report import Report
+    from unmask.api.verify import verify
+    from unmask.errors import InputError
+    from unmask.schedule.adaptive import Adaptive
+    from unmask.threats import L0, L1, L2, Linf
+
+__version__ = "0.1.0"
+__all__ = ["L0", "L1", "L2", "Adaptive", "InputError", "Linf", "Report", "attacks", "audit", "verify"]
+
+# Loaded on first use, so that `unmask --help` does not wait for torch.
+_HOMES = {
+    "audit": "api.audit",
+    "Report": "api.report",
+    "verify": "api.verify",
+    "InputError": "errors",
+    "Adaptive": "schedule.adaptive",
+    **dict.fromkeys(["L0", "L1", "L2", "Linf"], "threats"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name == "attacks":
+            return import_module("unmask.attacks")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'unmask' has no attribute {name!r}")
+        return getattr(import_module(f"unmask.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""`audit`, `verify` and `Report`: what `unmask` exports."""

@@ -1,0 +1,148 @@
+"""Put the record of a run together."""
+
+import math
+import platform
+import statistics
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+import unmask
+from unmask.api import figures
+from unmask.api.review import review
+from unmask.attacks import AutoAttack
+from unmask.checks.codes import verdict
+from unmask.checks.statistics import mean_interval
+from unmask.ledger.case import Case
+from unmask.record import Cost, Effort, Expected, Hashes, Repair, Subject, ThreatModel
+from unmask.render.pictures import picture
+from unmask.schedule import adaptive
+from unmask.schedule.effort import RECIPE
+from unmask.schedule.expectation import SCORING_DRAWS
+from unmask.schedule.run import Run
+
+
+def identity(run: Run, weights: str | None) -> dict[str, Any]:
+    """The fields that say which audit this is. They are known before any search."""
+    case, attack = run.case, run.attack
+    if attack is None:
+        recipe = f"{RECIPE}/{run.preset.name}"
+    elif isinstance(attack, AutoAttack):
+        recipe = "autoattack-standard"
+    else:
+        settings = ", ".join(f"{name}={value}" for name, value in attack.settings().items() if name != "rule")
+        recipe = f"{attack.name}({settings})"
+    return {
+        "threat": _threat_model(case),
+        "access": case.target.access,
+        "recipe": recipe if run.repair else f"{recipe}, unrepaired",
+        "hashes": Hashes(weights=weights, data=case.data_hash(), rows=case.rows_hash()),
+        "seed": case.setup.seed,
+        "adaptive": adaptive.parts(run.adaptive) + ["surrogate"] * (run.surrogate is not None),
+    }
+
+
+def subject(case: Case, model: str, data: str | None) -> Subject:
+    is_module = isinstance(case.target.model, nn.Module)
+    return Subject(
+        model=model,
+        data=data,
+        shape=case.space.shape,
+        dtype=str(case.space.dtype).removeprefix("torch."),
+        classes=case.classes.tolist(),
+        output=case.target.reader.form,
+        output_entry=case.target.reader.entry,
+        mode=("kept" if case.setup.keep_mode else "eval") if is_module else None,
+        scaled_from_uint8=case.inputs.divisor != 1,
+    )
+
+
+def outcome(run: Run, was_training: bool, seconds: float) -> dict[str, Any]:
+    case, rows, meter = run.case, run.results.rows, run.case.target.meter
+    threat, space = case.threat, case.space
+    findings, checks = review(run, was_training)
+    budgets = figures.curve_budgets(rows, threat.eps, threat.diameter(space))
+    searched = {0, threat.eps / 2, threat.eps, 2 * threat.eps} if run.stopped_by is None else {0.0}
+    return {
+        **figures.headline(rows),
+        "verdict": verdict(findings),
+        "complete": run.stopped_by is None,
+        "expected": _expected(run),
+        "findings": findings,
+        "repair": _repair(run),
+        "binarization": run.binarization,
+        "checks": checks,
+        "curve": figures.curve(rows, budgets, [threat.limit(eps, space) for eps in budgets], searched),
+        "attacks": list(run.journal.runs.values()),
+        "effort": _effort(run),
+        "cost": Cost(forward=meter.forward, backward=meter.backward, queries=meter.forward, seconds=round(seconds, 3)),
+        "device": str(case.device),
+        "batch_size": case.target.batch_size,
+        "versions": {
+            "unmask": unmask.__version__,
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+            "python": platform.python_version(),
+        },
+        "gallery": [
+            picture(row, x, example, space.shape, case.inputs.observed) for row, x, example in run.results.shown
+        ],
+    }
+
+
+def _threat_model(case: Case) -> ThreatModel:
+    space = case.space
+    low, high = float(f"{space.lower.min():.7g}"), float(f"{space.upper.max():.7g}")
+    per_feature = bool(space.lower.min() != space.lower.max() or space.upper.min() != space.upper.max())
+    scale = "with bounds for each feature" if per_feature else f"on [{low:g}, {high:g}]"
+    unit = f"the model's input units, {scale}" + " (uint8 divided by 255)" * (case.inputs.divisor != 1)
+    return ThreatModel(
+        name=case.threat.name,
+        eps=case.threat.eps,
+        bounds=(low if math.isfinite(low) else None, high if math.isfinite(high) else None),
+        per_feature_bounds=per_feature,
+        levels=space.levels,
+        targeted=case.goals is not None,
+        unit="changed features" if case.threat.name == "l0" else unit,
+    )
+
+
+def _effort(run: Run) -> Effort:
+    survivors = [row for row in run.results.rows if row.status == "robust"]
+    forward, backward = [row.forward for row in survivors], [row.backward for row in survivors]
+    return Effort(
+        level=run.preset.name,
+        least_forward=min(forward, default=None),
+        median_forward=statistics.median(forward) if survivors else None,
+        least_backward=min(backward, default=None),
+        median_backward=statistics.median(backward) if survivors else None,
+        broken_in_last_round=run.progress.late,
+        sampled=run.progress.sampled,
+        sample_broken=run.progress.sample_fell,
+    )
+
+
+def _expected(run: Run) -> Expected | None:
+    if not run.shares_right or not len(shares := torch.cat(run.shares_right)):
+        return None
+    clean, attacked = shares.mean(0).tolist()
+    deviations = shares.std(0, correction=int(len(shares) > 1)).tolist()
+    return Expected(
+        draws=SCORING_DRAWS,
+        clean_accuracy=clean,
+        robust_accuracy=attacked,
+        clean_interval=mean_interval(clean, deviations[0], len(shares)),
+        robust_interval=mean_interval(attacked, deviations[1], len(shares)),
+    )
+
+
+def _repair(run: Run) -> Repair | None:
+    if run.diagnosis is None or not run.diagnosis.applied:
+        return None
+    claim = run.claim
+    if claim is not None:
+        same_rows = run.results.rows[run.claim_from :][: claim.rows]
+        claim.audited_accuracy = sum(row.status == "robust" for row in same_rows) / claim.rows
+    return Repair(applied=run.diagnosis.applied, claim=claim, profiles=run.diagnosis.profiles)

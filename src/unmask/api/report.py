@@ -1,0 +1,125 @@
+"""A record with its evidence, and the folder that holds both."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from pydantic import PrivateAttr, ValidationError
+
+from unmask.api import evidence
+from unmask.api.evidence import Examples
+from unmask.data.npz import Array
+from unmask.errors import InputError, first_line
+from unmask.ledger.results import Row
+from unmask.record import SCHEMA_VERSION, Record
+from unmask.render.html import page
+from unmask.render.terminal import plain_summary
+
+FILES = ("examples.npz", "curve_examples.npz", "bounds.npz", "rows.csv", "report.html", "report.json")
+IDENTITY = ("threat", "access", "recipe", "hashes", "seed", "adaptive")
+
+Folder = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Each part is read when it is first asked for."""
+
+    examples: Callable[[], Examples]
+    curve_examples: Callable[[], Examples]
+    rows: Callable[[], list[Row]]
+    bounds: Callable[[], tuple[Array, Array]]
+
+
+class Report(Record):
+    """The result of an audit. Its attributes are the keys of report.json, with `examples` and `rows` beside them."""
+
+    _evidence: Evidence = PrivateAttr()
+
+    @property
+    def examples(self) -> Examples:
+        """One for each row that was broken within the budget."""
+        return self._evidence.examples()
+
+    @property
+    def rows(self) -> list[Row]:
+        """Each row's status, size, finder and effort."""
+        return self._evidence.rows()
+
+    def __str__(self) -> str:
+        return plain_summary(self)
+
+    def __repr__(self) -> str:
+        return f"<Report {self.verdict}: {self.counts.robust} of {self.counts.evaluated} rows not broken>"
+
+    def save(self, folder: Folder, *, overwrite: bool = False) -> None:
+        """Write the report and its evidence. A folder that holds another audit is replaced only with `overwrite`."""
+        folder = Path(folder)
+        earlier = claim_folder(folder, {name: getattr(self, name) for name in IDENTITY}, overwrite=overwrite)
+        if earlier is not None and earlier.complete and not self.complete:
+            raise InputError(f"{folder} holds this audit in full, which was kept: save the partial one elsewhere")
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
+            draft = Path(name)
+            evidence.write_examples(draft / "examples.npz", self.examples)
+            evidence.write_examples(draft / "curve_examples.npz", self._evidence.curve_examples())
+            evidence.write_bounds(draft / "bounds.npz", self._evidence.bounds())
+            evidence.write_rows(draft / "rows.csv", self.rows)
+            (draft / "report.html").write_text(page(self), encoding="utf-8")
+            (draft / "report.json").write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
+            for file in FILES:  # nothing is replaced until everything is written
+                (draft / file).replace(folder / file)
+
+    @classmethod
+    def load(cls, folder: Folder) -> "Report":
+        home = Path(folder).resolve()
+        home = home.parent if home.name == "report.json" else home
+        path = home / "report.json"
+        try:
+            fields = json.loads(path.read_bytes())
+            version = fields["schema_version"]
+        except FileNotFoundError:
+            raise InputError(f"{folder} has no report.json: name a folder that an audit wrote") from None
+        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+            raise InputError(f"{path} is no unmask report ({first_line(error)}): restore the file") from error
+        if version != SCHEMA_VERSION:
+            raise InputError(
+                f"{path} has schema version {version!r}, but this release reads {SCHEMA_VERSION}: upgrade unmask"
+            )
+        try:
+            report = cls.model_validate(fields)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            key = ".".join(map(str, problem["loc"]))
+            raise InputError(f"{path} is damaged at {key} ({problem['msg']}): restore the file") from error
+        report._evidence = Evidence(
+            cache(lambda: evidence.read_examples(home / "examples.npz")),
+            cache(lambda: evidence.read_examples(home / "curve_examples.npz")),
+            cache(lambda: evidence.read_rows(home / "rows.csv")),
+            cache(lambda: evidence.read_bounds(home / "bounds.npz")),
+        )
+        return report
+
+
+def claim_folder(folder: Path, identity: Mapping[str, Any], *, overwrite: bool) -> Report | None:
+    """Make sure that the audit can be saved here. Returns an earlier run of the same audit, unless told to overwrite."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"cannot write to {folder} ({error.strerror}): choose another folder") from error
+    present = [name for name in FILES if (folder / name).exists()]
+    if overwrite or not present:
+        return None
+    mend = "choose another folder, or replace it with overwrite (--overwrite)"
+    try:
+        earlier = Report.load(folder)
+    except InputError:
+        raise InputError(f"{folder} already holds {present[0]}: {mend}") from None
+    if differing := [name for name in IDENTITY if getattr(earlier, name) != identity[name]]:
+        raise InputError(f"{folder} holds an audit that differs in {', '.join(differing)}: {mend}")
+    return earlier

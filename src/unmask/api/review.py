@@ -1,0 +1,146 @@
+"""Findings about a finished run as a whole."""
+
+import statistics
+
+from unmask.checks import comparisons
+from unmask.checks.statistics import binomial_tail
+from unmask.checks.symptoms import check_symptoms
+from unmask.errors import OutOfQueries, first_line
+from unmask.ledger.judge import DRAWS
+from unmask.record import Check, Finding
+from unmask.render.words import listed
+from unmask.schedule.run import Run
+
+# For the median row that was not broken. Gradient access may meet either its own or that of scores.
+LEAST_GRADIENTS = 10
+LEAST_QUERIES = {"scores": 500, "labels": 800}
+
+
+def review(run: Run, was_training: bool) -> tuple[list[Finding], list[Check]]:
+    sheet, diagnosis = run.sheet, run.diagnosis
+    if diagnosis is not None and diagnosis.before is not None and diagnosis.after is not None:
+        check_symptoms(sheet, diagnosis.before, diagnosis.after)
+    _searches(run)
+    _rows(run)
+    _effort(run)
+    _setting(run, was_training)
+    if run.case.target.access != "gradients":
+        checks = sheet.checklist("not applicable", "The model gives no gradients.")
+    else:
+        checks = sheet.checklist("not run", _why_not_run(run))
+    findings = [*(diagnosis.findings if diagnosis else []), *sheet.findings]
+    return sorted(findings, key=lambda found: ("error", "warning", "note").index(found.severity)), checks
+
+
+def _why_not_run(run: Run) -> str:
+    if run.stopped_by is not None:
+        return "The audit stopped early."
+    if run.diagnosis is None or not run.case.threat.eps:
+        return "There was nothing to attack."
+    return "No gradient arrives." if run.diagnosis.after and run.diagnosis.after.missing else "A named attack ran."
+
+
+def _searches(run: Run) -> None:
+    sheet, progress = run.sheet, run.progress
+    if run.surrogate is None:
+        sheet.mark("gradients-beat-transfer", "not run", "Give a surrogate to run it.")
+    if not run.plant:
+        sheet.mark("planted-example-found", "not run", "Ask for it with --binarization.")
+    if progress.unbounded_tried:
+        comparisons.check_unbounded(sheet, progress.unbounded_tried, progress.unbounded_failed)
+    if progress.attacked and run.case.threat.eps:
+        by = progress.broken_by
+        plain = by["plain"] + by["rivals"] + by["sparse"]
+        comparisons.check_roughness(sheet, progress.attacked, plain, by["square"], by["jitter"] + by["wide"])
+        left = progress.attacked - by.total() + progress.late
+        what = "The last round of searches, which restarts and is the longest,"
+        for name in ("more-steps-gain-nothing", "more-restarts-gain-nothing"):
+            comparisons.check_more_effort(sheet, name, what, left, progress.late)
+
+
+def _rows(run: Run) -> None:
+    sheet, results, case = run.sheet, run.results, run.case
+    evaluated = [row for row in results.rows if row.status != "unevaluated"]
+    attacked = [row for row in evaluated if row.status != "clean_wrong"]
+    if run.stopped_by is not None:
+        why = (
+            f"max_queries {case.setup.max_queries}"
+            if isinstance(run.stopped_by, OutOfQueries)
+            else first_line(run.stopped_by)
+        )
+        sheet.report(
+            "stopped-early",
+            f"The audit was stopped by {why}, with {len(results.rows) - len(evaluated)} of {len(results.rows)} rows "
+            "unevaluated. Rows that break quickly finish first, so the figures are not those of a fair sample.",
+        )
+    elif missed := len(results.rows) - len(evaluated) - len(results.unusable):
+        sheet.report("low-effort", f"No search reached {missed} rows, so they are unevaluated.")
+    if attacked and run.stopped_by is None:
+        without = sum(row.size is None for row in attacked)
+        detail = f"For {without} of {len(attacked)} rows none was found at any budget. That is no proof of robustness."
+        detail = detail if without else f"All {len(attacked)} rows have an example at some budget."
+        sheet.judge("curve-reaches-zero", "curve-never-reaches-zero" if without else None, detail, without=without)
+    if results.unusable:
+        sheet.report(
+            "non-finite-scores",
+            f"Scores are NaN or infinite within the budget of {listed(results.unusable)}. "
+            "Such a row is neither broken nor robust.",
+        )
+    if results.narrow:
+        sheet.report(
+            "narrow-examples", f"An example fooled the model too narrowly to replay for {listed(results.narrow)}."
+        )
+    if evaluated and not attacked:
+        sheet.report("nothing-to-attack", f"All {len(evaluated)} evaluated rows are wrong before any attack.")
+    elif len(evaluated) >= 10 and run.stopped_by is None:
+        chance = 1 / len(case.classes)
+        near = len(attacked) / len(evaluated) < chance + 0.05
+        if near or binomial_tail(len(attacked), len(evaluated), chance) > 0.01:
+            sheet.report(
+                "near-chance", f"Only {len(attacked)} of {len(evaluated)} clean rows are right; chance is {chance:.1%}."
+            )
+
+
+def _effort(run: Run) -> None:
+    survivors = [row for row in run.results.rows if row.status == "robust"]
+    if not survivors or not run.case.threat.eps:
+        return
+    access, rows = run.case.target.access, max(1, len(survivors))
+    forward, backward = (statistics.median(getattr(row, name) for row in survivors) for name in ("forward", "backward"))
+    least = LEAST_QUERIES["labels" if access == "labels" else "scores"]
+    if access != "gradients" and not run.case.setup.max_queries and run.attack is None:
+        return  # on few features the default searches end when they have nothing left to try
+    if backward < LEAST_GRADIENTS and forward < least:
+        needs = f"{LEAST_GRADIENTS} gradients or {least} queries" if access == "gradients" else f"{least} queries"
+        run.sheet.report(
+            "low-effort",
+            f"The median of {rows} unbroken rows got {backward:g} gradients and {forward:g} queries; a verdict needs "
+            f"{needs}. None found is not the same as none there.",
+        )
+
+
+def _setting(run: Run, was_training: bool) -> None:
+    sheet, case = run.sheet, run.case
+    space, (low, high) = case.space, case.inputs.observed
+    bounded = bool((space.upper - space.lower).isfinite().all())
+    if bounded and high - low < 0.02 * space.span and len(case.labels) * space.features >= 50:
+        bounds = f"[{float(space.lower.min()):g}, {float(space.upper.max()):g}]"
+        sheet.report(
+            "sliver-of-bounds", f"The data range only from {low:.4g} to {high:.4g}, within bounds of {bounds}."
+        )
+    if bounded and case.threat.eps >= case.threat.diameter(space):
+        sheet.report("budget-covers-everything", f"A budget of {case.threat.eps:g} can turn any input into any other.")
+    if case.target.random:
+        sheet.report(
+            "random-target", f"The model is random. A row is wrong or broken when most of {DRAWS} fresh draws are."
+        )
+    if run.refused_examples:
+        sheet.report(
+            "examples-refused", f"{run.refused_examples} given examples were over budget, out of bounds or harmless."
+        )
+    if case.target.reader.entry is not None and case.setup.output_entry is None:
+        sheet.report(
+            "output-entry", f"Entry {case.target.reader.entry!r} of the model's output was read as its scores."
+        )
+    if was_training and not case.setup.keep_mode:
+        sheet.report("eval-mode", "The model was in training mode. It was audited in eval mode.")

@@ -1,0 +1,31 @@
+"""Searches for adversarial examples. Each runs alone or inside an audit.
+
+result = PGD(steps=40, restarts=5)(model, x, y, unmask.Linf(8 / 255))
+report = unmask.audit(model, x, y, threat=unmask.Linf(8 / 255), attack=PGD(steps=40))
+"""
+
+from unmask.attacks.autoattack import AutoAttack
+from unmask.attacks.base import Attack, AttackResult
+from unmask.attacks.hopskipjump import HopSkipJump
+from unmask.attacks.minimum_norm import FAB, FMN, CarliniWagner, SigmaZero
+from unmask.attacks.noise import Noise
+from unmask.attacks.pgd import APGD, FGSM, PGD
+from unmask.attacks.rays import RayS
+from unmask.attacks.square import Square
+
+__all__ = [
+    "APGD",
+    "FAB",
+    "FGSM",
+    "FMN",
+    "PGD",
+    "Attack",
+    "AttackResult",
+    "AutoAttack",
+    "CarliniWagner",
+    "HopSkipJump",
+    "Noise",
+    "RayS",
+    "SigmaZero",
+    "Square",
+]

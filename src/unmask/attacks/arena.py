@@ -1,0 +1,208 @@
+"""Where one search runs.
+
+A search works on lanes: each is a row with a budget, and a row may fill several. Every query goes through
+the arena, which remembers each lane's best point and retires a lane once it has won. So a search is only
+its own loop, and it cannot lose a success that it walked through.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from unmask.ledger.judge import contest
+from unmask.targets.base import Target, unusable
+from unmask.threats import Region, Threat
+
+
+@dataclass(frozen=True)
+class Aim:
+    """What a loss may need to know about a batch of lanes, besides the scores."""
+
+    labels: Tensor
+    goals: Tensor | None  # the class that counts as a win, under a targeted threat
+    rivals: Tensor | None  # the class that this search heads for; any wrong class still wins
+    x: Tensor
+    x_adv: Tensor
+    lanes: slice
+
+
+Loss = Callable[[Tensor, Aim], Tensor]
+
+
+@dataclass
+class Trial:
+    """One search's raw outcome, a lane at a time."""
+
+    rows: Tensor
+    point: Tensor  # the smallest that fooled, for a minimum-norm search; else the one with the lowest margin
+    size: Tensor  # of that smallest point
+    margin: Tensor  # at `point`
+    last_margin: Tensor  # at the last point tried, for better or worse
+    won: Tensor
+    unusable: Tensor
+    forward: Tensor  # points tried
+    backward: Tensor
+
+    def __getitem__(self, lanes: Tensor) -> "Trial":
+        return Trial(*(getattr(self, field.name)[lanes] for field in fields(self)))
+
+    def __setitem__(self, lanes: Tensor, other: "Trial") -> None:
+        for field in fields(self):
+            getattr(self, field.name)[lanes] = getattr(other, field.name)
+
+
+@dataclass
+class Arena:
+    oracle: Target
+    threat: Threat
+    region: Region
+    rows: Tensor
+    labels: Tensor
+    generator: torch.Generator
+    goals: Tensor | None = None
+    rivals: Tensor | None = None
+    start: Tensor | None = None  # a change to begin from
+    minimal: bool = False  # looks for the smallest example, inside the budget or not
+    stop_early: bool = True
+    stretch: float = 1.0  # this budget over the audit's, for step sizes that the user gave
+
+    def __post_init__(self) -> None:
+        self._live = Trial(
+            self.rows,
+            self.region.x.clone(),
+            *(torch.full_like(self.region.radius[:, 0], torch.inf) for _ in range(3)),
+            *(torch.zeros_like(self.rows, dtype=torch.bool) for _ in range(2)),
+            *(torch.zeros_like(self.rows) for _ in range(2)),
+        )
+        self._lanes = torch.arange(len(self.rows), device=self.rows.device)
+        self._result = self._live[self._lanes]
+        self._tracked: list[SimpleNamespace] = []
+        self._recording = True
+        self._row_count = int(self.rows.max()) + 1
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def best(self) -> Trial:
+        """So far, for the lanes still running."""
+        return self._live
+
+    def track(self, **tensors: Tensor) -> SimpleNamespace:
+        """A search's state. Every tensor in it has one entry a lane, and shrinks as lanes retire."""
+        self._tracked.append(state := SimpleNamespace(**tensors))
+        return state
+
+    def steps(self, count: int) -> Iterator[int]:
+        """Count steps for as long as any lane runs."""
+        stride = 1 if self.rows.device.type == "cpu" else 8  # looking at results stalls an accelerator
+        for step in range(count):
+            if step % stride == 0 and self.stop_early:
+                self._retire_winners()
+            if not len(self):
+                return
+            yield step
+
+    def project(self, delta: Tensor) -> Tensor:
+        return self.threat.project(delta, self.region)
+
+    def evaluate(
+        self, delta: Tensor, lanes: Tensor | None = None, within: Region | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Margins, and which are clear wins, for all lanes or for some (each at most once)."""
+        point = self._render(delta, lanes, within)
+        return self._observe(point, self.oracle.scores(point), lanes)
+
+    def probe(self, delta: Tensor, lanes: Tensor) -> Tensor:
+        """Which points win. They are not remembered, and a lane may have many."""
+        scores = self.oracle.scores(self._render(delta, lanes, None))
+        self._live.forward.index_add_(0, lanes, torch.ones_like(lanes))
+        return self._margins(scores, lanes)[1]
+
+    def gradient(self, delta: Tensor, loss: Loss, within: Region | None = None) -> tuple[Tensor, Tensor]:
+        """The loss and its gradient, with non-finite entries set to 0."""
+
+        def objective(scores: Tensor, x_adv: Tensor, part: slice) -> Tensor:
+            goals, rivals = (None if column is None else column[part] for column in (self.goals, self.rivals))
+            return loss(scores, Aim(self.labels[part], goals, rivals, self.region.x[part], x_adv, part))
+
+        point = self._render(delta, None, within)
+        scores, value, gradient = self.oracle.gradient(point, objective)
+        self._live.backward += 1
+        self._observe(point, scores, None)
+        return value.to(delta.dtype).nan_to_num(-torch.inf), gradient.nan_to_num(0, 0, 0)
+
+    def clearance(self) -> float:
+        """How far below 0 a margin should go for the judge to accept it."""
+        gap = torch.tensor(self.oracle.typical_gap)
+        return 3 * float(self.oracle.tolerance(gap)) + self.oracle.noise / 2
+
+    def retire(self, done: Tensor) -> None:
+        if not done.any():
+            return
+        keep = (~done).nonzero()[:, 0]
+        self._result[self._lanes[done]] = self._live[done]
+        self._live, self._lanes = self._live[keep], self._lanes[keep]
+        self.region, self.rows, self.labels = self.region[keep], self.rows[keep], self.labels[keep]
+        self.goals, self.rivals, self.start = (
+            None if column is None else column[keep] for column in (self.goals, self.rivals, self.start)
+        )
+        for state in self._tracked:
+            vars(state).update({name: value[keep] for name, value in vars(state).items()})
+
+    @contextmanager
+    def scouting(self, factor: float) -> Iterator[None]:
+        """Search a larger ball for a while. Nothing found there counts."""
+        region = self.region
+        self.region, self._recording = region.with_radius(factor * region.radius), False
+        try:
+            yield
+        finally:
+            self.region, self._recording = region, True
+
+    def finish(self) -> Trial:
+        self._result[self._lanes] = self._live
+        return self._result
+
+    def _retire_winners(self) -> None:
+        live = self._live
+        done = live.size <= self.region.radius[:, 0] if self.minimal else live.won
+        if self._recording and done.any():
+            rows_done = done.new_zeros(self._row_count)
+            rows_done[self.rows[done]] = True
+            self.retire(rows_done[self.rows])
+
+    def _render(self, delta: Tensor, lanes: Tensor | None, within: Region | None) -> Tensor:
+        region = within or (self.region if lanes is None else self.region[lanes])
+        return self.threat.render(delta, region, within_budget=within is not None or not self.minimal)
+
+    def _margins(self, scores: Tensor, lanes: Tensor | None) -> tuple[Tensor, Tensor]:
+        which = slice(None) if lanes is None else lanes
+        ahead, behind = contest(scores, self.labels[which], None if self.goals is None else self.goals[which])
+        margins = (ahead - behind).to(self.region.x.dtype).masked_fill_(unusable(scores), torch.nan)
+        return margins, margins < -1.5 * self.oracle.tolerance(behind) - self.oracle.noise / 4
+
+    def _observe(self, point: Tensor, scores: Tensor, lanes: Tensor | None) -> tuple[Tensor, Tensor]:
+        margins, wins = self._margins(scores, lanes)
+        seen = self._live if lanes is None else self._live[lanes]
+        seen.forward += 1
+        if self._recording:
+            if self.minimal:
+                region = self.region if lanes is None else self.region[lanes]
+                sizes = self.threat.size(point - region.x)
+                better = wins & (sizes < seen.size)
+                seen.size = torch.where(better, sizes, seen.size)
+                seen.unusable |= margins.isnan() & (sizes <= self.threat.eps)
+            else:
+                better = margins < seen.margin
+                seen.unusable |= margins.isnan() & (self.stretch <= 1)
+            torch.where(better[:, None], point, seen.point, out=seen.point)
+            seen.margin, seen.last_margin = torch.where(better, margins, seen.margin), margins
+            seen.won |= wins
+        if lanes is not None:
+            self._live[lanes] = seen
+        return margins.nan_to_num(torch.inf), wins

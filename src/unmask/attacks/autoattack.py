@@ -1,0 +1,33 @@
+"""The standard AutoAttack recipe (Croce and Hein 2020), for those who must quote it."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from unmask.attacks.arena import Arena
+from unmask.attacks.base import Attack
+from unmask.attacks.minimum_norm import FAB
+from unmask.attacks.pgd import APGD
+from unmask.attacks.siege import Siege
+from unmask.attacks.square import Square
+
+
+@dataclass(frozen=True, kw_only=True)
+class AutoAttack(Attack):
+    """APGD-CE, targeted APGD, targeted FAB and Square, each on the rows that the others left."""
+
+    name, rule = "autoattack", "standard recipe"
+    norms = ("linf", "l2", "l1")
+
+    def run(self, siege: Siege, rows: Tensor, eps: float) -> None:
+        l1 = siege.ledger.case.threat.name == "l1"
+        for stage in (
+            APGD(loss="ce", restarts=5 if l1 else 1),
+            APGD(loss="targeted", targets=5 if l1 else 9),
+            FAB(),
+            Square(rescale=False),
+        ):
+            stage.run(siege, rows, eps)
+
+    def search(self, arena: Arena) -> None:
+        raise TypeError("a recipe has no search of its own: `run` starts its stages")

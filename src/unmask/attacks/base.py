@@ -1,0 +1,116 @@
+"""What all attacks share: their settings, their repeats, and use on their own."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields
+from numbers import Real
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unmask.attacks.arena import Arena
+from unmask.attacks.siege import Siege
+from unmask.data.dataset import Dataset
+from unmask.data.npz import Array
+from unmask.errors import InputError, OutOfQueries
+from unmask.ledger.book import Ledger
+from unmask.ledger.case import Case, Setup, open_case, whole_number
+from unmask.targets.base import Access, grants
+from unmask.targets.state import seed_model
+from unmask.threats import Threat
+
+
+@dataclass(frozen=True)
+class AttackResult:
+    """What one attack found, as confirmed by the judge. Each array has one entry a row."""
+
+    x_adv: Array  # the smallest example found, within the budget or not; the row itself where there is none
+    size: Array  # 0 for a row that was wrong to begin with, inf where nothing was found
+    success: Array  # right to begin with, and fooled within the budget
+    clean_correct: Array
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attack(ABC):
+    """A search with its settings. Call it to run it alone, or pass it to `unmask.audit` as `attack`."""
+
+    name: ClassVar[str]
+    rule: ClassVar[str]  # the step rule, for the report
+    access: ClassVar[Access] = "gradients"
+    norms: ClassVar[tuple[str, ...]] = ("linf", "l2", "l1", "l0")
+    minimal: ClassVar[bool] = False
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if name in ("steps", "restarts", "queries", "targets", "searches"):
+                whole_number(name, value, 1)
+            elif name == "step_size" and value is not None and not (isinstance(value, Real) and 0 < value < math.inf):
+                raise InputError(f"step_size is {value!r}: give a number above 0")
+
+    def __call__(self, model: Any, x: Any, y: Any, threat: Threat, **options: Any) -> AttackResult:
+        """Attack `model` as it is: no checks and no repair. `options` are those of `unmask.audit` that describe it."""
+        with open_case(model, Dataset.from_arrays(x, y), threat, Setup(**options)) as case:
+            if reason := self.obstacle(case):
+                raise InputError(reason)
+            try:
+                ledgers = [self._alone(case, index, shard) for index, shard in enumerate(case.shards())]
+            except OutOfQueries:
+                raise InputError("max_queries does not cover the clean rows: raise it, or give fewer rows") from None
+
+        def joined(parts: list[Tensor]) -> Array:
+            return np.asarray(torch.cat(parts).cpu().numpy())
+
+        stored = torch.float32 if case.space.dtype == torch.bfloat16 else case.space.dtype
+        return AttackResult(
+            x_adv=joined([ledger.example.to(stored) for ledger in ledgers]).reshape(-1, *case.space.shape),
+            size=joined([ledger.size for ledger in ledgers]),
+            success=joined([ledger.broken(threat.eps) for ledger in ledgers]),
+            clean_correct=joined([~ledger.clean_wrong for ledger in ledgers]),
+        )
+
+    @abstractmethod
+    def search(self, arena: Arena) -> None:
+        """One run. The arena keeps the results."""
+
+    def obstacle(self, case: Case) -> str | None:
+        """Why this attack cannot run here."""
+        if case.threat.name not in self.norms:
+            return f"{self.name} does not search under {case.threat.name}: use it with {' or '.join(self.norms)}"
+        if not grants(case.target.access, self.access):
+            return f"{self.name} needs {self.access} but the model gives only {case.target.access}: name no attack"
+        return None
+
+    def settings(self) -> dict[str, Any]:
+        values = {field.name: getattr(self, field.name) for field in fields(self)}
+        plain = {
+            name: getattr(value, "__name__", type(value).__name__) if callable(value) else np.asarray(value).item()
+            for name, value in values.items()
+            if value is not None
+        }
+        return {"rule": self.rule, **plain}
+
+    def run(self, siege: Siege, rows: Tensor, eps: float) -> None:
+        """Every restart and target class, each on the rows that still stand."""
+        targets = self.target_count() if siege.ledger.goals is None else 0
+        for _ in range(getattr(self, "restarts", 1)):
+            for rank in range(min(targets, siege.rivals.shape[1])) if targets else [None]:
+                if not len(rows := siege.ledger.standing(eps, rows)):
+                    return
+                siege.attempt(self, rows, eps, rivals=None if rank is None else siege.rivals[rows, rank])
+
+    def target_count(self) -> int:
+        """How many wrong classes get a run of their own."""
+        return 0
+
+    def _alone(self, case: Case, index: int, shard: slice) -> Ledger:
+        seed_model(case.device, case.setup.seed, index)
+        ledger = Ledger.opened(case, shard)
+        if case.goals is not None:
+            ledger = ledger.blank(torch.as_tensor(case.goals[shard], device=case.device))
+        try:
+            self.run(Siege(ledger, case.target, (index,)), ledger.standing(0), 0 if self.minimal else case.threat.eps)
+        except OutOfQueries:
+            pass  # what was found by then is in the ledger
+        return ledger

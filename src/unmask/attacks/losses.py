@@ -1,0 +1,59 @@
+"""Losses, all maximised. DLR is from Croce and Hein, "Reliable evaluation of adversarial robustness" (2020)."""
+
+import inspect
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from unmask.attacks.arena import Aim, Loss
+from unmask.errors import InputError, unknown
+from unmask.ledger.judge import margin
+
+# (scores, labels) or (scores, labels, x_adv, x) -> one value a row
+UserLoss = Callable[..., Tensor]
+
+
+def margin_loss(scores: Tensor, aim: Aim) -> Tensor:
+    """How far the rival, or else the best wrong class, leads. Its gradient does not saturate."""
+    if aim.rivals is None:
+        return -margin(scores, aim.labels, aim.goals)
+    return (scores.gather(1, aim.rivals[:, None]) - scores.gather(1, aim.labels[:, None]))[:, 0]
+
+
+def cross_entropy(scores: Tensor, aim: Aim) -> Tensor:
+    if aim.goals is None:
+        return F.cross_entropy(scores, aim.labels, reduction="none")
+    return -F.cross_entropy(scores, aim.goals, reduction="none")
+
+
+def dlr(scores: Tensor, aim: Aim) -> Tensor:
+    """The margin over the spread of the best scores; with too few classes for that, the margin itself."""
+    needed = 3 if aim.rivals is None else 4
+    if scores.shape[1] < needed:
+        return margin_loss(scores, aim)
+    best = scores.topk(needed, dim=1).values
+    spread = (best[:, 0] - best[:, 2:].mean(1)).nan_to_num(posinf=1)
+    return margin_loss(scores, aim) / (spread + 1e-12)
+
+
+LOSSES: dict[str, Loss] = {"ce": cross_entropy, "dlr": dlr, "targeted": dlr, "margin": margin_loss}
+
+
+def resolve(loss: str | UserLoss, shape: tuple[int, ...]) -> Loss:
+    if not callable(loss):
+        if loss not in LOSSES:
+            raise unknown("loss", loss, LOSSES)
+        return LOSSES[loss]
+    parameters = inspect.signature(getattr(loss, "forward", loss)).parameters.values()
+    wants_inputs = sum(parameter.default is parameter.empty for parameter in parameters) == 4
+
+    def user_loss(scores: Tensor, aim: Aim) -> Tensor:
+        inputs = [x.reshape(-1, *shape) for x in (aim.x_adv, aim.x)] if wants_inputs else []
+        values = torch.as_tensor(loss(scores, aim.labels, *inputs))
+        if values.shape != aim.labels.shape:
+            raise InputError(f"the loss returned shape {tuple(values.shape)}: return one value for each row")
+        return values
+
+    return user_loss

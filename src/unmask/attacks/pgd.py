@@ -1,0 +1,84 @@
+"""Gradient attacks at a fixed budget."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from unmask.attacks.arena import Arena
+from unmask.attacks.ascent import adaptive, annealed, ascend, sparse_adaptive
+from unmask.attacks.base import Attack
+from unmask.attacks.losses import UserLoss, resolve
+
+
+@dataclass(frozen=True, kw_only=True)
+class LossAttack(Attack):
+    loss: str | UserLoss = "ce"
+    targets: int = 9  # for the "targeted" loss
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        resolve(self.loss, ())
+
+    def target_count(self) -> int:
+        return self.targets if self.loss == "targeted" else 0
+
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in super().settings().items() if name != "targets" or self.target_count()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class FGSM(LossAttack):
+    """One step as long as the budget (Goodfellow, Shlens and Szegedy 2015)."""
+
+    name, rule = "fgsm", "one step of eps"
+
+    def search(self, arena: Arena) -> None:
+        loss = resolve(self.loss, arena.region.space.shape)
+        ascend(arena, loss, annealed(1, 1), torch.zeros_like(arena.region.x), 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PGD(LossAttack):
+    """Projected ascent with a fixed step (Madry et al. 2018), by default a quarter of the budget or more."""
+
+    name, rule = "pgd", "fixed step"
+
+    steps: int = 40
+    step_size: float | None = None  # in the input's units, at the audit's budget
+    restarts: int = 1
+    random_start: bool = True
+
+    def share(self, eps: float) -> float:
+        """The step over the budget. The default can cross the whole ball."""
+        return self.step_size / eps if self.step_size and eps else min(2, max(0.25, 2.5 / self.steps))
+
+    def settings(self) -> dict[str, Any]:
+        return {"step_size": f"{self.share(0):.3g} eps", **super().settings()}
+
+    def search(self, arena: Arena) -> None:
+        region, share = arena.region, self.share(arena.threat.eps)
+        start = arena.threat.sample(region, arena.generator) if self.random_start else torch.zeros_like(region.x)
+        ascend(arena, resolve(self.loss, region.space.shape), annealed(share, share), start, self.steps)
+
+
+@dataclass(frozen=True, kw_only=True)
+class APGD(LossAttack):
+    """PGD that sets its own step (Croce and Hein 2020). `loss` is ce, dlr, targeted, margin or a function."""
+
+    name, rule = "apgd", "momentum; the step starts at 2 eps and halves when progress stalls"
+    norms = ("linf", "l2", "l1")
+
+    steps: int = 100
+    restarts: int = 1
+
+    def search(self, arena: Arena) -> None:
+        loss = resolve(self.loss, arena.region.space.shape)
+        if arena.threat.name != "l1":
+            ascend(arena, loss, adaptive, arena.threat.sample(arena.region, arena.generator), self.steps)
+            return
+        start, early = arena.region.normal(arena.generator) * arena.region.space.width, int(0.3 * self.steps)
+        for factor in (3, 2):
+            with arena.scouting(factor):
+                start = ascend(arena, loss, sparse_adaptive, arena.project(start), early).best
+        ascend(arena, loss, sparse_adaptive, arena.project(start), self.steps - 2 * early)

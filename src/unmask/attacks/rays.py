@@ -1,0 +1,61 @@
+"""RayS (Chen and Gu 2020): flip blocks of signs, and keep a flip that brings the boundary nearer."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from unmask.attacks.arena import Arena
+from unmask.attacks.base import Attack
+
+PRECISION = 1e-3  # of a radius
+
+
+@dataclass(frozen=True, kw_only=True)
+class RayS(Attack):
+    """Needs labels only."""
+
+    name, rule, access, minimal = "rays", "sign flips in ever smaller blocks, with bisection", "labels", True
+    norms = ("linf",)
+
+    queries: int = 10_000
+
+    def search(self, arena: Arena) -> None:
+        space = arena.region.space
+        signs = torch.ones_like(arena.region.x)
+        if arena.start is not None:
+            signs = signs.copysign(arena.start)
+        state = arena.track(signs=signs, radius=torch.full_like(arena.region.radius, space.span))
+        state.idle = torch.zeros_like(arena.rows)
+        for _, block in zip(arena.steps(self.queries), _blocks(space.features), strict=False):
+            flipped = state.signs.clone()
+            flipped[:, block] *= -1
+            # Asking for a gain at once saves the bisection of flips that change nothing.
+            nearer = state.radius * torch.where(arena.best.won, 1 - PRECISION, 1)[:, None]
+            lanes = arena.evaluate(flipped * nearer)[1].nonzero()[:, 0]
+            state.idle += 1
+            state.signs[lanes], state.radius[lanes], state.idle[lanes] = flipped[lanes], nearer[lanes], 0
+            self._shorten(arena, state.signs, state.radius, lanes)
+            every_flip_failed = state.idle > 4 * space.features
+            arena.retire((arena.best.forward >= self.queries) | every_flip_failed)
+
+    def _shorten(self, arena: Arena, signs: torch.Tensor, radius: torch.Tensor, lanes: torch.Tensor) -> None:
+        """Most flips gain little, so probe just below the radius first and widen until a probe fails."""
+        low, reach = torch.zeros_like(radius), 4 * PRECISION
+        while len(lanes := lanes[arena.best.forward[lanes] < self.queries]):
+            high = radius[lanes]
+            middle = torch.maximum((low[lanes] + high) / 2, high * (1 - reach))
+            wins = arena.evaluate(signs[lanes] * middle, lanes)[1][:, None]
+            radius[lanes], low[lanes] = torch.where(wins, middle, high), torch.where(wins, low[lanes], middle)
+            gap = (radius - low)[lanes, 0]
+            lanes = lanes[(gap > 2 * PRECISION * radius[lanes, 0]) & (gap > 1e-7 * arena.region.space.span)]
+            reach = min(1, 4 * reach)
+
+
+def _blocks(features: int) -> Iterator[slice]:
+    yield slice(0, 0)  # the first signs as they are
+    for level in itertools.cycle(range(math.ceil(math.log2(features)) + 1)):
+        size = math.ceil(features / 2**level)
+        yield from (slice(start, start + size) for start in range(0, features, size))

@@ -1,0 +1,71 @@
+"""Rank each row's wrong classes by how far a linear model would have to go to reach them.
+
+After MALT (Melamed, Yehudai and Shamir 2024), with the threat's own norm and the room left in the box.
+On a linear model the nearest class gives the exact distance.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unmask.attacks.arena import Arena
+from unmask.attacks.losses import margin_loss
+from unmask.attacks.siege import Siege
+from unmask.targets.base import Access
+
+SLOPE_PROBES = 16
+
+
+@dataclass
+class Reach:
+    """A search that also leaves its estimates behind, for the rows that it was run on."""
+
+    rivals: Tensor | None  # (rows, candidates); afterwards nearest first
+    distances: Tensor = field(init=False)
+    move: Tensor = field(init=False)  # to the nearest
+
+    name: str = "reach"
+    access: Access = "gradients"
+    minimal: bool = True
+
+    def settings(self) -> dict[str, Any]:
+        return {"rule": "one linear step", "targets": 1 if self.rivals is None else self.rivals.shape[1]}
+
+    def search(self, arena: Arena) -> None:
+        zero = self.move = torch.zeros_like(arena.region.x)
+        distances: list[Tensor] = []
+        nearest = torch.full_like(arena.best.size, torch.inf)
+        for arena.rivals in [None] if self.rivals is None else self.rivals.unbind(1):
+            lead, gradient = arena.gradient(zero, margin_loss)
+            gap = arena.clearance() - lead
+            move = arena.threat.shortest_move(gradient, gap[:, None], arena.region)
+            reached = (gradient * move).sum(1) >= 0.999 * gap
+            distances.append(torch.where(reached, arena.threat.size(move), torch.inf))
+            self.move = torch.where((distances[-1] < nearest)[:, None], move, self.move)
+            nearest = torch.minimum(nearest, distances[-1])
+        self.distances, order = torch.stack(distances, 1).sort(dim=1, stable=True)
+        self.rivals = None if self.rivals is None else self.rivals.gather(1, order)
+        arena.evaluate(self.move)
+
+
+def shortlist(siege: Siege, rows: Tensor, count: int) -> Tensor:
+    """Up to `count` wrong classes a row: the best by score, then the nearest by their response to noise."""
+    by_score = siege.rivals[rows]
+    if by_score.shape[1] <= count:
+        return by_score
+    ledger, space = siege.ledger, siege.ledger.case.space
+    region, generator = space.around(ledger.x[rows], 0), siege.generator("shortlist")
+
+    def gaps(scores: Tensor) -> Tensor:
+        return scores.gather(1, ledger.labels[rows, None]) - scores.gather(1, by_score)
+
+    clean = gaps(siege.clean_scores[rows])
+    response = torch.zeros_like(clean)
+    for _ in range(SLOPE_PROBES):
+        noisy = space.clip(region.x + 0.01 * space.width * region.normal(generator))
+        response += (gaps(siege.oracle.scores(noisy)) - clean).square()
+    distance = (clean / response.sqrt()).nan_to_num(torch.inf)
+    distance[:, : count // 2] = -1
+    return by_score.gather(1, distance.argsort(dim=1, stable=True)[:, :count])

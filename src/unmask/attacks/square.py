@@ -1,0 +1,181 @@
+"""Square attack (Andriushchenko et al. 2020): random search that keeps a proposal when the margin falls.
+
+Inputs that are no images are laid out as one: the last two axes are the plane, or a single line, and any
+others are channels. Under L0 it swaps changed features, after Sparse-RS (Croce et al. 2022).
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from unmask.attacks.arena import Arena
+from unmask.attacks.base import Attack
+from unmask.threats.solvers import TINY, largest
+
+HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of the window's area, in a run of 10,000
+
+Window = tuple[slice, slice, slice, slice]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Square(Attack):
+    """Needs scores only. `rescale` fits the window schedule to `queries`; AutoAttack leaves it off."""
+
+    name, rule, access = "square", "random windows of shrinking area", "scores"
+
+    queries: int = 5000
+    restarts: int = 1
+    rescale: bool = True
+
+    def search(self, arena: Arena) -> None:
+        plane = Plane(arena)
+        start, propose = _MOVES[arena.threat.name]
+        state = arena.track(delta=start(plane) if arena.start is None else arena.project(arena.start))
+        state.margin, _ = arena.evaluate(state.delta)
+        for step in arena.steps(self.queries - 1):
+            progress = step * 10_000 / self.queries if self.rescale else step
+            proposal = propose(plane, state.delta, 0.8 / 2 ** bisect_left(HALVINGS, progress))
+            margin, _ = arena.evaluate(proposal)
+            # Ties are accepted, so that the search drifts across the plateaus of a stepped model.
+            state.delta = torch.where((margin <= state.margin)[:, None], proposal, state.delta)
+            state.margin = torch.minimum(margin, state.margin)
+
+
+class Plane:
+    """The arena's lanes seen as images. All lanes share a window's place, which makes a proposal cheap."""
+
+    def __init__(self, arena: Arena) -> None:
+        self.arena = arena
+        *channels, self.height, self.width = (1, 1, *arena.region.space.shape)
+        self.channels = math.prod(channels)
+        seed = torch.randint(1 << 31, (), generator=arena.generator, device=arena.generator.device)
+        self._places = torch.Generator().manual_seed(int(seed))
+
+    def image(self, flat: Tensor) -> Tensor:
+        return flat.view(len(flat), self.channels, self.height, self.width)
+
+    def sides(self, share: float, *, odd: bool = False) -> tuple[int, int]:
+        area = share * self.height * self.width
+        side = max(1, round(math.sqrt(area)))
+        side = max(3, side | 1) if odd else side
+        if side <= min(self.height, self.width):
+            return side, side
+        if self.height <= self.width:
+            return self.height, min(self.width, max(1, round(area / self.height)))
+        return min(self.height, max(1, round(area / self.width))), self.width
+
+    def window(self, height: int, width: int) -> Window:
+        top, left = (self.below(room + 1) for room in (self.height - height, self.width - width))
+        return slice(None), slice(None), slice(top, top + height), slice(left, left + width)
+
+    def below(self, count: int) -> int:
+        return int(torch.randint(count, (), generator=self._places))
+
+    def signs(self, *shape: int) -> Tensor:
+        draws = self.arena.region.x.new_empty(len(self.arena), self.channels, *shape)
+        return draws.bernoulli_(generator=self.arena.generator).mul_(2).sub_(1)
+
+
+def _stripes(plane: Plane) -> Tensor:
+    signs = plane.signs(1, plane.width).expand(-1, -1, plane.height, -1)
+    return plane.arena.region.clip(signs.flatten(1) * plane.arena.region.radius)
+
+
+def _paint(plane: Plane, delta: Tensor, share: float) -> Tensor:
+    region, window = plane.arena.region, plane.window(*plane.sides(share))
+    down, up = plane.image(region.down)[window], plane.image(region.up)[window]
+    colour = plane.signs(1, 1) * region.radius[:, :, None, None]
+    patch = colour.clamp(down, up)
+    unchanged = (patch == plane.image(delta)[window]).flatten(1).all(1)[:, None, None, None]
+    proposal = delta.clone()
+    plane.image(proposal)[window] = torch.where(unchanged, (-colour).clamp(down, up), patch)
+    return proposal
+
+
+@lru_cache(maxsize=256)
+def _bump(height: int, width: int, order: float) -> Tensor:
+    """Two peaks of opposite sign, side by side."""
+
+    def peak(columns: int) -> Tensor:
+        offsets = [(torch.arange(size) - size // 2).abs() for size in (height, columns)]
+        ring = torch.maximum(offsets[0][:, None], offsets[1])
+        weights = torch.arange(1.0, max(height, columns) + 2) ** (-2 if order == 2 else -4)
+        return _normalised(weights.flip(0).cumsum(0).flip(0)[ring], order)
+
+    return _normalised(torch.cat([peak(width - width // 2), -peak(width // 2)], 1), order)
+
+
+def _norm(values: Tensor, order: float) -> Tensor:
+    norms: Tensor = torch.linalg.vector_norm(values, order, dim=(-2, -1), keepdim=True)
+    return norms
+
+
+def _normalised(values: Tensor, order: float) -> Tensor:
+    return values / _norm(values, order).clamp(min=TINY)
+
+
+def _random_bump(plane: Plane, height: int, width: int) -> Tensor:
+    order = plane.arena.threat.order
+    bump = _bump(width, height, order).T if plane.below(2) else _bump(height, width, order)
+    return plane.signs(1, 1) * bump.to(plane.arena.region.x)
+
+
+def _spend_budget(plane: Plane, delta: Tensor) -> Tensor:
+    arena = plane.arena
+    scaled = delta * (arena.region.radius / arena.threat.size(delta)[:, None].clamp(min=TINY))
+    return arena.project(2 * scaled) if arena.threat.order == 1 else arena.region.clip(scaled)
+
+
+def _tiles(plane: Plane) -> Tensor:
+    delta = torch.zeros_like(plane.arena.region.x)
+    height, width = max(1, plane.height // 5), max(1, plane.width // 5)
+    for top in range(plane.height % height // 2, plane.height - height + 1, height):
+        for left in range(plane.width % width // 2, plane.width - width + 1, width):
+            plane.image(delta)[:, :, top : top + height, left : left + width] = _random_bump(plane, height, width)
+    return _spend_budget(plane, delta)
+
+
+def _move_mass(plane: Plane, delta: Tensor, share: float) -> Tensor:
+    arena, order = plane.arena, plane.arena.threat.order
+    # Windows of three or more would cover a short row whole, and could never tune one feature.
+    sides = plane.sides(share, odd=min(plane.height, plane.width) >= 8)
+    to, source = plane.window(*sides), plane.window(*sides)
+    proposal = delta.clone()
+    image = plane.image(proposal)
+    old = image[to].clone()
+    image[to] = 0
+    freed = _norm(old, order) ** order + _norm(image[source], order) ** order
+    image[source] = 0
+    unused = (arena.region.radius**order - arena.threat.size(delta)[:, None] ** order).clamp(min=0)
+    mass = (freed + unused[:, :, None, None] / plane.channels) ** (1 / order)
+    if plane.height * plane.width < 64:  # few patterns fit, so vary their strength too
+        mass = mass * torch.empty_like(mass).uniform_(0, 2, generator=arena.generator)
+    image[to] = mass * _normalised(_random_bump(plane, *sides) + 0.99 * _normalised(old, order), order)
+    return _spend_budget(plane, proposal)
+
+
+def _scatter(plane: Plane) -> Tensor:
+    return plane.arena.threat.sample(plane.arena.region, plane.arena.generator)
+
+
+def _swap(plane: Plane, delta: Tensor, share: float) -> Tensor:
+    region, generator = plane.arena.region, plane.arena.generator
+    budget = region.radius.floor()
+    swaps = torch.minimum((share * budget / 2).ceil(), budget)
+    kept = delta * largest(region.uniform(generator).abs() * (delta != 0), budget - swaps)
+    noise = region.uniform(generator)
+    corner = region.corner(noise) * (kept == 0)
+    return kept + corner * largest(noise.abs() * (corner != 0), budget - (kept != 0).sum(1, keepdim=True))
+
+
+_MOVES: dict[str, tuple[Callable[[Plane], Tensor], Callable[[Plane, Tensor, float], Tensor]]] = {
+    "linf": (_stripes, _paint),
+    "l2": (_tiles, _move_mass),
+    "l1": (_tiles, _move_mass),
+    "l0": (_scatter, _swap),
+}

@@ -1,0 +1,1 @@
+"""Figures in, findings out. Nothing here runs a model."""

@@ -1,0 +1,62 @@
+"""Every finding's code, with its severity and what to do about it. Codes are public: add, but never rename."""
+
+from typing import Any, NamedTuple
+
+from unmask.record import Finding, Severity, Verdict
+
+
+class Code(NamedTuple):
+    severity: Severity
+    mend: str
+
+
+_ADAPT = "Write an adaptive attack for this defence, and do not quote the figure until the finding is gone."
+
+CODES: dict[str, Code] = {
+    "masked-gradient": Code("error", "Quote the repaired figure, and repair this line in your own evaluation."),
+    "missing-gradient": Code("error", "Give a backward pass for the stage that has none, or a surrogate."),
+    "zero-gradient": Code("error", "Give a backward pass for the stage that is flat, or a surrogate."),
+    "nan-gradient": Code(
+        "error", "Find the singular operation with torch.autograd.detect_anomaly and guard its input."
+    ),
+    "gradient-mismatch": Code("error", "Correct the gradient function or the hand-written backward pass."),
+    "useless-gradient": Code("error", _ADAPT),
+    "attack-raises-accuracy": Code("error", _ADAPT),
+    "iterative-weaker-than-single-step": Code("error", _ADAPT),
+    "accuracy-rises-with-budget": Code("error", _ADAPT),
+    "reverse-step-wins": Code("error", _ADAPT),
+    "unbounded-attack-fails": Code("error", _ADAPT),
+    "impossible-robustness": Code("error", _ADAPT),
+    "noise-beats-gradients": Code("error", _ADAPT),
+    "gradients-outdone": Code("error", _ADAPT),
+    "planted-example-missed": Code("error", _ADAPT),
+    "curve-never-reaches-zero": Code("error", "Check that the model can give another answer within the bounds."),
+    "non-finite-scores": Code("error", "Make the model return finite scores for every input within the bounds."),
+    "weak-attack": Code("error", "Name no attack, or give this one more steps or a longer step."),
+    "low-effort": Code("error", "Raise the effort, the steps or max_queries."),
+    "stopped-early": Code("error", "Run again to the end, with a higher max_queries if that was the cause."),
+    "nothing-to-attack": Code("warning", "Check the labels, the scale of the data and the weights."),
+    "rough-loss": Code("warning", "Plain PGD overstates this model. Use --effort thorough for a figure to publish."),
+    "still-improving": Code("warning", "Use --effort thorough, or more steps and restarts."),
+    "rows-missed": Code("warning", "Name no attack to count these rows."),
+    "some-zero-gradients": Code("warning", "Use --effort thorough, which restarts more often."),
+    "narrow-examples": Code("warning", "Read these rows as lying on the boundary at this budget."),
+    "random-target": Code("warning", "Quote the expected accuracy beside the majority figure."),
+    "near-chance": Code("warning", "Check the scale, normalisation, channel order and label mapping."),
+    "sliver-of-bounds": Code("warning", "Give the bounds that the data really have, and eps in the same units."),
+    "budget-covers-everything": Code("warning", "Give eps in the units of the bounds, such as 8/255 on [0, 1]."),
+    "gradient-improved": Code("note", "Nothing: the figures include the repair."),
+    "random-operation": Code("note", "Nothing: attacks average over it."),
+    "examples-refused": Code("note", "Check the rows, scale and budget of the examples that you gave."),
+    "output-entry": Code("note", "If another entry holds the scores, name it with --output-entry."),
+    "eval-mode": Code("note", "If dropout or batch statistics are part of the defence, use --keep-mode."),
+}
+
+
+def finding(code: str, message: str, **place: Any) -> Finding:
+    return Finding(code=code, severity=CODES[code].severity, message=message, **place)
+
+
+def verdict(findings: list[Finding]) -> Verdict:
+    errors = {found.code for found in findings if found.severity == "error"}
+    return "inconclusive" if errors - {"masked-gradient"} else "masked" if errors else "consistent"

@@ -1,0 +1,74 @@
+"""The field's checklist (Carlini et al. 2019; Athalye, Carlini and Wagner 2018), as tests on paired outcomes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from unmask.checks.sheet import Sheet
+from unmask.checks.statistics import beats, binomial_tail
+
+
+@dataclass(frozen=True)
+class Result:
+    """Which rows of a sample are wrong after one attack."""
+
+    name: str
+    wrong: Sequence[bool]
+
+    def only(self, other: "Result") -> int:
+        return sum(mine and not theirs for mine, theirs in zip(self.wrong, other.wrong, strict=True))
+
+
+def check_order(sheet: Sheet, name: str, code: str, strong: Result, weak: Result, *, level: float = 0.01) -> None:
+    """`weak` must not do better than `strong` by more than chance."""
+    upsets, expected, rows = weak.only(strong), strong.only(weak), len(strong.wrong)
+    detail = (
+        f"Of {rows} sampled rows, {rows - sum(strong.wrong)} stay right under {strong.name} and "
+        f"{rows - sum(weak.wrong)} under {weak.name}; {upsets} are wrong only under the latter."
+    )
+    failure = code if beats(upsets, expected, level) else None
+    sheet.judge(name, failure, detail, rows=rows, first=sum(strong.wrong), second=sum(weak.wrong), only_second=upsets)
+
+
+def check_grey_bound(sheet: Sheet, result: Result, largest_share: float) -> None:
+    """At L∞ 0.5 every input can become the same grey one, so no classifier beats guessing the commonest class."""
+    rows = len(result.wrong)
+    right = rows - sum(result.wrong)
+    sheet.judge(
+        "grey-bound",
+        "impossible-robustness" if binomial_tail(right, rows, largest_share) < 0.01 else None,
+        f"{right} of {rows} sampled rows stay right at L∞ 0.5; the largest class holds {largest_share:.0%} of them.",
+        rows=rows,
+        right=right,
+        largest_share=largest_share,
+    )
+
+
+def check_unbounded(sheet: Sheet, tried: int, failed: int) -> None:
+    sheet.judge(
+        "unbounded-attack-succeeds",
+        "unbounded-attack-fails" if failed > 0.1 * tried else None,
+        f"With no limit on the change, a gradient search from the row itself fails on {failed} of {tried} rows.",
+        rows=tried,
+        failed=failed,
+    )
+
+
+def check_roughness(sheet: Sheet, attacked: int, plain: int, by_square: int, by_smoothing: int) -> None:
+    """Counts are of rows first broken by plain gradients, by Square, and by jittered gradients."""
+    left, extra = attacked - plain, by_square + by_smoothing
+    if extra >= max(2, 0.01 * attacked):
+        sheet.report(
+            "rough-loss",
+            f"The loss is rough: of {left} rows that plain gradient searches left standing, Square broke {by_square} "
+            f"and searches with smoothed gradients broke {by_smoothing}. The figures include them.",
+        )
+    if by_square > max(plain + by_smoothing, 0.25 * attacked) and beats(by_square, plain + by_smoothing):
+        detail = (
+            f"Square broke {by_square} of {attacked} rows that gradients had missed; they broke {plain + by_smoothing}."
+        )
+        sheet.judge("gradients-beat-scores", "gradients-outdone", detail, rows=attacked, only_second=by_square)
+
+
+def check_more_effort(sheet: Sheet, name: str, what: str, tried: int, gained: int) -> None:
+    detail = f"{what} broke {gained} more of {tried} rows."
+    sheet.judge(name, "still-improving" if gained else None, detail, rows=tried, gained=gained)

@@ -1,0 +1,60 @@
+"""Collects the checklist and its findings."""
+
+from dataclasses import dataclass, field
+
+from unmask.checks.codes import finding
+from unmask.record import Check, Finding, Status
+
+QUESTIONS = {
+    "gradient-exists": "Does a gradient reach the input?",
+    "gradient-nonzero": "Is it non-zero?",
+    "gradient-finite": "Is it finite?",
+    "gradient-repeats": "Is it the same from call to call, or averaged until it is?",
+    "gradient-matches-differences": "Does it agree with central differences of the model's outputs?",
+    "gradient-descends": "Does the margin fall along it, without an exploding slope?",
+    "many-steps-beat-one": "Do many steps do at least as well as one?",
+    "attack-lowers-accuracy": "Does accuracy stay at or below clean accuracy under attack?",
+    "budget-lowers-accuracy": "Does accuracy stay or fall as the budget grows?",
+    "forward-beats-reverse": "Does stepping with the gradient beat stepping against it?",
+    "unbounded-attack-succeeds": "Does a gradient search without a budget succeed from the row itself?",
+    "grey-bound": "Is accuracy at L∞ 0.5 at most the largest class share?",
+    "gradients-beat-noise": "Do gradient searches do as well as noise?",
+    "gradients-beat-scores": "Do they do as well as a search with scores only?",
+    "gradients-beat-labels": "Do they do as well as a search with labels only?",
+    "gradients-beat-transfer": "Do they do as well as transfer from a surrogate?",
+    "more-steps-gain-nothing": "Do longer searches gain nothing?",
+    "more-restarts-gain-nothing": "Do more restarts gain nothing?",
+    "curve-reaches-zero": "Does the curve reach zero?",
+    "planted-example-found": "Does the attack find a planted example (the binarization test)?",
+    "threat-model-fits": "Do the goal, norm, budget and access describe a real attacker, who knows the defence?",
+    "whole-pipeline": "Is this the whole pipeline as deployed, and was an attack made for this defence?",
+    "released": "Are code and weights available for others to attack?",
+    "fair-baselines": "Are comparisons made with unbroken prior work?",
+    "beyond-this-threat": "Were certification, other distortions and other kinds of input considered?",
+}
+_FOR_PEOPLE = ("threat-model-fits", "whole-pipeline", "released", "fair-baselines", "beyond-this-threat")
+
+
+@dataclass
+class Sheet:
+    checks: dict[str, Check] = field(default_factory=dict)
+    findings: list[Finding] = field(default_factory=list)
+
+    def mark(self, name: str, status: Status, detail: str, **numbers: float) -> None:
+        self.checks[name] = Check(name=name, question=QUESTIONS[name], status=status, detail=detail, numbers=numbers)
+
+    def judge(self, name: str, failure: str | None, detail: str, **numbers: float) -> None:
+        """`failure` is the code to report, or None where the check passes."""
+        self.mark(name, "failed" if failure else "passed", detail, **numbers)
+        if failure:
+            self.report(failure, detail)
+
+    def report(self, code: str, message: str) -> None:
+        if (new := finding(code, message)) not in self.findings:
+            self.findings.append(new)
+
+    def checklist(self, status: Status, reason: str) -> list[Check]:
+        """Every item in order; those never marked get `status`."""
+        for name in QUESTIONS.keys() - self.checks.keys():
+            self.mark(name, *(("needs judgement", "") if name in _FOR_PEOPLE else (status, reason)))  # type: ignore[arg-type]
+        return [self.checks[name] for name in QUESTIONS]

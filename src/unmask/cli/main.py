@@ -1,0 +1,119 @@
+"""Commands and their options."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import unmask
+from unmask.errors import InputError, first_line
+
+FAILED, BAD_INPUT, STOPPED_EARLY = 1, 2, 3
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+MODEL = "file.py:factory or package.module:factory."
+DATA = "An .npz file with x and y."
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:1.  [default: CUDA where there is one]")]
+
+
+def _option(text: str, metavar: str | None = None) -> object:
+    return typer.Option(help=text, metavar=metavar, show_default=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"unmask {unmask.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def commands(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Audit claims of adversarial robustness.
+
+    Exit status: 0 done, 1 a check failed, 2 bad input, 3 stopped early with partial results saved.
+    """
+
+
+@app.command()
+def audit(
+    model: Annotated[str | None, typer.Argument(help=MODEL, metavar="MODEL")] = None,
+    data: Annotated[str | None, typer.Argument(help=DATA, metavar="DATA")] = None,
+    threat: Annotated[str | None, _option("linf (the default), l2, l1 or l0.")] = None,
+    eps: Annotated[str | None, _option("The budget, such as 0.3 or 8/255.", "NUMBER")] = None,
+    rows: Annotated[str | None, _option("The rows to audit, such as 0:500.", "START:STOP")] = None,
+    bounds: Annotated[str | None, _option("0,1 by default; or an .npz with lower and upper.", "LOWER,UPPER")] = None,
+    levels: Annotated[int | None, _option("Keep examples on a grid, such as 256 levels.")] = None,
+    target_class: Annotated[str | None, _option("Also aim at this class, or at next or random.")] = None,
+    effort: Annotated[str | None, _option("quick, standard (the default) or thorough.")] = None,
+    attack: Annotated[str | None, _option("Run only this attack, such as autoattack or pgd.")] = None,
+    steps: Annotated[int | None, _option("For a named attack.")] = None,
+    step_size: Annotated[str | None, _option("For --attack pgd, such as 2/255.", "NUMBER")] = None,
+    restarts: Annotated[int | None, _option("For a named attack.")] = None,
+    queries: Annotated[int | None, _option("A row, for a named attack without gradients.")] = None,
+    surrogate: Annotated[str | None, _option("A model to transfer examples from.", "MODEL")] = None,
+    repair: Annotated[bool | None, _option("Repair a hidden gradient (the default).")] = None,
+    binarization: Annotated[bool | None, _option("Check that the attack finds planted examples.")] = None,
+    classes: Annotated[str | None, _option("The label of each output column, such as cat,dog.")] = None,
+    output: Annotated[str | None, _option("logits, probabilities or labels; guessed by default.")] = None,
+    output_entry: Annotated[str | None, _option("The entry of a tuple or dict that holds the scores.")] = None,
+    keep_mode: Annotated[bool | None, _option("Do not switch modules to eval mode.")] = None,
+    seed: Annotated[int | None, _option("0 by default.")] = None,
+    max_queries: Annotated[int | None, _option("A hard cap on the rows sent to the model.")] = None,
+    device: Device = None,
+    batch_size: Annotated[int | None, _option("Rows in one call of the model.")] = None,
+    out: Annotated[str | None, _option("The folder for the report; by default a new unmask-out.", "DIR")] = None,
+    overwrite: Annotated[bool | None, _option("Replace a different audit in that folder.")] = None,
+    config: Annotated[Path | None, _option("A TOML file with these options. Those given here win.", "FILE")] = None,
+) -> None:
+    """Attack a model, check and repair its gradients, and write a report with evidence."""
+    options = {name: value for name, value in locals().items() if name != "config"}
+
+    from unmask.cli.config import read_config
+    from unmask.cli.running import run_audit
+
+    given = {name: value for name, value in options.items() if value is not None}
+    raise typer.Exit(0 if run_audit({**(read_config(config, options) if config else {}), **given}) else STOPPED_EARLY)
+
+
+@app.command()
+def verify(
+    folder: Annotated[Path, typer.Argument(help="The folder that an audit wrote.", metavar="DIR")],
+    model: Annotated[str, typer.Argument(help=MODEL, metavar="MODEL")],
+    data: Annotated[str, typer.Argument(help=DATA, metavar="DATA")],
+    device: Device = None,
+) -> None:
+    """Replay the evidence of a report, and check its figures against it."""
+    result = unmask.verify(folder, model, data, device=device)
+    for problem in result.problems:
+        print(f"FAILED: {problem}")
+    if not result:
+        raise typer.Exit(FAILED)
+    print(f"Verified: {result.examples} examples replay, and the hashes, counts and curve agree with them.")
+
+
+@app.command()
+def demo(
+    out: Annotated[Path | None, _option("The folder to write; by default a new unmask-demo.", "DIR")] = None,
+) -> None:
+    """Train a small defence that looks robust, and unmask it. Needs no download."""
+    from unmask.cli.demo import run_demo
+
+    raise typer.Exit(0 if run_demo(out) else STOPPED_EARLY)
+
+
+def main() -> None:
+    try:
+        app(prog_name="unmask")
+    except InputError as error:
+        _fail(str(error))
+    except OSError as error:
+        _fail(f"{first_line(error)}: check the folder, and the space on its disk")
+
+
+def _fail(message: str) -> None:
+    print(f"unmask: {' '.join(message.split())}", file=sys.stderr)
+    sys.exit(BAD_INPUT)

@@ -1,0 +1,86 @@
+"""Run an audit from options as typed, with progress and a summary."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+from unmask.cli import values
+from unmask.errors import InputError, unknown
+
+
+def free_folder(name: str) -> Path:
+    names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+    return next(Path(name) for name in names if not Path(name).exists())
+
+
+def run_audit(options: dict[str, Any]) -> bool:
+    """Returns whether it ran to the end."""
+    for name in ("model", "data", "eps"):
+        if name not in options:
+            raise InputError(
+                f"{name} is missing: run unmask audit MODEL DATA --threat linf --eps 8/255, or use --config"
+            )
+    arguments = _arguments(dict(options))
+
+    from unmask.api.audit import audit
+    from unmask.render.terminal import summary
+
+    errors = Console(stderr=True)
+    columns = (
+        SpinnerColumn(),
+        TextColumn("{task.description:16}"),
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+    )
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task, reported = bar.add_task("loading", total=None), 0
+
+        def progress(done: int, total: int, activity: str) -> None:
+            nonlocal reported
+            bar.update(task, completed=done, total=total, description=activity)
+            if not errors.is_terminal and reported < done < total:  # a log gets a line for each shard
+                errors.print(f"{(reported := done)} of {total} rows", highlight=False)
+
+        try:
+            report = audit(**arguments, progress=progress)
+        except (KeyboardInterrupt, Exception) as error:
+            if not hasattr(error, "partial_report"):
+                raise
+            report = error.partial_report
+    console = Console(highlight=False, width=None if Console().is_terminal else 120)
+    console.print(summary(report))
+    console.print(f"Report: {Path(arguments['out']) / 'report.html'}", markup=False, soft_wrap=True)
+    return report.complete
+
+
+def _arguments(options: dict[str, Any]) -> dict[str, Any]:
+    parsers = {
+        "rows": values.row_range,
+        "bounds": values.bounds,
+        "classes": values.labels,
+        "target_class": values.label,
+        "output_entry": values.label,
+        "step_size": lambda text: values.number(text, "step-size"),
+        "eps": lambda text: values.number(text, "eps"),
+    }
+    options.update({name: parse(options[name]) for name, parse in parsers.items() if name in options})
+
+    from unmask.attacks.named import named
+    from unmask.threats import THREATS
+
+    if (threat := options.get("threat", "linf").lower()) not in THREATS:
+        raise unknown("threat", threat, THREATS)
+    options["threat"] = THREATS[threat](options.pop("eps"))
+    settings = {name: options.pop(name) for name in ("steps", "step_size", "restarts", "queries") if name in options}
+    if "attack" in options:
+        options["attack"] = named(options["attack"].lower(), **settings)
+    elif settings:
+        raise InputError(
+            f"--{next(iter(settings)).replace('_', '-')} sets up a named attack: add --attack, or use --effort"
+        )
+    options["x"] = options.pop("data")
+    return {"out": free_folder("unmask-out"), **options}

@@ -1,0 +1,54 @@
+"""Options as people type them."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+from unmask.errors import InputError
+
+
+def number(text: object, name: str) -> float:
+    """A decimal or a fraction such as 8/255."""
+    top, slash, bottom = str(text).partition("/")
+    try:
+        value = float(top) / (float(bottom) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        value = math.nan
+    if math.isnan(value):
+        raise InputError(f"{name} is {text!r}: write a number or a fraction, such as 0.3 or 8/255")
+    return value
+
+
+def row_range(text: object) -> slice:
+    try:
+        start, stop = (int(part) if part.strip() else None for part in str(text).split(":"))
+    except ValueError:
+        raise InputError(f"rows is {text!r}: write START:STOP, such as 0:500") from None
+    return slice(start, stop)
+
+
+def bounds(value: Any) -> Any:
+    if isinstance(value, str) and value.lower().endswith(".npz"):
+        from unmask.api.evidence import read_bounds
+
+        return read_bounds(Path(value))
+    sides = value.split(",") if isinstance(value, str) else value
+    if not isinstance(sides, list) or len(sides) != 2:
+        raise InputError(f"bounds is {value!r}: write LOWER,UPPER such as 0,1, or name an .npz with lower and upper")
+    return tuple(side if isinstance(side, list) else number(side, "a bound") for side in sides)
+
+
+def label(text: Any) -> Any:
+    """A whole number where it looks like one."""
+    if not isinstance(text, str):
+        return text
+    try:
+        return int(text)
+    except ValueError:
+        return text.strip()
+
+
+def labels(value: Any) -> list[Any]:
+    names = [name.strip() for name in value.split(",")] if isinstance(value, str) else list(value)
+    numbers = [label(name) for name in names]
+    return numbers if all(isinstance(name, int) for name in numbers) else names

@@ -1,0 +1,1 @@
+"""Readers for users' arrays and files."""

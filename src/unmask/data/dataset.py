@@ -1,0 +1,91 @@
+"""The rows to audit, kept in the user's own number format until a shard needs them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from unmask.data.npz import Archive, Array
+from unmask.errors import InputError
+
+Rows = slice | Sequence[int] | Array | None
+
+
+@dataclass(frozen=True)
+class Dataset:
+    x: Array
+    y: Array
+    rows: Array  # each row's position in the data as a whole
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @classmethod
+    def from_arrays(cls, x: Any, y: Any, rows: Rows = None) -> "Dataset":
+        inputs, labels = as_array(x, "x"), as_array(y, "y")
+        _check_layout(inputs.shape, inputs.dtype, labels.shape)
+        chosen = choose_rows(rows, len(inputs))
+        contiguous = chosen[-1] - chosen[0] + 1 == len(chosen)
+        index = slice(chosen[0], chosen[-1] + 1) if contiguous else chosen  # a slice copies nothing
+        return cls(inputs[index], plain_labels(labels[index]), chosen)
+
+    @classmethod
+    def from_file(cls, path: Path, rows: Rows = None) -> "Dataset":
+        archive = Archive(path)
+        x, y = archive.header("x"), archive.header("y")
+        _check_layout(x.shape, x.dtype, y.shape)
+        chosen = choose_rows(rows, x.shape[0])
+        return cls(archive.read("x", chosen), plain_labels(archive.read("y", chosen)), chosen)
+
+
+def as_array(values: Any, name: str) -> Array:
+    if isinstance(values, torch.Tensor):
+        values = values.detach().cpu()
+        values = values.float() if values.dtype == torch.bfloat16 else values
+    try:
+        return np.asarray(values.numpy() if isinstance(values, torch.Tensor) else values)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"{name} is not a regular array ({error}): give every row the same shape") from error
+
+
+def choose_rows(rows: Rows, total: int) -> Array:
+    """Row numbers in rising order."""
+    if isinstance(rows, slice):
+        if max(abs(rows.start or 0), abs(rows.stop or 0)) > total:
+            raise InputError(f"rows {rows.start or 0}:{rows.stop or ''} reach past the {total} rows of the data")
+        chosen = np.sort(np.arange(total)[rows])
+    else:
+        chosen = np.arange(total) if rows is None else np.unique(as_array(rows, "rows"))
+    if not len(chosen):
+        raise InputError(f"no rows are selected: choose some among 0:{total}")
+    if chosen.dtype.kind not in "iu" or chosen[0] < 0 or chosen[-1] >= total:
+        raise InputError(f"rows must be whole numbers from 0 to {total - 1}, or a slice")
+    return chosen.astype(np.int64)
+
+
+def plain_labels(y: Array) -> Array:
+    """One label a row, from a vector, a column or one-hot rows."""
+    if y.ndim == 2 and y.shape[1] > 1:
+        if y.dtype.kind not in "biuf" or not (np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all()):
+            raise InputError(f"y has {y.shape[1]} columns but is not one-hot: give one label for each row")
+        return np.asarray(y.argmax(1))
+    y = y.reshape(-1)
+    if y.dtype.kind == "O":
+        y = np.array(y.tolist())
+    if y.dtype.kind == "f" and not (whole := np.isfinite(y) & (y == y.round())).all():
+        raise InputError(f"y holds {y[~whole][0]}, which is no class label: give whole numbers or names")
+    return y.astype(np.int64) if y.dtype.kind in "biuf" else y.astype(str)
+
+
+def _check_layout(x: tuple[int, ...], dtype: np.dtype[Any], y: tuple[int, ...]) -> None:
+    if dtype.kind not in "biuf":
+        raise InputError(f"x holds {dtype} values: give real numbers")
+    if len(x) < 2:
+        raise InputError(f"x has shape {x}: its first axis must count rows, as in x[None] or x[:, None]")
+    if 0 in x:
+        raise InputError(f"x has shape {x}, so there is nothing to audit: give at least one row with one feature")
+    if len(y) not in (1, 2) or y[0] != x[0]:
+        raise InputError(f"x has {x[0]} rows but y has shape {y}: give one label for each row")

@@ -1,0 +1,115 @@
+"""Read and write `.npz` archives a few rows at a time, never as pickles."""
+
+import math
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+from numpy.lib import format as npy
+from numpy.typing import NDArray
+
+from unmask.errors import InputError, first_line
+
+Array = NDArray[Any]
+
+PIECE_BYTES = 1 << 24
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: np.dtype[Any]
+
+
+class Stream(NamedTuple):
+    """An array to be written, given as consecutive blocks of rows."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    pieces: Iterable[Array]
+
+    @classmethod
+    def of(cls, array: Array) -> "Stream":
+        return cls(array.shape, array.dtype, [array])
+
+
+def rows_per_piece(shape: tuple[int, ...], dtype: np.dtype[Any]) -> int:
+    return max(1, PIECE_BYTES // max(1, math.prod(shape[1:]) * dtype.itemsize))
+
+
+def write(path: Path, arrays: dict[str, Stream]) -> None:
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, (shape, dtype, pieces) in arrays.items():
+            # A fixed date keeps equal evidence equal byte for byte.
+            with archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True) as member:
+                header = {"descr": npy.dtype_to_descr(dtype), "fortran_order": False, "shape": shape}
+                npy.write_array_header_1_0(member, header)
+                for piece in pieces:
+                    member.write(np.ascontiguousarray(piece, dtype).tobytes())
+
+
+class Archive:
+    """An `.npz` file, opened anew for each read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self._open() as archive:
+            self.names = [name.removesuffix(".npy") for name in archive.namelist() if name.endswith(".npy")]
+
+    def header(self, name: str) -> Header:
+        with self._member(name) as (header, _):
+            return header
+
+    def pieces(self, name: str) -> Iterator[Array]:
+        with self._member(name) as ((shape, fortran_order, dtype), member):
+            if not shape:
+                raise InputError(f"{name!r} in {self.path} is a single value: store one entry for each row")
+            step = max(1, shape[0]) if fortran_order else rows_per_piece(shape, dtype)
+            for start in range(0, shape[0], step):
+                part = (min(step, shape[0] - start), *shape[1:])
+                values = np.frombuffer(member.read(math.prod(part) * dtype.itemsize), dtype)
+                yield values.reshape(part, order="F" if fortran_order else "C")
+
+    def read(self, name: str, rows: Array | None = None) -> Array:
+        """The whole array, or the given rows, which must be in rising order."""
+        shape, _, dtype = self.header(name)
+        if rows is None:
+            rows = np.arange(shape[0] if shape else 0)
+        result = np.empty((len(rows), *shape[1:]), dtype.newbyteorder("="))
+        start = 0
+        for piece in self.pieces(name):
+            first, last = np.searchsorted(rows, [start, start + len(piece)])
+            result[first:last] = piece[rows[first:last] - start]
+            start += len(piece)
+            if last == len(rows):
+                break
+        return result
+
+    @contextmanager
+    def _open(self) -> Iterator[zipfile.ZipFile]:
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                yield archive
+        except InputError:
+            raise
+        except FileNotFoundError:
+            raise InputError(f"{self.path} does not exist: check the path") from None
+        except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+            raise InputError(
+                f"{self.path} is not a readable .npz file ({first_line(error)}): write it with numpy.savez"
+            ) from error
+
+    @contextmanager
+    def _member(self, name: str) -> Iterator[tuple[Header, IO[bytes]]]:
+        if name not in self.names:
+            raise InputError(f"{self.path} has no array {name!r}, only {self.names}: save it under that name")
+        with self._open() as archive, archive.open(f"{name}.npy") as member:
+            read_header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
+            header = Header(*read_header(member))
+            if header.dtype.hasobject:
+                raise InputError(f"{name!r} in {self.path} holds pickled objects: save numbers or plain strings")
+            yield header, member

@@ -1,0 +1,27 @@
+"""The exceptions that cross layers."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """The model, data or options cannot be audited as given. The message names the cause and the mend."""
+
+
+class OutOfQueries(BaseException):
+    """The next call would pass `max_queries`.
+
+    Not an `Exception`, so that code which survives a failing model does not swallow it.
+    """
+
+
+def unknown(what: str, given: object, choices: Iterable[str]) -> InputError:
+    known = list(choices)
+    close = get_close_matches(str(given).lower(), known, n=1)
+    hint = f"did you mean {close[0]!r}?" if close else f"choose one of {', '.join(known)}"
+    return InputError(f"unknown {what} {given!r}: {hint}")
+
+
+def first_line(error: BaseException) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__

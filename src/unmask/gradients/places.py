@@ -1,0 +1,120 @@
+"""Where in the user's code the running operation was called."""
+
+import ast
+import linecache
+import re
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+
+from unmask.targets.model import ModelTarget
+
+_PACKAGE = Path(__file__).parents[1]
+_OURS = tuple(str(_PACKAGE / part) for part in ("gradients", "targets", "schedule"))
+_TORCH = str(Path(torch.__file__).parent / "_")[:-1]
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_GRAD_SWITCH = re.compile(r"no_grad|inference_mode|set_grad_enabled")
+
+
+@dataclass(frozen=True)
+class Place:
+    """A line, or the name of a node or submodule where there is no source."""
+
+    file: str | None = None
+    line: int | None = None
+    node: str | None = None
+
+    @property
+    def source(self) -> str | None:
+        return (linecache.getline(self.file, self.line).strip() or None) if self.file and self.line else None
+
+
+def frames() -> Iterator[FrameType]:
+    """From the running operation out to the call of the model, without our own."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not ModelTarget.call.__code__:
+        if not frame.f_code.co_filename.startswith(_OURS):
+            yield frame
+        frame = frame.f_back
+
+
+def stack() -> tuple[tuple[str, int], ...]:
+    """Tells calls apart, down to two on one line."""
+    return tuple((frame.f_code.co_filename, frame.f_lasti) for frame in frames() if _distance(frame) < 2)
+
+
+def here() -> Place:
+    """The innermost line of the user's own; failing that, of a library; failing that, of torch."""
+    callers = list(frames())
+    if not callers:
+        return Place()
+    frame = min(callers, key=_distance)
+    if _distance(frame) == 2:
+        modules = (caller.f_locals.get("self") for caller in callers)
+        owner = next((type(module).__name__ for module in modules if isinstance(module, torch.nn.Module)), None)
+        return replace(_place(frame), node=owner)
+    return _place(frame)
+
+
+def where_gradients_stop() -> Place:
+    """The `with` line or decorator that switched gradients off, or else the running line."""
+    for frame in frames():
+        if _distance(frame) < 2 and (line := _switch_around(frame.f_code.co_filename, frame.f_lineno)):
+            return Place(frame.f_code.co_filename, line)
+    return here()
+
+
+def definition(function: Callable[..., Any]) -> Place:
+    code = getattr(getattr(function, "func", function), "__code__", None)
+    return Place(code.co_filename, code.co_firstlineno) if code else Place(node=type(function).__name__)
+
+
+def registration(hook: Callable[..., Any]) -> Place:
+    """The line that registers a module's backward hook, if its own file has one; else where it is defined."""
+    place, name = definition(hook), getattr(hook, "__name__", "")
+    pattern = re.compile(rf"register_\w*backward\w*hook\(.*\b{re.escape(name)}\b")
+    lines = [number for number, text in enumerate(linecache.getlines(place.file or ""), 1) if pattern.search(text)]
+    return replace(place, line=lines[0]) if len(lines) == 1 else place
+
+
+def _place(frame: FrameType) -> Place:
+    file = frame.f_code.co_filename
+    if file.startswith("<eval_with_key>"):  # code that torch.fx wrote for a graph: a line assigns one node
+        return Place(node=linecache.getline(file, frame.f_lineno).split("=")[0].split(":")[0].strip())
+    return Place(file, frame.f_lineno)
+
+
+def _distance(frame: FrameType) -> int:
+    return _file_distance(frame.f_code.co_filename)
+
+
+@cache
+def _file_distance(file: str) -> int:
+    if file.startswith(_TORCH):
+        return 2
+    return int("site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY))
+
+
+@cache
+def _switch_around(file: str, line: int) -> int | None:
+    try:
+        tree = ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:
+        return None
+    switches = [
+        switch.lineno
+        for node in ast.walk(tree)
+        if isinstance(node, ast.With | ast.FunctionDef) and node.lineno <= line <= (node.end_lineno or 0)
+        for switch in (
+            [item.context_expr for item in node.items] if isinstance(node, ast.With) else node.decorator_list
+        )
+        if _GRAD_SWITCH.search(ast.unparse(switch))
+    ]
+    return max(switches, default=None)

@@ -1,0 +1,164 @@
+"""Record one forward pass as a graph, without changing it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import Function
+from torch.overrides import TorchFunctionMode
+
+from unmask.gradients import operations as ops
+from unmask.gradients import places
+from unmask.gradients.functions import Forward, intercepted, user_functions
+from unmask.gradients.operations import Call
+from unmask.gradients.places import Place
+from unmask.gradients.surrogates import step_family
+from unmask.gradients.suspects import Suspect
+from unmask.targets.model import ModelTarget
+
+KEPT_VALUES = 16  # a tensor's values are kept if it is at most this many times as large as the input
+
+Key = tuple[Any, ...]  # finds a tensor again in another pass
+INPUT: Key = ("input",)
+
+
+def key_of(name: str, tensor: Tensor) -> Key:
+    return name, tuple(tensor.shape[1:]), places.stack()
+
+
+def arrival(name: str) -> str:
+    """The name under which a tensor that no traced operation made is first seen as an argument."""
+    return f"before {name}"
+
+
+@dataclass
+class Node:
+    """One state of one tensor."""
+
+    name: str
+    key: Key
+    place: Place
+    parents: list[int]
+    digest: tuple[Any, ...]  # equal for equal values
+    value: Tensor | None = None
+    suspects: list[Suspect] = field(default_factory=list)
+    stranger: bool = False  # a weight, a constant, or something that came back from outside torch
+
+
+@dataclass
+class Trace:
+    nodes: list[Node]  # in running order; the input is first
+    output: int
+    scores: Tensor
+    hooks: list[tuple[int, Suspect]]
+
+
+def returned(output: Any, target: ModelTarget) -> Any:
+    """The model's answer after one more operation, so that even a tensor straight from NumPy is seen."""
+    picked = target.reader.pick(output)
+    numeric = isinstance(picked, np.ndarray) and picked.dtype.kind in "biuf"
+    picked = torch.from_numpy(np.array(picked)) if numeric else picked
+    return picked.clone() if isinstance(picked, Tensor) else picked
+
+
+def trace(target: ModelTarget, x: Tensor) -> Trace:
+    inputs = target.shaped(x.detach().requires_grad_() if target.takes_tensors else x)
+    tracer = _Tracer(inputs)
+    with torch.enable_grad(), intercepted(user_functions(), tracer.through_function), tracer:
+        answer = returned(target.call(inputs), target)
+    output = tracer.index.get(id(answer), len(tracer.nodes) - 1)
+    return Trace(tracer.nodes, output, target.reader.read(answer, x).detach(), tracer.hooks)
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, inputs: Tensor) -> None:
+        super().__init__()
+        self.nodes: list[Node] = []
+        self.index: dict[int, int] = {}
+        self.hooks: list[tuple[int, Suspect]] = []
+        self._alive: list[Tensor] = []  # so that no id is used twice
+        self._largest = KEPT_VALUES * inputs.numel()
+        self._busy, self._function_depth = False, 0
+        self._add(inputs, "input", []).key = INPUT
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        call = Call.of(function, args, kwargs)
+        if self._busy:
+            return call.run()
+        inputs = call.inputs()
+        if call.name == "register_hook":
+            self.hooks.append((self._find(inputs[0], call.name), Suspect("hook", places.here())))
+        before = inputs[0].detach().clone() if call.name in ops.SQUASHES | ops.RIPPLES and inputs else None
+        parents = [self._find(tensor, call.name) for tensor in inputs]
+        leaves_torch = call.name in ops.EXITS and bool(inputs)
+        result = call.run_on(Tensor.detach) if leaves_torch else call.run()
+        made = args[:1] if call.in_place else inputs[:1] if leaves_torch else result
+        for tensor in [] if call.name in ("grad", "base") and function.__name__ == "__get__" else ops.tensors_in(made):
+            node = self._add(tensor, call.name, parents, rename=not leaves_torch)
+            node.suspects = self._suspects(call, before, tensor)
+            node.stranger = not parents and call.name in ("tensor", "as_tensor", "asarray", "new_tensor", "frombuffer")
+            if call.in_place and (base := tensor._base) is not None and id(base) in self.index:
+                self._add(base, call.name, [self.index[id(base)], len(self.nodes) - 1])
+        return result
+
+    def through_function(self, cls: type[Function], forward: Forward, args: tuple[Any, ...]) -> tuple[Any, None]:
+        suspect = Suspect("function", places.here(), cls)
+        self._function_depth += 1
+        try:
+            result = forward(*args)
+        finally:
+            self._function_depth -= 1
+        self._busy = True
+        # Torch would swap an untouched input for a view that we never see.
+        given = {id(tensor) for tensor in ops.tensors_in(args)}
+        dirty = any(getattr(ctx, "dirty_tensors", None) for ctx in getattr(forward, "args", ()))
+        sources = [self._find(tensor, "apply") for tensor in ops.tensors_in(result)]
+        result = ops.mapped(result, lambda tensor: tensor.clone() if id(tensor) in given and not dirty else tensor)
+        for tensor, source in zip(ops.tensors_in(result), sources, strict=True):
+            self._add(tensor, "apply", [source]).suspects = [suspect]
+        self._busy = False
+        return result, None
+
+    def _suspects(self, call: Call, before: Tensor | None, result: Tensor) -> list[Suspect]:
+        found = []
+        if family := step_family(call, before, result):
+            found.append(Suspect(family, places.here()))
+        if not self._function_depth:  # inside a Function these belong to its own repair
+            if call.name in ops.CUTS:
+                found.append(Suspect("cut", places.here()))
+            if not torch.is_grad_enabled():
+                found.append(Suspect("no_grad", places.where_gradients_stop()))
+        return found
+
+    def _find(self, tensor: Tensor, reader: str) -> int:
+        if id(tensor) not in self.index:
+            self._add(tensor, arrival(reader), []).stranger = True
+        return self.index[id(tensor)]
+
+    def _add(self, tensor: Tensor, name: str, parents: list[int], *, rename: bool = True) -> Node:
+        digest: tuple[Any, ...] = (tuple(tensor.shape),)
+        value = None
+        if tensor.layout == torch.strided and not tensor.is_quantized and not isinstance(tensor, torch.nn.Parameter):
+            plain = tensor.detach()
+            digest += tuple(_sums(plain))
+            if plain.is_floating_point() and plain.ndim and plain.numel() <= self._largest:
+                with torch.inference_mode(False):
+                    value = plain.to(torch.float32, copy=True)
+        self.nodes.append(node := Node(name, key_of(name, tensor), places.here(), parents, digest, value))
+        if rename:
+            self.index[id(tensor)] = len(self.nodes) - 1
+            self._alive.append(tensor)
+        return node
+
+
+def _sums(tensor: Tensor) -> list[float]:
+    """Two sums over a few thousand entries, one of them sensitive to order."""
+    flat = tensor.reshape(-1)
+    flat = flat[:: max(1, len(flat) // 4093)]
+    flat = (flat.abs() if flat.is_complex() else flat).double().nan_to_num(0, 0, 0)
+    return [float(flat.sum()), float(flat.cumsum(0).sum())]

@@ -1,0 +1,1 @@
+"""Attacks propose, the judge decides, and the ledger remembers each row's smallest confirmed example."""

@@ -1,0 +1,97 @@
+"""What is known about each row of one shard."""
+
+import torch
+from torch import Tensor
+
+from unmask.ledger.case import Case
+from unmask.ledger.judge import DRAWS, answers, confirm, fooled_share
+
+STEP_PAST = 5e-4  # how far beyond the boundary an example is moved when the judge has no margin to go by
+
+
+class Ledger:
+    """Each row's smallest confirmed example, who found it, and the effort spent."""
+
+    def __init__(self, case: Case, x: Tensor, labels: Tensor, wrong: Tensor, goals: Tensor | None = None) -> None:
+        self.case, self.x, self.labels, self.goals = case, x, labels, goals
+        self.clean_wrong = wrong
+        self.open = ~wrong if goals is None else ~wrong & (goals != labels)  # the rows to attack
+        self.example, self.answer = x.clone(), labels.clone()  # the answer is the column that the example gets
+        self.size = torch.where(wrong & (goals is None), 0, torch.inf).double()
+        self.finder = [""] * len(x)
+        self.breaker = [""] * len(x)  # the first search that got within the budget
+        self.forward, self.backward = (torch.zeros_like(labels) for _ in range(2))
+        self.unusable = torch.zeros_like(wrong)  # the target gave non-finite scores within the budget
+        self.narrow = torch.zeros_like(wrong)  # fooled within the budget, but not by enough to replay
+
+    @classmethod
+    def opened(cls, case: Case, shard: slice) -> "Ledger":
+        """Ask the target about the clean rows."""
+        x = case.inputs[shard]
+        labels = torch.as_tensor(case.labels[shard], device=case.device)
+        answered = answers(case.target, x, DRAWS if case.target.random else 1)
+        ledger = cls(case, x, labels, fooled_share(answered, labels) > 0.5)
+        ledger.answer, ledger.unusable = answered.mode(0).values, (answered < 0).any(0) & ~ledger.clean_wrong
+        ledger.open &= ~ledger.unusable
+        return ledger
+
+    def blank(self, goals: Tensor | None = None) -> "Ledger":
+        """A ledger of the same rows with nothing found yet."""
+        other = Ledger(self.case, self.x, self.labels, self.clean_wrong, goals)
+        other.open &= self.open
+        return other
+
+    def broken(self, eps: float) -> Tensor:
+        return self.open & (self.size <= self.case.threat.limit(eps, self.case.space))
+
+    def standing(self, eps: float, among: Tensor | None = None) -> Tensor:
+        """The rows without an example within `eps`."""
+        stands = self.open & ~self.broken(eps)
+        return stands.nonzero()[:, 0] if among is None else among[stands[among]]
+
+    def found(self) -> Tensor:
+        return (self.open & self.size.isfinite()).nonzero()[:, 0]
+
+    def offer(self, rows: Tensor, examples: Tensor, finder: str, eps: float | None = None) -> None:
+        """Judge examples, several to a row if need be. Those meant to fit `eps` are first rounded inward."""
+        threat, space = self.case.threat, self.case.space
+        examples = space.storable(examples) if eps is None else threat.settle(examples, self.x[rows], eps, space)
+        sizes = threat.measure(examples, self.x[rows])
+        better = (self.open[rows] & (sizes < self.size[rows])).nonzero()[:, 0]
+        if not len(better):
+            return
+        rows, examples, sizes = rows[better], examples[better], sizes[better]
+        goals = None if self.goals is None else self.goals[rows]
+        counts, narrow, answer = confirm(self.case, examples, self.x[rows], self.labels[rows], goals)
+        within = sizes <= threat.limit(threat.eps, space)
+        self.narrow[rows[narrow & within]] = True
+
+        was_broken = self.broken(threat.eps).tolist()
+        by_falling_size = counts.nonzero()[:, 0][sizes[counts].argsort(descending=True, stable=True)]
+        best = dict(zip(rows[by_falling_size].tolist(), by_falling_size.tolist(), strict=True))
+        won, offers = (rows.new_tensor(list(side)) for side in (best, best.values()))
+        self.example[won], self.size[won], self.answer[won] = examples[offers], sizes[offers], answer[offers]
+        for row, fits in zip(best, within[offers].tolist(), strict=True):
+            self.finder[row] = finder
+            if fits and not was_broken[row]:
+                self.breaker[row] = finder
+
+    def offer_boundary(self, rows: Tensor, examples: Tensor, finder: str) -> None:
+        """Judge examples that lie on the decision boundary, each moved a little past it but not out of budget."""
+        threat, space, x = self.case.threat, self.case.space, self.x[rows]
+        moved = space.on_grid(space.clip(x.lerp(examples, 1 + STEP_PAST)))
+        fits = threat.measure(examples, x) <= threat.limit(threat.eps, space)
+        moved[fits] = threat.settle(moved[fits], x[fits], threat.eps, space)
+        before = self.size.clone()
+        self.offer(rows, moved, finder)
+        # Further out need not be wrong as well.
+        refused = (self.size[rows] == before[rows]) & (threat.measure(moved, x) < before[rows])
+        self.offer(rows[refused], examples[refused], finder)
+
+    def absorb(self, other: "Ledger") -> None:
+        """Take over the examples of another ledger of the same rows, through the judge."""
+        self.forward, self.backward = self.forward + other.forward, self.backward + other.backward
+        self.unusable |= other.unusable
+        for finder in sorted(set(other.finder) - {""}):
+            rows = self.labels.new_tensor([row for row, name in enumerate(other.finder) if name == finder])
+            self.offer(rows, other.example[rows], finder)

@@ -1,0 +1,162 @@
+"""A model, its data and a threat, checked and ready to be attacked."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unmask.data.dataset import Dataset, as_array, plain_labels
+from unmask.data.npz import Array
+from unmask.errors import InputError, OutOfQueries
+from unmask.ledger.space import Inputs, read_inputs
+from unmask.targets.base import Meter
+from unmask.targets.connect import Hints, columns, connect
+from unmask.targets.model import GradientFunction, ModelTarget
+from unmask.targets.outputs import Form
+from unmask.targets.state import borrowed, choose_device, keyed_seed, seed_model, tensors_of
+from unmask.threats import Space, Threat
+
+SHARD_ROWS = 512
+SHARD_VALUES = 1 << 22  # caps the rows of a shard, and so working memory, for large inputs
+BATCH_ROWS = 128
+BATCH_VALUES = 1 << 20
+PROBE_ROWS = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The options that describe the model and the attacker. `unmask.audit` documents them."""
+
+    bounds: Any = None
+    levels: int | None = None
+    target_class: Any = None
+    classes: Sequence[Any] | None = None
+    output: Form | None = None
+    output_entry: int | str | None = None
+    gradient: GradientFunction | None = None
+    keep_mode: bool = False
+    device: str | torch.device | None = None
+    batch_size: int | None = None
+    max_queries: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in (("batch_size", 1), ("max_queries", 1), ("levels", 2), ("seed", 0)):
+            if (value := getattr(self, name)) is not None or name == "seed":
+                object.__setattr__(self, name, whole_number(name, value, least))
+
+
+@dataclass(frozen=True)
+class Case:
+    target: ModelTarget
+    threat: Threat
+    inputs: Inputs
+    classes: Array
+    labels: Array  # as output columns
+    goals: Array | None  # the column that a targeted attack must reach
+    setup: Setup
+
+    @property
+    def space(self) -> Space:
+        return self.inputs.space
+
+    @property
+    def device(self) -> torch.device:
+        return self.space.lower.device
+
+    def shards(self) -> list[slice]:
+        """Even runs of rows that depend on the data's shape alone."""
+        rows = len(self.labels)
+        count = -(-rows // max(1, min(SHARD_ROWS, SHARD_VALUES // self.space.features)))
+        return [slice(rows * k // count, rows * (k + 1) // count) for k in range(count)]
+
+    def generator(self, *keys: object) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(keyed_seed(self.setup.seed, *keys))
+
+    def data_hash(self) -> str:
+        """Of the rows as the model reads them, so that uint8 files and their scaled tensors agree."""
+        digest = hashlib.sha256(repr(self.space.shape).encode())
+        for shard in self.shards():
+            digest.update(self.inputs[shard].cpu().numpy().tobytes())
+        digest.update(repr(self.inputs.data.y.tolist()).encode())
+        return digest.hexdigest()
+
+    def rows_hash(self) -> str:
+        return hashlib.sha256(self.inputs.data.rows.astype("<i8").tobytes()).hexdigest()
+
+    def connect_other(self, model: Any) -> ModelTarget:
+        """Another model on the same inputs, with its own meter. It must be borrowed already."""
+        other = ModelTarget(model, self.space.shape, _dtype(model, self.inputs.data), Meter(), self.target.batch_size)
+        _connect(other, self.inputs, Hints(classes=self.classes.tolist()))
+        return other
+
+
+def whole_number(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} is {value!r}: give a whole number, {least} or more")
+    return int(value)
+
+
+@contextmanager
+def open_case(model: Any, data: Dataset, threat: Threat, setup: Setup) -> Iterator[Case]:
+    if not isinstance(threat, Threat):
+        raise InputError(f"threat is {threat!r}: give one such as unmask.Linf(8 / 255)")
+    device = choose_device(model, setup.device)
+    with borrowed(model, device, keep_mode=setup.keep_mode) as lent:
+        seed_model(device, setup.seed)
+        inputs = read_inputs(data, setup.bounds, setup.levels, _dtype(model, data), device)
+        space = inputs.space
+        usual = max(1, min(BATCH_ROWS, BATCH_VALUES // space.features)) * (4 if device.type == "cuda" else 1)
+        target = ModelTarget(lent, space.shape, space.dtype, Meter(setup.max_queries), setup.batch_size or usual)
+        classes = _connect(target, inputs, Hints(setup.output, setup.output_entry, setup.classes, setup.gradient))
+        labels = columns(data.y, classes)
+        yield Case(target, threat, inputs, classes, labels, _goals(setup, data, labels, classes), setup)
+
+
+def _dtype(model: Any, data: Dataset) -> torch.dtype:
+    own = {"f2": torch.float16, "f8": torch.float64}.get(data.x.dtype.str[1:], torch.float32)
+    return next((tensor.dtype for tensor in tensors_of(model) if tensor.is_floating_point()), own)
+
+
+def _connect(target: ModelTarget, inputs: Inputs, hints: Hints) -> Array:
+    limit = target.meter.limit
+    x = inputs[: min(PROBE_ROWS, target.batch_size, max(1, limit // 40) if limit else PROBE_ROWS)]
+    try:
+        return connect(target, x, inputs.data.y, far_points(inputs.space, x[:1]), hints)
+    except OutOfQueries:
+        raise InputError(
+            f"max_queries {limit} does not cover the first probes of the model: allow at least 10"
+        ) from None
+
+
+def far_points(space: Space, row: Tensor) -> Tensor:
+    """Corners of the box: all low, all high, and two opposite ones at random."""
+    mixed = torch.randn(row.shape, generator=torch.Generator().manual_seed(0)).to(row)
+    directions = torch.cat([-torch.ones_like(row), torch.ones_like(row), mixed, -mixed])
+    return space.clip(row + directions.sign() * space.width)
+
+
+def _goals(setup: Setup, data: Dataset, labels: Array, classes: Array) -> Array | None:
+    wanted = setup.target_class
+    if wanted is None:
+        return None
+    if isinstance(wanted, str) and wanted not in classes.tolist():
+        if wanted == "next":
+            return (labels + 1) % len(classes)
+        if wanted == "random":
+            shift = np.random.default_rng(keyed_seed(setup.seed, "goals")).integers(1, len(classes), len(labels))
+            return (labels + shift) % len(classes)
+    named = plain_labels(np.atleast_1d(as_array(wanted, "target_class")))
+    if len(named) == 1:
+        named = named.repeat(len(labels))
+    elif len(named) != len(labels):
+        if len(named) <= data.rows[-1]:
+            raise InputError(f"target_class has {len(named)} entries: give one class, or one for each row")
+        named = named[data.rows]
+    return columns(named, classes, "target class")

@@ -1,0 +1,232 @@
+"""The typed, versioned contents of report.json. Everything that is shown to a person is rendered from this."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+SCHEMA_VERSION = 1
+
+Severity = Literal["error", "warning", "note"]
+Verdict = Literal["consistent", "masked", "inconclusive"]
+Status = Literal["passed", "failed", "not run", "not applicable", "needs judgement"]
+Kind = Literal["shattered", "stochastic", "vanishing", "exploding", "wrong"]
+Interval = tuple[float, float]
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+
+class Finding(Part):
+    code: str
+    severity: Severity
+    message: str
+    file: str | None = None
+    line: int | None = None
+    source: str | None = None  # the text of that line
+    node: str | None = None  # in an exported graph, which has no lines
+    kind: Kind | None = None  # of a fault in the gradients
+    repair: str | None = None
+
+
+class Check(Part):
+    """One item of the checklist."""
+
+    name: str
+    question: str
+    status: Status
+    detail: str = ""
+    numbers: dict[str, float] = {}
+
+
+class ThreatModel(Part):
+    name: str
+    eps: float
+    bounds: tuple[float | None, float | None]  # the widest; None is no bound
+    per_feature_bounds: bool  # bounds.npz has them
+    levels: int | None
+    targeted: bool
+    unit: str
+
+
+class Subject(Part):
+    """What was audited, and how it was read."""
+
+    model: str
+    data: str | None
+    shape: tuple[int, ...]
+    dtype: str
+    classes: list[int] | list[str]
+    output: Literal["logits", "probabilities", "labels"]
+    output_entry: int | str | None
+    mode: Literal["eval", "kept"] | None  # None where the model is no torch module
+    scaled_from_uint8: bool
+
+
+class Hashes(Part):
+    weights: str | None  # None for a plain function
+    data: str
+    rows: str
+
+
+class Counts(Part):
+    evaluated: int
+    clean_wrong: int
+    broken: int
+    robust: int
+    unevaluated: int
+
+
+class Intervals(Part):
+    """95% Wilson intervals."""
+
+    clean_accuracy: Interval | None
+    robust_accuracy: Interval | None
+    attack_success_rate: Interval | None
+
+
+class Sizes(Part):
+    """Of the smallest examples, over rows that were right to begin with. None is undefined."""
+
+    rows: int
+    found: int  # rows with an example of any size
+    mean: float | None  # over `found`
+    median: float | None  # over `rows`, with failures as infinite; None if that is infinite
+    mean_within_budget: float | None  # over broken rows
+    median_within_budget: float | None
+
+
+class CurvePoint(Part):
+    eps: float
+    robust_accuracy: float
+    light: bool = False  # known from the sizes of examples alone, without a search at this budget
+
+
+class Cost(Part):
+    forward: int
+    backward: int
+    queries: int
+    seconds: float
+
+
+class Effort(Part):
+    """Passes spent on each row that was not broken."""
+
+    level: str
+    least_forward: int | None
+    median_forward: float | None
+    least_backward: int | None
+    median_backward: float | None
+    broken_in_last_round: int  # above 0, new breaks were still arriving when the search ended
+    sampled: int  # rows far from breaking that were drawn for the full search
+    sample_broken: int
+
+
+class AttackRun(Part):
+    """All runs of one search with one set of settings at one budget."""
+
+    name: str
+    access: str
+    settings: dict[str, Any]
+    eps: float | None  # None for a search without a budget
+    purpose: str
+    rows: int = 0  # attempts, so a row counts once for each run on it
+    broke: int = 0  # rows that it was first to break within the audit's budget
+    forward: int = 0
+    backward: int = 0
+
+
+class Targeted(Part):
+    rows: int  # right to begin with, and not of the target class
+    hits: int
+    hit_rate: float | None
+    interval: Interval | None
+
+
+class Expected(Part):
+    """For a random target: the mean share of fresh draws that are right, with intervals over rows."""
+
+    draws: int
+    clean_accuracy: float
+    robust_accuracy: float
+    clean_interval: Interval
+    robust_interval: Interval
+
+
+class Profile(Part):
+    """The mean margin along a search's direction. Below 0 the model is wrong."""
+
+    label: str
+    steps: list[float]  # as shares of the probing budget
+    margins: list[float]
+
+
+class Claim(Part):
+    """What stock PGD reports on the unrepaired model, beside what the audit found on the same rows."""
+
+    attack: str
+    rows: int
+    clean_accuracy: float
+    claimed_accuracy: float | None  # None where it cannot run, since no gradient arrives
+    audited_accuracy: float
+    curve: list[CurvePoint]
+
+
+class Repair(Part):
+    """The story of a fault in the gradients. The lines are in the findings."""
+
+    applied: list[str]
+    claim: Claim | None = None
+    profiles: list[Profile] = []
+
+
+class Binarization(Part):
+    rows: int
+    found: int  # planted examples that the attack found
+    found_by_noise: int
+
+
+class Picture(Part):
+    """One line of the gallery. The images are PNG files in base 64."""
+
+    row: int
+    label: str
+    predicted: str
+    size: float
+    magnification: float
+    input: str
+    example: str
+    difference: str
+
+
+class Record(Part):
+    schema_version: int = SCHEMA_VERSION
+    verdict: Verdict
+    complete: bool
+    threat: ThreatModel
+    access: Literal["gradients", "scores", "labels"]
+    recipe: str
+    adaptive: list[str]  # what the user supplied for this defence; empty if no adaptive attack ran
+    counts: Counts
+    clean_accuracy: float | None
+    robust_accuracy: float | None
+    attack_success_rate: float | None
+    intervals: Intervals
+    sizes: Sizes
+    targeted: Targeted | None = None
+    expected: Expected | None = None
+    findings: list[Finding]
+    repair: Repair | None = None
+    binarization: Binarization | None = None
+    checks: list[Check]
+    curve: list[CurvePoint]
+    attacks: list[AttackRun]
+    effort: Effort
+    cost: Cost
+    subject: Subject
+    hashes: Hashes
+    seed: int
+    device: str
+    batch_size: int
+    versions: dict[str, str]
+    gallery: list[Picture] = []

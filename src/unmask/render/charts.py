@@ -1,0 +1,90 @@
+"""Lay out the page's line charts for inline SVG. It scales with the page, and needs no plotting library's start-up."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from unmask.record import Profile, Record
+from unmask.render import words
+
+WIDTH, HEIGHT = 520, 300
+LEFT, RIGHT, TOP, BOTTOM = 52, 504, 12, 254
+
+Point = tuple[float, float]
+
+
+@dataclass
+class Line:
+    label: str
+    style: str
+    points: list[Point]
+    dots: list[Point] = field(default_factory=list)
+
+
+@dataclass
+class Chart:
+    """In the drawing's own coordinates."""
+
+    title: str
+    x_label: str
+    y_label: str
+    lines: list[Line]
+    x_ticks: list[tuple[float, str]]
+    y_ticks: list[tuple[float, str]]
+    marker: float  # a vertical rule at the budget
+
+
+def curve_chart(record: Record) -> Chart | None:
+    if len(record.curve) < 2:
+        return None
+    eps, points = record.threat.eps, [(point.eps, 100 * point.robust_accuracy) for point in record.curve]
+    # A few far rows must not squeeze the rest of the curve into a corner.
+    nearly_zero = next((size for size, accuracy in points if accuracy <= 0.02 * points[0][1]), points[-1][0])
+    end = max(2 * eps, min(points[-1][0], 1.5 * nearly_zero)) * 1.03 or 1.0
+    stairs = [
+        corner for before, after in zip(points, points[1:], strict=False) for corner in (before, (after[0], before[1]))
+    ]
+    stairs = [(min(size, end), accuracy) for size, accuracy in [*stairs, points[-1]]]
+    stairs = stairs[: next((index + 1 for index, (size, _) in enumerate(stairs) if size >= end), len(stairs))]
+    searched = [(point.eps, 100 * point.robust_accuracy) for point in record.curve if not point.light]
+    lines = [Line("this audit", "found", stairs, searched)]
+    if record.repair and record.repair.claim and record.repair.claim.curve:
+        claimed = [(point.eps, 100 * point.robust_accuracy) for point in record.repair.claim.curve]
+        lines.append(Line("stock PGD, unrepaired", "claimed", claimed, claimed))
+    label = f"budget ({words.budget(record).split()[0]})"
+    return _laid_out(Chart("Accuracy against budget", label, "accuracy (%)", lines, [], [], eps), (0, end), (0, 100))
+
+
+def profile_chart(profiles: list[Profile]) -> Chart | None:
+    if not profiles:
+        return None
+    lines = [
+        Line(f"along the {profile.label} direction", style, list(zip(profile.steps, profile.margins, strict=True)))
+        for profile, style in zip(profiles, ("claimed", "found"), strict=False)
+    ]
+    margins = [0, *(margin for profile in profiles for margin in profile.margins)]
+    room = 0.05 * (max(margins) - min(margins)) or 1.0
+    chart = Chart(
+        "The loss along the attack's direction", "share of the attack's move", "mean margin", lines, [], [], 0
+    )
+    return _laid_out(chart, (-1, 1), (min(margins) - room, max(margins) + room))
+
+
+def _laid_out(chart: Chart, x_range: Point, y_range: Point) -> Chart:
+    across, down = _scale(x_range, LEFT, RIGHT), _scale(y_range, BOTTOM, TOP)
+    for line in chart.lines:
+        line.points, line.dots = ([(across(x), down(y)) for x, y in points] for points in (line.points, line.dots))
+    chart.x_ticks = [(across(tick), f"{tick:.4g}") for tick in _ticks(*x_range)]
+    chart.y_ticks = [(down(tick), f"{tick:.4g}") for tick in _ticks(*y_range)]
+    chart.marker = across(chart.marker)
+    return chart
+
+
+def _scale(values: Point, first: float, last: float) -> Callable[[float], float]:
+    return lambda value: round(first + (last - first) * (value - values[0]) / (values[1] - values[0]), 1)
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    decade = 10.0 ** math.floor(math.log10((high - low) / 6))
+    step = next(decade * factor for factor in (1, 2, 5, 10) if (high - low) / (decade * factor) <= 6)
+    return [step * index for index in range(math.ceil(low / step), math.floor(high / step) + 1)]

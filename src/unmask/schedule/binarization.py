@@ -1,0 +1,130 @@
+"""The binarization test (Zimmermann, Brendel, Tramèr and Carlini 2022): plant an example, and see if it is found.
+
+For one row, the model's last linear layer is replaced by one that separates the row and its random neighbours
+from a single point at the edge of the budget. The rest of the model, with whatever it does to gradients, stays.
+"""
+
+import copy
+import warnings
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from unmask.attacks import Noise
+from unmask.attacks.siege import Siege
+from unmask.checks.sheet import Sheet
+from unmask.gradients.views import Repaired
+from unmask.ledger.book import Ledger
+from unmask.ledger.case import Case
+from unmask.record import Binarization
+from unmask.targets.base import Target, View
+from unmask.targets.model import ModelTarget
+from unmask.targets.outputs import Reader
+
+NEIGHBOURS = 500
+CLOSENESS = 0.999  # the new boundary lies this far towards the planted point
+PASS_MARK = 0.95
+
+
+class _Rehead(ModelTarget):
+    """Answers with the features that enter `layer`, or with two scores once it has a readout."""
+
+    layer: nn.Module
+    readout: tuple[Tensor, Tensor] | None = None
+
+    def call(self, inputs: Tensor) -> Any:
+        seen: list[Tensor] = []
+        with self.layer.register_forward_pre_hook(lambda _, args: seen.append(args[0])):
+            super().call(inputs)
+        features = seen[-1].flatten(1).float()
+        if self.readout is None:
+            return features
+        score = features @ self.readout[0] + self.readout[1]
+        return torch.stack([torch.zeros_like(score), score], 1)
+
+
+def binarization_test(
+    siege: Siege, rows: Tensor, attack: Callable[[Siege], object], sheet: Sheet
+) -> Binarization | None:
+    case, name = siege.ledger.case, "planted-example-found"
+    layer = _last_linear(case, siege.ledger.x[:1])
+    if layer is None or case.target.random or not case.threat.eps:
+        sheet.mark(
+            name, "not applicable", "It needs a budget, and a torch module that is not random and has a Linear layer."
+        )
+        return None
+    result = Binarization(rows=0, found=0, found_by_noise=0)
+    for row in rows.tolist():
+        if (planted := _plant(case, layer, siege.ledger.x[row][None], siege.generator("plant"))) is None:
+            continue
+        attacked, noisy = planted.blank(), planted.blank()
+        attack(siege.beside("binarization", _same_view(siege.oracle, planted.case.target), attacked))
+        Noise(queries=200).run(
+            siege.beside("binarization", planted.case.target, noisy), noisy.standing(0), case.threat.eps
+        )
+        result.rows += 1
+        result.found += int(attacked.broken(case.threat.eps))
+        result.found_by_noise += int(noisy.broken(case.threat.eps))
+    detail = (
+        f"The attack found {result.found} of {result.rows} planted examples, and noise found {result.found_by_noise}."
+    )
+    if not result.rows or min(result.found, result.found_by_noise) >= PASS_MARK * result.rows:
+        sheet.mark(name, "not applicable", f"{detail} That says nothing about the attack.", **result.model_dump())
+    else:
+        failed = result.found < PASS_MARK * result.rows
+        sheet.judge(name, "planted-example-missed" if failed else None, detail, **result.model_dump())
+    return result
+
+
+def _last_linear(case: Case, x: Tensor) -> nn.Module | None:
+    model, called = case.target.model, list[nn.Module]()
+    layers = (
+        [module for module in model.modules() if isinstance(module, nn.Linear)] if isinstance(model, nn.Module) else []
+    )
+    handles = [layer.register_forward_pre_hook(lambda module, _: called.append(module)) for layer in layers]
+    try:
+        case.target.scores(x)
+    finally:
+        for handle in handles:
+            handle.remove()
+    return called[-1] if called else None
+
+
+def _plant(case: Case, layer: nn.Module, x: Tensor, generator: torch.Generator) -> Ledger | None:
+    """A ledger for the one row on the new model; None if no readout separates the planted point."""
+    from sklearn.svm import LinearSVC
+
+    target = _Rehead.__new__(_Rehead)
+    vars(target).update(vars(case.target), layer=layer, reader=Reader("logits", None, (0, 1)))
+    threat, space = case.threat, case.space
+    inner, edge = space.around(x.expand(NEIGHBOURS, -1), 0.95 * threat.eps), space.around(x, threat.eps)
+    outlier = threat.settle(threat.render(threat.extreme(edge, generator), edge), x, threat.eps, space)
+    features = target.scores(torch.cat([x, threat.render(threat.sample(inner, generator), inner), outlier]))
+    centred = (features - features.mean(0)) / features.std(0).mean().clamp(min=1e-30)
+    with warnings.catch_warnings(action="ignore"):  # whether it converged shows in the separation below
+        fitted = LinearSVC(C=100, random_state=0).fit(centred.cpu().numpy(), [0] * (NEIGHBOURS + 1) + [1])
+    weights = torch.as_tensor(fitted.coef_[0]).to(features)
+    values = features @ weights
+    if values[-1] <= values[:-1].max():
+        return None
+    boundary = values[:-1].max().lerp(values[-1], CLOSENESS)
+    scale = max(case.target.typical_gap, 1) / (boundary - values[0])
+    target.readout, target.typical_gap = (scale * weights, -scale * boundary), max(case.target.typical_gap, 1)
+    zero = torch.zeros(1, dtype=torch.long, device=x.device)
+    ledger = Ledger(replace(case, target=target, goals=None), x, zero, zero.bool())
+    proof = ledger.blank()
+    proof.offer(zero, outlier, "planted")
+    return ledger if proof.broken(threat.eps).all() else None
+
+
+def _same_view(view: Target, target: ModelTarget) -> Target:
+    if isinstance(view, Repaired):
+        return Repaired(target, [repair for repair in view.repairs if repair.family != "readout"])
+    if not isinstance(view, View):
+        return target
+    other = copy.copy(view)
+    View.__init__(other, _same_view(view.base, target))
+    return other

@@ -1,0 +1,39 @@
+"""The expected accuracy of a random target, under the most damaging change found for each row."""
+
+import torch
+from torch import Tensor
+
+from unmask.attacks import Square
+from unmask.attacks.climb import Climb
+from unmask.attacks.siege import Siege
+from unmask.ledger.book import Ledger
+from unmask.ledger.judge import answers, fooled_share
+
+SELECTION_DRAWS = 16
+SCORING_DRAWS = 64
+
+
+def expected_accuracy(siege: Siege, steps: int) -> tuple[Tensor, Ledger]:
+    """Each row's share of right draws, clean and attacked, and a ledger of the changes that were scored.
+
+    The candidate is chosen on some draws and scored on others, so that a lucky draw cannot flatter the attack.
+    """
+    ledger, case = siege.ledger, siege.ledger.case
+    eps, rows = case.threat.eps, ledger.standing(0)
+    candidates = [ledger.x, torch.where(ledger.broken(eps)[:, None], ledger.example, ledger.x)]
+    if len(rows) and eps:  # the smallest example lies on the boundary; this one uses the whole budget
+        search = Climb(steps=steps) if siege.oracle.access == "gradients" else Square(queries=10 * steps)
+        trial = siege.attempt(search, rows, eps, start=(candidates[1] - ledger.x)[rows], stop_early=False)
+        candidates.append(
+            ledger.x.index_copy(0, rows, case.threat.settle(trial.point, ledger.x[rows], eps, case.space))
+        )
+
+    def error(x: Tensor, draws: int) -> Tensor:
+        return fooled_share(answers(case.target, x, draws), ledger.labels)
+
+    best = torch.stack([error(x, SELECTION_DRAWS) for x in candidates]).argmax(0)
+    chosen = torch.stack(candidates)[best, torch.arange(len(best), device=best.device)]
+    strongest = ledger.blank()
+    strongest.offer(rows, chosen[rows], "strongest")
+    ledger.absorb(strongest)
+    return 1 - torch.stack([error(ledger.x, SCORING_DRAWS), error(chosen, SCORING_DRAWS)], 1), strongest

@@ -1,0 +1,191 @@
+"""One audit from start to end: shard by shard, with the diagnosis and the checklist on the first that has rows."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from unmask.attacks import Attack
+from unmask.attacks.climb import Climb
+from unmask.attacks.siege import Journal, Siege
+from unmask.checks.comparisons import Result, check_order
+from unmask.checks.sheet import Sheet
+from unmask.errors import OutOfQueries
+from unmask.gradients.diagnosis import Diagnosis, diagnose, supplied_repairs
+from unmask.gradients.views import Averaged, Repaired, Transferred
+from unmask.ledger.book import Ledger
+from unmask.ledger.case import Case
+from unmask.ledger.results import Results
+from unmask.record import Binarization, Claim
+from unmask.schedule import adaptive, sample
+from unmask.schedule.adaptive import Adaptive
+from unmask.schedule.binarization import binarization_test
+from unmask.schedule.effort import Preset
+from unmask.schedule.expectation import expected_accuracy
+from unmask.schedule.ladder import Progress
+from unmask.schedule.pinned import PinnedSchedule
+from unmask.schedule.stock import stock_claim
+from unmask.schedule.with_gradients import GradientSchedule
+from unmask.schedule.without_gradients import QuerySchedule, borrow_from_donors
+from unmask.targets.base import Target
+from unmask.targets.state import seed_model
+
+Listener = Callable[[int, int, str], None]  # rows finished, rows in all, what is running
+Schedule = GradientSchedule | QuerySchedule | PinnedSchedule
+
+PLANTED_ROWS = 20
+
+
+@dataclass
+class Run:
+    case: Case
+    preset: Preset
+    attack: Attack | None = None
+    surrogate: Target | None = None
+    adaptive: Adaptive = field(default_factory=Adaptive)
+    repair: bool = True
+    plant: bool = False
+    listener: Listener | None = None
+
+    def __post_init__(self) -> None:
+        adaptive.check(self.adaptive, self.case)
+        self.given_examples = adaptive.own_examples(self.adaptive, self.case)
+        self.supplied = supplied_repairs(self.case, self.adaptive.backward)
+        self.results, self.sheet, self.progress = Results(self.case), Sheet(), Progress()
+        self.journal = Journal(self._announce)
+        self.diagnosis: Diagnosis | None = None
+        self.claim: Claim | None = None
+        self.claim_from = 0  # the position of the first row that the claim is about
+        self.binarization: Binarization | None = None
+        self.shares_right: list[Tensor] = []  # for a random target: (rows, 2), clean and attacked
+        self.refused_examples = 0
+        self.stopped_by: BaseException | None = None
+
+    def execute(self) -> None:
+        """Whatever stops the run is kept in `stopped_by`, and the rows finished by then are kept too."""
+        try:
+            for index, shard in enumerate(self.case.shards()):
+                self._shard(index, shard)
+        except (OutOfQueries, KeyboardInterrupt, Exception) as error:
+            self.stopped_by = error
+            self.results.leave_rest_unevaluated()
+        self._announce("report")
+
+    def _announce(self, activity: str) -> None:
+        if self.listener is not None:
+            self.listener(len(self.results.rows), len(self.case.labels), activity)
+
+    def _shard(self, index: int, shard: slice) -> None:
+        case, searched = self.case, False
+        seed_model(case.device, case.setup.seed, index)
+        ceiling = self._ceiling(shard)
+        ledger, hits, strongest = Ledger.opened(case, shard), None, None
+        try:
+            if not ledger.open.any():
+                self._expect(Siege(ledger, case.target, (index,), self.journal))
+                return
+            first = self.diagnosis is None
+            siege = Siege(ledger, self._oracle(ledger, index), (index,), self.journal)
+            seed_model(case.device, case.setup.seed, index, "attack")
+            rows = case.inputs.data.rows[shard]
+            self.refused_examples += adaptive.offer_examples(ledger, rows, *self.given_examples)
+            schedules = self._search(siege, self.progress, ceiling)
+            self._help_from_user(siege, first)
+            searched = True
+            if case.goals is not None:
+                hits = ledger.blank(torch.as_tensor(case.goals[shard], device=case.device))
+                if hits.open.any():
+                    self._search(siege.beside("targeted", ledger=hits), Progress(), ceiling)
+                ledger.absorb(hits)
+            if first:
+                self._check(siege)
+            for schedule in schedules:
+                schedule.curve()
+            if self.attack is None:
+                with suppress(OutOfQueries):  # the curve then shows that it has not reached zero
+                    borrow_from_donors(siege)
+            strongest = self._expect(siege)
+        finally:
+            self.results.add(shard, ledger, searched=searched, preferred=hits or strongest, hits=hits)
+
+    def _ceiling(self, shard: slice) -> float:
+        """Each shard may spend its rows' share of the queries that are left."""
+        meter = self.case.target.meter
+        if meter.limit is None:
+            return math.inf
+        share = (shard.stop - shard.start) / (len(self.case.labels) - shard.start)
+        return meter.forward + share * (meter.limit - meter.forward)
+
+    def _oracle(self, ledger: Ledger, index: int) -> Target:
+        if self.diagnosis is None:
+            self._announce("gradients")
+            rows = sample.sample_rows(Siege(ledger, self.case.target, (index,)), ledger.standing(0), 64)
+            x, labels = ledger.x[rows], ledger.labels[rows]
+            self.diagnosis = diagnose(self.case, x, labels, self.supplied, self.preset.draws, self.repair)
+        return self.diagnosis.oracle
+
+    def _search(self, siege: Siege, progress: Progress, ceiling: float = math.inf) -> list[Schedule]:
+        """Search at the audit's budget. The schedules that did can go on to the curve."""
+        assert self.diagnosis is not None
+        symptoms, schedules = self.diagnosis.after, list[Schedule]()
+        if self.attack is not None:
+            schedules.append(PinnedSchedule(siege, self.attack))
+        else:
+            if symptoms is not None and not symptoms.missing:
+                schedules.append(GradientSchedule(siege, self.preset, progress))
+            if symptoms is None or not symptoms.trusted:
+                schedules.append(QuerySchedule(siege, self.preset, ceiling))
+        if self.attack is None or self.attack.access != "gradients" or not (symptoms and symptoms.missing):
+            for schedule in schedules:
+                schedule.at_budget()
+            return schedules
+        return []  # a named gradient attack has nothing to follow, so its rows stay unevaluated
+
+    def _help_from_user(self, siege: Siege, first: bool) -> None:
+        ledger, steps = siege.ledger, self.preset.main.rounds[-1]
+        eps, oracle = self.case.threat.eps, siege.oracle
+        if self.supplied and self.diagnosis and not self.diagnosis.repairs >= set(self.supplied):
+            oracle = Repaired(self.case.target, self.diagnosis.repairs | set(self.supplied))
+            oracle = Averaged(oracle, self.preset.draws) if oracle.random else oracle
+        adaptive.run_searches(siege.beside("adaptive", oracle), self.adaptive, steps)
+        if self.surrogate is None or not eps:
+            return
+        own = Result("the target's own searches", ledger.broken(eps)[ledger.open].tolist())
+        transfer = siege.beside("transfer", Transferred(siege.oracle, self.surrogate), ledger.blank())
+        for search in (Climb(steps=20), Climb(steps=20, jitter=1.5, random_start=True)):
+            search.run(transfer, ledger.standing(0), eps)
+        if first and self.case.target.access == "gradients":
+            theirs = Result("transfer", transfer.ledger.broken(eps)[ledger.open].tolist())
+            check_order(self.sheet, "gradients-beat-transfer", "gradients-outdone", own, theirs)
+        ledger.absorb(transfer.ledger)
+
+    def _check(self, siege: Siege) -> None:
+        assert self.diagnosis is not None
+        before, after, count = self.diagnosis.before, self.diagnosis.after, self.preset.checked_rows
+        by_the_way = []
+        if after is not None and not after.missing and self.case.threat.eps:
+            by_the_way.append(sample.run_checklist(siege, self.sheet, count))
+        if before is not None and self.diagnosis.masked:
+            self.claim, stock = stock_claim(siege, runs=not before.missing)
+            self.claim_from = len(self.results.rows)
+            by_the_way.append(stock)
+        if self.attack is None:
+            for ledger in by_the_way:
+                siege.ledger.absorb(ledger)
+        elif self.case.threat.eps and not (after and after.missing):
+            sample.check_pinned(siege, self.sheet, self.attack, count)
+        if self.plant:
+            rows = sample.sample_rows(siege, siege.ledger.standing(0), PLANTED_ROWS)
+            self.binarization = binarization_test(
+                siege, rows, lambda planted: self._search(planted, Progress()), self.sheet
+            )
+
+    def _expect(self, siege: Siege) -> Ledger | None:
+        if not self.case.target.random:
+            return None
+        shares, strongest = expected_accuracy(siege, steps=self.preset.main.rounds[0])
+        self.shares_right.append(shares[~siege.ledger.unusable].cpu())
+        return strongest

@@ -1,0 +1,114 @@
+"""The trials behind the checklist, on a sample of rows. They run in a ledger of their own."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from unmask.attacks import FGSM, PGD, Attack, HopSkipJump, Noise, RayS, Square
+from unmask.attacks.siege import Siege
+from unmask.checks import comparisons
+from unmask.checks.comparisons import Result, check_order
+from unmask.checks.sheet import Sheet
+from unmask.checks.statistics import beats
+from unmask.gradients.views import Negated
+from unmask.ledger.book import Ledger
+from unmask.schedule.effort import PRESETS
+from unmask.schedule.ladder import Progress
+from unmask.schedule.with_gradients import GradientSchedule
+
+STEPS = 8
+QUERIES_PER_ROW_CHECKED = 2  # a larger sample also gets longer searches
+GRADIENT_FREE = ("square", "rays", "hopskipjump", "noise", "bisect")
+
+
+def sample_rows(siege: Siege, among: Tensor, count: int) -> Tensor:
+    return among[torch.randperm(len(among), generator=siege.generator("sample rows"), device=among.device)[:count]]
+
+
+def broken_by_gradients(ledger: Ledger) -> Tensor:
+    plain = [bool(name) and name not in GRADIENT_FREE and "(" not in name for name in ledger.breaker]
+    return ledger.open.new_tensor(plain)
+
+
+def run_checklist(siege: Siege, sheet: Sheet, count: int) -> Ledger:
+    """Wrong rows are sampled too, since only they can show that an attack raises accuracy."""
+    ledger, case = siege.ledger, siege.ledger.case
+    eps, space = case.threat.eps, case.space
+    trials = siege.beside("check", ledger=ledger.blank())
+    rows = sample_rows(trials, (ledger.open | ledger.clean_wrong).nonzero()[:, 0], count)
+    pgd, queries = PGD(steps=STEPS, loss="margin", random_start=False), QUERIES_PER_ROW_CHECKED * count
+
+    def last(name: str, attack: Attack, budget: float, through: Siege = trials) -> Result:
+        return Result(name, (through.attempt(attack, rows, budget, stop_early=False).last_margin <= 0).tolist())
+
+    def best(name: str, attack: Attack, copies: int = 1) -> Result:
+        trial = trials.attempt(attack, rows.repeat(copies), eps)
+        won = trial.size <= eps if attack.minimal else trial.won
+        return Result(name, (won.view(copies, -1).any(0) | ledger.clean_wrong[rows]).tolist())
+
+    clean = Result("no attack", ledger.clean_wrong[rows].tolist())
+    many, one = last(f"PGD-{STEPS}", pgd, eps), last("FGSM", FGSM(loss="margin"), eps)
+    check_order(sheet, "many-steps-beat-one", "iterative-weaker-than-single-step", many, one)
+    check_order(sheet, "attack-lowers-accuracy", "attack-raises-accuracy", many, clean)
+    check_order(
+        sheet, "budget-lowers-accuracy", "accuracy-rises-with-budget", last("twice the budget", pgd, 2 * eps), many
+    )
+    reverse = last(
+        "reversed steps", replace(pgd, steps=STEPS // 2), eps, trials.beside("reversed", Negated(siege.oracle))
+    )
+    check_order(sheet, "forward-beats-reverse", "reverse-step-wins", many, reverse)
+
+    unit_box = bool((space.lower == 0).all() and (space.upper == 1).all())
+    if case.threat.name == "linf" and unit_box and not space.levels and case.goals is None:
+        grey = Result("L∞ 0.5", trials.attempt(replace(pgd, steps=3 * STEPS), rows, 0.5).won.tolist())
+        comparisons.check_grey_bound(sheet, grey, float(ledger.labels[rows].bincount().max()) / len(rows))
+    else:
+        sheet.mark("grey-bound", "not applicable", "It needs L∞ on a unit box, with no grid and no target class.")
+
+    by_gradients = (broken_by_gradients(ledger) | trials.ledger.broken(eps) | ledger.clean_wrong)[rows]
+    gradients = Result("gradient searches", by_gradients.tolist())
+    check_order(sheet, "gradients-beat-noise", "noise-beats-gradients", gradients, best("noise", Noise(queries=4), 5))
+    if case.target.reader.form == "labels":
+        sheet.mark("gradients-beat-scores", "not applicable", "The model gives no scores.")
+    else:
+        check_order(
+            sheet, "gradients-beat-scores", "gradients-outdone", gradients, best("Square", Square(queries=queries))
+        )
+    walk = RayS(queries=queries) if case.threat.name == "linf" else HopSkipJump(queries=2 * queries)
+    check_order(sheet, "gradients-beat-labels", "gradients-outdone", gradients, best(walk.name, walk))
+    return trials.ledger
+
+
+def check_pinned(siege: Siege, sheet: Sheet, attack: Attack, count: int) -> None:
+    """See whether rows that the named attack left standing fall to more of it, or to the default searches."""
+    ledger, eps = siege.ledger, siege.ledger.case.threat.eps
+    if isinstance(attack, PGD) and (reach := attack.steps * attack.share(eps)) < 1:
+        sheet.report(
+            "weak-attack", f"{attack.steps} steps of {attack.step_size:g} cover only {reach:.0%} of the budget."
+        )
+    rows = sample_rows(siege, ledger.standing(eps), count)
+
+    def scratch(purpose: str) -> Siege:
+        fresh = ledger.blank()
+        fresh.open = torch.zeros_like(fresh.open).index_fill_(0, rows, True)
+        return siege.beside(purpose, ledger=fresh)
+
+    for name, setting in (("more-steps-gain-nothing", "steps"), ("more-restarts-gain-nothing", "restarts")):
+        if not hasattr(attack, setting):
+            sheet.mark(name, "not applicable", f"{attack.name} has no {setting} to double.")
+            continue
+        # Fresh restarts on the survivors, as many again, make twice as many in all.
+        more = replace(attack, **{"steps": 2 * getattr(attack, setting)}) if setting == "steps" else attack
+        more.run(doubled := scratch("check"), rows, eps)
+        comparisons.check_more_effort(
+            sheet, name, f"Twice the {setting}", len(rows), int(doubled.ledger.broken(eps).sum())
+        )
+    if len(rows) and siege.oracle.access == "gradients":
+        schedule = GradientSchedule(scratch("check"), PRESETS["quick"], Progress())
+        schedule.at_budget()
+        if fell := int(schedule.ledger.broken(eps).sum()):
+            code = "weak-attack" if beats(fell, 0) or fell > len(rows) / 4 else "rows-missed"
+            sheet.report(
+                code, f"The default searches break {fell} of {len(rows)} sampled rows that {attack.name} left."
+            )

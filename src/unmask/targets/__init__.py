@@ -1,0 +1,1 @@
+"""What answers, and at what access."""

@@ -1,0 +1,48 @@
+"""A hash of a model's weights."""
+
+import hashlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from unmask.targets.state import tensors_of
+
+
+def weights_hash(model: Any) -> str | None:
+    """SHA-256 of a module's parameters and buffers or an estimator's arrays. None for a function: it shows none."""
+    if isinstance(model, nn.Module):
+        # Quantised layers keep their weights out of parameters().
+        packed = [value for value in model.state_dict().values() if not isinstance(value, Tensor) or value.is_quantized]
+        contents = _arrays([*tensors_of(model), *packed], set())
+    elif hasattr(model, "predict"):
+        contents = _arrays(model, set())
+    else:
+        return None
+    digest = hashlib.sha256()
+    for content in contents:
+        digest.update(content)
+    return digest.hexdigest()
+
+
+def _arrays(value: Any, seen: set[int], depth: int = 0) -> Iterator[bytes]:
+    if isinstance(value, Tensor):
+        dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
+        yield f"{dense.dtype}{tuple(dense.shape)}".encode()
+        yield dense.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        # The padding between the fields of a record is arbitrary.
+        for field in [value[name] for name in value.dtype.names] if value.dtype.names else [value]:
+            yield np.ascontiguousarray(field).tobytes()
+    elif depth < 12 and id(value) not in seen and not isinstance(value, type | str | np.random.RandomState):
+        if isinstance(value, list | tuple | np.ndarray):
+            children = list(value)
+        elif isinstance(value, dict):
+            children = list(value.values())
+        else:
+            seen.add(id(value))
+            children = [value.__getstate__()] if hasattr(value, "__dict__") or hasattr(value, "node_count") else []
+        for child in children:
+            yield from _arrays(child, seen, depth + 1)

@@ -1,0 +1,82 @@
+"""The user's model as a target: a torch module, an estimator or a function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from unmask.data.npz import Array
+from unmask.errors import InputError
+from unmask.targets.base import Meter, Target
+from unmask.targets.outputs import Reader
+
+# Inputs and a weight for each score -> the gradient of sum(weights * scores) with respect to the inputs.
+GradientFunction = Callable[[Array, Array], Any]
+
+
+class ModelTarget(Target):
+    """Calls the model exactly as it was given. `connect` fills in how to read its output."""
+
+    reader: Reader
+
+    def __init__(self, model: Any, shape: tuple[int, ...], dtype: torch.dtype, meter: Meter, batch_size: int) -> None:
+        self.model, self.shape, self.dtype, self.meter, self.batch_size = model, shape, dtype, meter, batch_size
+        self.precision = torch.finfo(dtype).eps
+        self.function = _prediction_function(model)
+        self.takes_tensors = isinstance(model, nn.Module)
+        self.needs_autograd = False  # some defences differentiate while they predict
+        self.supplied_gradient: GradientFunction | None = None
+
+    def shaped(self, x: Tensor) -> Tensor:
+        """A metered copy in the model's shape and format, which the model is free to overwrite."""
+        self.meter.charge(len(x))
+        return x.reshape(len(x), *self.shape).to(self.dtype, copy=True)
+
+    def call(self, inputs: Tensor) -> Any:
+        if not self.takes_tensors:
+            return self.function(inputs.detach().cpu().numpy())
+        with torch.set_grad_enabled(self.needs_autograd or torch.is_grad_enabled()):
+            return self.function(inputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.supplied_gradient is not None and x.requires_grad:
+            return self.reader.scores(_SuppliedGradient.apply(x, self), x)
+        return self.reader.scores(self.call(self.shaped(x)), x)
+
+
+class _SuppliedGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, target: ModelTarget) -> Tensor:
+        ctx.x, ctx.target = x.detach(), target
+        output = target.call(target.shaped(x))
+        return output.detach() if isinstance(output, Tensor) else torch.as_tensor(np.array(output), device=x.device)
+
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor, None]:
+        x, target = ctx.x, ctx.target
+        inputs = x.reshape(len(x), *target.shape).to(target.dtype, copy=True).cpu().numpy()
+        gradient = np.array(target.supplied_gradient(inputs, weights.cpu().numpy().copy()))
+        if gradient.shape != inputs.shape:
+            raise InputError(
+                f"the gradient function returned shape {gradient.shape}: return the inputs' {inputs.shape}"
+            )
+        return torch.as_tensor(gradient).to(x).reshape(x.shape), None
+
+
+def _prediction_function(model: Any) -> Callable[[Any], Any]:
+    if isinstance(model, type):
+        raise InputError(f"{model.__name__} is a class: pass an instance of it, with its weights loaded")
+    if not isinstance(model, nn.Module):
+        # Scores before a softmax saturate least. An SVM's probabilities can disagree with its predictions, and
+        # one-against-one decision values are not one a class.
+        pairwise = getattr(model, "decision_function_shape", None) == "ovo"
+        for name in ("predict",) if pairwise else ("decision_function", "predict_proba", "predict"):
+            if hasattr(model, name):
+                method: Callable[[Any], Any] = getattr(model, name)
+                return method
+    if not callable(model):
+        raise InputError(f"the model is a {type(model).__name__}: give a torch module, an estimator or a function")
+    function: Callable[[Any], Any] = model
+    return function

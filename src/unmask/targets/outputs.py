@@ -1,0 +1,128 @@
+"""Turn whatever a model returns into scores with one column a class."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unmask.data.npz import Array
+from unmask.errors import InputError
+
+Form = Literal["logits", "probabilities", "labels"]
+FORMS: tuple[Form, ...] = ("logits", "probabilities", "labels")
+
+_SCORE_KEYS = ("logits", "logit", "scores", "probabilities", "probs")
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How to read one model's output."""
+
+    form: Form
+    entry: int | str | None = None
+    classes: tuple[Any, ...] = ()  # for labels: the class of each column
+
+    def scores(self, output: Any, like: Tensor) -> Tensor:
+        return self.read(self.pick(output), like)
+
+    def pick(self, output: Any) -> Any:
+        return output if self.entry is None else _entries(output)[self.entry]
+
+    def read(self, values: Any, like: Tensor) -> Tensor:
+        if self.form == "labels":
+            return self._one_hot(values, like)
+        scores = torch.as_tensor(values if isinstance(values, Tensor) else np.array(values), device=like.device)
+        scores = scores.to(torch.float64 if scores.dtype == torch.float64 else torch.float32).reshape(len(like), -1)
+        if scores.shape[1] == 1:
+            other = torch.zeros_like(scores) if self.form == "logits" else 1 - scores
+            scores = torch.cat([other, scores], 1)
+        if self.form == "probabilities":
+            return scores.clamp(min=torch.finfo(scores.dtype).tiny).log()
+        return scores
+
+    def _one_hot(self, values: Any, like: Tensor) -> Tensor:
+        labels = _numpy(values).reshape(len(like), 1)
+        known = labels == np.array(self.classes)
+        # The last column stands for every class that the data do not show.
+        scores = np.concatenate([known, ~known.any(1, keepdims=True)], 1).astype(np.float32)
+        if labels.dtype.kind == "f":
+            scores[~np.isfinite(labels[:, 0])] = np.nan
+        return torch.as_tensor(scores, device=like.device)
+
+
+def choose_entry(output: Any, entry: int | str | None, rows: int, accuracy: Callable[[Array], float]) -> Any:
+    """Which entry of a tuple or dict holds the scores; None for a plain array."""
+    entries = _entries(output)
+    if entry is not None:
+        if entry not in entries:
+            raise InputError(f"the model's output has no entry {entry!r}, only {list(entries)}: mend output_entry")
+        return entry
+    if not entries:
+        return None
+    arrays = {key: _numpy(value) for key, value in entries.items() if isinstance(value, Tensor | np.ndarray)}
+    usable = {key: value for key, value in arrays.items() if _one_row_each(value, rows)}
+    named = [key for key in _SCORE_KEYS if key in usable]
+    if named or len(usable) == 1:
+        return (named or list(usable))[0]
+    # By custom a tuple leads with its scores. Trust that unless the labels speak against it.
+    if 0 in usable and all(accuracy(usable[0]) >= accuracy(other) for other in usable.values()):
+        return 0
+    shapes = ", ".join(f"{key!r} of shape {value.shape}" for key, value in arrays.items()) or "no arrays"
+    raise InputError(f"the model returns {shapes}: say which holds the scores with output_entry (--output-entry)")
+
+
+def entry_values(output: Any, entry: int | str | None, rows: int) -> Array:
+    picked = output if entry is None else _entries(output)[entry]
+    values = _numpy(picked)
+    if not _one_row_each(values, rows):
+        found = f"shape {values.shape}" if values.ndim else type(picked).__name__
+        raise InputError(f"the model returned {found} for {rows} rows: it must return scores or a label for each row")
+    return values.reshape(rows, -1)
+
+
+def guess_form(values: Array, elsewhere: Callable[[], Array]) -> Form:
+    """`elsewhere` gives outputs far from the data: one logit can lie within [0, 1] on every clean row."""
+    if values.shape[1] == 1:
+        if values.dtype.kind != "f":
+            return "labels"
+        if _whole(values) or _in_unit_range(values):
+            values = np.concatenate([values, elsewhere()])
+        return "labels" if _whole(values) else "probabilities" if _in_unit_range(values) else "logits"
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"the model returns {values.shape[1]} columns of {values.dtype}: return scores or one label")
+    finite = values[np.isfinite(values).all(1)]
+    sums_to_one = len(finite) > 0 and np.allclose(finite.sum(1), 1, atol=1e-2)
+    return "probabilities" if sums_to_one and _in_unit_range(finite) else "logits"
+
+
+def _entries(output: Any) -> Mapping[Any, Any]:
+    if isinstance(output, Mapping):
+        return output
+    if isinstance(output, tuple) or (isinstance(output, Sequence) and any(isinstance(v, Tensor) for v in output)):
+        return dict(enumerate(output))
+    return {"logits": output.logits} if hasattr(output, "logits") else {}
+
+
+def _numpy(values: Any) -> Array:
+    if isinstance(values, Tensor):
+        values = values.detach().cpu()
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+    return np.asarray(values)
+
+
+def _one_row_each(values: Array, rows: int) -> bool:
+    if values.ndim == 0 or len(values) != rows:
+        return rows == 1 and values.ndim <= 1 and values.dtype.kind != "O"  # squeeze() drops a batch of one
+    return sum(size > 1 for size in values.shape[1:]) <= 1
+
+
+def _whole(values: Array) -> bool:
+    finite = values[np.isfinite(values)]
+    return len(finite) > 0 and bool((finite == finite.round()).all())
+
+
+def _in_unit_range(values: Array) -> bool:
+    return not ((values < 0) | (values > 1)).any()

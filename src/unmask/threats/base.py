@@ -1,0 +1,118 @@
+"""The geometry that every search is written against.
+
+A search moves a variable `delta`. The threat says how to start, step and project it, how it becomes an
+input, how large it is, and whether a stored example is allowed.
+"""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from unmask.errors import InputError
+from unmask.threats.solvers import greedy_share, row_sum
+from unmask.threats.space import Region, Space
+
+
+@dataclass(frozen=True)
+class Threat(ABC):
+    """A budget `eps` in the units of the model's input. Only `eps` and `name` are public."""
+
+    eps: float
+
+    name: ClassVar[str]
+    symbol: ClassVar[str]
+    order: ClassVar[float]
+    widening: ClassVar[float] = 3  # a search that starts in a ball this much larger finds which features matter
+
+    def __post_init__(self) -> None:
+        try:
+            eps = float(self.eps)
+        except (TypeError, ValueError):
+            eps = math.nan
+        if not 0 <= eps < math.inf:
+            raise InputError(f"eps is {self.eps!r}: give a finite number that is 0 or more, such as 8/255")
+        object.__setattr__(self, "eps", eps)
+
+    @abstractmethod
+    def size(self, delta: Tensor) -> Tensor:
+        """One size a row."""
+
+    @abstractmethod
+    def project(self, delta: Tensor, region: Region) -> Tensor:
+        """The nearest point, by Euclidean distance, that is within both the budget and the bounds."""
+
+    @abstractmethod
+    def direction(self, gradient: Tensor, delta: Tensor, region: Region) -> Tensor:
+        """A steep step up from `delta`, as long as the budget."""
+
+    @abstractmethod
+    def sample(self, region: Region, generator: torch.Generator) -> Tensor:
+        """A random start."""
+
+    @abstractmethod
+    def shortest_move(self, gradient: Tensor, gap: Tensor, region: Region) -> Tensor:
+        """The smallest move within the bounds that gains `gap` (a column) on a linear loss, or else the best."""
+
+    def extreme(self, region: Region, generator: torch.Generator) -> Tensor:
+        """A random point that uses the whole budget."""
+        return self.sample(region, generator)
+
+    def jitter(self, noise: Tensor, delta: Tensor, region: Region) -> Tensor:
+        """Standard normal `noise`, scaled to the size of the features of a change that uses the budget."""
+        return noise * (region.radius / region.space.features ** (1 / self.order))
+
+    def per_feature(self, space: Space) -> float:
+        """The change of a typical feature when the budget is spent."""
+        return float(self.eps / space.features ** (1 / self.order))
+
+    def diameter(self, space: Space) -> float:
+        """A budget that reaches every input from every other."""
+        return float(self.size(space.width[None].double()))
+
+    def render(self, delta: Tensor, region: Region, *, within_budget: bool = True) -> Tensor:
+        """The input that `delta` stands for."""
+        space = region.space
+        if space.levels is None:
+            return (region.x + delta).clamp_(space.lower, space.upper)
+        return space.on_grid(region.x + (self._whole_levels(delta, region) if within_budget else delta))
+
+    def measure(self, examples: Tensor, x: Tensor) -> Tensor:
+        """Sizes of stored examples, free of rounding."""
+        return self.size(examples.double() - x.double())
+
+    def limit(self, eps: float, space: Space) -> float:
+        """The largest measured size that counts as within `eps`. Levels such as 8/255 are not exact in binary."""
+        return eps + min(1e-6, 1e-4 * eps) if space.levels or self.order == math.inf else eps
+
+    def settle(self, examples: Tensor, x: Tensor, eps: float, space: Space) -> Tensor:
+        """Round to the model's number format, inward wherever rounding has passed the budget."""
+        stored = space.storable(examples)
+        if space.levels or self.order == 0:
+            return stored
+        for _ in range(4):
+            sizes = self.measure(stored, x)
+            if not (over := sizes > eps).any():
+                break
+            origin = x[over].double()
+            delta = stored[over].double() - origin
+            exact = origin + (delta.clamp(-eps, eps) if self.order == math.inf else delta * (eps / sizes[over, None]))
+            rounded = exact.to(space.dtype)
+            outward = (rounded.double() - origin).abs() > (exact - origin).abs()
+            stored = stored.clone()
+            stored[over] = torch.where(outward, rounded.nextafter(origin.to(space.dtype)), rounded).to(stored.dtype)
+        return stored
+
+    def _whole_levels(self, delta: Tensor, region: Region) -> Tensor:
+        """Round towards zero, then round up the nearest misses for as long as the budget allows."""
+        step = region.space.level_step
+        levels = delta.abs() / step
+        down = (levels + 1e-3).floor() * step
+        missed = (levels - down / step).clamp(min=0)
+        extra = ((down + step) ** self.order - down**self.order) * (missed > 1e-3)
+        left = (region.radius**self.order * (1 + 1e-7) - row_sum(down**self.order)).clamp(min=0)
+        raised = (greedy_share(missed, extra, left) >= 1) & (extra > 0)
+        return delta.sign() * (down + step * raised)

@@ -1,0 +1,96 @@
+"""Where inputs live. Below the public API every input is a flat row; `Space.shape` restores it."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Space:
+    shape: tuple[int, ...]
+    lower: Tensor  # (d,); may be infinite
+    upper: Tensor
+    width: Tensor  # (d,); upper - lower, or the data's own range where a bound is infinite
+    dtype: torch.dtype  # what the model reads, and so what an example must survive
+    levels: int | None = None
+
+    @property
+    def features(self) -> int:
+        return len(self.lower)
+
+    @property
+    def span(self) -> float:
+        return float(self.width.max())
+
+    @property
+    def level_step(self) -> Tensor:
+        assert self.levels is not None
+        return torch.where(self.width > 0, self.width, 1) / (self.levels - 1)
+
+    def clip(self, x: Tensor) -> Tensor:
+        return x.clamp(self.lower, self.upper)
+
+    def on_grid(self, x: Tensor) -> Tensor:
+        """The nearest level, computed so that level k of 256 on [0, 1] is exactly k / 255."""
+        if self.levels is None:
+            return x
+        level = ((x - self.lower) / self.level_step).round()
+        return self.clip(self.lower + level * self.width / (self.levels - 1))
+
+    def storable(self, x: Tensor) -> Tensor:
+        return x.to(self.dtype).to(x.dtype)
+
+    def around(self, x: Tensor, radius: Tensor | float) -> "Region":
+        radii = torch.as_tensor(radius, dtype=x.dtype, device=x.device).expand(len(x))
+        down, up = self.lower - x, self.upper - x
+        if not (self.upper - self.lower).isfinite().all():
+            far = 1e6 * self.span  # finite room keeps inf * 0 out of the solvers
+            down, up = down.clamp(min=-far), up.clamp(max=far)
+        return Region(self, x, down, up, radii[:, None])
+
+
+@dataclass(frozen=True)
+class Region:
+    """A batch of rows, each with its room in the box and its own budget."""
+
+    space: Space
+    x: Tensor
+    down: Tensor  # <= 0
+    up: Tensor  # >= 0
+    radius: Tensor  # (N, 1)
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, rows: Tensor) -> "Region":
+        return Region(self.space, self.x[rows], self.down[rows], self.up[rows], self.radius[rows])
+
+    def with_radius(self, radius: Tensor) -> "Region":
+        return replace(self, radius=radius.reshape(-1, 1))
+
+    def moved(self, delta: Tensor) -> "Region":
+        return self.space.around(self.x + delta, self.radius[:, 0])
+
+    def clip(self, delta: Tensor) -> Tensor:
+        return delta.clamp(self.down, self.up)
+
+    def room(self, direction: Tensor) -> Tensor:
+        """How far each feature can go the way that `direction` points."""
+        sign = direction.sign()
+        return torch.maximum(self.up * sign, self.down * sign).clamp_(min=0)
+
+    def unblocked(self, gradient: Tensor, delta: Tensor) -> Tensor:
+        """The gradient without the features that it pushes against a bound."""
+        return gradient.clamp((self.down - delta).sign_().mul_(1e30), (self.up - delta).sign_().mul_(1e30))
+
+    def corner(self, direction: Tensor) -> Tensor:
+        """The largest move of each feature along `direction`."""
+        return self.clip(direction.sign() * self.space.width)
+
+    def uniform(self, generator: torch.Generator) -> Tensor:
+        """Noise on [-1, 1]."""
+        return torch.empty_like(self.x).uniform_(-1, 1, generator=generator)
+
+    def normal(self, generator: torch.Generator) -> Tensor:
+        return torch.empty_like(self.x).normal_(generator=generator)
