@@ -8,6 +8,10 @@ class InputError(ValueError):
     """The model, data or options cannot be audited as given. The message names the cause and the mend."""
 
 
+class DataMismatch(InputError):
+    """The data do not fit the rows, bounds, grid or classes that were stated. To `verify` they are other data."""
+
+
 class OutOfQueries(BaseException):
     """The next call would pass `max_queries`.
 

@@ -88,7 +88,7 @@ class Report(Record):
             raise InputError(f"{path} is no unmask report ({first_line(error)}): restore the file") from error
         if version != SCHEMA_VERSION:
             raise InputError(
-                f"{path} has schema version {version!r}, but this release reads {SCHEMA_VERSION}: upgrade unmask"
+                f"{path} has schema version {version!r}; this release reads {SCHEMA_VERSION}: upgrade unmask"
             )
         try:
             report = cls.model_validate(fields)

@@ -49,10 +49,8 @@ def _searches(run: Run) -> None:
     if progress.unbounded_tried:
         comparisons.check_unbounded(sheet, progress.unbounded_tried, progress.unbounded_failed)
     if progress.attacked and run.case.threat.eps:
-        by = progress.broken_by
-        plain = by["plain"] + by["rivals"] + by["sparse"]
-        comparisons.check_roughness(sheet, progress.attacked, plain, by["square"], by["jitter"] + by["wide"])
-        left = progress.attacked - by.total() + progress.late
+        comparisons.check_roughness(sheet, *progress.shares())
+        left = progress.attacked - progress.broken_by.total() + progress.late
         what = "The last round of searches, which restarts and is the longest,"
         for name in ("more-steps-gain-nothing", "more-restarts-gain-nothing"):
             comparisons.check_more_effort(sheet, name, what, left, progress.late)

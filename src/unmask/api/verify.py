@@ -16,8 +16,9 @@ from unmask.api.report import Folder, Report
 from unmask.api.sources import data_from, model_from
 from unmask.checks.codes import verdict
 from unmask.checks.statistics import binomial_tail
+from unmask.data.dataset import Dataset
 from unmask.data.npz import Array
-from unmask.errors import InputError, unknown
+from unmask.errors import DataMismatch, InputError, unknown
 from unmask.ledger.case import Case, Setup, open_case
 from unmask.ledger.judge import answers, contest, fooled_share, in_space
 from unmask.ledger.results import Row
@@ -54,36 +55,42 @@ def verify(
     if report.threat.name not in THREATS:
         raise unknown("threat", report.threat.name, THREATS)
     try:
-        rows, bounds = report.rows, report._evidence.bounds()
+        rows, _ = report.rows, report._evidence.bounds()
         files = {"examples.npz": report.examples, "curve_examples.npz": report._evidence.curve_examples()}
     except InputError as error:
         return Verification(0, [str(error)])
     numbers = np.array([row.row for row in rows], np.int64)
     if not len(rows) or (np.diff(numbers) <= 0).any() or numbers[0] < 0:
         return Verification(0, ["rows.csv must list each audited row once, in rising order"])
-    data, _ = data_from(x, y, numbers)
-    if data.x.shape[1:] != report.subject.shape:
-        return Verification(0, [f"other data: rows have shape {data.x.shape[1:]}, not {report.subject.shape}"])
-    subject = report.subject
+    try:
+        problems = _replayed(report, model_from(model)[0], data_from(x, y, numbers)[0], device, files)
+    except DataMismatch as error:
+        return Verification(0, [f"other data: {error}"])
+    return Verification(sum(map(len, files.values())), problems)
+
+
+def _replayed(report: Report, model: Any, data: Dataset, device: Any, files: dict[str, Examples]) -> list[str]:
+    subject, bounds = report.subject, report._evidence.bounds()
+    if weights_hash(model) != report.hashes.weights:
+        return ["other weights: their hash is not the one in report.json"]
+    if data.x.shape[1:] != subject.shape:
+        raise DataMismatch(f"rows have shape {data.x.shape[1:]}, not {subject.shape}")
     setup = Setup(
         bounds=bounds, levels=report.threat.levels, classes=subject.classes, output=subject.output,
         output_entry=subject.output_entry, keep_mode=subject.mode == "kept", device=device, seed=report.seed + 1,
     )  # fmt: skip
-    model, _ = model_from(model)
-    if weights_hash(model) != report.hashes.weights:
-        return Verification(0, ["other weights: their hash is not the one in report.json"])
     with open_case(model, data, THREATS[report.threat.name](report.threat.eps), setup) as case:
         if case.rows_hash() != report.hashes.rows:
-            return Verification(0, ["other rows: those in rows.csv are not the ones that report.json hashed"])
+            return ["other rows: those in rows.csv are not the ones that report.json hashed"]
         if case.data_hash() != report.hashes.data:
-            return Verification(0, ["other data: the hash of the audited rows is not the one in report.json"])
+            raise DataMismatch("the hash of the audited rows is not the one in report.json")
         replay = _Replay(case, report)
         replay.bounds(bounds)
         replay.clean_rows()
         for name, examples in files.items():
             replay.examples(name, examples)
         replay.bookkeeping()
-    return Verification(sum(map(len, files.values())), replay.problems())
+    return replay.problems()
 
 
 class _Replay:
@@ -176,7 +183,7 @@ class _Replay:
         """Where something that should happen on most draws happens too seldom for that."""
         counts = (share * self.draws).round().long().tolist()
         if self.draws == 1:
-            return np.array(counts) == 0
+            return np.array([count == 0 for count in counts])
         chance = {count: binomial_tail(self.draws - count, self.draws, 1 - LEAST_FOOLED) for count in set(counts)}
         return np.array([chance[count] < FALSE_ALARM / (3 * len(self.rows)) for count in counts])
 

@@ -155,8 +155,8 @@ class Arena:
             vars(state).update({name: value[keep] for name, value in vars(state).items()})
 
     @contextmanager
-    def scouting(self, factor: float) -> Iterator[None]:
-        """Search a larger ball for a while. Nothing found there counts."""
+    def scouting(self, factor: float = 1) -> Iterator[None]:
+        """Look outside the budget for a while, in a ball `factor` times as large. Nothing found there counts."""
         region = self.region
         self.region, self._recording = region.with_radius(factor * region.radius), False
         try:
@@ -178,7 +178,7 @@ class Arena:
 
     def _render(self, delta: Tensor, lanes: Tensor | None, within: Region | None) -> Tensor:
         region = within or (self.region if lanes is None else self.region[lanes])
-        return self.threat.render(delta, region, within_budget=within is not None or not self.minimal)
+        return self.threat.render(delta, region, within_budget=self._recording and (within is not None or not self.minimal))
 
     def _margins(self, scores: Tensor, lanes: Tensor | None) -> tuple[Tensor, Tensor]:
         which = slice(None) if lanes is None else lanes

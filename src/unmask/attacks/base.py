@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields
-from numbers import Real
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import numpy as np
@@ -46,7 +46,7 @@ class Attack(ABC):
         for name, value in vars(self).items():
             if name in ("steps", "restarts", "queries", "targets", "searches"):
                 whole_number(name, value, 1)
-            elif name == "step_size" and value is not None and not (isinstance(value, Real) and 0 < value < math.inf):
+            elif name == "step_size" and value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
                 raise InputError(f"step_size is {value!r}: give a number above 0")
 
     def __call__(self, model: Any, x: Any, y: Any, threat: Threat, **options: Any) -> AttackResult:
@@ -109,8 +109,6 @@ class Attack(ABC):
         ledger = Ledger.opened(case, shard)
         if case.goals is not None:
             ledger = ledger.blank(torch.as_tensor(case.goals[shard], device=case.device))
-        try:
+        with suppress(OutOfQueries):  # what was found by then is in the ledger
             self.run(Siege(ledger, case.target, (index,)), ledger.standing(0), 0 if self.minimal else case.threat.eps)
-        except OutOfQueries:
-            pass  # what was found by then is in the ledger
         return ledger

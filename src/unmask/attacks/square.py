@@ -128,7 +128,7 @@ def _random_bump(plane: Plane, height: int, width: int) -> Tensor:
 def _spend_budget(plane: Plane, delta: Tensor) -> Tensor:
     arena = plane.arena
     scaled = delta * (arena.region.radius / arena.threat.size(delta)[:, None].clamp(min=TINY))
-    return arena.project(2 * scaled) if arena.threat.order == 1 else arena.region.clip(scaled)
+    return arena.project(1.2 * scaled) if arena.threat.order == 1 else arena.region.clip(scaled)
 
 
 def _tiles(plane: Plane) -> Tensor:
@@ -142,7 +142,8 @@ def _tiles(plane: Plane) -> Tensor:
 
 def _move_mass(plane: Plane, delta: Tensor, share: float) -> Tensor:
     arena, order = plane.arena, plane.arena.threat.order
-    # Windows of three or more would cover a short row whole, and could never tune one feature.
+    if (order == 1 or min(plane.height, plane.width) < 8) and plane.below(2):
+        return _spike(plane, delta)
     sides = plane.sides(share, odd=min(plane.height, plane.width) >= 8)
     to, source = plane.window(*sides), plane.window(*sides)
     proposal = delta.clone()
@@ -153,9 +154,17 @@ def _move_mass(plane: Plane, delta: Tensor, share: float) -> Tensor:
     image[source] = 0
     unused = (arena.region.radius**order - arena.threat.size(delta)[:, None] ** order).clamp(min=0)
     mass = (freed + unused[:, :, None, None] / plane.channels) ** (1 / order)
-    if plane.height * plane.width < 64:  # few patterns fit, so vary their strength too
-        mass = mass * torch.empty_like(mass).uniform_(0, 2, generator=arena.generator)
     image[to] = mass * _normalised(_random_bump(plane, *sides) + 0.99 * _normalised(old, order), order)
+    return _spend_budget(plane, proposal)
+
+
+def _spike(plane: Plane, delta: Tensor) -> Tensor:
+    """Push one feature at the cost of the others. Good L1 changes are this sparse, and few bumps fit a short row."""
+    region = plane.arena.region
+    reach = torch.minimum(region.radius[:, 0], region.space.width[feature := plane.below(region.space.features)])
+    proposal = delta.clone()
+    push = torch.empty_like(reach).uniform_(-1, 1, generator=plane.arena.generator)
+    proposal[:, feature] += reach * (2 * push if plane.arena.threat.order == 1 else push**3)
     return _spend_budget(plane, proposal)
 
 

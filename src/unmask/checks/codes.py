@@ -35,6 +35,7 @@ CODES: dict[str, Code] = {
     "weak-attack": Code("error", "Name no attack, or give this one more steps or a longer step."),
     "low-effort": Code("error", "Raise the effort, the steps or max_queries."),
     "stopped-early": Code("error", "Run again to the end, with a higher max_queries if that was the cause."),
+    "unrepaired-line": Code("warning", "Give a backward pass for the submodule that holds this line."),
     "nothing-to-attack": Code("warning", "Check the labels, the scale of the data and the weights."),
     "rough-loss": Code("warning", "Plain PGD overstates this model. Use --effort thorough for a figure to publish."),
     "still-improving": Code("warning", "Use --effort thorough, or more steps and restarts."),

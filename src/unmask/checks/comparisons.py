@@ -53,6 +53,11 @@ def check_unbounded(sheet: Sheet, tried: int, failed: int) -> None:
     )
 
 
+def outdone(attacked: int, plain: int, by_square: int, by_smoothing: int) -> bool:
+    """Random search does too much of the work to be put down to a rough loss."""
+    return by_square >= max(8, 0.1 * attacked, 0.25 * (attacked - plain), 2 * by_smoothing)
+
+
 def check_roughness(sheet: Sheet, attacked: int, plain: int, by_square: int, by_smoothing: int) -> None:
     """Counts are of rows first broken by plain gradients, by Square, and by jittered gradients."""
     left, extra = attacked - plain, by_square + by_smoothing
@@ -62,7 +67,7 @@ def check_roughness(sheet: Sheet, attacked: int, plain: int, by_square: int, by_
             f"The loss is rough: of {left} rows that plain gradient searches left standing, Square broke {by_square} "
             f"and searches with smoothed gradients broke {by_smoothing}. The figures include them.",
         )
-    if by_square > max(plain + by_smoothing, 0.25 * attacked) and beats(by_square, plain + by_smoothing):
+    if outdone(attacked, plain, by_square, by_smoothing):
         detail = (
             f"Square broke {by_square} of {attacked} rows that gradients had missed; they broke {plain + by_smoothing}."
         )

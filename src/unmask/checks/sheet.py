@@ -56,5 +56,5 @@ class Sheet:
     def checklist(self, status: Status, reason: str) -> list[Check]:
         """Every item in order; those never marked get `status`."""
         for name in QUESTIONS.keys() - self.checks.keys():
-            self.mark(name, *(("needs judgement", "") if name in _FOR_PEOPLE else (status, reason)))  # type: ignore[arg-type]
+            self.mark(name, *(("needs judgement", "") if name in _FOR_PEOPLE else (status, reason)))
         return [self.checks[name] for name in QUESTIONS]

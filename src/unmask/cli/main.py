@@ -11,7 +11,7 @@ from unmask.errors import InputError, first_line
 
 FAILED, BAD_INPUT, STOPPED_EARLY = 1, 2, 3
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 MODEL = "file.py:factory or package.module:factory."
 DATA = "An .npz file with x and y."
@@ -107,11 +107,15 @@ def demo(
 
 def main() -> None:
     try:
-        app(prog_name="unmask")
+        sys.exit(app(prog_name="unmask", args=sys.argv[1:] or ["--help"], standalone_mode=False) or 0)
     except InputError as error:
         _fail(str(error))
     except OSError as error:
         _fail(f"{first_line(error)}: check the folder, and the space on its disk")
+    except Exception as error:
+        if getattr(error, "exit_code", None) != BAD_INPUT:  # Typer's usage errors have no public base class
+            raise
+        _fail(f"{error.format_message()} See --help.")  # type: ignore[attr-defined]
 
 
 def _fail(message: str) -> None:

@@ -1,6 +1,7 @@
 """Run an audit from options as typed, with progress and a summary."""
 
 import itertools
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +59,7 @@ def run_audit(options: dict[str, Any]) -> bool:
 
 
 def _arguments(options: dict[str, Any]) -> dict[str, Any]:
-    parsers = {
+    parsers: dict[str, Callable[[Any], Any]] = {
         "rows": values.row_range,
         "bounds": values.bounds,
         "classes": values.labels,

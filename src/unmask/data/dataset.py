@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from unmask.data.npz import Archive, Array
-from unmask.errors import InputError
+from unmask.errors import DataMismatch, InputError
 
 Rows = slice | Sequence[int] | Array | None
 
@@ -55,14 +55,14 @@ def choose_rows(rows: Rows, total: int) -> Array:
     """Row numbers in rising order."""
     if isinstance(rows, slice):
         if max(abs(rows.start or 0), abs(rows.stop or 0)) > total:
-            raise InputError(f"rows {rows.start or 0}:{rows.stop or ''} reach past the {total} rows of the data")
+            raise DataMismatch(f"rows {rows.start or 0}:{rows.stop or ''} reach past the {total} rows of the data")
         chosen = np.sort(np.arange(total)[rows])
     else:
         chosen = np.arange(total) if rows is None else np.unique(as_array(rows, "rows"))
     if not len(chosen):
         raise InputError(f"no rows are selected: choose some among 0:{total}")
     if chosen.dtype.kind not in "iu" or chosen[0] < 0 or chosen[-1] >= total:
-        raise InputError(f"rows must be whole numbers from 0 to {total - 1}, or a slice")
+        raise DataMismatch(f"the data have {total} rows, so rows must be whole numbers from 0 to {total - 1}")
     return chosen.astype(np.int64)
 
 

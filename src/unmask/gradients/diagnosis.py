@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -107,6 +108,10 @@ class _Doctor:
             for repair, need in sorted(needs.items(), key=lambda item: repr(item[0].place))
             for culprit in self._culprits(repair, kept)
         ]
+        if self.graph is not None and (after.missing or after.flat):
+            message = "Everything that the output knows leaves autograd here, and no bridge across it was found."
+            bridged = {repair.place for repair in kept}
+            findings += [_at(place, "unrepaired-line", message) for place in self.graph.detours() if place not in bridged]
         applied = list(dict.fromkeys(found.repair for found in findings if found.repair))
         after = replace(after, agreement=None) if kept and after.mismatched else after  # smoothed on purpose
         diagnosis = Diagnosis(view, self.before, after, used, applied, _one_per_line(findings), share=bench.share)
@@ -136,18 +141,19 @@ class _Doctor:
     def _suspects(self) -> list[Suspect]:
         if self.graph is None:
             return []
-        # A NaN may only show once other repairs let the gradient reach it.
         operations = self.graph.operations(singular=False)
         stages, hooks = self.graph.stages(), module_hooks(self.target.model)
-        if self.before.not_finite or (operations and self._not_finite(frozenset([*operations, *hooks]))):
+        not_finite = self.before.not_finite > 0
+        if operations:  # NaNs and hooks may only show once other repairs let the gradient reach them
+            detours = [stage for stage in stages if stage.family == "outside"]
+            view = Repaired(self.target, [*detours, *self.readouts, *operations, *hooks])
+            with suppress(Exception):
+                not_finite |= not self.bench.gradient(view, self.bench.start).isfinite().all()
+            hooks += view.mode.hooks
+        if not_finite:
             operations = self.graph.operations(singular=True)  # earliest first, so the last to stay is the NaN's source
-        return [*stages, *self.readouts, *operations, *hooks]
-
-    def _not_finite(self, repairs: Repairs) -> bool:
-        try:
-            return not self.bench.gradient(self._view(repairs), self.bench.start).isfinite().all()
-        except Exception:
-            return False
+        squashes = [suspect for suspect in operations if suspect.family == "squash"]  # exact scores beat a wider slope
+        return list(dict.fromkeys([*stages, *squashes, *self.readouts, *operations, *hooks]))
 
     def _view(self, repairs: Repairs) -> Target:
         return Repaired(self.target, repairs) if repairs else self.target
@@ -195,17 +201,11 @@ class _Doctor:
             code, message = "random-operation", "This draws at random. Attacks average over it, to little gain."
         else:
             code, message = "gradient-improved", f"Attacks gain a little by repairing {fault}: {evidence}."
-        place = suspect.place
-        return finding(
-            code,
-            message,
-            file=place.file,
-            line=place.line,
-            source=place.source,
-            node=place.node,
-            kind=kind,
-            repair=repair,
-        )
+        return _at(suspect.place, code, message, kind=kind, repair=repair)
+
+
+def _at(place: Place, code: str, message: str, **story: str) -> Finding:
+    return finding(code, message, file=place.file, line=place.line, source=place.source, node=place.node, **story)
 
 
 def _one_per_line(findings: list[Finding]) -> list[Finding]:

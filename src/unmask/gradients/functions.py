@@ -68,7 +68,7 @@ def _wrappers(cls: type[Function], interceptor: Interceptor) -> dict[str, Callab
         replacement = getattr(ctx, "unmask_backward", None)
         return backward(ctx, *gradients) if replacement is None else replacement(*gradients)
 
-    wrappers = {"forward": new_forward, backward_name: new_backward}
+    wrappers: dict[str, Callable[..., Any]] = {"forward": new_forward, backward_name: new_backward}
     return {**wrappers, "setup_context": new_setup} if separate_setup else wrappers
 
 

@@ -8,6 +8,7 @@ in place of the output.
 
 from collections import Counter
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -23,6 +24,7 @@ from unmask.targets.base import typical_gap
 from unmask.targets.model import ModelTarget
 
 RESEMBLANCE = 0.3  # the least correlation of a stage's output with its input
+_PREPARING = ops.CUTS | {"cpu", "clone", "contiguous"}
 _PLAIN = {"add", "sub", "rsub", "mul", "div", "neg", "to", "float", "clone", "contiguous", "view", "reshape"}
 _PLAIN |= {"flatten", "permute", "transpose", "squeeze", "unsqueeze", "flip", "cpu", "getitem", "normalize"}
 
@@ -74,31 +76,45 @@ class Graph:
 
     def stages(self) -> list[Suspect]:
         found: dict[Key, Suspect] = {}
-        for position, end in enumerate(self.waists[1:], 1):
-            start = self.waists[position - 1]
-            if len(body := self._between(start, end)) == 1 and body[0].name in _PLAIN and not body[0].suspects[1:]:
+        waists, position = self.waists, 0
+        while (position := position + 1) < len(waists):
+            first, body = position - 1, self._between(waists[position - 1], waists[position])
+            if outside := any(node.stranger for node in body):
+                # A detour takes in the detaches around it. It may change the layout in steps, so try other ends too.
+                while first > 0 and self.nodes[waists[first]].name in _PREPARING:
+                    first -= 1
+                while position + 1 < len(waists) and self.nodes[waists[position + 1]].name in ops.CUTS:
+                    position += 1
+                body = self._between(waists[first], waists[position])
+                pairs = [(start, end) for end in waists[position:][:3] for start in waists[first::-1][:3]]
+            elif len(body) == 1 and body[0].name in _PLAIN | ops.CUTS:
                 continue
-            outside = any(node.stranger for node in body)
-            if not outside and not _resembles(self.nodes[0], self.nodes[end]):
-                continue
-            # A detour may change the layout in steps, so its ends need not be neighbours.
-            pairs = [(s, e) for e in self.waists[position:][:3] for s in self.waists[:position][::-1][:3]]
-            for first, last in pairs if outside else pairs[:1]:
-                if alignment := _resembles(self.nodes[first], self.nodes[last]):
-                    key, inside = self.nodes[last].key, _suspects_of(body)
-                    starts = (*(found[key].detail.starts if key in found else ()), self.nodes[first].key)
-                    place = _exit_place(body) if outside else body[-1].place
-                    found[key] = Suspect(
-                        "outside" if outside else "stage", place, key, Bypass(starts, alignment, inside)
-                    )
+            else:
+                like_input = _resembles(self.nodes[0], self.nodes[waists[position]])
+                pairs = [(waists[first], waists[position])] if like_input else []
+            for start, end in pairs:
+                if alignment := _resembles(self.nodes[start], self.nodes[end]):
+                    key = self.nodes[end].key
+                    starts = (*(found[key].detail.starts if key in found else ()), self.nodes[start].key)
+                    bypass = Bypass(starts, alignment, _suspects_of(body))
+                    place = _first_break(body) if outside else body[-1].place
+                    found[key] = Suspect("outside" if outside else "stage", place, key, bypass)
                     break
         return list(found.values())
+
+    def detours(self) -> list[Place]:
+        bodies = (self._between(start, end) for start, end in pairwise(self.waists))
+        return [_first_break(body) for body in bodies if any(node.stranger for node in body)]
 
     def readouts(self, target: ModelTarget, classes: int) -> list[Suspect]:
         """Waists that decide as the output does, earliest first."""
         final, found = self.trace.scores, list[Suspect]()
         labels_only = target.reader.form == "labels"
         for start, end in zip(self.waists[-2::-1], self.waists[:0:-1], strict=True):
+            if end == self.trace.output and self.nodes[end].parents == [start] and not self.nodes[start].stranger:
+                continue  # the output itself, before the copy that `returned` makes
+            if self.nodes[start].name in ops.CUTS:
+                continue
             values = self.nodes[start].value
             if values is None or len(values) != len(final) or sum(size > 1 for size in values.shape[1:]) > 1:
                 break
@@ -111,14 +127,10 @@ class Graph:
             agreement = (final.gather(1, chosen)[:, 0] == final.amax(1)).float().mean()
             if fits and agreement >= (0.7 if target.random else 1) and start > 0:
                 readout = Readout(start, typical_gap(scores), in_unit_range and sums_to_one)
-                found.insert(0, Suspect("readout", self._blame(start, end), self.nodes[start].key, readout))
+                found.insert(0, Suspect("readout", _first_break(self._between(start, end)), self.nodes[start].key, readout))
             elif flat.shape[1] > 1:
                 break
         return found
-
-    def _blame(self, start: int, end: int) -> Place:
-        body = self._between(start, end)
-        return next((suspect.place for suspect in _suspects_of(body)), body[-1].place)
 
     def _between(self, start: int, end: int) -> list[Node]:
         return [self.nodes[index] for index in self.path if start < index <= end]
@@ -154,8 +166,10 @@ def _suspects_of(body: list[Node]) -> tuple[Suspect, ...]:
     return tuple(dict.fromkeys(suspect for node in body for suspect in node.suspects if suspect.family != "singular"))
 
 
-def _exit_place(body: list[Node]) -> Place:
-    return next((node.place for node in body if node.name in ops.EXITS), body[-1].place)
+def _first_break(body: list[Node]) -> Place:
+    """Where the stage leaves torch; else its first suspect; else its end."""
+    exits = [node.place for node in body if node.name in ops.EXITS]
+    return [*exits, *(suspect.place for suspect in _suspects_of(body)), body[-1].place][0]
 
 
 def module_hooks(model: Any) -> list[Suspect]:

@@ -14,8 +14,6 @@ from typing import Any
 
 import torch
 
-from unmask.targets.model import ModelTarget
-
 _PACKAGE = Path(__file__).parents[1]
 _OURS = tuple(str(_PACKAGE / part) for part in ("gradients", "targets", "schedule"))
 _TORCH = str(Path(torch.__file__).parent / "_")[:-1]
@@ -39,9 +37,11 @@ class Place:
 def frames() -> Iterator[FrameType]:
     """From the running operation out to the call of the model, without our own."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code is not ModelTarget.call.__code__:
+    while frame is not None:
         if not frame.f_code.co_filename.startswith(_OURS):
             yield frame
+        elif frame.f_code.co_qualname in ("ModelTarget.call", "returned"):
+            return
         frame = frame.f_back
 
 

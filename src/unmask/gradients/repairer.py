@@ -43,6 +43,7 @@ class Repairer(TorchFunctionMode):
         self._watched_shapes = {key[:2] for key in self._watched}
         self._watched_names = {key[0] for key in self._watched}
         self._busy, self._unwrapping = False, 0
+        self.hooks: list[Suspect] = []  # met on the way: code often adds one only to a tensor that has a gradient
         self.begin(None)
 
     def begin(self, inputs: Tensor | None) -> None:
@@ -74,8 +75,10 @@ class Repairer(TorchFunctionMode):
             result = forward(*copies)
         self._busy, self._unwrapping = True, self._unwrapping - 1
         values = ops.mapped(result, lambda tensor: tensor.detach().clone())
+        # A forward pass that leaves torch has no derivative but the hand-written one.
+        differentiable = any(tensor.requires_grad for tensor in ops.tensors_in(result))
         self._busy = False
-        return values, true_backward(leaves, result)
+        return values, true_backward(leaves, result) if differentiable else None
 
     def _needs_gradients(self, call: Call) -> bool:
         if not (self._lifts_no_grad or self._unwrapping):
@@ -115,6 +118,8 @@ class Repairer(TorchFunctionMode):
 
     def _repaired(self, call: Call) -> Any:
         name, first = call.name, call.argument(0)
+        if name == "register_hook" and (hook := Suspect("hook", places.here())) not in self.hooks:
+            self.hooks.append(hook)
         if name in ops.EXITS:
             return call.run_on(Tensor.detach)
         if isinstance(first, Tensor) and first.grad_fn is not None and name in _LEAF_ONLY:

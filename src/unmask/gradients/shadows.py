@@ -137,6 +137,5 @@ def _is_scalar(value: Any) -> bool:
 
 def _blend(share: Tensor, chosen: Any, other: Any) -> Tensor:
     """`where`, with a gradient for the condition. The branch not taken may be NaN or infinite."""
-    chosen, other = (torch.as_tensor(side, device=share.device) for side in (chosen, other))
-    jump = (chosen - other).detach().nan_to_num(0, 0, 0)
-    return torch.where(share > 0.5, chosen, other) + share * jump
+    taken, left = (torch.as_tensor(side, device=share.device) for side in (chosen, other))
+    return torch.where(share > 0.5, taken, left) + share * (taken - left).detach().nan_to_num(0, 0, 0)

@@ -9,6 +9,7 @@ from torch import Tensor
 from unmask.gradients import operations as ops
 from unmask.gradients.operations import Call
 from unmask.gradients.suspects import Family
+from unmask.targets.model import applied
 
 FLOAT_STEPS = ops.ROUNDINGS | ops.FAKE_QUANTISERS | ops.SIGNS | ops.SAWTEETH | {"floor_divide"}
 WHOLE_STEPS = {*ops.COMPARISONS, *ops.CHOICES, *ops.BINNINGS, *ops.CASTS}
@@ -27,8 +28,7 @@ class _Graft(torch.autograd.Function):
 def graft(value: Tensor, stand_in: Tensor) -> Tensor:
     """Exactly `value`, with the gradient of `stand_in`."""
     with torch.inference_mode(False), torch.enable_grad():
-        grafted: Tensor = _Graft.apply(value.detach(), stand_in.to(value.device, value.dtype).expand_as(value))
-    return grafted
+        return applied(_Graft, value.detach(), stand_in.to(value.device, value.dtype).expand_as(value))
 
 
 def step_family(call: Call, before: Tensor | None, result: Tensor) -> Family | None:

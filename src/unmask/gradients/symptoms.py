@@ -6,6 +6,7 @@ from torch.nn import functional as F
 from unmask.checks.symptoms import Symptoms
 from unmask.errors import InputError, first_line
 from unmask.gradients.bench import Bench, Outcome
+from unmask.gradients.views import Averaged
 from unmask.targets.base import Target
 from unmask.threats.lp import unit
 
@@ -16,19 +17,25 @@ SMOOTH = 0.95  # differences at one step and at twice that step agree this well
 
 def examine(bench: Bench, view: Target) -> tuple[Symptoms, Outcome]:
     lanes = len(bench.x)
-    passes = view.meter.backward
+    arrived: list[Tensor | None] = []
+
+    def watched(scores: Tensor, x: Tensor, part: slice) -> Tensor:
+        x.register_hook(arrived.append)
+        return bench.objective()(scores, x, part)
+
     try:
-        gradient = bench.gradient(view, bench.start)
+        bench.reseed()
+        gradient = view.gradient(bench.start, watched)[2]
     except InputError:
         raise
     except Exception as error:
         return Symptoms(lanes, missing=f"the backward pass raises {first_line(error)}"), bench.nothing()
-    if view.meter.backward == passes:
+    if all(part is None for part in arrived):
         return Symptoms(lanes, missing="the output is not connected to the input"), bench.nothing()
     finite = gradient.nan_to_num(0, 0, 0)
     outcome = bench.attack(view)
     promised = float((finite.double().abs() * bench.radius).sum(1).median())
-    felt = (bench.margins(bench.x + outcome.delta) - bench.margins(bench.start)).abs().nan_to_num(0, 0, 0)
+    felt = _difference(bench, view, bench.x + outcome.delta, bench.start).abs()
     symptoms = Symptoms(
         lanes,
         zero=int((gradient == 0).all(1).sum()),
@@ -50,13 +57,14 @@ def repeatability(bench: Bench, view: Target) -> float:
 
 def _agreement(bench: Bench, view: Target) -> float | None:
     """The best cosine between the gradient and central differences; None if the model is smooth at no step."""
+    view = view.base if isinstance(view, Averaged) else view
     space, direction = bench.space, bench.noise.roll(1, 0).sign()
     best, smooth = -1.0, False
     for share in DIFFERENCE_STEPS:
         step = share * space.width * direction
         centre = bench.start.clamp(space.lower + 2 * step.abs(), space.upper - 2 * step.abs())
         predicted = (bench.gradient(view, centre).nan_to_num(0, 0, 0).double() * step).sum(1)
-        near, far = (_difference(bench, view, centre, factor * step) for factor in (1, 2))
+        near, far = (_difference(bench, view, centre + factor * step, centre - factor * step) for factor in (1, 2))
         best = max(best, _cosine(predicted, near))
         smooth |= _cosine(near, far) > SMOOTH and float((near != 0).float().mean()) > 0.5
         if best > SMOOTH:
@@ -64,12 +72,12 @@ def _agreement(bench: Bench, view: Target) -> float | None:
     return best if smooth else None
 
 
-def _difference(bench: Bench, view: Target, centre: Tensor, step: Tensor) -> Tensor:
+def _difference(bench: Bench, view: Target, ahead: Tensor, behind: Tensor) -> Tensor:
     def loss(x: Tensor) -> Tensor:
         bench.reseed()  # the draws of the gradient, so that a random model is one function
         return bench.objective()(view.scores(x), x, slice(None)).double()
 
-    return (loss(centre + step) - loss(centre - step)).nan_to_num(0, 0, 0)
+    return (loss(ahead) - loss(behind)).nan_to_num(0, 0, 0)
 
 
 def _cosine(first: Tensor, second: Tensor) -> float:

@@ -14,7 +14,7 @@ from unmask.gradients.surrogates import graft
 from unmask.gradients.suspects import Suspect
 from unmask.gradients.trace import returned
 from unmask.targets.base import Objective, Target, View
-from unmask.targets.model import ModelTarget
+from unmask.targets.model import ModelTarget, applied
 from unmask.threats import Space
 
 Gradient = tuple[Tensor, Tensor, Tensor]
@@ -96,7 +96,7 @@ def _without(hooks: dict[int, Any], number: int) -> Iterator[None]:
 
 @contextmanager
 def _with_backward(module: nn.Module, given: Callable[..., Tensor]) -> Iterator[None]:
-    """`given` is a differentiable stand-in for the module, or maps its input and the output's gradient to the input's."""
+    """`given` is a differentiable stand-in for the module, or `(input, output's gradient) -> input's gradient`."""
     parameters = inspect.signature(getattr(given, "forward", given)).parameters.values()
     explicit = sum(parameter.default is parameter.empty for parameter in parameters) == 2
     inputs: list[Tensor] = []
@@ -107,8 +107,7 @@ def _with_backward(module: nn.Module, given: Callable[..., Tensor]) -> Iterator[
 
     def after(_: nn.Module, args: Any, output: Tensor) -> Tensor:
         x = inputs.pop()
-        repaired: Tensor = _ExplicitBackward.apply(x, output, given) if explicit else graft(output, given(x))
-        return repaired
+        return applied(_ExplicitBackward, x, output, given) if explicit else graft(output, given(x))
 
     with module.register_forward_pre_hook(before), module.register_forward_hook(after):
         yield
@@ -122,7 +121,8 @@ class _ExplicitBackward(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.given(ctx.x, gradient), None, None
+        with torch.enable_grad():
+            return ctx.given(ctx.x, gradient), None, None
 
 
 class Negated(View):

@@ -151,7 +151,7 @@ def _goals(setup: Setup, data: Dataset, labels: Array, classes: Array) -> Array 
             return (labels + 1) % len(classes)
         if wanted == "random":
             shift = np.random.default_rng(keyed_seed(setup.seed, "goals")).integers(1, len(classes), len(labels))
-            return (labels + shift) % len(classes)
+            return np.asarray((labels + shift) % len(classes))
     named = plain_labels(np.atleast_1d(as_array(wanted, "target_class")))
     if len(named) == 1:
         named = named.repeat(len(labels))

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from unmask.data.dataset import Dataset, as_array
 from unmask.data.npz import Array, rows_per_piece
-from unmask.errors import InputError
+from unmask.errors import DataMismatch, InputError
 from unmask.threats import Space
 
 ROUNDING = 1e-6  # data may pass a bound by this share of its width
@@ -46,7 +46,7 @@ def read_inputs(data: Dataset, bounds: Any, levels: int | None, dtype: torch.dty
     if outside.any():
         uniform = lower.min() == lower.max() and upper.min() == upper.max()
         at = slice(None) if uniform else int(outside.nonzero()[0])
-        raise InputError(
+        raise DataMismatch(
             f"{'the data range' if uniform else f'feature {at} ranges'} from {smallest[at].min():.6g} to "
             f"{largest[at].max():.6g}, outside the bounds [{lower[at].min():g}, {upper[at].max():g}]: give the true "
             "bounds (--bounds), or move any scaling into the model"
@@ -109,7 +109,7 @@ def _check_grid(data: Dataset, divisor: int, space: Space) -> None:
         x = piece.to(space.lower)
         off = ((x - space.on_grid(x)).abs() > 0.01 * space.level_step + torch.finfo(space.dtype).eps * x.abs()).any(1)
         if off.any():
-            raise InputError(
+            raise DataMismatch(
                 f"row {rows[int(off.nonzero()[0])]} does not lie on {space.levels} even levels between the bounds: "
                 "round the data to that grid, or drop levels"
             )

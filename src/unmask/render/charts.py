@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from unmask.record import Profile, Record
 from unmask.render import words
@@ -42,7 +43,7 @@ def curve_chart(record: Record) -> Chart | None:
     nearly_zero = next((size for size, accuracy in points if accuracy <= 0.02 * points[0][1]), points[-1][0])
     end = max(2 * eps, min(points[-1][0], 1.5 * nearly_zero)) * 1.03 or 1.0
     stairs = [
-        corner for before, after in zip(points, points[1:], strict=False) for corner in (before, (after[0], before[1]))
+        corner for before, after in pairwise(points) for corner in (before, (after[0], before[1]))
     ]
     stairs = [(min(size, end), accuracy) for size, accuracy in [*stairs, points[-1]]]
     stairs = stairs[: next((index + 1 for index, (size, _) in enumerate(stairs) if size >= end), len(stairs))]

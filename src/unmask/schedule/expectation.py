@@ -19,7 +19,7 @@ def expected_accuracy(siege: Siege, steps: int) -> tuple[Tensor, Ledger]:
     The candidate is chosen on some draws and scored on others, so that a lucky draw cannot flatter the attack.
     """
     ledger, case = siege.ledger, siege.ledger.case
-    eps, rows = case.threat.eps, ledger.standing(0)
+    eps, rows = case.threat.eps, (ledger.open | ledger.clean_wrong).nonzero()[:, 0]
     candidates = [ledger.x, torch.where(ledger.broken(eps)[:, None], ledger.example, ledger.x)]
     if len(rows) and eps:  # the smallest example lies on the boundary; this one uses the whole budget
         search = Climb(steps=steps) if siege.oracle.access == "gradients" else Square(queries=10 * steps)

@@ -18,6 +18,7 @@ from unmask.attacks.climb import Climb
 from unmask.attacks.siege import Siege
 from unmask.schedule.effort import Plan
 
+BLURS = (0.22, 0.3, 0.12)
 QUERIES_PER_STEP = 4  # a backward pass costs about as much as three more forward ones
 
 
@@ -33,6 +34,11 @@ class Progress:
     unbounded_tried: int = 0
     unbounded_failed: int = 0
 
+    def shares(self) -> tuple[int, int, int, int]:
+        """Rows attacked, and those first broken by plain gradients, by Square and by smoothed gradients."""
+        by = self.broken_by
+        return self.attacked, by["plain"] + by["rivals"] + by["sparse"], by["square"], by["jitter"] + by["wide"]
+
 
 class Ladder:
     def __init__(self, siege: Siege, eps: float, plan: Plan, rivals: Tensor | None, progress: Progress) -> None:
@@ -42,7 +48,7 @@ class Ladder:
         self.closest = torch.zeros_like(self.ledger.x)  # the change that reached that margin
         self.rows = self.sample = self.ledger.labels[:0]
         self.left = 0.0
-        self.next_rival = 0
+        self.round = 0
 
     def open(self, rows: Tensor, start: Tensor) -> None:
         """The climb that no row is spared."""
@@ -67,7 +73,7 @@ class Ladder:
         for index, steps in enumerate(plan.rounds + plan.rounds[-1:] * plan.repeats):
             if index >= len(plan.rounds) and not late:
                 break
-            before = len(self._standing())
+            self.round, before = index, len(self._standing())
             for name, search in families.items():
                 # A longer run may gain more than the last one did.
                 if (self.margin[self._standing()[:1]] <= 2 * plan.reach * gains[name]).any():
@@ -98,8 +104,6 @@ class Ladder:
             rows = rows[: 0 if pilot_only else max(0, int(self.left / (3 * steps)))]
             if len(rows) and tried.sum() > self.plan.pilot + self.plan.sample:
                 pilot_only = True  # one more batch at most: each costs a whole run of small calls
-        if name == "rivals":
-            self.next_rival += 2
         return gain
 
     def _note(self, family: str, run: Callable[[], Trial]) -> Trial:
@@ -114,10 +118,10 @@ class Ladder:
 
     def _towards_rivals(self, rows: Tensor, steps: int) -> Trial:
         """Two wrong classes a round, nearest first. The opening climb may have been drawn to the wrong one."""
-        search = Climb(steps=max(10, steps // 2), first_step=1, random_start=self.next_rival > 0)
+        search = Climb(steps=max(10, steps // 2), first_step=1, random_start=self.round > 0)
         if self.rivals is None:
             return self.siege.attempt(search, rows, self.eps)
-        ranks = sorted({rank % self.rivals.shape[1] for rank in (self.next_rival, self.next_rival + 1)})
+        ranks = sorted({rank % self.rivals.shape[1] for rank in (2 * self.round, 2 * self.round + 1)})
         return self.siege.attempt(
             search, rows.repeat(len(ranks)), self.eps, rivals=self.rivals[rows][:, ranks].T.flatten()
         )
@@ -135,10 +139,11 @@ class Ladder:
         return self.siege.attempt(Square(queries=QUERIES_PER_STEP * steps), rows, self.eps, start=self.closest[rows])
 
     def _wide(self, rows: Tensor, steps: int) -> Trial:
-        """Afresh, from a larger ball inwards, and with another loss."""
-        threat = self.ledger.case.threat
-        loss = "ce" if threat.name == "linf" else "margin"
-        search = Climb(steps=steps, jitter=1.5, widen=threat.widening, random_start=True, loss=loss)
+        """Afresh, and in another way: with another loss under L∞, and blurred under the other norms."""
+        if self.ledger.case.threat.name == "linf":
+            search = Climb(steps=steps, jitter=2, first_step=0.4, random_start=True, loss="ce")
+        else:
+            search = Climb(steps=steps, blur=BLURS[self.round % len(BLURS)])
         return self.siege.attempt(search, rows, self.eps)
 
     def _sparse(self, rows: Tensor, steps: int) -> Trial:

@@ -11,7 +11,7 @@ from torch import Tensor
 from unmask.attacks import Attack
 from unmask.attacks.climb import Climb
 from unmask.attacks.siege import Journal, Siege
-from unmask.checks.comparisons import Result, check_order
+from unmask.checks.comparisons import Result, check_order, outdone
 from unmask.checks.sheet import Sheet
 from unmask.errors import OutOfQueries
 from unmask.gradients.diagnosis import Diagnosis, diagnose, supplied_repairs
@@ -116,7 +116,7 @@ class Run:
         meter = self.case.target.meter
         if meter.limit is None:
             return math.inf
-        share = (shard.stop - shard.start) / (len(self.case.labels) - shard.start)
+        share: float = (shard.stop - shard.start) / (len(self.case.labels) - shard.start)
         return meter.forward + share * (meter.limit - meter.forward)
 
     def _oracle(self, ledger: Ledger, index: int) -> Target:
@@ -131,18 +131,21 @@ class Run:
         """Search at the audit's budget. The schedules that did can go on to the curve."""
         assert self.diagnosis is not None
         symptoms, schedules = self.diagnosis.after, list[Schedule]()
+        no_gradients = symptoms is None or symptoms.missing is not None
+
+        def run(schedule: Schedule) -> None:
+            schedule.at_budget()
+            schedules.append(schedule)
+
         if self.attack is not None:
-            schedules.append(PinnedSchedule(siege, self.attack))
-        else:
-            if symptoms is not None and not symptoms.missing:
-                schedules.append(GradientSchedule(siege, self.preset, progress))
-            if symptoms is None or not symptoms.trusted:
-                schedules.append(QuerySchedule(siege, self.preset, ceiling))
-        if self.attack is None or self.attack.access != "gradients" or not (symptoms and symptoms.missing):
-            for schedule in schedules:
-                schedule.at_budget()
+            if self.attack.access != "gradients" or not no_gradients:  # else its rows stay unevaluated
+                run(PinnedSchedule(siege, self.attack))
             return schedules
-        return []  # a named gradient attack has nothing to follow, so its rows stay unevaluated
+        if not no_gradients:
+            run(GradientSchedule(siege, self.preset, progress))
+        if symptoms is None or not symptoms.trusted or outdone(*progress.shares()):
+            run(QuerySchedule(siege, self.preset, ceiling))
+        return schedules
 
     def _help_from_user(self, siege: Siege, first: bool) -> None:
         ledger, steps = siege.ledger, self.preset.main.rounds[-1]

@@ -9,7 +9,7 @@ from unmask.attacks.climb import Climb, Tighten
 from unmask.attacks.reach import Reach, shortlist
 from unmask.attacks.siege import Siege
 from unmask.schedule.effort import Plan, Preset
-from unmask.schedule.ladder import Ladder, Progress
+from unmask.schedule.ladder import BLURS, Ladder, Progress
 
 PILOT_ROWS = 16
 WORTHWHILE_GAIN = 0.02  # in the mean size of the pilot's examples
@@ -71,20 +71,19 @@ class GradientSchedule:
         """Longer, jittered searches for the smallest example, for as long as they pay."""
         ledger = self.ledger
         for index, steps in enumerate(self.preset.polish):
-            # Odd rounds refine the best example. Even ones start well beyond it, to leave its basin.
-            search = (
-                Tighten(steps=steps, jitter=0.5, first_step=0.25) if index % 2 else Tighten(steps=steps, jitter=1.5)
-            )
-            factor = 1 if index % 2 else self.threat.widening
+            if index % 2 or self.threat.name == "linf":
+                search = Tighten(steps=steps, jitter=1, first_step=0.3 if index else 0.5)
+            else:
+                search = Tighten(steps=steps, blur=BLURS[index // 2 % len(BLURS)], first_step=0.3)
             shuffle = torch.randperm(len(self.rows), generator=self.siege.generator("pilot"), device=self.rows.device)
             pilot, rest = self.rows[shuffle[:PILOT_ROWS]], self.rows[shuffle[PILOT_ROWS:]]
             before = ledger.size[pilot]
-            self._tighten(pilot, search, factor * self._best_guess(pilot))
+            self._tighten(pilot, search, self._best_guess(pilot))
             pays = (1 - ledger.size[pilot] / before).nan_to_num(0).mean() >= WORTHWHILE_GAIN
             if not pays and index > 0:
                 return
             if pays and len(rest):
-                self._tighten(rest, search, factor * self._best_guess(rest))
+                self._tighten(rest, search, self._best_guess(rest))
 
     def _unbounded(self) -> None:
         """Let the budget grow to the whole input space for rows that gradients have not broken from the row itself."""

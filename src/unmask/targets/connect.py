@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from unmask.data.dataset import plain_labels
 from unmask.data.npz import Array
-from unmask.errors import InputError, first_line, unknown
+from unmask.errors import DataMismatch, InputError, first_line, unknown
 from unmask.targets.base import typical_gap, unusable
 from unmask.targets.model import GradientFunction, ModelTarget
 from unmask.targets.outputs import FORMS, Form, Reader, choose_entry, entry_values, guess_form
@@ -75,7 +75,7 @@ def columns(y: Array, classes: Array, what: str = "label") -> Array:
     strangers = [name for name in np.unique(y).tolist() if name not in position]
     if strangers:
         shown = str(classes.tolist()) if len(classes) <= 10 else f"{classes[0]} to {classes[-1]}"
-        raise InputError(
+        raise DataMismatch(
             f"{what} {strangers[0]!r} is not among the model's classes {shown}: "
             "mend it, or list the class of each output column with classes (--classes)"
         )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from unmask.data.npz import Array
-from unmask.errors import InputError
+from unmask.errors import InputError, first_line
 from unmask.targets.base import Meter, Target
 from unmask.targets.outputs import Reader
 
@@ -42,8 +42,14 @@ class ModelTarget(Target):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.supplied_gradient is not None and x.requires_grad:
-            return self.reader.scores(_SuppliedGradient.apply(x, self), x)
+            return self.reader.scores(applied(_SuppliedGradient, x, self), x)
         return self.reader.scores(self.call(self.shaped(x)), x)
+
+
+def applied(function: Any, *args: Any) -> Tensor:
+    """`Function.apply`, which torch types differently from version to version."""
+    result: Tensor = function.apply(*args)
+    return result
 
 
 class _SuppliedGradient(torch.autograd.Function):
@@ -57,7 +63,11 @@ class _SuppliedGradient(torch.autograd.Function):
     def backward(ctx: Any, weights: Tensor) -> tuple[Tensor, None]:
         x, target = ctx.x, ctx.target
         inputs = x.reshape(len(x), *target.shape).to(target.dtype, copy=True).cpu().numpy()
-        gradient = np.array(target.supplied_gradient(inputs, weights.cpu().numpy().copy()))
+        try:
+            with torch.enable_grad():  # the function may use autograd itself
+                gradient = np.array(target.supplied_gradient(inputs, weights.cpu().numpy().copy()))
+        except Exception as error:
+            raise InputError(f"the gradient function failed ({first_line(error)}): it gets x and weights") from error
         if gradient.shape != inputs.shape:
             raise InputError(
                 f"the gradient function returned shape {gradient.shape}: return the inputs' {inputs.shape}"

@@ -109,7 +109,7 @@ def _entries(output: Any) -> Mapping[Any, Any]:
 def _numpy(values: Any) -> Array:
     if isinstance(values, Tensor):
         values = values.detach().cpu()
-        return (values.float() if values.dtype == torch.bfloat16 else values).numpy()
+        values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
     return np.asarray(values)
 
 

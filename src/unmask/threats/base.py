@@ -26,7 +26,6 @@ class Threat(ABC):
     name: ClassVar[str]
     symbol: ClassVar[str]
     order: ClassVar[float]
-    widening: ClassVar[float] = 3  # a search that starts in a ball this much larger finds which features matter
 
     def __post_init__(self) -> None:
         try:
@@ -61,13 +60,13 @@ class Threat(ABC):
         """A random point that uses the whole budget."""
         return self.sample(region, generator)
 
-    def jitter(self, noise: Tensor, delta: Tensor, region: Region) -> Tensor:
-        """Standard normal `noise`, scaled to the size of the features of a change that uses the budget."""
-        return noise * (region.radius / region.space.features ** (1 / self.order))
+    def jitter(self, region: Region) -> Tensor:
+        """The size of noise that matters to a change which uses the budget; it broadcasts against the rows."""
+        return region.radius / math.pow(region.space.features, 1 / self.order)
 
     def per_feature(self, space: Space) -> float:
         """The change of a typical feature when the budget is spent."""
-        return float(self.eps / space.features ** (1 / self.order))
+        return self.eps / math.pow(space.features, 1 / self.order)
 
     def diameter(self, space: Space) -> float:
         """A budget that reaches every input from every other."""

@@ -29,7 +29,6 @@ class Linf(Threat):
     """No feature changes by more than `eps`."""
 
     name, symbol, order = "linf", "L∞", math.inf
-    widening = 1.3
 
     def size(self, delta: Tensor) -> Tensor:
         return delta.abs().amax(1)
@@ -101,7 +100,8 @@ class L1(Threat):
         return soft_threshold(delta.abs(), region.room(delta), region.radius).copysign_(delta)
 
     def direction(self, gradient: Tensor, delta: Tensor, region: Region) -> Tensor:
-        room = torch.where(gradient > 0, region.up - delta, delta - region.down).clamp_(min=0) * (gradient != 0)
+        # The best corner of ball ∩ box: the steepest features, each as far as it can go.
+        room = region.room(gradient)
         return (greedy_share(gradient.abs() * (room > 0), room, region.radius) * room).copysign_(gradient)
 
     def sparse_direction(self, gradient: Tensor, count: Tensor, region: Region) -> Tensor:
@@ -116,8 +116,8 @@ class L1(Threat):
         room = region.room(gradient)
         return (greedy_share(weight * (room > 0), weight * room, gap) * room * (weight > 0)).copysign_(gradient)
 
-    def jitter(self, noise: Tensor, delta: Tensor, region: Region) -> Tensor:
-        return 0.2 * noise * region.radius.clamp(max=region.space.span)
+    def jitter(self, region: Region) -> Tensor:
+        return 0.2 * region.radius.clamp(max=region.space.span)
 
     def per_feature(self, space: Space) -> float:
         return self.eps / math.sqrt(space.features)  # L1 attacks are sparse
@@ -153,8 +153,8 @@ class L0(Threat):
         # A feature costs the same however far it goes, so it goes to its bound if it has one.
         return (torch.where(bounded, share.ceil(), 2 * share) * room).copysign_(gradient)
 
-    def jitter(self, noise: Tensor, delta: Tensor, region: Region) -> Tensor:
-        return 0.2 * noise * region.space.width
+    def jitter(self, region: Region) -> Tensor:
+        return 0.2 * region.space.width
 
     def per_feature(self, space: Space) -> float:
         return space.span * math.sqrt(self.eps / space.features)

@@ -1,0 +1,49 @@
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+
+SHARED = Path(os.environ.get("UNMASK_SHARED", Path(__file__).parents[2] / "shared"))
+
+torch.set_num_threads(1)  # the models here are too small to gain from more
+
+
+@pytest.fixture(scope="session")
+def all_digits():
+    digits = load_digits()
+    order = np.random.default_rng(0).permutation(len(digits.target))
+    return torch.tensor(digits.images[order, None] / 16, dtype=torch.float32), torch.tensor(digits.target[order])
+
+
+@pytest.fixture(scope="session")
+def digits(all_digits):
+    """Held-out rows."""
+    return all_digits[0][:40], all_digits[1][:40]
+
+
+@pytest.fixture(scope="session")
+def network(all_digits):
+    """An honest, undefended network."""
+    x, y = all_digits[0][300:], all_digits[1][300:]
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 48), nn.ReLU(), nn.Linear(48, 10))
+    optimiser = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(200):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(model(x + 0.15 * torch.randn_like(x)), y).backward()
+        optimiser.step()
+    optimiser.zero_grad()
+    return model.eval()
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (SHARED / "reference" / "networks.py").exists():
+        pytest.skip("needs the published networks and data: set UNMASK_SHARED")
+    sys.path.insert(0, str(SHARED / "reference"))
+    return SHARED
