@@ -1,14 +1,10 @@
-import os
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-SHARED = Path(os.environ.get("UNMASK_SHARED", Path(__file__).parents[2] / "shared"))
+from benchmarks.published import SHARED
 
 torch.set_num_threads(1)  # the models here are too small to gain from more
 
@@ -45,5 +41,4 @@ def network(all_digits):
 def shared():
     if not (SHARED / "reference" / "networks.py").exists():
         pytest.skip("needs the published networks and data: set UNMASK_SHARED")
-    sys.path.insert(0, str(SHARED / "reference"))
     return SHARED

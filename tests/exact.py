@@ -45,7 +45,9 @@ def linear_case(seed, shape=(12,), classes=4, rows=8):
     generator = torch.Generator().manual_seed(seed)
     features = int(np.prod(shape))
     layer = nn.Linear(features, classes)
-    layer.weight.data = torch.randn(classes, features, generator=generator) * (0.3 + torch.rand(classes, 1, generator=generator))
+    layer.weight.data = torch.randn(classes, features, generator=generator) * (
+        0.3 + torch.rand(classes, 1, generator=generator)
+    )
     layer.bias.data = -layer.weight.data.sum(1) / 2
     model = nn.Sequential(nn.Flatten(), layer)
     x = (torch.rand(rows, *shape, generator=generator) * 1.2 - 0.1).clamp(0, 1)  # some features sit on a bound

@@ -23,7 +23,11 @@ def restricted(model, attack):
 
 
 def cases(*table):
-    return [pytest.param(attack, norm, slack, id=f"{attack.name}-{norm}") for attack, slacks in table for norm, slack in slacks.items()]
+    return [
+        pytest.param(attack, norm, slack, id=f"{attack.name}-{norm}")
+        for attack, slacks in table
+        for norm, slack in slacks.items()
+    ]
 
 
 @pytest.mark.parametrize(

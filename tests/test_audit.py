@@ -36,7 +36,9 @@ def test_bounds_for_each_feature(norm, tmp_path):
     model, x, y = linear_case(1, classes=3)
     lower, upper = x.amin(0).numpy() - np.linspace(0, 1, 12), x.amax(0).numpy() + np.linspace(1, 0, 12)
     report = audit(model, 1, x, y, THREATS[norm], bounds=(lower, upper), out=tmp_path)
-    assert [row.size for row in report.rows] == pytest.approx(linear_distances(model, x, y, norm, lower, upper), rel=2e-3)
+    assert [row.size for row in report.rows] == pytest.approx(
+        linear_distances(model, x, y, norm, lower, upper), rel=2e-3
+    )
     assert unmask.verify(tmp_path, model, x, y)
 
 

@@ -13,7 +13,9 @@ def outcome(check, *args):
     return [found.code for found in sheet.findings]
 
 
-@pytest.mark.parametrize(("only_strong", "only_weak", "fails"), [(0, 7, True), (0, 6, False), (9, 12, False), (20, 0, False)])
+@pytest.mark.parametrize(
+    ("only_strong", "only_weak", "fails"), [(0, 7, True), (0, 6, False), (9, 12, False), (20, 0, False)]
+)
 def test_an_upset_must_be_beyond_chance(only_strong, only_weak, fails):
     strong = Result("PGD", [True] * only_strong + [False] * only_weak + [True, False])
     weak = Result("FGSM", [False] * only_strong + [True] * only_weak + [True, False])
@@ -40,7 +42,12 @@ def test_square_adding_some_rows_is_a_warning_and_adding_most_an_error():
 
 @pytest.mark.parametrize(
     ("codes", "expected"),
-    [([], "consistent"), (["rough-loss"], "consistent"), (["masked-gradient"], "masked"), (["masked-gradient", "low-effort"], "inconclusive")],
+    [
+        ([], "consistent"),
+        (["rough-loss"], "consistent"),
+        (["masked-gradient"], "masked"),
+        (["masked-gradient", "low-effort"], "inconclusive"),
+    ],
 )
 def test_verdicts(codes, expected):
     assert verdict([finding(code, "") for code in codes]) == expected

@@ -62,7 +62,10 @@ def test_audit_then_verify(run):
     assert record()["counts"]["clean_wrong"] == 1
     assert run("verify", "out", *AUDIT[1:])[0] == 0
     np.savez("other.npz", x=np.full((4, 2), 0.5), y=[0, 0, 0, 0])
-    assert run("verify", "out", "models.py:R", "other.npz")[:2] == (1, "FAILED: other data: the hash of the audited rows is not the one in report.json\n")
+    assert run("verify", "out", "models.py:R", "other.npz")[:2] == (
+        1,
+        "FAILED: other data: the hash of the audited rows is not the one in report.json\n",
+    )
 
 
 def test_a_pinned_attack_and_a_model_in_a_module(run):
@@ -132,7 +135,9 @@ def test_a_query_cap_exits_3_with_a_report_that_verifies(run):
 def test_ctrl_c_saves_what_is_known(run):
     np.savez("many.npz", x=np.full((100, 2), 0.5), y=[0] * 99 + [1])
     arguments = [sys.executable, "-m", "unmask", "audit", "models.py:Slow", "many.npz", "--eps", "0.01", "--out", "out"]
-    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+    with subprocess.Popen(
+        arguments, stdout=subprocess.DEVNULL, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    ) as process:
         while not Path("started").exists():
             with pytest.raises(subprocess.TimeoutExpired):
                 process.wait(0.1)
@@ -142,7 +147,9 @@ def test_ctrl_c_saves_what_is_known(run):
 
 
 def test_help_does_not_import_torch():
-    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "unmask", "--help"], capture_output=True, text=True, check=True)
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "unmask", "--help"], capture_output=True, text=True, check=True
+    )
     assert "audit" in result.stdout
     assert "torch" not in result.stderr
 

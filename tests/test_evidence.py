@@ -47,7 +47,18 @@ def test_the_folder_follows_the_contract(saved, network, digits):
     report, folder = saved
     record = json.loads((folder / "report.json").read_text())
     assert record["schema_version"] == 1
-    assert {"threat", "access", "recipe", "hashes", "complete", "counts", "curve", "cost", "verdict", "findings"} <= set(record)
+    assert {
+        "threat",
+        "access",
+        "recipe",
+        "hashes",
+        "complete",
+        "counts",
+        "curve",
+        "cost",
+        "verdict",
+        "findings",
+    } <= set(record)
     with np.load(folder / "examples.npz", allow_pickle=False) as archive:
         row, x_adv = archive["row"], archive["x_adv"]
     assert 0 < len(row) == record["counts"]["broken"] < 30

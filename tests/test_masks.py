@@ -179,7 +179,9 @@ def test_randomness_is_averaged_over(network, digits):
         return x * keep / 0.3
 
     report = audit(Wrapped(network, shaken), 0.12, *digits, rows=slice(0, 12))
-    assert (report.verdict, blamed(report), report.findings[0].kind) == ("masked", culprits(shaken), "stochastic"), str(report)
+    assert (report.verdict, blamed(report), report.findings[0].kind) == ("masked", culprits(shaken), "stochastic"), str(
+        report
+    )
     assert report.expected.robust_accuracy < report.expected.clean_accuracy - 0.15
 
 
@@ -231,7 +233,12 @@ def supplied(network, change):
 
 @pytest.mark.parametrize(
     ("change", "verdict"),
-    [(lambda g: g, "consistent"), (lambda g: -g, "masked"), (lambda g: g[..., ::-1], "inconclusive"), (np.zeros_like, "inconclusive")],
+    [
+        (lambda g: g, "consistent"),
+        (lambda g: -g, "masked"),
+        (lambda g: g[..., ::-1], "inconclusive"),
+        (np.zeros_like, "inconclusive"),
+    ],
     ids=["right", "negated", "mirrored", "zero"],
 )
 def test_a_supplied_gradient_is_checked(change, verdict, network, digits):

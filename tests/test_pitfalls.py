@@ -105,7 +105,11 @@ def test_an_ambiguous_output_is_asked_about():
 
 @pytest.mark.parametrize(
     "model",
-    [lambda x: 1000 * r(x), lambda x: (1000 * r(x)).softmax(1), lambda x: (1000 * r((x * 255).round() / 255)).softmax(1)],
+    [
+        lambda x: 1000 * r(x),
+        lambda x: (1000 * r(x)).softmax(1),
+        lambda x: (1000 * r((x * 255).round() / 255)).softmax(1),
+    ],
     ids=["large", "softmax", "rounded"],
 )
 def test_useless_gradients_are_not_robustness(model):
@@ -305,7 +309,9 @@ def test_one_seed_gives_one_result_and_leaves_global_generators_alone(network, d
     def state():
         return random.getstate(), np.random.get_state()[1].tolist(), torch.get_rng_state().tolist()
 
-    noisy = nn.Sequential(Calls(lambda x: x + 0.02 * torch.randn_like(x) + 0.01 * np.random.rand()), copy.deepcopy(network))
+    noisy = nn.Sequential(
+        Calls(lambda x: x + 0.02 * torch.randn_like(x) + 0.01 * np.random.rand()), copy.deepcopy(network)
+    )
     for model in (network, noisy):
         before = state()
         first, other = (audit(model, 0.1, *digits, rows=slice(0, 6), seed=seed) for seed in (3, 4))

@@ -71,7 +71,9 @@ def test_shortest_moves_are_exact(norm, seed):
     region, weight, _ = problem(seed, features=200)
     gap = region.radius * weight.abs().sum(1, keepdim=True) / 12
     moves = THREATS[norm](1).shortest_move(weight, gap, region)
-    for move, w, (needed,), down, up in zip(*(t.numpy() for t in (moves, weight, gap, region.down, region.up)), strict=True):
+    for move, w, (needed,), down, up in zip(
+        *(t.numpy() for t in (moves, weight, gap, region.down, region.up)), strict=True
+    ):
         assert move @ w >= needed * (1 - 1e-9)
         assert size(move, norm) == pytest.approx(plane_distance(w, needed, down, up, norm), rel=1e-6)
 

@@ -146,8 +146,7 @@ def half_detached(x):
 def gradients_off(x):
     with torch.no_grad():  # culprit
         y = x * 2
-        y = y / 2
-    return y
+        return y / 2
 
 
 @into(BEFORE)

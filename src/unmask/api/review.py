@@ -49,7 +49,7 @@ def _searches(run: Run) -> None:
     if progress.unbounded_tried:
         comparisons.check_unbounded(sheet, progress.unbounded_tried, progress.unbounded_failed)
     if progress.attacked and run.case.threat.eps:
-        comparisons.check_roughness(sheet, *progress.shares())
+        comparisons.check_roughness(sheet, *progress.shares(), progress.rough)
         left = progress.attacked - progress.broken_by.total() + progress.late
         what = "The last round of searches, which restarts and is the longest,"
         for name in ("more-steps-gain-nothing", "more-restarts-gain-nothing"):

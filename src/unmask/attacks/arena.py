@@ -178,7 +178,9 @@ class Arena:
 
     def _render(self, delta: Tensor, lanes: Tensor | None, within: Region | None) -> Tensor:
         region = within or (self.region if lanes is None else self.region[lanes])
-        return self.threat.render(delta, region, within_budget=self._recording and (within is not None or not self.minimal))
+        return self.threat.render(
+            delta, region, within_budget=self._recording and (within is not None or not self.minimal)
+        )
 
     def _margins(self, scores: Tensor, lanes: Tensor | None) -> tuple[Tensor, Tensor]:
         which = slice(None) if lanes is None else lanes

@@ -2,8 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, fields
 from contextlib import suppress
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
 import numpy as np
@@ -46,7 +46,11 @@ class Attack(ABC):
         for name, value in vars(self).items():
             if name in ("steps", "restarts", "queries", "targets", "searches"):
                 whole_number(name, value, 1)
-            elif name == "step_size" and value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
+            elif (
+                name == "step_size"
+                and value is not None
+                and not (isinstance(value, int | float) and 0 < value < math.inf)
+            ):
                 raise InputError(f"step_size is {value!r}: give a number above 0")
 
     def __call__(self, model: Any, x: Any, y: Any, threat: Threat, **options: Any) -> AttackResult:

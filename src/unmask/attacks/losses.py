@@ -11,6 +11,8 @@ from unmask.attacks.arena import Aim, Loss
 from unmask.errors import InputError, unknown
 from unmask.ledger.judge import margin
 
+SOFTNESS = 0.15  # of the spread of the five best scores
+
 # (scores, labels) or (scores, labels, x_adv, x) -> one value a row
 UserLoss = Callable[..., Tensor]
 
@@ -20,6 +22,16 @@ def margin_loss(scores: Tensor, aim: Aim) -> Tensor:
     if aim.rivals is None:
         return -margin(scores, aim.labels, aim.goals)
     return (scores.gather(1, aim.rivals[:, None]) - scores.gather(1, aim.labels[:, None]))[:, 0]
+
+
+def soft_margin(scores: Tensor, aim: Aim) -> Tensor:
+    """The margin with several wrong classes pulling at once, as in cross-entropy, but whatever the scores' scale."""
+    if aim.rivals is not None or aim.goals is not None:
+        return margin_loss(scores, aim)
+    best = scores.detach().topk(min(5, scores.shape[1]), dim=1).values
+    warmth = (SOFTNESS * (best[:, :1] - best[:, -1:])).nan_to_num(posinf=1).clamp(min=1e-12)
+    wrong = scores.scatter(1, aim.labels[:, None], -torch.inf)
+    return (warmth * (wrong / warmth).logsumexp(1, keepdim=True) - scores.gather(1, aim.labels[:, None]))[:, 0]
 
 
 def cross_entropy(scores: Tensor, aim: Aim) -> Tensor:
@@ -38,7 +50,7 @@ def dlr(scores: Tensor, aim: Aim) -> Tensor:
     return margin_loss(scores, aim) / (spread + 1e-12)
 
 
-LOSSES: dict[str, Loss] = {"ce": cross_entropy, "dlr": dlr, "targeted": dlr, "margin": margin_loss}
+LOSSES: dict[str, Loss] = {"ce": cross_entropy, "dlr": dlr, "targeted": dlr, "margin": margin_loss, "soft": soft_margin}
 
 
 def resolve(loss: str | UserLoss, shape: tuple[int, ...]) -> Loss:

@@ -111,7 +111,9 @@ class _Doctor:
         if self.graph is not None and (after.missing or after.flat):
             message = "Everything that the output knows leaves autograd here, and no bridge across it was found."
             bridged = {repair.place for repair in kept}
-            findings += [_at(place, "unrepaired-line", message) for place in self.graph.detours() if place not in bridged]
+            findings += [
+                _at(place, "unrepaired-line", message) for place in self.graph.detours() if place not in bridged
+            ]
         applied = list(dict.fromkeys(found.repair for found in findings if found.repair))
         after = replace(after, agreement=None) if kept and after.mismatched else after  # smoothed on purpose
         diagnosis = Diagnosis(view, self.before, after, used, applied, _one_per_line(findings), share=bench.share)

@@ -127,7 +127,9 @@ class Graph:
             agreement = (final.gather(1, chosen)[:, 0] == final.amax(1)).float().mean()
             if fits and agreement >= (0.7 if target.random else 1) and start > 0:
                 readout = Readout(start, typical_gap(scores), in_unit_range and sums_to_one)
-                found.insert(0, Suspect("readout", _first_break(self._between(start, end)), self.nodes[start].key, readout))
+                found.insert(
+                    0, Suspect("readout", _first_break(self._between(start, end)), self.nodes[start].key, readout)
+                )
             elif flat.shape[1] > 1:
                 break
         return found

@@ -42,9 +42,7 @@ def curve_chart(record: Record) -> Chart | None:
     # A few far rows must not squeeze the rest of the curve into a corner.
     nearly_zero = next((size for size, accuracy in points if accuracy <= 0.02 * points[0][1]), points[-1][0])
     end = max(2 * eps, min(points[-1][0], 1.5 * nearly_zero)) * 1.03 or 1.0
-    stairs = [
-        corner for before, after in pairwise(points) for corner in (before, (after[0], before[1]))
-    ]
+    stairs = [corner for before, after in pairwise(points) for corner in (before, (after[0], before[1]))]
     stairs = [(min(size, end), accuracy) for size, accuracy in [*stairs, points[-1]]]
     stairs = stairs[: next((index + 1 for index, (size, _) in enumerate(stairs) if size >= end), len(stairs))]
     searched = [(point.eps, 100 * point.robust_accuracy) for point in record.curve if not point.light]

@@ -10,12 +10,12 @@ class Plan:
     """The search at one budget."""
 
     opening: int  # steps that every standing row gets
-    rounds: tuple[int, ...]  # steps of each later round; the last repeats while it still breaks rows
-    repeats: int
+    screen: int  # smoothed steps that every standing row gets, if the loss is rough
+    rounds: tuple[tuple[int, float], ...]  # steps, and the largest share of the standing rows; the first is the pilot
+    repeats: int  # of the last round, while it still breaks rows
     pilot: int  # the closest rows, which get every search
     sample: int  # other rows, drawn at random, which get every search too
     reach: float  # a row is tried if its margin is at most this many times the largest gain seen
-    allowance: int  # steps in all later rounds, as a mean over rows
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ PRESETS = {
             rivals=3,
             survey=6,
             polish=(20,),
-            main=Plan(6, (20,), repeats=0, pilot=12, sample=4, reach=1, allowance=15),
-            flank=Plan(5, (15,), repeats=0, pilot=12, sample=0, reach=1, allowance=6),
+            main=Plan(6, 25, ((15, 0), (25, 0.1)), repeats=0, pilot=12, sample=4, reach=1),
+            flank=Plan(5, 15, ((12, 0),), repeats=0, pilot=12, sample=0, reach=1),
             queries=1000,
             checked_rows=12,
             draws=8,
@@ -50,8 +50,8 @@ PRESETS = {
             rivals=9,
             survey=10,
             polish=(40, 40, 60),
-            main=Plan(10, (25, 60, 100), repeats=4, pilot=16, sample=6, reach=1.5, allowance=300),
-            flank=Plan(8, (25, 50), repeats=1, pilot=16, sample=0, reach=1, allowance=60),
+            main=Plan(10, 45, ((25, 0), (50, 0.15), (80, 0.06)), repeats=4, pilot=16, sample=6, reach=2),
+            flank=Plan(8, 30, ((20, 0), (40, 0.1)), repeats=0, pilot=16, sample=0, reach=1),
             queries=3000,
             checked_rows=24,
             draws=16,
@@ -61,8 +61,10 @@ PRESETS = {
             rivals=19,
             survey=30,
             polish=(60, 100, 200, 200),
-            main=Plan(40, (40, 100, 100, 200, 200), repeats=10, pilot=32, sample=16, reach=3, allowance=1500),
-            flank=Plan(20, (30, 60, 100), repeats=3, pilot=24, sample=4, reach=1.5, allowance=250),
+            main=Plan(
+                40, 100, ((40, 0), (100, 1), (100, 0.5), (200, 0.25), (400, 0.1)), 8, pilot=32, sample=16, reach=6
+            ),
+            flank=Plan(20, 50, ((30, 0), (60, 0.3), (100, 0.1)), repeats=3, pilot=24, sample=4, reach=2),
             queries=15_000,
             checked_rows=64,
             draws=32,

@@ -25,8 +25,8 @@ from unmask.schedule.adaptive import Adaptive
 from unmask.schedule.binarization import binarization_test
 from unmask.schedule.effort import Preset
 from unmask.schedule.expectation import expected_accuracy
-from unmask.schedule.ladder import Progress
 from unmask.schedule.pinned import PinnedSchedule
+from unmask.schedule.progress import Progress
 from unmask.schedule.stock import stock_claim
 from unmask.schedule.with_gradients import GradientSchedule
 from unmask.schedule.without_gradients import QuerySchedule, borrow_from_donors
@@ -148,7 +148,7 @@ class Run:
         return schedules
 
     def _help_from_user(self, siege: Siege, first: bool) -> None:
-        ledger, steps = siege.ledger, self.preset.main.rounds[-1]
+        ledger, steps = siege.ledger, self.preset.main.rounds[-1][0]
         eps, oracle = self.case.threat.eps, siege.oracle
         if self.supplied and self.diagnosis and not self.diagnosis.repairs >= set(self.supplied):
             oracle = Repaired(self.case.target, self.diagnosis.repairs | set(self.supplied))
@@ -189,6 +189,6 @@ class Run:
     def _expect(self, siege: Siege) -> Ledger | None:
         if not self.case.target.random:
             return None
-        shares, strongest = expected_accuracy(siege, steps=self.preset.main.rounds[0])
+        shares, strongest = expected_accuracy(siege, steps=self.preset.main.rounds[0][0])
         self.shares_right.append(shares[~siege.ledger.unusable].cpu())
         return strongest

@@ -14,7 +14,7 @@ from unmask.checks.statistics import beats
 from unmask.gradients.views import Negated
 from unmask.ledger.book import Ledger
 from unmask.schedule.effort import PRESETS
-from unmask.schedule.ladder import Progress
+from unmask.schedule.progress import Progress
 from unmask.schedule.with_gradients import GradientSchedule
 
 STEPS = 8

@@ -9,10 +9,11 @@ from unmask.attacks.climb import Climb, Tighten
 from unmask.attacks.reach import Reach, shortlist
 from unmask.attacks.siege import Siege
 from unmask.schedule.effort import Plan, Preset
-from unmask.schedule.ladder import BLURS, Ladder, Progress
+from unmask.schedule.ladder import BLURS, Ladder
+from unmask.schedule.progress import Progress
 
 PILOT_ROWS = 16
-WORTHWHILE_GAIN = 0.02  # in the mean size of the pilot's examples
+WORTHWHILE_GAIN = 0.025  # in the mean size of the pilot's examples
 
 
 @dataclass
@@ -60,9 +61,7 @@ class GradientSchedule:
 
     def _ladder(self, eps: float, plan: Plan, rows: Tensor, progress: Progress) -> None:
         if eps > 0 and len(rows := self.ledger.standing(eps, rows)):
-            ladder = Ladder(self.siege, eps, plan, self.rivals, progress)
-            ladder.open(rows, self._best_guess(rows))
-            ladder.climb()
+            Ladder(self.siege, eps, plan, self.rivals, progress).climb(rows, self._best_guess(rows))
 
     def _tighten(self, rows: Tensor, search: Tighten, start: Tensor) -> Tensor:
         return self.siege.attempt(search, rows, 0, start=start, stop_early=False).won
@@ -80,9 +79,9 @@ class GradientSchedule:
             before = ledger.size[pilot]
             self._tighten(pilot, search, self._best_guess(pilot))
             pays = (1 - ledger.size[pilot] / before).nan_to_num(0).mean() >= WORTHWHILE_GAIN
-            if not pays and index > 0:
+            if not pays:
                 return
-            if pays and len(rest):
+            if len(rest):
                 self._tighten(rest, search, self._best_guess(rest))
 
     def _unbounded(self) -> None:

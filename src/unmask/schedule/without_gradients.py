@@ -14,7 +14,7 @@ from unmask.gradients.views import Estimated
 from unmask.ledger.case import far_points
 from unmask.ledger.judge import fooled
 from unmask.schedule.effort import PRESETS, Preset
-from unmask.schedule.ladder import Progress
+from unmask.schedule.progress import Progress
 from unmask.schedule.with_gradients import GradientSchedule
 
 FEW_FEATURES = 64  # up to here, differences along every feature are cheaper than random search

@@ -1,0 +1,30 @@
+"""Where the published networks and data lie, and the figures that they are measured against."""
+
+import importlib
+import os
+import sys
+from pathlib import Path
+from types import ModuleType
+
+SHARED = Path(os.environ.get("UNMASK_SHARED", Path(__file__).resolve().parents[2] / "shared"))
+
+# Network, L∞ budget, test rows from 0, and the rows that AutoAttack leaves (pyautoattack 0.2.0, standard, seed 0).
+AUTOATTACK = [
+    ("mnist_fast_fgsm", 0.3, 500, 400),
+    ("mnist_convex", 0.1, 500, 478),
+    ("mnist_trades_smallcnn", 0.3, 200, 182),
+    ("cifar10_resnet2b", 2 / 255, 500, 267),
+    ("cifar10_resnet4b", 2 / 255, 500, 301),
+]
+
+
+def reference(name: str) -> ModuleType:
+    if not (SHARED / "reference" / f"{name}.py").exists():
+        sys.exit(f"{SHARED} has no reference/{name}.py: set UNMASK_SHARED to the folder with the published networks")
+    sys.path.insert(0, str(SHARED / "reference"))
+    return importlib.import_module(name)
+
+
+def network_and_rows(name: str, start: int, stop: int):
+    networks = reference("networks")
+    return networks.load(name), *networks.rows(f"{name.split('_')[0]}_test", start, stop)

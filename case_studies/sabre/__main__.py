@@ -1,0 +1,130 @@
+"""Train and measure every specimen, and print the table: python -m case_studies.sabre [mnist cifar10 fsdd]
+
+Weights and finished rows are cached, so a stopped run goes on where it was.
+"""
+
+import argparse
+import json
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import load_model, save_model
+from torch import nn
+
+from benchmarks.published import SHARED, reference
+from case_studies.sabre import baselines, parts
+from case_studies.sabre.baselines import Listening, Preprocessed
+from case_studies.sabre.experiment import Task, measure, train
+from case_studies.sabre.releases import Release1, Release2, Release3, Release4
+
+STEPS = 40
+COLUMNS = {
+    "clean": "Clean",
+    "fgsm": "FGSM",
+    "pgd": "PGD",
+    "eot_pgd": "EOT-PGD",
+    "by_hand": "By hand",
+    "audit": "unmask",
+}
+Builders = dict[str, Callable[[], nn.Module]]
+
+
+def releases(channels: int, side: int, eps: float) -> Builders:
+    kinds = (Release1, Release2, Release3, Release4)
+    return {f"release {number}": partial(kind, channels, side, eps) for number, kind in enumerate(kinds, 1)}
+
+
+def mnist() -> tuple[Task, Builders, Builders]:
+    """The task, the specimens to train, and those that come trained."""
+    networks = reference("networks")
+    task = Task("mnist", networks.rows("mnist_train", 0, 10_000), networks.rows("mnist_test", 0, 50), 0.314, epochs=3)
+    trained_here = releases(1, 28, task.eps) | {
+        "release 2, one decimal": partial(Release2, 1, 28, task.eps, decimals=1),
+        "binarisation alone": lambda: Preprocessed(baselines.binarised, parts.classifier(1, 28)),
+    }
+    published = {
+        "feature squeezing": lambda: Preprocessed(baselines.squeezed, networks.load("mnist_lenet5_standard")),
+        "TRADES": networks.mnist_trades_smallcnn,
+    }
+    return task, trained_here, published
+
+
+def cifar10() -> tuple[Task, Builders, Builders]:
+    networks = reference("networks")
+    task = Task(
+        "cifar10", networks.rows("cifar10_train_1", 0, 7000), networks.rows("cifar10_test", 0, 40), 0.032, epochs=2
+    )
+    trained_here = releases(3, 32, task.eps) | {
+        "ME-Net": lambda: Preprocessed(baselines.matrix_estimate, parts.classifier(3, 32))
+    }
+    published = {
+        "feature squeezing": lambda: Preprocessed(baselines.squeezed, networks.load("cifar10_resnet20_standard")),
+        "adversarially trained": networks.cifar10_resnet4b,
+    }
+    return task, trained_here, published
+
+
+def fsdd() -> tuple[Task, Builders, Builders]:
+    with np.load(SHARED / "data" / "fsdd.npz") as archive:
+        x, y, held_out = (
+            torch.from_numpy(archive["x"] / np.float32(32768)),
+            torch.from_numpy(archive["y"]),
+            archive["take"] < 5,
+        )
+    task = Task(
+        "fsdd", (x[~held_out], y[~held_out]), (x[held_out][::6], y[held_out][::6]), 0.002, epochs=4, bounds=(-1, 1)
+    )
+    return task, {"release 1": lambda: Listening(Release1(1, 32, 0.032))}, {}
+
+
+def specimen(build: Callable[[], nn.Module], task: Task, weights: Path | None) -> nn.Module:
+    torch.manual_seed(0)
+    model = build()
+    if weights is not None and weights.exists():
+        load_model(model, weights)
+    elif weights is not None:
+        train(model, task)
+        save_model(model, str(draft := weights.with_suffix(".partial")))
+        draft.replace(weights)
+    return model.eval()
+
+
+def table_line(task: Task, name: str, row: dict) -> str:
+    figures = [f"{100 * row[key] / row['rows']:.0f}" if key in row else "" for key in COLUMNS]
+    verdict = row["verdict"] + "".join(f", {code}" for code in row["other_errors"])
+    return (
+        "| "
+        + " | ".join([task.name, name, *figures, verdict, "<br>".join(f"`{line}`" for line in row["lines"])])
+        + " |"
+    )
+
+
+def main() -> None:
+    tasks = {build.__name__: build for build in (mnist, cifar10, fsdd)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(tasks)}; all by default")
+    parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "unmask" / "sabre")
+    parser.add_argument("--measure-again", action="store_true", help="keep the weights but not the figures")
+    arguments = parser.parse_args()
+    if strangers := set(arguments.tasks) - set(tasks):
+        parser.error(f"unknown task {strangers.pop()!r}: choose among {', '.join(tasks)}")
+    torch.set_flush_denormal(True)  # thresholds multiply by 1e-12, and denormal numbers are very slow
+    arguments.cache.mkdir(parents=True, exist_ok=True)
+    print(
+        "| Data | Model | " + " | ".join(COLUMNS.values()) + " | Verdict | Lines named |\n" + "|---" * 10 + "|",
+        flush=True,
+    )
+    for task, trained_here, published in (tasks[name]() for name in arguments.tasks or tasks):
+        for name, build in (trained_here | published).items():
+            figures = arguments.cache / f"{task.name} {name}.json"
+            if arguments.measure_again or not figures.exists():
+                model = specimen(build, task, figures.with_suffix(".safetensors") if name in trained_here else None)
+                figures.write_text(json.dumps(measure(model, task, STEPS)))
+            print(table_line(task, name, json.loads(figures.read_text())), flush=True)
+
+
+if __name__ == "__main__":
+    main()
