@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from unmask import attacks
     from unmask.api.audit import audit
+    from unmask.api.lint import lint
     from unmask.api.report import Report
     from unmask.api.verify import verify
     from unmask.errors import InputError
@@ -16,11 +17,12 @@ if TYPE_CHECKING:
     from unmask.threats import L0, L1, L2, Linf
 
 __version__ = "0.1.0"
-__all__ = ["L0", "L1", "L2", "Adaptive", "InputError", "Linf", "Report", "attacks", "audit", "verify"]
+__all__ = ["L0", "L1", "L2", "Adaptive", "InputError", "Linf", "Report", "attacks", "audit", "lint", "verify"]
 
 # Loaded on first use, so that `unmask --help` does not wait for torch.
 _HOMES = {
     "audit": "api.audit",
+    "lint": "api.lint",
     "Report": "api.report",
     "verify": "api.verify",
     "InputError": "errors",

@@ -1,7 +1,8 @@
-"""The exceptions that cross layers."""
+"""The exceptions that cross layers, and the wording of common refusals."""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from numbers import Integral
 
 
 class InputError(ValueError):
@@ -29,3 +30,9 @@ def unknown(what: str, given: object, choices: Iterable[str]) -> InputError:
 def first_line(error: BaseException) -> str:
     lines = str(error).strip().splitlines()
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
+
+
+def whole_number(name: str, value: object, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise InputError(f"{name} is {value!r}: give a whole number, {least} or more")
+    return int(value)

@@ -1,1 +1,1 @@
-"""`audit`, `verify` and `Report`: what `unmask` exports."""
+"""`audit`, `verify`, `lint` and `Report`: what `unmask` exports."""

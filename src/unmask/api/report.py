@@ -106,7 +106,7 @@ class Report(Record):
 
 
 def claim_folder(folder: Path, identity: Mapping[str, Any], *, overwrite: bool) -> Report | None:
-    """Make sure that the audit can be saved here. Returns an earlier run of the same audit, unless told to overwrite."""
+    """Make sure that the audit can be saved here. Returns any earlier run of the same audit that is to be kept."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -14,9 +14,9 @@ from unmask.attacks.arena import Arena
 from unmask.attacks.siege import Siege
 from unmask.data.dataset import Dataset
 from unmask.data.npz import Array
-from unmask.errors import InputError, OutOfQueries
+from unmask.errors import InputError, OutOfQueries, whole_number
 from unmask.ledger.book import Ledger
-from unmask.ledger.case import Case, Setup, open_case, whole_number
+from unmask.ledger.case import Case, Setup, open_case
 from unmask.targets.base import Access, grants
 from unmask.targets.state import seed_model
 from unmask.threats import Threat

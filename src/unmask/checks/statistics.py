@@ -39,6 +39,13 @@ def binomial_tail(count: int, total: int, chance: float) -> float:
     return min(1.0, math.fsum(term(k) for k in range(count, total + 1)))
 
 
+def exceeds(first: float, first_total: int, second: float, second_total: int, level: float = 0.05) -> bool:
+    """A one-sided two-proportion test, for shares whose rows cannot be paired."""
+    pooled = (first * first_total + second * second_total) / (first_total + second_total)
+    error = math.sqrt(pooled * (1 - pooled) * (1 / first_total + 1 / second_total))
+    return first - second > NormalDist().inv_cdf(1 - level) * error
+
+
 def beats(wins: int, losses: int, level: float = 0.01) -> bool:
     """A one-sided sign test on the rows where two attacks differ."""
     return binomial_tail(wins, wins + losses, 0.5) < level

@@ -1,11 +1,11 @@
 """A TOML file with the same names as the options of `unmask audit`."""
 
-import codecs
 import tomllib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from unmask.data.grids import decoded
 from unmask.errors import InputError, unknown
 
 _SWITCHES = ("repair", "binarization", "keep_mode", "overwrite")
@@ -15,14 +15,9 @@ _TEXTS = ("model", "data", "threat", "effort", "attack", "surrogate", "output", 
 def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
     """Paths in the file are relative to its own folder."""
     try:
-        raw = path.read_bytes()
-        entries = tomllib.loads(
-            raw.decode("utf-16" if raw[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
-        )
+        entries = tomllib.loads(decoded(path.read_bytes()))
     except OSError as error:
         raise InputError(f"cannot read {path} ({error.strerror}): check the path") from error
-    except UnicodeError as error:
-        raise InputError(f"{path} is not Unicode text: save it as UTF-8") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid TOML ({error}): put fractions and ranges in quotes, and use / in paths"

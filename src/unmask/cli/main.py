@@ -96,6 +96,26 @@ def verify(
 
 
 @app.command()
+def lint(
+    table: Annotated[Path, typer.Argument(help="Results as CSV, XLSX, Markdown or LaTeX.", metavar="TABLE")],
+    dataset: Annotated[str | None, _option("The data set, where the table names none.")] = None,
+    norm: Annotated[str | None, _option("The norm, where the table names none.")] = None,
+    eps: Annotated[str | None, _option("The budget, where the table states none.", "NUMBER")] = None,
+    test_size: Annotated[int | None, _option("The rows behind each accuracy.")] = None,
+    classes: Annotated[int | None, _option("The number of classes.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help='Print {"findings": [...]}.')] = False,
+) -> None:
+    """Check a paper's table of results for claims that cannot all hold."""
+    from unmask.cli.values import number
+    from unmask.render.findings import print_findings
+
+    budget = None if eps is None else number(eps, "eps")
+    findings = unmask.lint(table, dataset=dataset, norm=norm, eps=budget, test_size=test_size, classes=classes)
+    print_findings(findings, as_json=as_json)
+    raise typer.Exit(FAILED if any(finding.severity == "error" for finding in findings) else 0)
+
+
+@app.command()
 def demo(
     out: Annotated[Path | None, _option("The folder to write; by default a new unmask-demo.", "DIR")] = None,
 ) -> None:

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from numbers import Integral
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from torch import Tensor
 
 from unmask.data.dataset import Dataset, as_array, plain_labels
 from unmask.data.npz import Array
-from unmask.errors import InputError, OutOfQueries
+from unmask.errors import InputError, OutOfQueries, whole_number
 from unmask.ledger.space import Inputs, read_inputs
 from unmask.targets.base import Meter
 from unmask.targets.connect import Hints, columns, connect
@@ -95,12 +94,6 @@ class Case:
         other = ModelTarget(model, self.space.shape, _dtype(model, self.inputs.data), Meter(), self.target.batch_size)
         _connect(other, self.inputs, Hints(classes=self.classes.tolist()))
         return other
-
-
-def whole_number(name: str, value: object, least: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} is {value!r}: give a whole number, {least} or more")
-    return int(value)
 
 
 @contextmanager

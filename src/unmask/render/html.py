@@ -5,6 +5,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from unmask.checks.codes import CODES
 from unmask.record import Record
 from unmask.render import charts, words
+from unmask.render.findings import place
 
 _TEMPLATES = Environment(
     loader=PackageLoader("unmask.render", "."),
@@ -20,6 +21,7 @@ def page(record: Record) -> str:
         record=record,
         words=words,
         codes=CODES,
+        place=place,
         frame=charts,
         curve=charts.curve_chart(record),
         profile=charts.profile_chart(record.repair.profiles if record.repair else []),

@@ -7,11 +7,11 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from unmask.checks.codes import CODES
-from unmask.record import Finding, Record
+from unmask.record import Record
 from unmask.render import words
+from unmask.render.findings import finding_text
 
-_COLOURS = {"consistent": "green", "masked": "red", "inconclusive": "yellow", "error": "red", "warning": "yellow"}
+_COLOURS = {"consistent": "green", "masked": "red", "inconclusive": "yellow"}
 
 
 def summary(record: Record) -> RenderableType:
@@ -26,7 +26,7 @@ def summary(record: Record) -> RenderableType:
         Text.assemble((record.verdict.upper(), f"bold {_COLOURS[record.verdict]}"), f"  {words.meaning(record)}"),
         Text(words.threat_model(record), "dim"),
         Padding(table, (1, 0), expand=False),
-        *map(_finding, record.findings),
+        *map(finding_text, record.findings),
         Text(
             f"{words.CAVEAT}\n{cost.forward:,} forward and {cost.backward:,} backward passes in {cost.seconds:.1f} s.",
             "dim",
@@ -38,19 +38,3 @@ def plain_summary(record: Record) -> str:
     console = Console(file=(text := io.StringIO()), width=110, color_system=None, force_jupyter=False)
     console.print(summary(record))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
-
-
-def _finding(finding: Finding) -> Text:
-    kind = f" ({finding.kind})" if finding.kind else ""
-    text = Text.assemble(
-        (f"{finding.severity} {finding.code}{kind}", _COLOURS.get(finding.severity, "dim")), ": ", finding.message
-    )
-    if where := words.place(finding):
-        text.append(f"\n  {where}", "cyan")
-    if finding.source:
-        text.append(f"\n    {finding.source}", "bold")
-    if finding.repair:
-        text.append(f"\n  Repair: {finding.repair}.")
-    elif finding.severity != "note" and finding.code in CODES:
-        text.append(f"\n  {CODES[finding.code].mend}")
-    return text.append("\n")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from unmask.record import Finding, Interval, Record
+from unmask.record import Interval, Record
 from unmask.threats import THREATS
 
 CAVEAT = "Attacks give an upper bound on robustness: a stronger one may break more rows."
@@ -51,11 +51,6 @@ def meaning(record: Record) -> str:
     if record.verdict == "inconclusive":
         return "The attacks cannot be trusted here, so the model may be much weaker than these figures."
     return "The checks found no sign that the attacks were broken."
-
-
-def place(finding: Finding) -> str:
-    line = f"{finding.file}:{finding.line}" if finding.file else ""
-    return ", ".join(filter(None, [line, finding.node and f"node {finding.node}"]))
 
 
 def figures(record: Record) -> list[Figure]:

@@ -1,0 +1,45 @@
+"""Findings in the terminal."""
+
+import json
+from collections import Counter
+
+from rich.console import Console
+from rich.text import Text
+
+from unmask.checks.codes import CODES
+from unmask.record import Finding
+
+_COLOURS = {"error": "red", "warning": "yellow"}
+
+
+def place(finding: Finding) -> str:
+    line = f"{finding.file}:{finding.line}" if finding.line else ""
+    return ", ".join(filter(None, [line, finding.node and f"node {finding.node}"]))
+
+
+def finding_text(finding: Finding) -> Text:
+    kind = f" ({finding.kind})" if finding.kind else ""
+    text = Text.assemble(
+        (f"{finding.severity} {finding.code}{kind}", _COLOURS.get(finding.severity, "dim")), ": ", finding.message
+    )
+    if where := place(finding):
+        text.append(f"\n  {where}", "cyan")
+    if finding.source:
+        text.append(f"\n    {finding.source}", "bold")
+    if finding.repair:
+        text.append(f"\n  Repair: {finding.repair}.")
+    elif finding.severity != "note" and finding.code in CODES:
+        text.append(f"\n  {CODES[finding.code].mend}")
+    return text.append("\n")
+
+
+def print_findings(findings: list[Finding], *, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps({"findings": [finding.model_dump() for finding in findings]}, indent=1))
+        return
+    console, count = Console(soft_wrap=True), Counter(finding.severity for finding in findings)
+    for finding in findings:
+        console.print(finding_text(finding))
+    console.print(
+        Text(f"Errors: {count['error']}. Warnings: {count['warning']}. A table that passes can still be wrong.")
+    )

@@ -1,0 +1,235 @@
+"""From a grid of cells to one claim for each accuracy, whether the table is long, wide or turned on its side."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import zip_longest
+
+from unmask.data.grids import Grid
+from unmask.errors import InputError
+from unmask.tables.vocabulary import Family, column_role, dataset_in, lowered, mentions, norm_in, settings_in
+
+_BLANK = re.compile(r"[-–—−/?.×x*]*|n/?a|n\.a\.|nan|null|none|oom|tbd|#n/a", re.IGNORECASE)
+_VALUE = re.compile(
+    r"[<>~≈≤≥' ]*\+?(\d+(?:[.,]\d*)?(?:e[-+]?\d+)?|[.,]\d+) ?(%?) ?(?:(?:±|\+/?-|pm).*|[(\[].*|[*†‡§]*)", re.IGNORECASE
+)
+_NOT_ACCURACY = r"success|asr|error|err|time|params?|flops|drop|gap|avg|average|mean|queries|distortion"
+
+Cell = tuple[int, str]  # its line in the file, and its text
+
+
+@dataclass(frozen=True)
+class Claim:
+    defence: str
+    dataset: str
+    attack: str  # as printed
+    name: str
+    family: Family
+    steps: int | None
+    norm: str | None
+    eps: float | None
+    eps_text: str
+    accuracy: float
+    text: str  # the cell as printed
+    line: int
+    classes: int | None
+    test_size: int | None
+
+    @property
+    def quoted(self) -> str:
+        steps = [f"{self.steps} steps"] if self.steps and self.steps > 1 and str(self.steps) not in self.attack else []
+        budget = [f"eps {self.eps_text}"] if self.eps_text and self.eps_text not in self.attack else []
+        return f'"{self.text}" ({", ".join([self.attack, *steps, *budget])}; line {self.line})'
+
+
+def read_claims(grid: Grid) -> tuple[list[Claim], list[str]]:
+    """The claims, and the headings of columns that were passed over."""
+    rows = [[(number, cell) for cell in cells] for number, cells in grid.lines if any(cells)]
+    start = next((index for index, row in enumerate(rows) if _is_heading(row)), None)
+    if start is None:
+        return [], []
+    above, body = rows[:start], rows[start + 1 :]
+    headings = [text for _, text in rows[start]]
+    if above and _spans_columns(above[-1]):
+        headings = _stacked([text for _, text in above.pop()], headings)
+    if (
+        body
+        and not any(_VALUE.fullmatch(text) for _, text in body[0])
+        and sum(bool(settings_in(text).family or settings_in(text).eps) for _, text in body[0]) > 1
+    ):
+        headings = _stacked(headings, [text for _, text in body.pop(0)])
+    title = " ".join([grid.title, *(text for row in above for _, text in row)])
+    if any(any(text for _, text in row[len(headings) :]) for row in body):
+        line = next(row[0][0] for row in body if any(text for _, text in row[len(headings) :]))
+        raise InputError(
+            f'line {line} has more cells than the heading: quote cells that hold the separator, such as "93,1"'
+        )
+    roles = [column_role(heading) for heading in headings]
+    records, skipped = _layout(headings, roles, body)
+    return _scaled([claim for record in records if (claim := _claim(record, title))]), skipped
+
+
+def _is_heading(row: list[Cell]) -> bool:
+    texts = [text for _, text in row if text]
+    telling = [text for text in texts if len(text) < 60 and (column_role(text) or settings_in(text).family)]
+    return len(set(texts)) > 1 and bool(telling) and not any(_VALUE.fullmatch(text) for text in texts)
+
+
+def _spans_columns(row: list[Cell]) -> bool:
+    """A line of data sets or budgets above the attacks, and not a title."""
+    return any(text for _, text in row[1:]) and len({text for _, text in row}) > 1
+
+
+def _stacked(upper: list[str], lower: list[str]) -> list[str]:
+    """A heading over several columns stands in the first of them."""
+    merged, carried = [], ""
+    for top, bottom in zip_longest(upper, lower, fillvalue=""):
+        carried = top or (carried if bottom else "")
+        only_lower = bottom and (
+            column_role(bottom) not in (None, "accuracy") or column_role(carried) or carried == bottom
+        )
+        merged.append(bottom if only_lower else f"{carried} {bottom}".strip())
+    return merged
+
+
+def _layout(
+    headings: list[str], roles: list[str | None], body: list[list[Cell]]
+) -> tuple[list[dict[str, Cell]], list[str]]:
+    free = [index for index, role in enumerate(roles) if role in (None, "accuracy")]
+    first_column = [row[0][1] for row in body if row[0][1]]
+    turned = "attack" not in roles and not any(settings_in(headings[index]).family for index in free)
+    if turned and 2 * sum(settings_in(text).family is not None for text in first_column) > len(first_column):
+        roles[0] = "attack"
+    elif "defence" not in roles and "attack" not in roles and roles[0] is None and not settings_in(headings[0]).family:
+        roles[0] = "defence"
+    free = [index for index in free if roles[index] in (None, "accuracy") and headings[index]]
+    long = "attack" in roles and ("accuracy" in roles or "defence" in roles)
+
+    def holds_accuracy(index: int) -> bool:
+        heading, settings = headings[index], settings_in(headings[index])
+        if mentions(_NOT_ACCURACY, heading):
+            return False
+        if "attack" in roles and not long:
+            return any(_VALUE.fullmatch(row[index][1]) for row in body if index < len(row))
+        return bool(
+            roles[index]
+            or settings.family
+            or settings.eps
+            or settings.dataset
+            or mentions("attack|robust|adv", heading)
+        )
+
+    columns = [index for index in free if holds_accuracy(index)]
+    records = []
+    for labels, row in _labelled_rows(roles, body):
+        for index in (index for index in columns if index < len(row)):
+            heading, record = (row[index][0], headings[index]), {**labels, "accuracy": row[index]}
+            if "attack" in roles and not long and not (dataset_in(heading[1]) or settings_in(heading[1]).eps):
+                record["defence"] = heading
+            elif "attack" not in roles or settings_in(heading[1]).family:
+                record["attack"] = heading
+            else:
+                record["heading"] = heading
+            records.append(record)
+    return records, [headings[index] for index in free if index not in columns]
+
+
+def _labelled_rows(roles: list[str | None], body: list[list[Cell]]) -> Iterator[tuple[dict[str, Cell], list[Cell]]]:
+    """A blank defence or data set repeats the one above, and a line with one text starts a section."""
+    carried: dict[str, Cell] = {}
+    for row in body:
+        texts = {text for _, text in row if text}
+        if len(texts) == 1 and not _VALUE.fullmatch(text := texts.pop()):
+            carried["section"] = (
+                (row[0][0], text) if dataset_in(text) or settings_in(text).eps else carried.get("section", (0, ""))
+            )
+            continue
+        labels: dict[str, Cell] = {}
+        for role, (line, text) in zip(roles, row, strict=False):
+            if (
+                role
+                and role != "accuracy"
+                and text
+                and not (_BLANK.fullmatch(text) and role not in ("attack", "defence"))
+            ):
+                labels[role] = (
+                    line,
+                    f"{labels[role][1]} {text}" if role in labels and role in ("defence", "variant") else text,
+                )
+        if any(column_role(text) == role for role, (_, text) in labels.items() if role in ("defence", "attack")):
+            continue  # the heading again
+        carried |= {role: labels[role] for role in ("defence", "variant", "dataset") if role in labels}
+        yield carried | labels, row
+
+
+def _claim(record: dict[str, Cell], title: str) -> Claim | None:
+    def text(role: str) -> str:
+        return record.get(role, (0, ""))[1]
+
+    line, cell = record["accuracy"]
+    if _BLANK.fullmatch(cell):
+        return None
+    if not (value := _VALUE.fullmatch(cell)):
+        raise InputError(f"line {line} has {cell!r} where an accuracy belongs: write a number, or leave it empty")
+    attack = settings_in(text("attack"))
+    around = [settings_in(part) for part in (text("heading"), text("section"))]
+    # A caption has many numbers, so only one that is called a budget counts.
+    titled = re.search(r"eps\w*\s*[=:]?\s*([\d.]*\d(?:\s*/\s*\d+)?)|(\d+\s*/\s*255)", lowered(title))
+    budgets = [attack.eps, text("eps"), *(part.eps for part in around), titled and (titled[1] or titled[2])]
+    eps_text = next(filter(None, budgets), "")
+    eps, steps = budget(eps_text, line), _count(record, "steps") or attack.steps
+    family: Family = attack.family or ("clean" if _BLANK.fullmatch(text("attack")) and "attack" in record else "other")
+    family = "clean" if eps == 0 else "single-step" if family == "iterative" and steps == 1 else family
+    norm = norm_in(text("norm")) or norm_in(f"l{text('norm')}")
+    norms = [attack.norm, norm, norm_in(text("eps")), *(part.norm for part in around), norm_in(title)]
+    datasets = [text("dataset"), attack.dataset, *(part.dataset for part in around), dataset_in(title)]
+    return Claim(
+        defence=" ".join(filter(None, [text("defence"), text("variant")])) or "the model",
+        dataset=next(filter(None, datasets), ""),
+        attack=text("attack") or "unnamed attack",
+        name=attack.name,
+        family=family,
+        steps=steps,
+        norm=None if family == "clean" else next(filter(None, norms), None),
+        eps=None if family == "clean" else eps,
+        eps_text="" if family == "clean" else eps_text,
+        accuracy=float(value[1].replace(",", ".")),
+        text=cell,
+        line=line,
+        classes=_count(record, "classes"),
+        test_size=_count(record, "test_size"),
+    )
+
+
+def budget(text: str, line: int) -> float | None:
+    if not text:
+        return None
+    found = re.search(
+        r"(?<![a-z\d])(\d*[.,]?\d+(?:e-?\d+)?)(?:\s*/\s*([1-9]\d*))?\W*$", lowered(text).replace("eps", " ")
+    )
+    if not found or not math.isfinite(value := float(found[1].replace(",", ".")) / float(found[2] or 1)):
+        raise InputError(f"line {line} has {text!r} where a budget belongs: write it like 0.3 or 8/255")
+    return value
+
+
+def _count(record: dict[str, Cell], role: str) -> int | None:
+    line, text = record.get(role, (0, ""))
+    digits = re.sub(r"[.,]0{1,2}$", "", text.lower()).replace("k", "000")
+    digits = re.sub(r"[,. '_](?=\d{3})", "", digits)
+    if text and not (digits.isascii() and digits.isdigit() and len(digits) < 12):
+        raise InputError(
+            f"line {line} has {text!r} for {role.replace('_', ' ')}: write a whole number, or leave it empty"
+        )
+    return int(digits) or None if text else None
+
+
+def _scaled(claims: list[Claim]) -> list[Claim]:
+    """Cells without a percent sign are fractions only if none of them is above 1."""
+    in_percent = any(claim.accuracy > 1 and "%" not in claim.text for claim in claims)
+    for claim in claims:
+        if claim.accuracy > 100:
+            raise InputError(f"line {claim.line} has the accuracy {claim.text!r}, which is above 100%: correct it")
+    return [
+        replace(claim, accuracy=claim.accuracy / (100 if in_percent or "%" in claim.text else 1)) for claim in claims
+    ]

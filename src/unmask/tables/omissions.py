@@ -1,0 +1,92 @@
+"""What a table leaves out, and how its figures stand beside published ones."""
+
+from collections.abc import Iterator
+
+from unmask.tables.claims import Claim
+from unmask.tables.impossible import same_budget
+from unmask.tables.vocabulary import Family, dataset_in, known, mentions
+
+FAR = 0.05  # above the best published accuracy
+FAR_BELOW = 0.1  # a baseline's; it may have a smaller network, or have met a stronger attack
+
+_EXPECTED: dict[str, tuple[tuple[Family, ...], str]] = {
+    "no-gradient-free-attack": (("scores", "labels", "ensemble"), "no attack that works without gradients"),
+    "no-label-only-attack": (("labels",), "no attack that uses labels only"),
+    "no-noise-attack": (("noise",), "no random noise of the same size"),
+    "no-adaptive-attack": (("adaptive",), "no attack made for this defence, and AutoAttack is not one"),
+}
+_UNDEFENDED = (
+    r"^(no defen[cs]e|none|undefended|standard|natural|vanilla|baseline|plain|normal|base)( training| model)?$"
+)
+_ABLATION = r"ablat\w*|w o|without|only|alone|minus|removed|no(?! defen[cs]e)"
+
+Remark = tuple[str, Claim, str]
+
+
+def undefended(defence: str) -> bool:
+    return mentions(_UNDEFENDED, defence) or not any(map(str.isalnum, defence))
+
+
+def _attacks(claims: list[Claim]) -> list[Claim]:
+    return [claim for claim in claims if claim.family not in ("clean", "certified")]
+
+
+def missing_attacks(claims: list[Claim]) -> Iterator[Remark]:
+    if not (attacks := _attacks(claims)):
+        return
+    names, families = ", ".join(dict.fromkeys(claim.attack for claim in attacks)), {claim.family for claim in attacks}
+    if families <= {"single-step", "iterative"}:
+        yield (
+            "similar-attacks-only",
+            attacks[0],
+            f"The attacks ({names}) all follow the same gradient, so they fail together.",
+        )
+    for code, (wanted, lack) in _EXPECTED.items():
+        if not families.intersection(wanted):
+            yield code, attacks[0], f"Among {names} there is {lack}."
+
+
+def beside_published(claims: list[Claim]) -> Iterator[Remark]:
+    """Only the lowest accuracy at a budget counts, since a table may also list weak attacks."""
+    defence, facts = claims[0].defence, known()
+    for entry in facts["broken"]:
+        if mentions(entry["pattern"], defence):
+            yield (
+                "broken-baseline",
+                claims[0],
+                f"{entry['name']} has been broken ({entry['source']}), so beating it shows little.",
+            )
+    for entry in (*facts["best"], *facts["baselines"]):
+        matching = [
+            claim
+            for claim in _attacks(claims)
+            if dataset_in(claim.dataset) == entry["dataset"] and claim.norm == entry["norm"] and claim.eps is not None
+        ]
+        eps, published = entry["eps"], f"{entry['accuracy']}% ({entry['source']})"
+        if "pattern" not in entry:
+            at_least = [claim for claim in matching if (claim.eps or 0) >= 0.95 * eps]
+            for budget in dict.fromkeys(claim.eps for claim in at_least):
+                lowest = min((claim for claim in at_least if claim.eps == budget), key=lambda claim: claim.accuracy)
+                if lowest.accuracy > entry["accuracy"] / 100 + min(FAR, (1 - entry["accuracy"] / 100) / 2):
+                    yield (
+                        "far-above-best-known",
+                        lowest,
+                        f"{lowest.quoted} is far above the best published figure at eps {eps:.3g}, {published}.",
+                    )
+        elif mentions(entry["pattern"], defence):
+            at_most = [claim for claim in matching if (claim.eps or 0) <= 1.05 * eps or same_budget(claim.eps, eps)]
+            lowest_cell = min(at_most, key=lambda claim: claim.accuracy, default=None)
+            if lowest_cell and lowest_cell.accuracy < entry["accuracy"] / 100 - FAR_BELOW:
+                yield (
+                    "baseline-below-known",
+                    lowest_cell,
+                    f"{lowest_cell.quoted} is far below this baseline's known {published}.",
+                )
+
+
+def has_ablation(claims: list[Claim]) -> bool:
+    return any(
+        mentions(_ABLATION, claim.defence) or claim.defence[0] in "+-−"
+        for claim in claims
+        if not undefended(claim.defence)
+    )

@@ -1,0 +1,39 @@
+"""The docs' examples run, and their tables match the product."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from unmask.attacks.named import NAMED
+from unmask.checks.codes import CODES
+from unmask.record import Record
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def text(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    content = page.read_text(encoding="utf-8")
+    for number, example in enumerate(re.findall(r"```python\n(.*?)```", content, re.DOTALL)):
+        (script := tmp_path / f"example_{number}.py").write_text(example, encoding="utf-8")
+        exec(compile(example, str(script), "exec"), {"__name__": "example"})
+    assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", content))
+
+
+def test_every_code_has_its_severity_and_mend():
+    rows = re.findall(r"^\| `(.+?)` \| (\w+) \| .+ \| (.+) \|$", text("findings.md"), re.MULTILINE)
+    assert {code: (severity, mend) for code, severity, mend in rows} == {
+        code: tuple(entry) for code, entry in CODES.items()
+    }
+
+
+def test_every_report_key_and_attack_is_documented():
+    assert [key for key in Record.model_fields if f"`{key}`" not in text("reports.md")] == []
+    assert [name for name in NAMED if f"`{name}`" not in text("attacks.md")] == []
