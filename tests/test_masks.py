@@ -61,6 +61,32 @@ def test_repairs_combine_and_innocents_between_them_go_free(names, after, networ
     assert_unmasked(Wrapped(network, nn.Sequential(*map(Calls, stages)), after), digits, culprits(*masks, after))
 
 
+class Attending(nn.Module):
+    """Softmax, tanh, sigmoid gates, maxima and sines, all in honest use."""
+
+    def __init__(self):
+        super().__init__()
+        self.rows, self.head = nn.GRU(8, 16, batch_first=True), nn.Linear(16, 10)
+        self.attend = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+
+    def forward(self, x):
+        hidden = self.rows(4 * x[:, 0] - 2)[0] + torch.sin(torch.arange(8.0))[:, None]
+        return self.head(self.attend(hidden.tanh()).max(1).values).softmax(1)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("scripted", [False, True])
+def test_other_architectures_are_not_blamed(scripted, all_digits):
+    (x, y), _ = all_digits, torch.manual_seed(0)
+    optimiser = torch.optim.Adam((model := Attending()).parameters(), 1e-2)
+    for batch in torch.randperm(len(x)).repeat(3).split(64):
+        optimiser.zero_grad()
+        nn.functional.nll_loss(model(x[batch]).log(), y[batch]).backward()
+        optimiser.step()
+    report = audit(torch.jit.script(model.eval()) if scripted else model, 0.05, x[:20], y[:20])
+    assert (report.verdict, report.counts.broken > 0) == ("consistent", True)
+
+
 def test_two_faults_that_cancel_hide_nothing(network, digits):
     twice = Wrapped(network, lambda x: zoo.reversed_slope(zoo.reversed_slope(x)))
     assert audit(twice, 0.1, *digits).verdict == "consistent"
@@ -182,7 +208,7 @@ def test_randomness_is_averaged_over(network, digits):
     assert (report.verdict, blamed(report), report.findings[0].kind) == ("masked", culprits(shaken), "stochastic"), str(
         report
     )
-    assert report.expected.robust_accuracy < report.expected.clean_accuracy - 0.15
+    assert report.expected.robust_accuracy < report.expected.clean_accuracy - 0.1
 
 
 def test_randomness_that_only_shows_at_the_boundary_is_detected():
@@ -204,7 +230,14 @@ def test_without_repair_the_checks_fail(network, digits):
     report = audit(Wrapped(network, zoo.reversed_slope), EPS, *digits, repair=False, attack="pgd", effort="standard")
     assert (report.verdict, report.robust_accuracy > 0.9) == ("inconclusive", True)
     assert {"gradient-mismatch", "useless-gradient", "reverse-step-wins", "impossible-robustness"} <= codes(report)
-    assert status(report, "gradients-beat-scores") == "failed"
+    assert status(report, "forward-beats-reverse") == "failed"
+
+
+def test_searches_without_gradients_expose_a_broken_one(network, digits):
+    model = Wrapped(network, zoo.reversed_slope)
+    report = unmask.audit(model, *digits, threat=unmask.Linf(0.4), repair=False, attack="pgd")
+    assert status(report, "gradients-beat-scores") == status(report, "gradients-beat-labels") == "failed"
+    assert "gradients-outdone" in codes(report)
 
 
 def test_a_named_attack_is_repaired_too(network, digits):

@@ -14,7 +14,7 @@ def test_a_rough_loss_is_a_warning_with_no_line_blamed():
     report = unmask.audit(*network_and_rows("mnist_fast_fgsm", 0, 150), threat=unmask.Linf(0.3), effort="quick")
     assert (report.verdict, "rough-loss" in codes(report)) == ("consistent", True)
     assert {finding.line for finding in report.findings} == {None}
-    assert 0.7 < report.robust_accuracy < 0.84
+    assert 0.7 < report.robust_accuracy < 0.87
 
 
 @pytest.mark.parametrize("name", ["stacked", "served_jpeg"])

@@ -104,6 +104,42 @@ def chosen_by_where(x):
 
 
 @into(BEFORE)
+def assigned_by_mask(x):
+    result = torch.zeros_like(x)
+    for level in range(1, 9):
+        result[x > (level - 0.5) / 8] = level / 8  # culprit
+    return result
+
+
+@into(BEFORE)
+def signs(x):
+    edges = torch.linspace(0.03, 0.97, 16).view(1, -1, 1, 1)
+    return 0.5 + 0.5 * torch.sign(x - edges).mean(1, keepdim=True)  # culprit
+
+
+@into(BEFORE)
+def steep_clamps(x):
+    edges = torch.linspace(0.03, 0.97, 16).view(1, -1, 1, 1)
+    return (1e6 * (x - edges)).clamp(0, 1).mean(1, keepdim=True)  # culprit
+
+
+@into(BEFORE)
+def numpy_without_detach(x):
+    return torch.from_numpy(np.clip(x.numpy(), 0, 1))  # culprit
+
+
+@into(BEFORE)
+def legacy_variable(x):
+    return torch.autograd.Variable(x.data.clone(), requires_grad=True) * 1  # culprit
+
+
+@into(BEFORE)
+def underflow(x):
+    y = x.double() * 1e-300
+    return x.detach() + (y - y.detach()).float()  # culprit
+
+
+@into(BEFORE)
 def through_a_list(x):
     return torch.tensor(x.tolist())  # culprit
 
@@ -279,6 +315,24 @@ def rounded_probabilities(logits):
 
 
 @into(AFTER)
+def log_of_a_cold_softmax(logits):
+    probabilities = F.softmax(500 * logits, dim=1)  # culprit
+    return torch.log(probabilities + 1e-20)
+
+
+@into(AFTER)
+def squashed(logits):
+    return torch.tanh(50 * (logits - logits.topk(2).values.mean(1, keepdim=True)))  # culprit
+
+
+@into(AFTER)
+def misleading_ripple(logits):
+    best = logits.topk(2).values
+    gap = best[:, :1] - best[:, 1:]
+    return logits / gap * (2 * torch.floor(gap) + 1.2 - gap)  # culprit
+
+
+@into(AFTER)
 def numpy_softmax(logits):
     scores = logits.detach().numpy()  # culprit
     scores = np.exp(scores - scores.max(1, keepdims=True))
@@ -331,6 +385,12 @@ def harmless_steps(x):
     largest = x.amax().detach().clamp(min=1)
     x = F.pad(x, (padding, 0)) / largest
     return torch.where(x >= 0, x, 0.1 * x)
+
+
+@into(HONEST)
+def handwritten_relu(x):
+    shifted = x - 0.1
+    return shifted * (shifted > 0) / 0.9
 
 
 @into(HONEST)

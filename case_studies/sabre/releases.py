@@ -84,6 +84,8 @@ class Release2(Release1):
     def __init__(self, channels: int, side: int, eps: float, decimals: int | None = None) -> None:
         super().__init__(channels, side, eps)
         self.decimals = parts.decimals_for(eps) if decimals is None else decimals
+        if self.grey:  # the optional normalisation; without it a short training ends with a constant answer
+            self.classifier.insert(0, nn.BatchNorm2d(1, affine=False))
 
     def variant(self, x: Tensor) -> Tensor:
         if self.fixed:

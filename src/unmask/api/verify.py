@@ -78,6 +78,7 @@ def _replayed(report: Report, model: Any, data: Dataset, device: Any, files: dic
     setup = Setup(
         bounds=bounds, levels=report.threat.levels, classes=subject.classes, output=subject.output,
         output_entry=subject.output_entry, keep_mode=subject.mode == "kept", device=device, seed=report.seed + 1,
+        batch_size=report.batch_size,
     )  # fmt: skip
     with open_case(model, data, THREATS[report.threat.name](report.threat.eps), setup) as case:
         if case.rows_hash() != report.hashes.rows:

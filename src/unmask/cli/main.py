@@ -1,5 +1,6 @@
 """Commands and their options."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -126,6 +127,8 @@ def demo(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a console that lacks ∞ must not lose the summary
+        sys.stdout.reconfigure(errors="replace")
     try:
         sys.exit(app(prog_name="unmask", args=sys.argv[1:] or ["--help"], standalone_mode=False) or 0)
     except InputError as error:

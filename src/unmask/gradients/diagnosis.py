@@ -103,8 +103,12 @@ class _Doctor:
         after, outcome = examine(bench, view) if changed else (self.before, outcome)
         # A small gain still convicts when it brings the gradient back into line with the model's own outputs.
         restored = self.before.mismatched and not after.mismatched
+        # Smoothing helps on any rough loss, so a gradient that passes every test takes more to convict.
+        exact = self.before.trusted and (self.before.agreement or 0) > 0.95 and not self.target.random
         findings = [
-            self._finding(culprit, need, convicted=need >= MATERIAL or (restored and need > 0))
+            self._finding(
+                culprit, need, convicted=need >= (3 * MATERIAL if exact else MATERIAL) or (restored and need > 0)
+            )
             for repair, need in sorted(needs.items(), key=lambda item: repr(item[0].place))
             for culprit in self._culprits(repair, kept)
         ]

@@ -111,6 +111,8 @@ class Repairer(TorchFunctionMode):
             starts = [value for start, value in self.seen.items() if bypass and start in bypass.starts]
             if bypass and starts and len(starts[-1]) == len(tensor):
                 repaired = graft(tensor, bypass.alignment(starts[-1]))
+                if in_place and tensor.is_leaf:  # a leaf that wants a gradient cannot be written to
+                    tensor.requires_grad_(False)
                 tensor = tensor.copy_(repaired) if in_place else repaired
             self.seen.pop(key, None)
             self.seen[key] = tensor.clone()

@@ -141,7 +141,7 @@ def _goals(setup: Setup, data: Dataset, labels: Array, classes: Array) -> Array 
         return None
     if isinstance(wanted, str) and wanted not in classes.tolist():
         if wanted == "next":
-            return (labels + 1) % len(classes)
+            return np.asarray((labels + 1) % len(classes))
         if wanted == "random":
             shift = np.random.default_rng(keyed_seed(setup.seed, "goals")).integers(1, len(classes), len(labels))
             return np.asarray((labels + shift) % len(classes))

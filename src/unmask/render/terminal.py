@@ -27,10 +27,8 @@ def summary(record: Record) -> RenderableType:
         Text(words.threat_model(record), "dim"),
         Padding(table, (1, 0), expand=False),
         *map(finding_text, record.findings),
-        Text(
-            f"{words.CAVEAT}\n{cost.forward:,} forward and {cost.backward:,} backward passes in {cost.seconds:.1f} s.",
-            "dim",
-        ),
+        Text(words.caveat(record), "dim"),
+        Text(f"{cost.forward:,} forward and {cost.backward:,} backward passes in {cost.seconds:.1f} s.", "dim"),
     )
 
 

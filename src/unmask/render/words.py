@@ -6,8 +6,6 @@ from typing import NamedTuple
 from unmask.record import Interval, Record
 from unmask.threats import THREATS
 
-CAVEAT = "Attacks give an upper bound on robustness: a stronger one may break more rows."
-
 
 class Figure(NamedTuple):
     name: str
@@ -51,6 +49,13 @@ def meaning(record: Record) -> str:
     if record.verdict == "inconclusive":
         return "The attacks cannot be trusted here, so the model may be much weaker than these figures."
     return "The checks found no sign that the attacks were broken."
+
+
+def caveat(record: Record) -> str:
+    made = "An attack made for this defence was run: " + ", ".join(record.adaptive)
+    return (
+        f"Attacks give an upper bound on robustness. {made if record.adaptive else 'None was made for this defence'}."
+    )
 
 
 def figures(record: Record) -> list[Figure]:

@@ -90,6 +90,8 @@ def mentions(pattern: str, text: str) -> bool:
 
 
 def column_role(heading: str) -> str | None:
+    if _BUDGET.search(lowered(heading)):  # "eps=0.1" heads accuracies, not budgets
+        return None
     return next((role for role, pattern in _COLUMNS.items() if re.fullmatch(pattern, words(heading))), None)
 
 
