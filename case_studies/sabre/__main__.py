@@ -107,6 +107,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(tasks)}; all by default")
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "unmask" / "sabre")
+    parser.add_argument("--effort", default="quick", help="of the audit; each gradient averages many draws")
     parser.add_argument("--measure-again", action="store_true", help="keep the weights but not the figures")
     arguments = parser.parse_args()
     if strangers := set(arguments.tasks) - set(tasks):
@@ -119,10 +120,11 @@ def main() -> None:
     )
     for task, trained_here, published in (tasks[name]() for name in arguments.tasks or tasks):
         for name, build in (trained_here | published).items():
-            figures = arguments.cache / f"{task.name} {name}.json"
+            weights = arguments.cache / f"{task.name} {name}.safetensors"
+            figures = weights.with_suffix(f".{arguments.effort}.json")
             if arguments.measure_again or not figures.exists():
-                model = specimen(build, task, figures.with_suffix(".safetensors") if name in trained_here else None)
-                figures.write_text(json.dumps(measure(model, task, STEPS)))
+                model = specimen(build, task, weights if name in trained_here else None)
+                figures.write_text(json.dumps(measure(model, task, STEPS, arguments.effort)))
             print(table_line(task, name, json.loads(figures.read_text())), flush=True)
 
 

@@ -60,7 +60,7 @@ def train(model: nn.Module, task: Task) -> None:
     model.eval()
 
 
-def measure(model: nn.Module, task: Task, steps: int, effort: str = "standard") -> dict:
+def measure(model: nn.Module, task: Task, steps: int, effort: str) -> dict:
     """Rows still right after each attack, all scored on the model as shipped."""
     (x, y), options = task.test, (task.eps, task.bounds)
 

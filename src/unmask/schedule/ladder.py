@@ -47,6 +47,8 @@ class Ladder:
 
         families = [self._towards_rivals, self._square, self._afresh, self._onwards]
         families = [self._sparse, *families] if self.threat.order < 2 else families
+        if self.siege.oracle.random:  # Square would compare margins that differ mostly by chance
+            families.remove(self._square)
         gains = dict.fromkeys(families, 0.0)
         late = 0
         for self.round, (steps, share) in enumerate(plan.rounds + plan.rounds[-1:] * plan.repeats):
@@ -57,7 +59,7 @@ class Ladder:
                 if len(chosen := self._chosen(gains[family], share)):
                     gains[family] = max(self._gain(family, chosen, steps), gains[family] / 2)
                 if self.round == 0 and family == self._afresh:
-                    self._screen_if_rough(max(gains[family], gains[self._square]), chosen)
+                    self._screen_if_rough(max(gains[family], gains.get(self._square, 0)), chosen)
             late = before - len(self._standing())
         self.progress.rough |= self.rough
         self.progress.late += late if len(self._standing()) else 0
