@@ -51,7 +51,7 @@ PRESETS = {
             survey=10,
             polish=(40, 40, 60),
             main=Plan(10, 45, ((25, 0), (50, 0.15), (80, 0.06)), repeats=4, pilot=16, sample=6, reach=2),
-            flank=Plan(8, 30, ((20, 0), (40, 0.1)), repeats=0, pilot=16, sample=0, reach=1),
+            flank=Plan(8, 40, ((20, 0), (40, 0.12), (50, 0.06)), repeats=1, pilot=16, sample=0, reach=1),
             queries=3000,
             checked_rows=24,
             draws=16,
