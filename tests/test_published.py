@@ -17,6 +17,11 @@ def test_a_rough_loss_is_a_warning_with_no_line_blamed():
     assert 0.7 < report.robust_accuracy < 0.87
 
 
+def test_a_rough_loss_does_not_fail_the_unbounded_check():
+    report = unmask.audit(*network_and_rows("mnist_lenet5_pgd", 0, 24), threat=unmask.L2(1.5), effort="quick")
+    assert report.verdict == "consistent"
+
+
 @pytest.mark.parametrize("name", ["stacked", "served_jpeg"])
 def test_a_masked_resnet(name):
     masks = reference("masks")

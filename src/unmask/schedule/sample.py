@@ -66,7 +66,7 @@ def run_checklist(siege: Siege, sheet: Sheet, count: int) -> Ledger:
     else:
         sheet.mark("grey-bound", "not applicable", "It needs L∞ on a unit box, with no grid and no target class.")
 
-    by_gradients = (broken_by_gradients(ledger) | trials.ledger.broken(eps) | ledger.clean_wrong)[rows]
+    by_gradients = (broken_by_gradients(ledger) | ledger.clean_wrong)[rows] | ledger.open.new_tensor(many.wrong)
     gradients = Result("gradient searches", by_gradients.tolist())
     check_order(sheet, "gradients-beat-noise", "noise-beats-gradients", gradients, best("noise", Noise(queries=4), 5))
     if case.target.reader.form == "labels":

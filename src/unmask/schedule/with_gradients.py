@@ -1,6 +1,7 @@
 """The default schedule where gradients can be followed."""
 
 from dataclasses import dataclass, field
+from itertools import product
 
 import torch
 from torch import Tensor
@@ -87,9 +88,13 @@ class GradientSchedule:
     def _unbounded(self) -> None:
         """Let the budget grow to the whole input space for rows that gradients have not broken from the row itself."""
         diameter = self.threat.diameter(self.ledger.case.space)
-        for eps in (diameter / 8, diameter / 2, diameter):
+        # A rough loss traps a plain ascent at any budget. Smoothing frees it, but cannot revive a dead gradient.
+        smoothed = Climb(steps=20, jitter=1.5) if self.threat.name == "linf" else Climb(steps=20, blur=BLURS[0])
+        for eps, search in product(
+            (diameter / 8, diameter / 2, diameter), (Climb(steps=20, first_step=0.25), smoothed)
+        ):
             if len(rows := self.rows[~self.from_row[self.rows]]):
-                self.from_row[rows] = self.siege.attempt(Climb(steps=20, first_step=0.25), rows, eps).won
+                self.from_row[rows] = self.siege.attempt(search, rows, eps).won
         self.progress.unbounded_tried += len(self.rows)
         self.progress.unbounded_failed += int((~self.from_row[self.rows]).sum())
 
