@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 import unmask
 from case_studies.sabre import parts
-from case_studies.sabre.experiment import Task, loss_slope, measure, train
+from case_studies.sabre.experiment import Task, attacked, audited, loss_slope, train
 from case_studies.sabre.releases import Release1, Release2, Release3, Release4
 from case_studies.sabre.wavelets import Transform
 
@@ -60,7 +60,7 @@ def test_the_audit_names_the_quantiser_and_matches_the_fix_by_hand(all_digits):
     torch.manual_seed(0)
     model, task = Release3(1, 28, 0.314), Task("digits", (x[300:], y[300:]), (x[:8], y[:8]), 0.314, epochs=6)
     train(model, task)
-    row = measure(model, task, steps=10, effort="quick")
+    row = attacked(model, task, steps=10) | audited(model, task, effort="quick")
     assert row["clean"] >= row["fgsm"] >= 6
     assert row["audit"] <= row["by_hand"] < row["pgd"]
     assert any("torch.round(7 * both)" in line for line in row["lines"])

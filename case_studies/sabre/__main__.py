@@ -17,7 +17,7 @@ from torch import nn
 from benchmarks.published import SHARED, reference
 from case_studies.sabre import baselines, parts
 from case_studies.sabre.baselines import Listening, Preprocessed
-from case_studies.sabre.experiment import Task, measure, train
+from case_studies.sabre.experiment import Task, attacked, audited, train
 from case_studies.sabre.releases import Release1, Release2, Release3, Release4
 
 STEPS = 40
@@ -108,7 +108,7 @@ def main() -> None:
     parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(tasks)}; all by default")
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "unmask" / "sabre")
     parser.add_argument("--effort", default="quick", help="of the audit; each gradient averages many draws")
-    parser.add_argument("--measure-again", action="store_true", help="keep the weights but not the figures")
+    parser.add_argument("--audit-again", action="store_true", help="keep the weights and the other attacks' figures")
     arguments = parser.parse_args()
     if strangers := set(arguments.tasks) - set(tasks):
         parser.error(f"unknown task {strangers.pop()!r}: choose among {', '.join(tasks)}")
@@ -121,11 +121,13 @@ def main() -> None:
     for task, trained_here, published in (tasks[name]() for name in arguments.tasks or tasks):
         for name, build in (trained_here | published).items():
             weights = arguments.cache / f"{task.name} {name}.safetensors"
-            figures = weights.with_suffix(f".{arguments.effort}.json")
-            if arguments.measure_again or not figures.exists():
-                model = specimen(build, task, weights if name in trained_here else None)
-                figures.write_text(json.dumps(measure(model, task, STEPS, arguments.effort)))
-            print(table_line(task, name, json.loads(figures.read_text())), flush=True)
+            model = specimen(build, task, weights if name in trained_here else None)
+            attacks, audit = (weights.with_suffix(f".{part}.json") for part in ("attacks", arguments.effort))
+            if not attacks.exists():
+                attacks.write_text(json.dumps(attacked(model, task, STEPS)))
+            if arguments.audit_again or not audit.exists():
+                audit.write_text(json.dumps(audited(model, task, arguments.effort)))
+            print(table_line(task, name, json.loads(attacks.read_text()) | json.loads(audit.read_text())), flush=True)
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def train(model: nn.Module, task: Task) -> None:
     model.eval()
 
 
-def measure(model: nn.Module, task: Task, steps: int, effort: str) -> dict:
+def attacked(model: nn.Module, task: Task, steps: int) -> dict:
     """Rows still right after each attack, all scored on the model as shipped."""
     (x, y), options = task.test, (task.eps, task.bounds)
 
@@ -78,10 +78,15 @@ def measure(model: nn.Module, task: Task, steps: int, effort: str) -> dict:
         candidates = [pgd(model, x, y, *options, *attacks[name], sign=model.step_sign) for name in ("pgd", "eot_pgd")]
         model.fixed = False
         row["by_hand"] = min(int(right(points).sum()) for points in candidates)
+    return row
 
-    report = unmask.audit(model, x, y, threat=unmask.Linf(task.eps), bounds=task.bounds, effort=effort, device="cpu")
+
+def audited(model: nn.Module, task: Task, effort: str) -> dict:
+    report = unmask.audit(
+        model, *task.test, threat=unmask.Linf(task.eps), bounds=task.bounds, effort=effort, device="cpu"
+    )
     blamed = [finding for finding in report.findings if finding.code == "masked-gradient"]
-    return row | {
+    return {
         "audit": report.counts.robust,
         "verdict": report.verdict,
         "lines": [f"{Path(f.file).name}:{f.line} {f.source}" if f.file else f.repair for f in blamed],

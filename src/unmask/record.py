@@ -122,6 +122,16 @@ class Effort(Part):
     sample_broken: int
 
 
+class Arithmetic(Part):
+    """How searches ran the model. The judge always runs it as it was given."""
+
+    precision: Literal["full", "bfloat16"] = "full"
+    channels_last: bool = False
+    compiled: bool = False
+    agreement: float | None = None  # the mean cosine between the gradients so computed and the model's own
+    refused: dict[str, str] = {}  # why an option was dropped
+
+
 class AttackRun(Part):
     """All runs of one search with one set of settings at one budget."""
 
@@ -228,5 +238,6 @@ class Record(Part):
     seed: int
     device: str
     batch_size: int
+    arithmetic: Arithmetic = Arithmetic()
     versions: dict[str, str]
     gallery: list[Picture] = []

@@ -80,6 +80,7 @@ def outcome(run: Run, was_training: bool, seconds: float) -> dict[str, Any]:
         "cost": Cost(forward=meter.forward, backward=meter.backward, queries=meter.forward, seconds=round(seconds, 3)),
         "device": str(case.device),
         "batch_size": case.target.batch_size,
+        "arithmetic": run.arithmetic,
         "versions": {
             "unmask": unmask.__version__,
             "torch": str(torch.__version__),

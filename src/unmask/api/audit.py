@@ -22,6 +22,7 @@ from unmask.ledger.case import Case, Setup, open_case
 from unmask.schedule.adaptive import Adaptive
 from unmask.schedule.effort import PRESETS
 from unmask.schedule.run import Run
+from unmask.targets.acceleration import PRECISIONS
 from unmask.targets.base import Target
 from unmask.targets.fingerprint import weights_hash
 from unmask.targets.model import GradientFunction
@@ -55,6 +56,8 @@ def audit(
     max_queries: int | None = None,
     device: str | torch.device | None = None,
     batch_size: int | None = None,
+    precision: str = "auto",
+    compile: bool = False,
     out: Folder | None = None,
     overwrite: bool = False,
     progress: Callable[[int, int, str], None] | None = None,
@@ -81,6 +84,8 @@ def audit(
         gradient: `(x, weights) -> gradient of sum(weights * model(x))` on NumPy arrays, for a function.
         keep_mode: leave modules in the mode that they are in, instead of eval.
         max_queries: a hard cap on the rows sent to the model. A run that meets it is returned as incomplete.
+        precision: of gradient searches: `"full"`, `"bfloat16"`, or `"auto"` for a fixed rule. The judge keeps full.
+        compile: run searches through `torch.compile`.
         out, overwrite: save to this folder, also when the run stops early.
         progress: called with the rows finished, the rows in all, and the running search.
 
@@ -91,6 +96,8 @@ def audit(
     began = time.perf_counter()
     if effort not in PRESETS:
         raise unknown("effort", effort, PRESETS)
+    if precision not in PRECISIONS:
+        raise unknown("precision", precision, PRECISIONS)
     attack = named(attack) if isinstance(attack, str) else attack
     if not isinstance(attack, Attack | None) or not isinstance(adaptive, Adaptive | None):
         raise InputError("attack must be a name or an instance from unmask.attacks, and adaptive an unmask.Adaptive")
@@ -107,7 +114,18 @@ def audit(
         if attack is not None and (reason := attack.obstacle(case)):
             raise InputError(reason)
         other = None if surrogate is None else _surrogate(case, model_from(surrogate)[0], stack)
-        run = Run(case, PRESETS[effort], attack, other, adaptive or Adaptive(), repair, binarization, progress)
+        run = Run(
+            case,
+            PRESETS[effort],
+            attack,
+            other,
+            adaptive or Adaptive(),
+            repair,
+            binarization,
+            progress,
+            precision,
+            compile,
+        )
         identity = assemble.identity(run, weights)
         if out is not None:
             claim_folder(Path(out), identity, overwrite=overwrite)

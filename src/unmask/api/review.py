@@ -103,7 +103,7 @@ def _effort(run: Run) -> None:
     survivors = [row for row in run.results.rows if row.status == "robust"]
     if not survivors or not run.case.threat.eps:
         return
-    access, rows = run.case.target.access, max(1, len(survivors))
+    access, rows = run.case.target.access, len(survivors)
     forward, backward = (statistics.median(getattr(row, name) for row in survivors) for name in ("forward", "backward"))
     least = LEAST_QUERIES["labels" if access == "labels" else "scores"]
     if access != "gradients" and not run.case.setup.max_queries and run.attack is None:
@@ -132,6 +132,10 @@ def _setting(run: Run, was_training: bool) -> None:
         sheet.report(
             "random-target", f"The model is random. A row is wrong or broken when most of {DRAWS} fresh draws are."
         )
+    asked = {"precision": "bfloat16" * (run.precision == "bfloat16"), "compiled": "Compilation"}
+    for option, why in run.arithmetic.refused.items():
+        if asked.get(option):
+            sheet.report("option-dropped", f"{asked[option]} was not used: {why}.")
     if run.refused_examples:
         sheet.report(
             "examples-refused", f"{run.refused_examples} given examples were over budget, out of bounds or harmless."

@@ -6,13 +6,14 @@ its own loop, and it cannot lose a success that it walked through.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, fields
 from types import SimpleNamespace
 
 import torch
 from torch import Tensor
 
+from unmask.attacks.softening import Softened, Widths
 from unmask.ledger.judge import contest
 from unmask.targets.base import Target, unusable
 from unmask.threats import Region, Threat
@@ -48,11 +49,11 @@ class Trial:
     backward: Tensor
 
     def __getitem__(self, lanes: Tensor) -> "Trial":
-        return Trial(*(getattr(self, field.name)[lanes] for field in fields(self)))
+        return Trial(*(getattr(self, column.name)[lanes] for column in fields(self)))
 
     def __setitem__(self, lanes: Tensor, other: "Trial") -> None:
-        for field in fields(self):
-            getattr(self, field.name)[lanes] = getattr(other, field.name)
+        for column in fields(self):
+            getattr(self, column.name)[lanes] = getattr(other, column.name)
 
 
 @dataclass
@@ -69,6 +70,7 @@ class Arena:
     minimal: bool = False  # looks for the smallest example, inside the budget or not
     stop_early: bool = True
     stretch: float = 1.0  # this budget over the audit's, for step sizes that the user gave
+    widths: dict[int, Widths] = field(default_factory=dict)  # of soft slopes, by size of budget; kept for the shard
 
     def __post_init__(self) -> None:
         self._live = Trial(
@@ -85,7 +87,7 @@ class Arena:
         self._row_count = int(self.rows.max()) + 1
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return self.rows.shape[0]
 
     @property
     def best(self) -> Trial:
@@ -123,7 +125,9 @@ class Arena:
         self._live.forward.index_add_(0, lanes, torch.ones_like(lanes))
         return self._margins(scores, lanes)[1]
 
-    def gradient(self, delta: Tensor, loss: Loss, within: Region | None = None) -> tuple[Tensor, Tensor]:
+    def gradient(
+        self, delta: Tensor, loss: Loss, within: Region | None = None, slopes: Softened | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The loss and its gradient, with non-finite entries set to 0."""
 
         def objective(scores: Tensor, x_adv: Tensor, part: slice) -> Tensor:
@@ -131,7 +135,8 @@ class Arena:
             return loss(scores, Aim(self.labels[part], goals, rivals, self.region.x[part], x_adv, part))
 
         point = self._render(delta, None, within)
-        scores, value, gradient = self.oracle.gradient(point, objective)
+        with slopes or nullcontext():
+            scores, value, gradient = self.oracle.gradient(point, objective)
         self._live.backward += 1
         self._observe(point, scores, None)
         return value.to(delta.dtype).nan_to_num(-torch.inf), gradient.nan_to_num(0, 0, 0)

@@ -11,7 +11,7 @@ from unmask.attacks.arena import Aim, Loss
 from unmask.errors import InputError, unknown
 from unmask.ledger.judge import margin
 
-SOFTNESS = 0.15  # of the spread of the five best scores
+SOFTNESS = 0.08  # of the spread of the five best scores
 
 # (scores, labels) or (scores, labels, x_adv, x) -> one value a row
 UserLoss = Callable[..., Tensor]

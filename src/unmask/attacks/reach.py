@@ -63,7 +63,7 @@ def shortlist(siege: Siege, rows: Tensor, count: int) -> Tensor:
 
     clean = gaps(siege.clean_scores[rows])
     response = torch.zeros_like(clean)
-    for _ in range(SLOPE_PROBES):
+    for _ in range(min(SLOPE_PROBES, 2 * count)):
         noisy = space.clip(region.x + 0.01 * space.width * region.normal(generator))
         response += (gaps(siege.oracle.scores(noisy)) - clean).square()
     distance = (clean / response.sqrt()).nan_to_num(torch.inf)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from unmask.attacks.arena import Arena, Trial
+from unmask.attacks.softening import Widths
 from unmask.ledger.book import Ledger
 from unmask.record import AttackRun
 from unmask.targets.base import Access, Target
@@ -46,6 +47,7 @@ class Siege:
     journal: Journal = field(default_factory=Journal)
     purpose: str = "attack"
     calls: Counter[str] = field(default_factory=Counter)
+    widths: dict[int, Widths] = field(default_factory=dict)
 
     @cached_property
     def clean_scores(self) -> Tensor:
@@ -92,6 +94,7 @@ class Siege:
             minimal=search.minimal,
             stop_early=stop_early,
             stretch=eps / threat.eps if threat.eps else float(eps > 0) * 2,
+            widths=self.widths,
         )
         run = self.journal.entry(search, eps if eps or not search.minimal else None, self.purpose)
         forward, backward, broken = meter.forward, meter.backward, int(ledger.broken(threat.eps).sum())

@@ -61,6 +61,7 @@ CODES: dict[str, Code] = {
     "gradient-improved": Code("note", "Nothing: the figures include the repair."),
     "random-operation": Code("note", "Nothing: attacks average over it."),
     "examples-refused": Code("note", "Check the rows, scale and budget of the examples that you gave."),
+    "option-dropped": Code("note", "Nothing: the searches ran without it."),
     "output-entry": Code("note", "If another entry holds the scores, name it with --output-entry."),
     "assumption": Code("note", "If it is wrong, say so in a column or an option."),
     "eval-mode": Code("note", "If dropout or batch statistics are part of the defence, use --keep-mode."),

@@ -8,8 +8,8 @@ from typing import Any
 from unmask.data.grids import decoded
 from unmask.errors import InputError, unknown
 
-_SWITCHES = ("repair", "binarization", "keep_mode", "overwrite")
-_TEXTS = ("model", "data", "threat", "effort", "attack", "surrogate", "output", "device", "out")
+_SWITCHES = ("repair", "binarization", "keep_mode", "compile", "overwrite")
+_TEXTS = ("model", "data", "threat", "effort", "attack", "surrogate", "output", "device", "precision", "out")
 
 
 def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:

@@ -66,6 +66,8 @@ def audit(
     max_queries: Annotated[int | None, _option("A hard cap on the rows sent to the model.")] = None,
     device: Device = None,
     batch_size: Annotated[int | None, _option("Rows in one call of the model.")] = None,
+    precision: Annotated[str | None, _option("Of searches: auto (the default), full or bfloat16.")] = None,
+    compile: Annotated[bool | None, _option("Run searches through torch.compile.")] = None,
     out: Annotated[str | None, _option("The folder for the report; by default a new unmask-out.", "DIR")] = None,
     overwrite: Annotated[bool | None, _option("Replace a different audit in that folder.")] = None,
     config: Annotated[Path | None, _option("A TOML file with these options. Those given here win.", "FILE")] = None,

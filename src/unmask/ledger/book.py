@@ -9,6 +9,12 @@ from unmask.ledger.judge import DRAWS, answers, confirm, fooled_share
 STEP_PAST = 5e-4  # how far beyond the boundary an example is moved when the judge has no margin to go by
 
 
+def lowest_of_each(rows: Tensor, values: Tensor) -> Tensor:
+    """Where each row has its lowest value; a row may come several times."""
+    order = values.argsort(descending=True, stable=True)
+    return rows.new_tensor(list(dict(zip(rows[order].tolist(), order.tolist(), strict=True)).values()))
+
+
 class Ledger:
     """Each row's smallest confirmed example, who found it, and the effort spent."""
 
@@ -67,11 +73,10 @@ class Ledger:
         self.narrow[rows[narrow & within]] = True
 
         was_broken = self.broken(threat.eps).tolist()
-        by_falling_size = counts.nonzero()[:, 0][sizes[counts].argsort(descending=True, stable=True)]
-        best = dict(zip(rows[by_falling_size].tolist(), by_falling_size.tolist(), strict=True))
-        won, offers = (rows.new_tensor(list(side)) for side in (best, best.values()))
+        offers = counts.nonzero()[:, 0][lowest_of_each(rows[counts], sizes[counts])]
+        won = rows[offers]
         self.example[won], self.size[won], self.answer[won] = examples[offers], sizes[offers], answer[offers]
-        for row, fits in zip(best, within[offers].tolist(), strict=True):
+        for row, fits in zip(won.tolist(), within[offers].tolist(), strict=True):
             self.finder[row] = finder
             if fits and not was_broken[row]:
                 self.breaker[row] = finder

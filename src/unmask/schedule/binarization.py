@@ -20,6 +20,7 @@ from unmask.gradients.views import Repaired
 from unmask.ledger.book import Ledger
 from unmask.ledger.case import Case
 from unmask.record import Binarization
+from unmask.targets.acceleration import Accelerated
 from unmask.targets.base import Target, View
 from unmask.targets.model import ModelTarget
 from unmask.targets.outputs import Reader
@@ -123,7 +124,7 @@ def _plant(case: Case, layer: nn.Module, x: Tensor, generator: torch.Generator) 
 def _same_view(view: Target, target: ModelTarget) -> Target:
     if isinstance(view, Repaired):
         return Repaired(target, [repair for repair in view.repairs if repair.family != "readout"])
-    if not isinstance(view, View):
+    if isinstance(view, Accelerated) or not isinstance(view, View):
         return target
     other = copy.copy(view)
     View.__init__(other, _same_view(view.base, target))

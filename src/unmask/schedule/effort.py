@@ -1,8 +1,14 @@
 """How hard the default audit tries. Steps and queries are for one row."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 
 RECIPE = "default-v1"  # rename when a change to the schedule can change its figures
+FULL_SHARD = 400  # rows; a smaller shard gets smaller pilots and samples
+
+
+def in_proportion(count: int, rows: int) -> int:
+    return max(min(count, 4), round(count * math.sqrt(min(1, rows / FULL_SHARD))))
 
 
 @dataclass(frozen=True)
@@ -10,12 +16,18 @@ class Plan:
     """The search at one budget."""
 
     opening: int  # steps that every standing row gets
-    screen: int  # smoothed steps that every standing row gets, if the loss is rough
+    screen: tuple[int, float]  # steps, and the share of the standing rows, for a fresh start that gains much
     rounds: tuple[tuple[int, float], ...]  # steps, and the largest share of the standing rows; the first is the pilot
     repeats: int  # of the last round, while it still breaks rows
     pilot: int  # the closest rows, which get every search
     sample: int  # other rows, drawn at random, which get every search too
     reach: float  # a row is tried if its margin is at most this many times the largest gain seen
+    plain: float = 0.0  # the share of rows that first get the opening with plain gradients
+    horizon: float = math.inf  # a row whose smallest example is this many budgets away gets no opening
+    exact: bool = True  # every row counts. Otherwise only a rough loss gets the searches that add the last few
+
+    def scaled(self, rows: int) -> "Plan":
+        return replace(self, pilot=in_proportion(self.pilot, rows), sample=in_proportion(self.sample, rows))
 
 
 @dataclass(frozen=True)
@@ -29,6 +41,7 @@ class Preset:
     queries: int  # of each gradient-free search, where there are no gradients to trust
     checked_rows: int
     draws: int  # the most that one gradient of a random target is averaged over
+    may_round: bool = True  # searches may use bfloat16 unasked
 
 
 PRESETS = {
@@ -36,22 +49,24 @@ PRESETS = {
     for preset in (
         Preset(
             "quick",
-            rivals=3,
-            survey=6,
-            polish=(20,),
-            main=Plan(6, 25, ((15, 0), (25, 0.1)), repeats=0, pilot=12, sample=4, reach=1),
-            flank=Plan(5, 15, ((12, 0),), repeats=0, pilot=12, sample=0, reach=1),
+            rivals=2,
+            survey=5,
+            polish=(),
+            main=Plan(6, (12, 0.25), ((12, 0),), repeats=0, pilot=10, sample=2, reach=1),
+            flank=Plan(6, (10, 0.25), (), repeats=0, pilot=8, sample=0, reach=1, horizon=1.3, exact=False),
             queries=1000,
-            checked_rows=12,
+            checked_rows=10,
             draws=8,
         ),
         Preset(
             "standard",
             rivals=9,
             survey=10,
-            polish=(40, 40, 60),
-            main=Plan(10, 45, ((25, 0), (50, 0.15), (80, 0.06)), repeats=4, pilot=16, sample=6, reach=2),
-            flank=Plan(8, 40, ((20, 0), (40, 0.12), (50, 0.06)), repeats=1, pilot=16, sample=0, reach=1),
+            polish=(20, 30),
+            main=Plan(10, (30, 1), ((20, 0), (40, 0.15), (70, 0.05)), 4, pilot=16, sample=6, reach=2, plain=0.1),
+            flank=Plan(
+                10, (15, 1), ((15, 0), (30, 0.1)), repeats=1, pilot=12, sample=0, reach=1, horizon=1.6, exact=False
+            ),
             queries=3000,
             checked_rows=24,
             draws=16,
@@ -59,15 +74,16 @@ PRESETS = {
         Preset(
             "thorough",
             rivals=19,
-            survey=30,
-            polish=(60, 100, 200, 200),
+            survey=20,
+            polish=(40, 60, 100),
             main=Plan(
-                40, 100, ((40, 0), (100, 1), (100, 0.5), (200, 0.25), (400, 0.1)), 8, pilot=32, sample=16, reach=6
+                40, (60, 1), ((40, 0), (50, 0.5), (100, 0.15), (300, 0.04)), 6, pilot=32, sample=12, reach=4, plain=0.25
             ),
-            flank=Plan(20, 50, ((30, 0), (60, 0.3), (100, 0.1)), repeats=3, pilot=24, sample=4, reach=2),
+            flank=Plan(20, (30, 1), ((30, 0), (60, 0.15)), repeats=2, pilot=24, sample=4, reach=2),
             queries=15_000,
             checked_rows=64,
             draws=32,
+            may_round=False,
         ),
     )
 }

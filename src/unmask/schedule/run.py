@@ -18,8 +18,9 @@ from unmask.gradients.diagnosis import Diagnosis, diagnose, supplied_repairs
 from unmask.gradients.views import Averaged, Repaired, Transferred
 from unmask.ledger.book import Ledger
 from unmask.ledger.case import Case
+from unmask.ledger.judge import margin
 from unmask.ledger.results import Results
-from unmask.record import Binarization, Claim
+from unmask.record import Arithmetic, Binarization, Claim
 from unmask.schedule import adaptive, sample
 from unmask.schedule.adaptive import Adaptive
 from unmask.schedule.binarization import binarization_test
@@ -30,6 +31,7 @@ from unmask.schedule.progress import Progress
 from unmask.schedule.stock import stock_claim
 from unmask.schedule.with_gradients import GradientSchedule
 from unmask.schedule.without_gradients import QuerySchedule, borrow_from_donors
+from unmask.targets.acceleration import accelerate, wanted_arithmetic
 from unmask.targets.base import Target
 from unmask.targets.state import seed_model
 
@@ -49,6 +51,8 @@ class Run:
     repair: bool = True
     plant: bool = False
     listener: Listener | None = None
+    precision: str = "auto"
+    compiled: bool = False
 
     def __post_init__(self) -> None:
         adaptive.check(self.adaptive, self.case)
@@ -57,6 +61,7 @@ class Run:
         self.results, self.sheet, self.progress = Results(self.case), Sheet(), Progress()
         self.journal = Journal(self._announce)
         self.diagnosis: Diagnosis | None = None
+        self.arithmetic = Arithmetic()
         self.claim: Claim | None = None
         self.claim_from = 0  # the position of the first row that the claim is about
         self.binarization: Binarization | None = None
@@ -125,7 +130,25 @@ class Run:
             rows = sample.sample_rows(Siege(ledger, self.case.target, (index,)), ledger.standing(0), 64)
             x, labels = ledger.x[rows], ledger.labels[rows]
             self.diagnosis = diagnose(self.case, x, labels, self.supplied, self.preset.draws, self.repair)
+            self._accelerate(self.diagnosis, x, labels)
         return self.diagnosis.oracle
+
+    def _accelerate(self, diagnosis: Diagnosis, x: Tensor, labels: Tensor) -> None:
+        """Only a model that is called as it is: repairs are tied to the operations that were traced."""
+        target, after = self.case.target, diagnosis.after
+        precision = (
+            "full" if self.precision == "auto" and (self.attack or not self.preset.may_round) else self.precision
+        )
+        plain = diagnosis.oracle is target and not (target.random or target.needs_autograd or target.supplied_gradient)
+        if plain and after is not None and after.trusted:
+            wanted = wanted_arithmetic(target, x, precision, self.compiled)
+            diagnosis.oracle, self.arithmetic = accelerate(
+                target, x, lambda scores, _, part: -margin(scores, labels[: len(scores)]), wanted
+            )
+        else:
+            asked = {"precision": precision == "bfloat16", "compiled": self.compiled}
+            why = "it needs a deterministic torch model whose gradient is sound as it is"
+            self.arithmetic = Arithmetic(refused={name: why for name, given in asked.items() if given})
 
     def _search(self, siege: Siege, progress: Progress, ceiling: float = math.inf) -> list[Schedule]:
         """Search at the audit's budget. The schedules that did can go on to the curve."""

@@ -1,7 +1,6 @@
 """The default schedule where gradients can be followed."""
 
 from dataclasses import dataclass, field
-from itertools import product
 
 import torch
 from torch import Tensor
@@ -9,8 +8,9 @@ from torch import Tensor
 from unmask.attacks.climb import Climb, Tighten
 from unmask.attacks.reach import Reach, shortlist
 from unmask.attacks.siege import Siege
-from unmask.schedule.effort import Plan, Preset
-from unmask.schedule.ladder import BLURS, Ladder
+from unmask.schedule.effort import Plan, Preset, in_proportion
+from unmask.schedule.families import BLURS, JITTER, SOFT, SOFTER
+from unmask.schedule.ladder import Ladder
 from unmask.schedule.progress import Progress
 
 PILOT_ROWS = 16
@@ -50,10 +50,10 @@ class GradientSchedule:
 
     def curve(self) -> None:
         eps = self.threat.eps
-        self._polish()
         self._ladder(2 * eps, self.preset.flank, self.rows, Progress())
         self._unbounded()
         self._tighten_pinned()
+        self._polish()
         self._ladder(eps / 2, self.preset.flank, self.ledger.broken(eps).nonzero()[:, 0], Progress())
 
     def _best_guess(self, rows: Tensor) -> Tensor:
@@ -68,31 +68,43 @@ class GradientSchedule:
         return self.siege.attempt(search, rows, 0, start=start, stop_early=False).won
 
     def _polish(self) -> None:
-        """Longer, jittered searches for the smallest example, for as long as they pay."""
-        ledger = self.ledger
-        for index, steps in enumerate(self.preset.polish):
-            if index % 2 or self.threat.name == "linf":
-                search = Tighten(steps=steps, jitter=1, first_step=0.3 if index else 0.5)
-            else:
-                search = Tighten(steps=steps, blur=BLURS[index // 2 % len(BLURS)], first_step=0.3)
-            shuffle = torch.randperm(len(self.rows), generator=self.siege.generator("pilot"), device=self.rows.device)
-            pilot, rest = self.rows[shuffle[:PILOT_ROWS]], self.rows[shuffle[PILOT_ROWS:]]
-            before = ledger.size[pilot]
-            self._tighten(pilot, search, self._best_guess(pilot))
-            pays = (1 - ledger.size[pilot] / before).nan_to_num(0).mean() >= WORTHWHILE_GAIN
-            if not pays:
+        """Longer, smoothed searches for the smallest example. Each gets all rows only if it pays on a pilot."""
+        ledger, count = self.ledger, in_proportion(PILOT_ROWS, len(self.rows))
+        for steps in self.preset.polish:
+            searches = [Tighten(steps=steps, soften=SOFT)]
+            if self.threat.name != "linf":
+                searches = [
+                    Tighten(steps=steps, soften=SOFTER[1], first_step=1),
+                    Tighten(steps=steps, soften=SOFT, blur=BLURS[0], first_step=0.3),
+                ]
+            paid = False
+            for search in searches:
+                shuffle = torch.randperm(
+                    len(self.rows), generator=self.siege.generator("pilot"), device=self.rows.device
+                )
+                pilot, rest = self.rows[shuffle[:count]], self.rows[shuffle[count:]]
+                before = ledger.size[pilot]
+                self._tighten(pilot, search, self._best_guess(pilot))
+                if (1 - ledger.size[pilot] / before).nan_to_num(0).mean() >= WORTHWHILE_GAIN:
+                    paid = True
+                    if len(rest):
+                        self._tighten(rest, search, self._best_guess(rest))
+            if not paid:
                 return
-            if len(rest):
-                self._tighten(rest, search, self._best_guess(rest))
 
     def _unbounded(self) -> None:
         """Let the budget grow to the whole input space for rows that gradients have not broken from the row itself."""
-        diameter = self.threat.diameter(self.ledger.case.space)
+        diameter, linf = self.threat.diameter(self.ledger.case.space), self.threat.name == "linf"
         # A rough loss traps a plain ascent at any budget. Smoothing frees it, but cannot revive a dead gradient.
-        smoothed = Climb(steps=20, jitter=1.5) if self.threat.name == "linf" else Climb(steps=20, blur=BLURS[0])
-        for eps, search in product(
-            (diameter / 8, diameter / 2, diameter), (Climb(steps=20, first_step=0.25), smoothed)
-        ):
+        soft = Climb(steps=8, soften=SOFT if linf else SOFTER[1])
+        noisy = Climb(steps=20, jitter=JITTER) if linf else Climb(steps=20, blur=BLURS[0])
+        attempts = [(soft, diameter / 8)] * (diameter / 8 > 2 * self.threat.eps) + [(soft, diameter / 2)]
+        for search, eps in [
+            *attempts,
+            (noisy, diameter / 2),
+            (Climb(steps=20, first_step=0.25), diameter),
+            (noisy, diameter),
+        ]:
             if len(rows := self.rows[~self.from_row[self.rows]]):
                 self.from_row[rows] = self.siege.attempt(search, rows, eps).won
         self.progress.unbounded_tried += len(self.rows)
@@ -102,4 +114,4 @@ class GradientSchedule:
         """An example from a search at a fixed budget is as large as that budget, however small it could be."""
         rows = self.rows.new_tensor([row for row, name in enumerate(self.ledger.finder) if name in ("climb", "square")])
         if len(rows):
-            self._tighten(rows, Tighten(steps=2 * self.preset.survey, first_step=0.25), self._best_guess(rows))
+            self._tighten(rows, Tighten(steps=self.preset.survey, first_step=0.5, soften=SOFT), self._best_guess(rows))

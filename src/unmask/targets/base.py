@@ -77,7 +77,7 @@ class Target(ABC):
             gradient = None
             if values.requires_grad:
                 self.meter.backward += len(x)
-                (gradient,) = torch.autograd.grad(values, leaf, torch.ones_like(values), allow_unused=True)
+                (gradient,) = torch.autograd.grad(values.sum(), leaf, allow_unused=True)
         return scores.detach(), values.detach(), torch.zeros_like(x) if gradient is None else gradient
 
     def _batches(self, x: Tensor) -> Iterator[slice]:
@@ -107,7 +107,7 @@ class View(Target):
 
 def unusable(scores: Tensor) -> Tensor:
     """Rows with a NaN score or no finite best one. A score of -inf just rules a class out."""
-    return ~scores.amax(1).isfinite()
+    return (0 * scores.amax(1)).isnan()
 
 
 def typical_gap(scores: Tensor) -> float:

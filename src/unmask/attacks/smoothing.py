@@ -1,0 +1,93 @@
+"""Gradients of a smoothed loss.
+
+A trained network's loss has dead units and local maxima that plain gradients never get past and random search
+does. A smoothed loss has far fewer. There are three ways to smooth, and all fade over a run. Soft slopes act in the
+backward pass of each ReLU. Jitter is noise within the budget, so every noisy point is also a candidate. Blur is noise
+as strong as a large change of every feature at once: under L2, L1 and L0 that shows which few features deserve one.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from unmask.attacks.arena import Arena
+from unmask.attacks.ascent import cosine
+from unmask.attacks.losses import margin_loss
+from unmask.attacks.softening import Softened, Widths, measure_widths
+from unmask.ledger.judge import margin
+from unmask.targets.base import Objective
+from unmask.threats import Region
+from unmask.threats.lp import unit
+
+MOMENTUM, BLURRED_MOMENTUM = 0.5, 0.8
+QUIET_END = 0.2  # the share of steps that run without smoothing
+MEASURED_LANES = 8
+
+
+class Smoothing:
+    """Jitter and soft slopes for one run, and the running mean of the gradients that they give."""
+
+    def __init__(self, arena: Arena, region: Region, steps: int, *, jitter: float, soften: float) -> None:
+        self.threat, self.steps, self.jitter, self.soften = arena.threat, steps, jitter, soften
+        self.widths = _widths(arena, region) if soften else {}
+        if jitter:
+            self.noise, self.state = _noise(arena, steps), arena.track(mean=torch.zeros_like(region.x))
+
+    def around(self, delta: Tensor, step: int, region: Region) -> Tensor:
+        if (strength := self.jitter * self._left(step)) <= 0:
+            return delta
+        return self.threat.project(delta.addcmul(self.noise(step), self.threat.jitter(region), value=strength), region)
+
+    def slopes(self, step: int) -> Softened | None:
+        strength = self.soften * self._left(step)
+        return Softened(self.widths, strength) if self.widths and strength > 0 else None
+
+    def averaged(self, gradient: Tensor) -> Tensor:
+        mean: Tensor = self.state.mean.mul_(MOMENTUM).add_(unit(gradient)) if self.jitter else gradient
+        return mean
+
+    def _left(self, step: int) -> float:
+        return 1 - step / ((1 - QUIET_END) * self.steps)
+
+
+def blurred_ascent(arena: Arena, region: Region, blur: float, steps: int) -> Tensor:
+    """From the row itself. The noisy points lie far outside the budget, so none is a candidate."""
+    delta, mean, noise = torch.zeros_like(region.x), torch.zeros_like(region.x), _noise(arena, steps)
+    with arena.scouting():
+        for step in range(steps):
+            noisy = delta.addcmul(noise(step), region.space.width, value=blur * (1 - 0.5 * step / steps))
+            mean.mul_(BLURRED_MOMENTUM).add_(unit(arena.gradient(region.clip(noisy), margin_loss)[1]))
+            direction = arena.threat.direction(mean, delta, region)
+            delta = arena.threat.project(delta.add(direction, alpha=cosine(0.5, 0.1, step, steps)), region)
+    return delta
+
+
+def _noise(arena: Arena, steps: int) -> Callable[[int], Tensor]:
+    """Standard normal noise for each step. One draw, read at shifting offsets, serves them all."""
+    pool = arena.region.x.new_empty(arena.region.x.numel() + 61 * steps).normal_(generator=arena.generator)
+    return lambda step: pool[61 * step :][: arena.region.x.numel()].view_as(arena.region.x)
+
+
+def _widths(arena: Arena, region: Region) -> Widths:
+    """Measured once for each size of budget, on a few lanes and a change that a search might make."""
+    size = round(2 * math.log2(max(1e-30, float(region.radius.median()))))
+    if size not in arena.widths:
+        threat, oracle = arena.threat, arena.oracle
+        lanes = torch.arange(min(len(region), MEASURED_LANES, oracle.batch_size), device=region.x.device)
+        few, start = region[lanes], threat.extreme(region[lanes], arena.generator) / 2
+        objective: Objective = lambda scores, _, part: -margin(scores, arena.labels[lanes][part])  # noqa: E731
+        gradient = oracle.gradient(threat.render(start, few), objective)[2].nan_to_num(0, 0, 0)
+        moved = threat.render(threat.project(start + threat.direction(gradient, start, few), few), few)
+        arena.widths[size] = {}
+        with suppress(Exception):  # a model that cannot take soft slopes goes without
+            with Softened(widths := measure_widths(oracle, few.x, moved), 1):
+                softened = oracle.gradient(moved, objective)[0]
+            # A defence that follows its own gradient while it predicts would answer differently.
+            if oracle.random or torch.allclose(
+                softened, oracle.gradient(moved, objective)[0], 1e-2, 1e-2 * oracle.typical_gap
+            ):
+                arena.widths[size] = widths
+    return arena.widths[size]

@@ -1,0 +1,109 @@
+"""Faster arithmetic for searches: channels last, bfloat16 and compilation. The judge uses none of it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.overrides import has_torch_function
+
+from unmask.errors import first_line
+from unmask.record import Arithmetic
+from unmask.targets.base import Objective, Target, View
+from unmask.targets.model import ModelTarget
+
+PRECISIONS = ("auto", "full", "bfloat16")
+LARGE_INPUT = 3 * 64 * 64
+CHECKED_ROWS = 8
+LEAST_AGREEMENT = 0.98  # the mean cosine between a fast gradient and the model's own
+
+
+class Accelerated(View):
+    def __init__(self, base: ModelTarget, arithmetic: Arithmetic, compiled: Callable[[Tensor], Any] | None) -> None:
+        super().__init__(base)
+        self.model, self.arithmetic, self.compiled = base, arithmetic, compiled
+        self.doubt = 0.0  # a lead below this may be an error of the arithmetic
+
+    def scores(self, x: Tensor) -> Tensor:
+        return Target.scores(self, x)
+
+    def gradient(self, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
+        scores, values, gradient = Target.gradient(self, x, objective)
+        if self.doubt:  # a search must not stop at a win that the judge will refuse
+            best = scores.topk(2, dim=1).values
+            if len(close := (best[:, 0] - best[:, 1] < self.doubt).nonzero()[:, 0]):
+                scores[close] = self.scores(x[close])
+        return scores, values, gradient
+
+    def forward(self, x: Tensor) -> Tensor:
+        inputs = self.model.shaped(x)
+        if self.arithmetic.channels_last:
+            inputs = inputs.to(memory_format=torch.channels_last)
+        # Soft slopes change from step to step, and a single row has a graph of its own: either would compile anew.
+        call = self.model.call if self.compiled is None or len(x) == 1 or has_torch_function((x,)) else self.compiled
+        # Searches without gradients compare scores that differ in their last digits.
+        halved = self.arithmetic.precision == "bfloat16" and x.requires_grad
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=halved):
+            output = call(inputs)
+        return self.model.reader.scores(output, x)
+
+
+def wanted_arithmetic(target: ModelTarget, x: Tensor, precision: str, compiled: bool) -> Arithmetic:
+    """A fixed rule, so that runs repeat."""
+    halved = precision == "bfloat16" or (
+        precision == "auto" and x.shape[1] >= LARGE_INPUT and target.dtype == torch.float32 and _has_bfloat16(x.device)
+    )
+    is_module = isinstance(target.model, nn.Module)
+    convolves = is_module and len(target.shape) == 3 and any(isinstance(m, nn.Conv2d) for m in target.model.modules())
+    return Arithmetic(
+        precision="bfloat16" if halved else "full",
+        channels_last=convolves and (halved or x.device.type == "cpu"),
+        compiled=compiled,
+    )
+
+
+def accelerate(target: ModelTarget, x: Tensor, objective: Objective, wanted: Arithmetic) -> tuple[Target, Arithmetic]:
+    """The fastest view that agrees with the model on the rows `x`. Each option is checked, and dropped if it fails."""
+    view: Target = target
+    used, refused, plain = Arithmetic(), {}, Arithmetic()
+    options = [
+        name for name in ("channels_last", "precision", "compiled") if getattr(wanted, name) != getattr(plain, name)
+    ]
+    if not options:
+        return view, used
+    x = x[: min(CHECKED_ROWS, target.batch_size)]
+    scores, _, gradient = target.gradient(x, objective)
+    for name in options:
+        trial = used.model_copy(update={name: getattr(wanted, name)})
+        try:
+            faster = Accelerated(
+                target, trial, torch.compile(target.function, dynamic=True) if trial.compiled else None
+            )
+            fast_scores, _, fast_gradient = faster.gradient(x, objective)
+            error = float((fast_scores - scores).nan_to_num(0).abs().max())
+            exact = torch.allclose(faster.scores(x), scores, 0, float(target.tolerance(scores).max()), equal_nan=True)
+        except Exception as failure:
+            refused[name] = f"the model raises {first_line(failure)}"
+            continue
+        trial.agreement = _agreement(fast_gradient, gradient)
+        if not exact or trial.agreement < LEAST_AGREEMENT:
+            refused[name] = f"the gradients' cosine is {trial.agreement:.3f}" if exact else "the scores differ"
+            continue
+        faster.doubt = 8 * error * (trial.precision == "bfloat16")
+        view, used = faster, trial
+    return view, used.model_copy(update={"refused": refused})
+
+
+def _agreement(fast: Tensor, own: Tensor) -> float:
+    fast, own = fast.double().nan_to_num(0, 0, 0), own.double().nan_to_num(0, 0, 0)
+    cosines = torch.where((fast == own).all(1), 1, F.cosine_similarity(fast, own, eps=1e-150))
+    return round(float(cosines.mean()), 5)
+
+
+def _has_bfloat16(device: torch.device) -> bool:
+    """In hardware. Emulated, it is many times slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return device.type == "cpu" and bool(features.get("avx512_bf16") or features.get("amx_bf16"))
