@@ -67,6 +67,9 @@ class Siege:
         self.calls[name] += 1
         return self.ledger.case.generator(*self.key, self.purpose, name, self.calls[name])
 
+    def shuffled(self, rows: Tensor, purpose: str) -> Tensor:
+        return rows[torch.randperm(len(rows), generator=self.generator(purpose), device=rows.device)]
+
     def attempt(
         self,
         search: Search,

@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+from unmask.targets.acceleration import LARGE_INPUT
+
 RECIPE = "default-v1"  # rename when a change to the schedule can change its figures
 FULL_SHARD = 400  # rows; a smaller shard gets smaller pilots and samples
 
@@ -35,13 +37,19 @@ class Preset:
     name: str
     rivals: int  # wrong classes that are ranked by reach
     survey: int  # steps of the first search for the smallest example
-    polish: tuple[int, ...]  # steps of later ones, each run on all rows only if it pays on a pilot
+    polish: tuple[tuple[int, float], ...]  # steps of later ones, and the share by which a pilot's sizes must shrink
     main: Plan
     flank: Plan  # at half and twice the budget
     queries: int  # of each gradient-free search, where there are no gradients to trust
     checked_rows: int
     draws: int  # the most that one gradient of a random target is averaged over
-    may_round: bool = True  # searches may use bfloat16 unasked
+    may_economise: bool = True  # on large inputs, with bfloat16 and with less care for examples far within the budget
+    thrifty: bool = False  # an example within half the budget is left as it is
+
+    def suited_to(self, features: int) -> "Preset":
+        if features < LARGE_INPUT or not self.may_economise:
+            return self
+        return replace(self, thrifty=True, checked_rows=max(10, self.checked_rows // 2))
 
 
 PRESETS = {
@@ -50,7 +58,7 @@ PRESETS = {
         Preset(
             "quick",
             rivals=2,
-            survey=5,
+            survey=3,
             polish=(),
             main=Plan(6, (12, 0.25), ((12, 0),), repeats=0, pilot=10, sample=2, reach=1),
             flank=Plan(6, (10, 0.25), (), repeats=0, pilot=8, sample=0, reach=1, horizon=1.3, exact=False),
@@ -62,7 +70,7 @@ PRESETS = {
             "standard",
             rivals=9,
             survey=10,
-            polish=(20, 30),
+            polish=((20, 0.025), (30, 0.06)),
             main=Plan(10, (30, 1), ((20, 0), (40, 0.15), (70, 0.05)), 4, pilot=16, sample=6, reach=2, plain=0.1),
             flank=Plan(
                 10, (15, 1), ((15, 0), (30, 0.1)), repeats=1, pilot=12, sample=0, reach=1, horizon=1.6, exact=False
@@ -75,7 +83,7 @@ PRESETS = {
             "thorough",
             rivals=19,
             survey=20,
-            polish=(40, 60, 100),
+            polish=((40, 0.01), (60, 0.02), (100, 0.025)),
             main=Plan(
                 40, (60, 1), ((40, 0), (50, 0.5), (100, 0.15), (300, 0.04)), 6, pilot=32, sample=12, reach=4, plain=0.25
             ),
@@ -83,7 +91,7 @@ PRESETS = {
             queries=15_000,
             checked_rows=64,
             draws=32,
-            may_round=False,
+            may_economise=False,
         ),
     )
 }

@@ -36,9 +36,7 @@ class Ladder:
         plan, families, self.rows = self.plan, self.families, rows
         families.closest[rows] = start
         self._open()
-        rest = self._standing()[plan.pilot :]
-        order = torch.randperm(len(rest), generator=self.siege.generator("sample"), device=rest.device)
-        self.sample = rest[order[: plan.sample]]
+        self.sample = self.siege.shuffled(self._standing()[plan.pilot :], "sample")[: plan.sample]
 
         gains = dict.fromkeys([*families.screens(), *families.refinements(every=plan.exact)], 0.0)
         late = 0
@@ -67,7 +65,11 @@ class Ladder:
         rows = self.rows[order]
         self._gain(families.plain, rows[: max(plan.pilot, int(plan.plain * len(rows)))], plan.opening)
         within = (sizes <= plan.horizon * self.eps) | sizes.isinf()
-        gain = self._gain(families.soft, self.ledger.standing(self.eps, rows[within]), plan.opening)
+        near = self.ledger.standing(self.eps, rows[within])
+        gain = self._gain(families.soft, near, plan.opening)
+        edge = near[-plan.pilot :]
+        if len(self.ledger.standing(self.eps, edge)) <= len(edge) / 2:  # the sizes misled, so the rest may fall too
+            gain = max(gain, self._gain(families.soft, rows[~within], plan.opening))
         self._rough(gain, ROUGH_OPENING)
 
     def _rough(self, gain: float, share: float) -> bool:

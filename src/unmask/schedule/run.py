@@ -56,6 +56,7 @@ class Run:
 
     def __post_init__(self) -> None:
         adaptive.check(self.adaptive, self.case)
+        self.preset = self.preset.suited_to(self.case.space.features)
         self.given_examples = adaptive.own_examples(self.adaptive, self.case)
         self.supplied = supplied_repairs(self.case, self.adaptive.backward)
         self.results, self.sheet, self.progress = Results(self.case), Sheet(), Progress()
@@ -137,7 +138,7 @@ class Run:
         """Only a model that is called as it is: repairs are tied to the operations that were traced."""
         target, after = self.case.target, diagnosis.after
         precision = (
-            "full" if self.precision == "auto" and (self.attack or not self.preset.may_round) else self.precision
+            "full" if self.precision == "auto" and (self.attack or not self.preset.may_economise) else self.precision
         )
         plain = diagnosis.oracle is target and not (target.random or target.needs_autograd or target.supplied_gradient)
         if plain and after is not None and after.trusted:

@@ -23,7 +23,7 @@ GRADIENT_FREE = ("square", "rays", "hopskipjump", "noise", "bisect")
 
 
 def sample_rows(siege: Siege, among: Tensor, count: int) -> Tensor:
-    return among[torch.randperm(len(among), generator=siege.generator("sample rows"), device=among.device)[:count]]
+    return siege.shuffled(among, "sample rows")[:count]
 
 
 def broken_by_gradients(ledger: Ledger) -> Tensor:

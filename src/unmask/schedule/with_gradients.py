@@ -14,7 +14,6 @@ from unmask.schedule.ladder import Ladder
 from unmask.schedule.progress import Progress
 
 PILOT_ROWS = 16
-WORTHWHILE_GAIN = 0.025  # in the mean size of the pilot's examples
 
 
 @dataclass
@@ -32,14 +31,15 @@ class GradientSchedule:
 
     def survey(self) -> None:
         """A first smallest example for every row, and its nearest wrong classes."""
-        siege, rows = self.siege, self.rows
-        reach = Reach(shortlist(siege, rows, self.preset.rivals) if self.ledger.goals is None else None)
-        self.from_row[rows] = siege.attempt(reach, rows, 0, stop_early=False).won
-        if reach.rivals is not None:
-            self.rivals = rows.new_zeros(len(self.ledger.x), reach.rivals.shape[1])
-            self.rivals[rows] = reach.rivals
-        self.linear_move[rows] = reach.move
-        self.from_row[rows] |= self._tighten(rows, Tighten(steps=self.preset.survey, first_step=1), reach.move)
+        targeted = self.ledger.goals is not None
+        if self.preset.thrifty and not targeted:
+            self._survey(self.rows, self.siege.rivals[self.rows, :1])
+        if not len(rows := self._unsettled()):
+            return
+        nearest_first = self._survey(rows, None if targeted else shortlist(self.siege, rows, self.preset.rivals))
+        if nearest_first is not None:
+            self.rivals = rows.new_zeros(len(self.ledger.x), nearest_first.shape[1])
+            self.rivals[rows] = nearest_first
 
     def at_budget(self) -> None:
         eps = self.threat.eps
@@ -56,6 +56,20 @@ class GradientSchedule:
         self._polish()
         self._ladder(eps / 2, self.preset.flank, self.ledger.broken(eps).nonzero()[:, 0], Progress())
 
+    def _survey(self, rows: Tensor, rivals: Tensor | None) -> Tensor | None:
+        reach = Reach(rivals)
+        self.from_row[rows] |= self.siege.attempt(reach, rows, 0, stop_early=False).won
+        self.linear_move[rows] = reach.move
+        self.from_row[rows] |= self._tighten(rows, Tighten(steps=self.preset.survey, first_step=1), reach.move)
+        return reach.rivals
+
+    def _unsettled(self) -> Tensor:
+        """The rows whose smallest example is worth more work."""
+        return self.ledger.standing(self.threat.eps / 2, self.rows) if self.preset.thrifty else self.rows
+
+    def _found_by(self, *searches: str) -> Tensor:
+        return self.rows.new_tensor([row for row, name in enumerate(self.ledger.finder) if name in searches])
+
     def _best_guess(self, rows: Tensor) -> Tensor:
         found = self.ledger.size[rows, None].isfinite()
         return torch.where(found, self.ledger.example[rows] - self.ledger.x[rows], self.linear_move[rows])
@@ -69,32 +83,31 @@ class GradientSchedule:
 
     def _polish(self) -> None:
         """Longer, smoothed searches for the smallest example. Each gets all rows only if it pays on a pilot."""
-        ledger, count = self.ledger, in_proportion(PILOT_ROWS, len(self.rows))
-        for steps in self.preset.polish:
+        rows = self._unsettled()
+        for steps, least_gain in self.preset.polish if len(rows) else ():
             searches = [Tighten(steps=steps, soften=SOFT)]
             if self.threat.name != "linf":
                 searches = [
                     Tighten(steps=steps, soften=SOFTER[1], first_step=1),
                     Tighten(steps=steps, soften=SOFT, blur=BLURS[0], first_step=0.3),
                 ]
-            paid = False
-            for search in searches:
-                shuffle = torch.randperm(
-                    len(self.rows), generator=self.siege.generator("pilot"), device=self.rows.device
-                )
-                pilot, rest = self.rows[shuffle[:count]], self.rows[shuffle[count:]]
-                before = ledger.size[pilot]
-                self._tighten(pilot, search, self._best_guess(pilot))
-                if (1 - ledger.size[pilot] / before).nan_to_num(0).mean() >= WORTHWHILE_GAIN:
-                    paid = True
-                    if len(rest):
-                        self._tighten(rest, search, self._best_guess(rest))
-            if not paid:
+            if not sum(self._tighten_if_it_pays(rows, search, least_gain) for search in searches):
                 return
+
+    def _tighten_if_it_pays(self, rows: Tensor, search: Tighten, least_gain: float) -> bool:
+        shuffled, count = self.siege.shuffled(rows, "pilot"), in_proportion(PILOT_ROWS, len(rows))
+        pilot, rest = shuffled[:count], shuffled[count:]
+        before = self.ledger.size[pilot]
+        self._tighten(pilot, search, self._best_guess(pilot))
+        pays = bool((1 - self.ledger.size[pilot] / before).nan_to_num(0).mean() >= least_gain)
+        if pays and len(rest):
+            self._tighten(rest, search, self._best_guess(rest))
+        return pays
 
     def _unbounded(self) -> None:
         """Let the budget grow to the whole input space for rows that gradients have not broken from the row itself."""
         diameter, linf = self.threat.diameter(self.ledger.case.space), self.threat.name == "linf"
+        self.from_row[self._found_by("climb")] = True
         # A rough loss traps a plain ascent at any budget. Smoothing frees it, but cannot revive a dead gradient.
         soft = Climb(steps=8, soften=SOFT if linf else SOFTER[1])
         noisy = Climb(steps=20, jitter=JITTER) if linf else Climb(steps=20, blur=BLURS[0])
@@ -112,6 +125,5 @@ class GradientSchedule:
 
     def _tighten_pinned(self) -> None:
         """An example from a search at a fixed budget is as large as that budget, however small it could be."""
-        rows = self.rows.new_tensor([row for row, name in enumerate(self.ledger.finder) if name in ("climb", "square")])
-        if len(rows):
+        if len(rows := self._found_by("climb", "square")):
             self._tighten(rows, Tighten(steps=self.preset.survey, first_step=0.5, soften=SOFT), self._best_guess(rows))
