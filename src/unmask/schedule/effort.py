@@ -24,6 +24,7 @@ class Plan:
     pilot: int  # the closest rows, which get every search
     sample: int  # other rows, drawn at random, which get every search too
     reach: float  # a row is tried if its margin is at most this many times the largest gain seen
+    allowance: float = 130  # gradients a row, on average, after which no further search begins
     plain: float = 0.0  # the share of rows that first get the opening with plain gradients
     horizon: float = math.inf  # a row whose smallest example is this many budgets away gets no opening
     exact: bool = True  # every row counts. Otherwise only a rough loss gets the searches that add the last few
@@ -85,7 +86,15 @@ PRESETS = {
             survey=20,
             polish=((40, 0.01), (60, 0.02), (100, 0.025)),
             main=Plan(
-                40, (60, 1), ((40, 0), (50, 0.5), (100, 0.15), (300, 0.04)), 6, pilot=32, sample=12, reach=4, plain=0.25
+                40,
+                (60, 1),
+                ((40, 0), (50, 0.5), (100, 0.15), (300, 0.04)),
+                6,
+                pilot=32,
+                sample=12,
+                reach=4,
+                plain=0.25,
+                allowance=1500,
             ),
             flank=Plan(20, (30, 1), ((30, 0), (60, 0.15)), repeats=2, pilot=24, sample=4, reach=2),
             queries=15_000,

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from unmask.attacks.siege import Siege
 from unmask.ledger.book import lowest_of_each
-from unmask.schedule.effort import Plan
+from unmask.schedule.effort import FULL_SHARD, Plan
 from unmask.schedule.families import SOFTER, Families, Family
 from unmask.schedule.progress import Progress
 
@@ -31,6 +31,7 @@ class Ladder:
         self.families = Families(siege, rivals, torch.zeros_like(self.ledger.x))
         self.rows = self.sample = self.ledger.labels[:0]
         self.rough = False
+        self.left = plan.allowance * max(len(self.ledger.x), FULL_SHARD // 2)
 
     def climb(self, rows: Tensor, start: Tensor) -> None:
         plan, families, self.rows = self.plan, self.families, rows
@@ -42,17 +43,20 @@ class Ladder:
         late = 0
         for families.round, (steps, share) in enumerate(plan.rounds + plan.rounds[-1:] * plan.repeats):
             before = len(self._standing())
-            if not before or (families.round >= len(plan.rounds) and not late):
+            if not before or (families.round and self.left <= 0) or (families.round >= len(plan.rounds) and not late):
                 break
             for family in gains:
                 if not (plan.exact or self.rough or family in families.screens()):
                     continue
+                if families.round and self.left <= 0:
+                    break
                 chosen = self._chosen(gains[family], share)
                 gain = self._gain(family, chosen, steps)
                 gains[family] = max(gain, gains[family] / 2)
                 if families.round == 0 and family in families.screens() and self._rough(gain, ROUGH_RESTART):
                     self._screen(family, chosen)
-            late = before - len(self._standing())
+            # A round that was cut short says too little to clear the one before it.
+            late = max(before - len(self._standing()), late * (self.left <= 0))
         self.progress.rough |= self.rough
         self.progress.late += late if len(self._standing()) else 0
         self.progress.sampled += len(self.sample)
@@ -108,6 +112,7 @@ class Ladder:
             return 0.0
         move, before, standing = family(rows, steps), self.margin[rows], len(self.ledger.standing(self.eps))
         trial = self.siege.attempt(move.search, move.rows, self.eps, start=move.start, rivals=move.rivals)
+        self.left -= int(trial.backward.sum())
         self.progress.broken_by[move.kind] += standing - len(self.ledger.standing(self.eps))
         if move.search.minimal:  # it also looks beyond the budget
             trial = trial[trial.size <= self.eps]
