@@ -1,10 +1,14 @@
 """Where the published networks and data lie, and the figures that they are measured against."""
 
+import csv
 import importlib
 import os
 import sys
 from pathlib import Path
 from types import ModuleType
+
+import numpy as np
+from PIL import Image
 
 SHARED = Path(os.environ.get("UNMASK_SHARED", Path(__file__).resolve().parents[2] / "shared"))
 
@@ -28,3 +32,12 @@ def reference(name: str) -> ModuleType:
 def network_and_rows(name: str, start: int, stop: int):
     networks = reference("networks")
     return networks.load(name), *networks.rows(f"{name.split('_')[0]}_test", start, stop)
+
+
+def photos(side: int) -> tuple[np.ndarray, np.ndarray]:
+    """The middle of each 256 × 256 photo, channels first, as uint8."""
+    folder, edge = SHARED / "data" / "imagenet200", (256 - side) // 2
+    with (folder / "labels.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    x = np.stack([np.asarray(Image.open(folder / row["file"]).convert("RGB")) for row in rows]).transpose(0, 3, 1, 2)
+    return x[..., edge : edge + side, edge : edge + side].copy(), np.array([int(row["label"]) for row in rows])

@@ -3,7 +3,6 @@
 Each audit runs in a process of its own, so that its peak memory is its own. `photos` needs the `hub` extra.
 """
 
-import csv
 import resource
 import statistics
 import subprocess
@@ -13,33 +12,12 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
-import numpy as np
-import torch
-from PIL import Image
-
 import unmask
-from benchmarks.published import SHARED, network_and_rows
-
-
-def photos(side: int) -> tuple[np.ndarray, np.ndarray]:
-    """The middle of each 256 × 256 photo, channels first, as uint8."""
-    folder, edge = SHARED / "data" / "imagenet200", (256 - side) // 2
-    with (folder / "labels.csv").open() as file:
-        rows = list(csv.DictReader(file))
-    x = np.stack([np.asarray(Image.open(folder / row["file"]).convert("RGB")) for row in rows]).transpose(0, 3, 1, 2)
-    return x[..., edge : edge + side, edge : edge + side].copy(), np.array([int(row["label"]) for row in rows])
-
-
-def resnet18() -> torch.nn.Module:
-    import timm
-    from torchvision.transforms import Normalize
-
-    network = timm.create_model("resnet18.a1_in1k", pretrained=True)
-    return torch.nn.Sequential(Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"]), network)
+from benchmarks.published import network_and_rows, photos
 
 
 def audit_line(name: str, rows: int, eps: float) -> str:
-    model, x, y = (resnet18(), *photos(224)) if name == "resnet18" else network_and_rows(name, 0, rows)
+    model, x, y = (name, *photos(224)) if name.startswith("timm:") else network_and_rows(name, 0, rows)
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
         report = unmask.audit(model, x[:rows], y[:rows], threat=unmask.Linf(eps), device="cpu", out=folder)
@@ -57,7 +35,7 @@ def help_seconds() -> float:
 
 AUDITS = {
     "rows": [("cifar10_resnet2b", 500, 2 / 255), ("cifar10_resnet2b", 5000, 2 / 255)],
-    "photos": [("resnet18", 200, 4 / 255)],
+    "photos": [("timm:resnet18.a1_in1k", 200, 4 / 255)],
     "help": [],
 }
 

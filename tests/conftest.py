@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -5,6 +7,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from benchmarks.published import SHARED
+from unmask.cli.main import main
 
 torch.set_num_threads(1)  # the models here are too small to gain from more
 
@@ -42,3 +45,17 @@ def shared():
     if not (SHARED / "reference" / "networks.py").exists():
         pytest.skip("needs the published networks and data: set UNMASK_SHARED")
     return SHARED
+
+
+@pytest.fixture
+def command(tmp_path, monkeypatch, capsys):
+    """Runs `unmask` in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["unmask", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

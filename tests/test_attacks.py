@@ -109,7 +109,7 @@ def test_query_budgets_are_kept(attack):
 
 def test_attacks_refuse_what_they_cannot_do():
     model, x, y = linear_case(0)
-    with pytest.raises(unmask.InputError, match="needs gradients but the model gives only scores"):
+    with pytest.raises(unmask.InputError, match="needs gradients but the access is to scores only"):
         a.PGD()(as_function(model), x, y, unmask.Linf(0.1))
     with pytest.raises(unmask.InputError, match="does not search under l2"):
         a.RayS()(model, x, y, unmask.L2(0.1))

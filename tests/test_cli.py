@@ -10,8 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from unmask.cli.main import main
-
 MODELS = """
 import pathlib, time
 import torch
@@ -37,16 +35,9 @@ AUDIT = ["audit", "models.py:R", "data.npz"]
 
 
 @pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def run(command):
     Path("models.py").write_text(MODELS)
     np.savez("data.npz", x=np.array([[110, 110], [128, 128], [250, 250], [0, 0]], np.uint8), y=[0, 0, 0, 0])
-
-    def command(*arguments):
-        monkeypatch.setattr(sys, "argv", ["unmask", *arguments])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return stop.value.code, *capsys.readouterr()
 
     return command
 

@@ -2,6 +2,7 @@
 
 import copy
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -332,3 +333,20 @@ def test_a_query_cap_is_hard():
     report = audit(constant, 0.1, CENTRE.repeat(2, 1), [0, 1], max_queries=100)
     assert report.cost.queries == sum(sent) <= 100
     assert (report.verdict, report.rows[1].size, report.rows[0].size) == ("inconclusive", 0, None)
+    assert "none found" in str(report)
+
+
+def test_nothing_piles_up_as_queries_go_on():
+    held = []
+
+    def labels(x):
+        held.append(tracemalloc.get_traced_memory()[0])
+        return (x.mean(1) > 0.9).astype(int)
+
+    tracemalloc.start()
+    try:
+        unmask.attacks.HopSkipJump(queries=10_000)(labels, np.full((2, 20), 0.5, np.float32), [0, 0], unmask.L2(0.1))
+    finally:
+        tracemalloc.stop()
+    assert len(held) > 500
+    assert held[-1] - held[len(held) // 2] < 100 * len(held)  # `held` itself takes 40 bytes a call

@@ -7,17 +7,31 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from unmask import attacks
+    from unmask import attacks, defenses
     from unmask.api.audit import audit
     from unmask.api.lint import lint
     from unmask.api.report import Report
     from unmask.api.verify import verify
-    from unmask.errors import InputError
+    from unmask.errors import InputError, ServiceError
     from unmask.schedule.adaptive import Adaptive
     from unmask.threats import L0, L1, L2, Linf
 
 __version__ = "0.1.0"
-__all__ = ["L0", "L1", "L2", "Adaptive", "InputError", "Linf", "Report", "attacks", "audit", "lint", "verify"]
+__all__ = [
+    "L0",
+    "L1",
+    "L2",
+    "Adaptive",
+    "InputError",
+    "Linf",
+    "Report",
+    "ServiceError",
+    "attacks",
+    "audit",
+    "defenses",
+    "lint",
+    "verify",
+]
 
 # Loaded on first use, so that `unmask --help` does not wait for torch.
 _HOMES = {
@@ -26,6 +40,7 @@ _HOMES = {
     "Report": "api.report",
     "verify": "api.verify",
     "InputError": "errors",
+    "ServiceError": "errors",
     "Adaptive": "schedule.adaptive",
     **dict.fromkeys(["L0", "L1", "L2", "Linf"], "threats"),
 }
@@ -33,8 +48,8 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name == "attacks":
-            return import_module("unmask.attacks")
+        if name in ("attacks", "defenses"):
+            return import_module(f"unmask.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'unmask' has no attribute {name!r}")
         return getattr(import_module(f"unmask.{_HOMES[name]}"), name)

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from importlib import import_module
 from numbers import Integral
+from typing import Any
 
 
 class InputError(ValueError):
@@ -11,6 +13,10 @@ class InputError(ValueError):
 
 class DataMismatch(InputError):
     """The data do not fit the rows, bounds, grid or classes that were stated. To `verify` they are other data."""
+
+
+class ServiceError(RuntimeError):
+    """An endpoint gave no usable answer. The rows finished before it did are kept."""
 
 
 class OutOfQueries(BaseException):
@@ -25,6 +31,15 @@ def unknown(what: str, given: object, choices: Iterable[str]) -> InputError:
     close = get_close_matches(str(given).lower(), known, n=1)
     hint = f"did you mean {close[0]!r}?" if close else f"choose one of {', '.join(known)}"
     return InputError(f"unknown {what} {given!r}: {hint}")
+
+
+def imported(module: str, extra: str | None = None) -> Any:
+    """A library that is loaded on use, and may belong to an extra."""
+    try:
+        return import_module(module)
+    except ImportError as error:
+        install = f'pip install ".[{extra}]"' if extra else "pip install ."
+        raise InputError(f"this needs {module} ({first_line(error)}): run {install} in unmask's folder") from error
 
 
 def first_line(error: BaseException) -> str:

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, model_serializer
 
 SCHEMA_VERSION = 1
 
@@ -10,6 +10,8 @@ Severity = Literal["error", "warning", "note"]
 Verdict = Literal["consistent", "masked", "inconclusive"]
 Status = Literal["passed", "failed", "not run", "not applicable", "needs judgement"]
 Kind = Literal["shattered", "stochastic", "vanishing", "exploding", "wrong"]
+Phase = Literal["training", "inference", "both"]
+StageKind = Literal["preprocessor", "postprocessor", "detector", "transformer", "trainer"]
 Interval = tuple[float, float]
 
 
@@ -75,6 +77,12 @@ class Counts(Part):
     broken: int
     robust: int
     unevaluated: int
+    clean_rejected: int | None = None  # these two only where the model can reject
+    attack_rejected: int | None = None
+
+    @model_serializer
+    def _only_counts(self) -> dict[str, int]:
+        return {name: count for name, count in self if count is not None}
 
 
 class Intervals(Part):
@@ -196,6 +204,76 @@ class Binarization(Part):
     found_by_noise: int
 
 
+class Layer(Part):
+    """A stage of the chain. The figures cover it unless it runs in training alone."""
+
+    name: str
+    kind: StageKind
+    runs: Phase
+    settings: dict[str, Any]
+
+
+class Outcomes(Part):
+    correct: int
+    wrong: int
+    rejected: int
+
+
+class Threshold(Part):
+    """What another threshold would give against the examples found. Only the audited one had a search of its own."""
+
+    threshold: float  # with several detectors, a shift of all their thresholds
+    audited: bool
+    false_positive_rate: float
+    detection_rate: float | None
+    robust_accuracy: float
+
+
+class Rejection(Part):
+    clean_counts_as: str
+    attack_counts_as: str
+    reject_label: int | str | None = None
+    clean: Outcomes
+    attacked: Outcomes
+    false_positive_rate: float | None  # over evaluated rows
+    detection_rate: float | None  # over rows that were right and accepted, and that an attack made anything else
+    broken_ignoring_detector: int | None = None  # by attacks on the classifier alone
+    thresholds: list[Threshold] = []
+
+
+class Served(Part):
+    """A local wrapper was attacked, and the service judged."""
+
+    wrapper: str
+    rows_compared: int
+    rows_agreeing: int
+    broken_on_wrapper: int
+    broken_on_both: int
+
+
+class Ablated(Part):
+    """The same audit with a stage removed."""
+
+    without: str
+    verdict: Verdict
+    counts: Counts
+    clean_accuracy: float | None
+    robust_accuracy: float | None
+
+
+class Pilot(Part):
+    """What a few random rows say about the price of an attack and of a full audit."""
+
+    of_rows: int
+    queries: int  # of the searches at the budget, failed ones included
+    queries_per_success: float | None
+    median_queries_to_break: float | None
+    audit_queries: int  # for all rows, with the curve
+    daily_cap: int | None
+    successes_per_day: float | None
+    audit_days: float | None
+
+
 class Picture(Part):
     """One line of the gallery. The images are PNG files in base 64."""
 
@@ -215,6 +293,7 @@ class Record(Part):
     complete: bool
     threat: ThreatModel
     access: Literal["gradients", "scores", "labels"]
+    setting: Literal["lab", "endpoint", "served"] = "lab"  # who judged: a local model, or the service itself
     recipe: str
     adaptive: list[str]  # what the user supplied for this defence; empty if no adaptive attack ran
     counts: Counts
@@ -228,6 +307,13 @@ class Record(Part):
     findings: list[Finding]
     repair: Repair | None = None
     binarization: Binarization | None = None
+    layers: list[Layer] = []
+    left_out: list[str] = []  # layers of the real service that the user says are not in the model
+    rejection: Rejection | None = None
+    served: Served | None = None
+    ablation: list[Ablated] = []
+    pilot: Pilot | None = None
+    uploads: bool = False  # the folder has each example as an image file
     checks: list[Check]
     curve: list[CurvePoint]
     attacks: list[AttackRun]

@@ -15,8 +15,9 @@ from unmask.api.review import review
 from unmask.attacks import AutoAttack
 from unmask.checks.codes import verdict
 from unmask.checks.statistics import mean_interval
+from unmask.defenses import parts
 from unmask.ledger.case import Case
-from unmask.record import Cost, Effort, Expected, Hashes, Repair, Subject, ThreatModel
+from unmask.record import Cost, Effort, Expected, Hashes, Rejection, Repair, Subject, ThreatModel
 from unmask.render.pictures import picture
 from unmask.schedule import adaptive
 from unmask.schedule.effort import RECIPE
@@ -34,14 +35,27 @@ def identity(run: Run, weights: str | None) -> dict[str, Any]:
     else:
         settings = ", ".join(f"{name}={value}" for name, value in attack.settings().items() if name != "rule")
         recipe = f"{attack.name}({settings})"
+    setup = case.setup
+    variations = {
+        "unrepaired": not run.repair,
+        "clean rejections count as correct": setup.rejected_clean == "correct",
+        "rejected examples count as successes": setup.rejected_attack == "success",
+    }
     return {
         "threat": _threat_model(case),
         "access": case.target.access,
-        "recipe": recipe if run.repair else f"{recipe}, unrepaired",
+        "setting": _setting(run),
+        "recipe": ", ".join([recipe, *(name for name, applies in variations.items() if applies)]),
         "hashes": Hashes(weights=weights, data=case.data_hash(), rows=case.rows_hash()),
         "seed": case.setup.seed,
         "adaptive": adaptive.parts(run.adaptive) + ["surrogate"] * (run.surrogate is not None),
     }
+
+
+def _setting(run: Run) -> str:
+    if run.frontage is not None and run.frontage.served is not None:
+        return "served"
+    return "endpoint" if run.case.target.traits.remote else "lab"
 
 
 def subject(case: Case, model: str, data: str | None) -> Subject:
@@ -60,11 +74,13 @@ def subject(case: Case, model: str, data: str | None) -> Subject:
 
 
 def outcome(run: Run, was_training: bool, seconds: float) -> dict[str, Any]:
-    case, rows, meter = run.case, run.results.rows, run.case.target.meter
+    case, rows, meter, judge = run.case, run.results.rows, run.case.target.meter, run.judged.target.meter
+    forward = meter.forward + judge.forward * (judge is not meter)
     threat, space = case.threat, case.space
     findings, checks = review(run, was_training)
     budgets = figures.curve_budgets(rows, threat.eps, threat.diameter(space))
     searched = {0, threat.eps / 2, threat.eps, 2 * threat.eps} if run.stopped_by is None else {0.0}
+    searched -= {threat.eps / 2, 2 * threat.eps} - {0} if run.journal.starved else set()
     return {
         **figures.headline(rows),
         "verdict": verdict(findings),
@@ -73,11 +89,13 @@ def outcome(run: Run, was_training: bool, seconds: float) -> dict[str, Any]:
         "findings": findings,
         "repair": _repair(run),
         "binarization": run.binarization,
+        "rejection": _rejection(run),
+        "served": run.frontage and run.frontage.served,
         "checks": checks,
         "curve": figures.curve(rows, budgets, [threat.limit(eps, space) for eps in budgets], searched),
         "attacks": list(run.journal.runs.values()),
         "effort": _effort(run),
-        "cost": Cost(forward=meter.forward, backward=meter.backward, queries=meter.forward, seconds=round(seconds, 3)),
+        "cost": Cost(forward=forward, backward=meter.backward, queries=judge.forward, seconds=round(seconds, 3)),
         "device": str(case.device),
         "batch_size": case.target.batch_size,
         "arithmetic": run.arithmetic,
@@ -137,6 +155,24 @@ def _expected(run: Run) -> Expected | None:
         clean_interval=mean_interval(clean, deviations[0], len(shares)),
         robust_interval=mean_interval(attacked, deviations[1], len(shares)),
     )
+
+
+def _rejection(run: Run) -> Rejection | None:
+    setup, frontage = run.judged.setup, run.frontage
+    if run.judged.target.reject_column is None:
+        return None
+    rejection = Rejection(
+        clean_counts_as=setup.rejected_clean,
+        attack_counts_as=setup.rejected_attack,
+        reject_label=np.asarray(setup.reject_label).item(),
+        **figures.rejections(run.results.rows),
+    )
+    if frontage is not None:
+        rejection.broken_ignoring_detector = frontage.broken_ignoring_detector
+        stages = parts.detectors(frontage.service.target.model)
+        units = (stages[0].threshold or 0.0, stages[0].sign) if len(stages) == 1 else (0.0, 1)
+        rejection.thresholds = frontage.thresholds(*units)
+    return rejection
 
 
 def _repair(run: Run) -> Repair | None:

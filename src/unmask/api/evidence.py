@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from unmask.data import npz
+from unmask.data.images import png
 from unmask.data.npz import Archive, Array, Stream
 from unmask.errors import InputError, first_line
 from unmask.ledger.results import Row, Spool
@@ -69,6 +70,12 @@ def read_examples(path: Path) -> Examples:
 def write_examples(path: Path, examples: Examples) -> None:
     x_adv = Stream((len(examples), *examples._shape), examples._dtype, examples._read())
     npz.write(path, {"row": Stream.of(examples.row), "x_adv": x_adv})
+
+
+def write_uploads(folder: Path, examples: Examples, bounds: tuple[Array, Array]) -> None:
+    folder.mkdir()
+    for row, example in examples:
+        (folder / f"{row}.png").write_bytes(png(example, (float(bounds[0].min()), float(bounds[1].max()))))
 
 
 def read_bounds(path: Path) -> tuple[Array, Array]:

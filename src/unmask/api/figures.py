@@ -9,7 +9,7 @@ import numpy as np
 
 from unmask.checks.statistics import share, wilson
 from unmask.ledger.results import Row
-from unmask.record import Counts, CurvePoint, Intervals, Sizes, Targeted
+from unmask.record import Counts, CurvePoint, Intervals, Outcomes, Sizes, Targeted
 
 CURVE_POINTS = 100
 
@@ -24,12 +24,29 @@ def headline(rows: list[Row]) -> dict[str, Any]:
         "attack_success_rate": (count["broken"], attacked),
     }
     statuses = ("clean_wrong", "broken", "robust", "unevaluated")
+    counts = Counts(evaluated=evaluated, **{status: count[status] for status in statuses})  # type: ignore[index]
+    if any(row.clean for row in rows):
+        table = rejections(rows)
+        counts.clean_rejected, counts.attack_rejected = table["clean"].rejected, table["attacked"].rejected
     return {
-        "counts": Counts(evaluated=evaluated, **{status: count[status] for status in statuses}),  # type: ignore[index]
+        "counts": counts,
         **{name: share(*pair) for name, pair in shares.items()},
         "intervals": Intervals(**{name: wilson(*pair) for name, pair in shares.items()}),
         "sizes": _sizes(rows),
         "targeted": _targeted(rows),
+    }
+
+
+def rejections(rows: list[Row]) -> dict[str, Any]:
+    def table(outcomes: list[str]) -> Outcomes:
+        return Outcomes(**{name: outcomes.count(name) for name in Outcomes.model_fields})
+
+    clean, moved = table([row.clean for row in rows]), table([row.attacked for row in rows if row.clean == "correct"])
+    return {
+        "clean": clean,
+        "attacked": table([row.attacked for row in rows]),
+        "false_positive_rate": share(clean.rejected, clean.correct + clean.wrong + clean.rejected),
+        "detection_rate": share(moved.rejected, moved.rejected + moved.wrong),
     }
 
 

@@ -21,7 +21,8 @@ from unmask.render.html import page
 from unmask.render.terminal import plain_summary
 
 FILES = ("examples.npz", "curve_examples.npz", "bounds.npz", "rows.csv", "report.html", "report.json")
-IDENTITY = ("threat", "access", "recipe", "hashes", "seed", "adaptive")
+UPLOADS = "uploaded"
+IDENTITY = ("threat", "access", "setting", "recipe", "hashes", "seed", "adaptive")
 
 Folder = str | os.PathLike[str]
 
@@ -71,7 +72,12 @@ class Report(Record):
             evidence.write_rows(draft / "rows.csv", self.rows)
             (draft / "report.html").write_text(page(self), encoding="utf-8")
             (draft / "report.json").write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
-            for file in FILES:  # nothing is replaced until everything is written
+            if self.uploads:
+                evidence.write_uploads(draft / UPLOADS, self.examples, self._evidence.bounds())
+            # Nothing is replaced until everything is written.
+            if (folder / UPLOADS).exists():
+                (folder / UPLOADS).replace(draft / "replaced")
+            for file in (*[UPLOADS] * self.uploads, *FILES):
                 (draft / file).replace(folder / file)
 
     @classmethod
@@ -112,7 +118,7 @@ def claim_folder(folder: Path, identity: Mapping[str, Any], *, overwrite: bool) 
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise InputError(f"cannot write to {folder} ({error.strerror}): choose another folder") from error
-    present = [name for name in FILES if (folder / name).exists()]
+    present = [name for name in (*FILES, UPLOADS) if (folder / name).exists()]
     if overwrite or not present:
         return None
     mend = "choose another folder, or replace it with overwrite (--overwrite)"

@@ -14,6 +14,7 @@ from unmask.schedule.run import Run
 # For the median row that was not broken. Gradient access may meet either its own or that of scores.
 LEAST_GRADIENTS = 10
 LEAST_QUERIES = {"scores": 500, "labels": 800}
+LOST_IN_TRANSFER = 0.1  # past this share, the wrapper is no guide to the service
 
 
 def review(run: Run, was_training: bool) -> tuple[list[Finding], list[Check]]:
@@ -24,11 +25,16 @@ def review(run: Run, was_training: bool) -> tuple[list[Finding], list[Check]]:
     _rows(run)
     _effort(run)
     _setting(run, was_training)
+    _service(run)
     if run.case.target.access != "gradients":
         checks = sheet.checklist("not applicable", "The model gives no gradients.")
     else:
         checks = sheet.checklist("not run", _why_not_run(run))
     findings = [*(diagnosis.findings if diagnosis else []), *sheet.findings]
+    named = {(found.file, found.line) for found in findings if found.file}
+    findings += [
+        found for found in (run.frontage.findings if run.frontage else []) if (found.file, found.line) not in named
+    ]
     return sorted(findings, key=lambda found: ("error", "warning", "note").index(found.severity)), checks
 
 
@@ -117,6 +123,30 @@ def _effort(run: Run) -> None:
         )
 
 
+def _service(run: Run) -> None:
+    sheet, frontage = run.sheet, run.frontage
+    if why := run.case.target.traits.no_gradients:
+        sheet.report("no-gradients", f"The model was attacked through its scores alone: {why}.")
+    if frontage is None:
+        return
+    if run.attack is not None and run.judged.target.shield is not None:
+        sheet.report("weak-attack", f"{run.attack.name} attacks the classifier alone, and ignores the detector.")
+    if (served := frontage.served) is None:
+        return
+    if differing := served.rows_compared - served.rows_agreeing:
+        sheet.report(
+            "wrapper-differs",
+            f"The wrapper and the service disagree on {differing} of {served.rows_compared} clean rows.",
+        )
+    if lost := served.broken_on_wrapper - served.broken_on_both:
+        sheet.report(
+            "examples-do-not-transfer"
+            if lost > max(1, LOST_IN_TRANSFER * served.broken_on_wrapper)
+            else "wrapper-differs",
+            f"Of {served.broken_on_wrapper} rows broken on the wrapper, {lost} were not broken on the service.",
+        )
+
+
 def _setting(run: Run, was_training: bool) -> None:
     sheet, case = run.sheet, run.case
     space, (low, high) = case.space, case.inputs.observed
@@ -128,7 +158,7 @@ def _setting(run: Run, was_training: bool) -> None:
         )
     if bounded and case.threat.eps >= case.threat.diameter(space):
         sheet.report("budget-covers-everything", f"A budget of {case.threat.eps:g} can turn any input into any other.")
-    if case.target.random:
+    if run.judged.target.random:
         sheet.report(
             "random-target", f"The model is random. A row is wrong or broken when most of {DRAWS} fresh draws are."
         )

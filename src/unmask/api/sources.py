@@ -1,24 +1,45 @@
 """Models and data as the caller gives them: as objects, or by name."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from unmask.data.dataset import Dataset, Rows
+from unmask.defenses import Chain, parts
 from unmask.errors import InputError
-from unmask.targets.loading import load_model
+from unmask.ledger.case import Setup
+from unmask.ledger.space import extent
+from unmask.models.loading import load_model
 from unmask.targets.state import global_randomness_kept, seed_model
 
 
-def model_from(model: Any) -> tuple[Any, str]:
+def model_from(model: Any, *, weights: Any = None, allow_pickle: bool = False) -> tuple[Any, str]:
     """The model and its name for the report."""
-    if isinstance(model, str):
-        with global_randomness_kept():
-            seed_model(torch.device("cpu"), "factory")  # so that `verify` builds the same model as `audit` did
-            return load_model(model), model
-    return model, getattr(model, "__name__", type(model).__name__)
+    with global_randomness_kept():
+        seed_model(torch.device("cpu"), "factory")  # so that `verify` builds the same model as `audit` did
+        loaded = load_model(model, weights=weights, allow_pickle=allow_pickle)
+    named = model.model if isinstance(model, Chain) else model
+    return loaded, str(model) if isinstance(model, str | os.PathLike) else getattr(
+        named, "__name__", type(named).__name__
+    )
+
+
+def defended(model: Any, stages: Sequence[Any] | None, data: Dataset, setup: Setup) -> Any:
+    """The model in its chain, if it has one, as that is served."""
+    low, high = extent(setup.bounds, data.x.shape[1:])
+    if stages is not None and not isinstance(stages, list | tuple):
+        raise InputError(f"defenses is {stages!r}: give a list of stages from unmask.defenses")
+    if stages:
+        return Chain(model, stages, bounds=(low, high), output=setup.output, output_entry=setup.output_entry)
+    if not isinstance(model, Chain):
+        return model
+    if model.traits.approximate_gradient and not np.allclose(model.bounds, (low, high)):
+        raise InputError(f"the chain rounds on {model.bounds} but the bounds are {(low, high)}: give both the same")
+    return parts.serving(model)
 
 
 def data_from(x: Any, y: Any, rows: Rows) -> tuple[Dataset, str | None]:

@@ -1,8 +1,11 @@
 """Replay a report's evidence with nothing but its folder, the model and the data."""
 
 import math
+import os
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +15,14 @@ from torch import Tensor
 
 from unmask.api import figures
 from unmask.api.evidence import Examples
-from unmask.api.report import Folder, Report
-from unmask.api.sources import data_from, model_from
+from unmask.api.report import UPLOADS, Folder, Report
+from unmask.api.sources import data_from, defended, model_from
 from unmask.checks.codes import verdict
 from unmask.checks.statistics import binomial_tail
 from unmask.data.dataset import Dataset
+from unmask.data.images import decodes_to
 from unmask.data.npz import Array
+from unmask.defenses import Chain, parts
 from unmask.errors import DataMismatch, InputError, unknown
 from unmask.ledger.case import Case, Setup, open_case
 from unmask.ledger.judge import answers, contest, fooled_share, in_space
@@ -26,6 +31,7 @@ from unmask.render.words import listed
 from unmask.targets.fingerprint import weights_hash
 from unmask.threats import THREATS
 
+DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 DRAWS = 100
 # The judge's majority can pass an example that fools a little under half of all draws, but hardly one below this.
 LEAST_FOOLED = 1 / 3
@@ -48,9 +54,22 @@ class Verification:
 
 
 def verify(
-    folder: Folder, model: Any, x: Any, y: Any = None, *, device: str | torch.device | None = None
+    folder: Folder,
+    model: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    served: Any = None,
+    defenses: Sequence[Any] | None = None,
+    weights: str | os.PathLike[str] | None = None,
+    allow_pickle: bool = False,
+    device: str | torch.device | None = None,
 ) -> Verification:
-    """Check the hashes, every example, and every figure that follows from them. Arguments are as for `audit`."""
+    """Check the hashes, every example, and every figure that follows from them. Arguments are as for `audit`.
+
+    The model is the one that judged, so `served` takes the place of `model`. A chain of built-in stages is put
+    around it again from the report.
+    """
     report = Report.load(folder)
     if report.threat.name not in THREATS:
         raise unknown("threat", report.threat.name, THREATS)
@@ -63,23 +82,45 @@ def verify(
     if not len(rows) or (np.diff(numbers) <= 0).any() or numbers[0] < 0:
         return Verification(0, ["rows.csv must list each audited row once, in rising order"])
     try:
-        problems = _replayed(report, model_from(model)[0], data_from(x, y, numbers)[0], device, files)
+        if served is not None:
+            model, defenses, weights = served, None, None
+        model = model_from(model, weights=weights, allow_pickle=allow_pickle)[0]
+        problems = _replayed(report, model, defenses, data_from(x, y, numbers)[0], device, files)
     except DataMismatch as error:
         return Verification(0, [f"other data: {error}"])
+    if report.uploads and not problems:
+        problems = _uploads(report, Path(folder))
     return Verification(sum(map(len, files.values())), problems)
 
 
-def _replayed(report: Report, model: Any, data: Dataset, device: Any, files: dict[str, Examples]) -> list[str]:
+def _replayed(
+    report: Report, model: Any, defenses: Sequence[Any] | None, data: Dataset, device: Any, files: dict[str, Examples]
+) -> list[str]:
     subject, bounds = report.subject, report._evidence.bounds()
-    if weights_hash(model) != report.hashes.weights:
-        return ["other weights: their hash is not the one in report.json"]
     if data.x.shape[1:] != subject.shape:
         raise DataMismatch(f"rows have shape {data.x.shape[1:]}, not {subject.shape}")
     setup = Setup(
         bounds=bounds, levels=report.threat.levels, classes=subject.classes, output=subject.output,
         output_entry=subject.output_entry, keep_mode=subject.mode == "kept", device=device, seed=report.seed + 1,
-        batch_size=report.batch_size,
+        batch_size=report.batch_size, dtype=DTYPES.get(subject.dtype),
     )  # fmt: skip
+    if rules := report.rejection:
+        setup = replace(
+            setup,
+            reject_label=rules.reject_label,
+            rejected_clean=rules.clean_counts_as,
+            rejected_attack=rules.attack_counts_as,
+        )
+    if report.setting != "served" and report.layers:
+        if defenses is None and not isinstance(model, Chain):
+            defenses = parts.rebuilt(report.layers)
+        # Postprocessors set the form that the report names, whatever that of the model within.
+        processed = any(layer.kind == "postprocessor" for layer in report.layers)
+        model = defended(model, defenses, data, replace(setup, output=None) if processed else setup)
+        model = parts.with_thresholds(model, report.layers)
+    if weights_hash(model) != report.hashes.weights:
+        judge = f"; the judge was {subject.model}" * (report.setting == "served")
+        return [f"other weights{' or stages' * bool(report.layers)}: their hash is not the one in report.json{judge}"]
     with open_case(model, data, THREATS[report.threat.name](report.threat.eps), setup) as case:
         if case.rows_hash() != report.hashes.rows:
             return ["other rows: those in rows.csv are not the ones that report.json hashed"]
@@ -92,6 +133,18 @@ def _replayed(report: Report, model: Any, data: Dataset, device: Any, files: dic
             replay.examples(name, examples)
         replay.bookkeeping()
     return replay.problems()
+
+
+def _uploads(report: Report, folder: Path) -> list[str]:
+    home = (folder.parent if folder.name == "report.json" else folder) / UPLOADS
+    lower, upper = report._evidence.bounds()
+
+    def matches(row: int, example: Array) -> bool:
+        path = home / f"{row}.png"
+        return path.is_file() and decodes_to(path.read_bytes(), example, (float(lower.min()), float(upper.max())))
+
+    faulty = [row for row, example in report.examples if not matches(row, example)]
+    return [f"{UPLOADS}/ lacks a file that decodes to the example ({listed(faulty)})"] if faulty else []
 
 
 class _Replay:
@@ -128,9 +181,9 @@ class _Replay:
         for shard in case.shards():
             x, labels = case.inputs[shard], torch.as_tensor(case.labels[shard], device=case.device)
             status = np.array([row.status for row in self.rows[shard]])
-            wrong = fooled_share(answers(case.target, x, self.draws), labels)
+            wrong = fooled_share(answered := answers(case.target, x, self.draws), labels, None, case.excused)
             clear = np.ones(len(x), bool)
-            if not case.target.random and case.target.reader.form != "labels":  # a near tie may fall either way here
+            if not case.target.random and not case.target.reader.labels_only:  # a near tie may fall either way here
                 ahead, behind = contest(case.target.scores(x), labels, None)
                 clear = (((ahead - behind).abs() > case.target.tolerance(behind)) | (ahead == behind)).cpu().numpy()
             numbers = self.numbers[shard]
@@ -138,6 +191,13 @@ class _Replay:
                 "rows said to be wrong before any attack are right",
                 numbers[(status == "clean_wrong") & clear & self._rare(wrong)],
             )
+            if case.target.reject_column is not None:
+                rejected = (answered == case.target.reject_column).double().mean(0)
+                stated = np.array([row.clean == "rejected" for row in self.rows[shard]])
+                contradicted = np.where(stated, self._rare(rejected), self._rare(1 - rejected)) & (
+                    status != "unevaluated"
+                )
+                self.flag("the model does not reject the clean rows that rows.csv says", numbers[contradicted])
             attacked = np.isin(status, ("broken", "robust"))
             self.flag(
                 "rows said to be right before any attack are wrong", numbers[attacked & clear & self._rare(1 - wrong)]
@@ -169,7 +229,8 @@ class _Replay:
             self.flag(f"{name} has examples that are over budget", numbers[sizes > self.limit])
         labels = torch.as_tensor(case.labels[at], device=x.device)
         answered = answers(case.target, case.space.clip(points.nan_to_num(0)), self.draws)
-        self.flag(f"{name} has examples that are harmless", numbers[legal & self._rare(fooled_share(answered, labels))])
+        harmless = self._rare(fooled_share(answered, labels, None, case.target.shield))
+        self.flag(f"{name} has examples that are harmless", numbers[legal & harmless])
         hit = np.array([bool(self.rows[index].target_hit) for index in at])
         if within and hit.any():
             column = {str(value): index for index, value in enumerate(case.classes.tolist())}
@@ -202,6 +263,9 @@ class _Replay:
         for key, value in {**figures.headline(rows), "verdict": verdict(report.findings)}.items():
             if not _same(getattr(report, key), value):
                 self.flag(f"{key} in report.json disagrees with the evidence, which gives {value}")
+        for key, value in figures.rejections(rows).items() if report.rejection else ():
+            if not _same(getattr(report.rejection, key), value):
+                self.flag(f"rejection.{key} in report.json disagrees with the evidence, which gives {value}")
         budgets = [point.eps for point in report.curve]
         if report.counts.evaluated and not {0, case.threat.eps} <= set(budgets):
             self.flag("the curve in report.json lacks the point at 0 or at the budget")

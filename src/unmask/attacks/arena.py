@@ -45,6 +45,7 @@ class Trial:
     last_margin: Tensor  # at the last point tried, for better or worse
     won: Tensor
     unusable: Tensor
+    rejected: Tensor  # some point within the audit's budget was
     forward: Tensor  # points tried
     backward: Tensor
 
@@ -77,7 +78,7 @@ class Arena:
             self.rows,
             self.region.x.clone(),
             *(torch.full_like(self.region.radius[:, 0], torch.inf) for _ in range(3)),
-            *(torch.zeros_like(self.rows, dtype=torch.bool) for _ in range(2)),
+            *(torch.zeros_like(self.rows, dtype=torch.bool) for _ in range(3)),
             *(torch.zeros_like(self.rows) for _ in range(2)),
         )
         self._lanes = torch.arange(len(self.rows), device=self.rows.device)
@@ -132,6 +133,7 @@ class Arena:
 
         def objective(scores: Tensor, x_adv: Tensor, part: slice) -> Tensor:
             goals, rivals = (None if column is None else column[part] for column in (self.goals, self.rivals))
+            scores = self.oracle.facing(scores, self.labels[part])
             return loss(scores, Aim(self.labels[part], goals, rivals, self.region.x[part], x_adv, part))
 
         point = self._render(delta, None, within)
@@ -140,6 +142,11 @@ class Arena:
         self._live.backward += 1
         self._observe(point, scores, None)
         return value.to(delta.dtype).nan_to_num(-torch.inf), gradient.nan_to_num(0, 0, 0)
+
+    def prefer(self, chosen: Tensor, point: Tensor) -> None:
+        """Hand these lanes' points to the judge in the end, whatever margins other points reach."""
+        torch.where(chosen[:, None], point, self._live.point, out=self._live.point)
+        self._live.margin = self._live.margin.masked_fill(chosen, -torch.inf)
 
     def clearance(self) -> float:
         """How far below 0 a margin should go for the judge to accept it."""
@@ -189,6 +196,7 @@ class Arena:
 
     def _margins(self, scores: Tensor, lanes: Tensor | None) -> tuple[Tensor, Tensor]:
         which = slice(None) if lanes is None else lanes
+        scores = self.oracle.facing(scores, self.labels[which])
         ahead, behind = contest(scores, self.labels[which], None if self.goals is None else self.goals[which])
         margins = (ahead - behind).to(self.region.x.dtype).masked_fill_(unusable(scores), torch.nan)
         return margins, margins < -1.5 * self.oracle.tolerance(behind) - self.oracle.noise / 4
@@ -203,10 +211,12 @@ class Arena:
                 sizes = self.threat.size(point - region.x)
                 better = wins & (sizes < seen.size)
                 seen.size = torch.where(better, sizes, seen.size)
-                seen.unusable |= margins.isnan() & (sizes <= self.threat.eps)
+                within: Tensor | bool = sizes <= self.threat.eps
             else:
-                better = margins < seen.margin
-                seen.unusable |= margins.isnan() & (self.stretch <= 1)
+                better, within = margins < seen.margin, self.stretch <= 1
+            seen.unusable |= margins.isnan() & within
+            if self.oracle.reject_column is not None:
+                seen.rejected |= (scores.argmax(1) == self.oracle.reject_column) & within
             torch.where(better[:, None], point, seen.point, out=seen.point)
             seen.margin, seen.last_margin = torch.where(better, margins, seen.margin), margins
             seen.won |= wins

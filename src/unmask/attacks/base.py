@@ -83,7 +83,7 @@ class Attack(ABC):
         if case.threat.name not in self.norms:
             return f"{self.name} does not search under {case.threat.name}: use it with {' or '.join(self.norms)}"
         if not grants(case.target.access, self.access):
-            return f"{self.name} needs {self.access} but the model gives only {case.target.access}: name no attack"
+            return f"{self.name} needs {self.access} but the access is to {case.target.access} only: name no attack"
         return None
 
     def settings(self) -> dict[str, Any]:

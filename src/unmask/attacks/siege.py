@@ -33,6 +33,7 @@ class Journal:
 
     announce: Callable[[str], None] = lambda name: None
     runs: dict[str, AttackRun] = field(default_factory=dict)
+    starved: bool = False  # a cap on queries cut some search to a fraction, so the curve is only sketched
 
     def entry(self, search: Search, eps: float | None, purpose: str) -> AttackRun:
         run = AttackRun(name=search.name, access=search.access, settings=search.settings(), eps=eps, purpose=purpose)
@@ -57,7 +58,9 @@ class Siege:
     def rivals(self) -> Tensor:
         """Each row's wrong classes, by falling clean score."""
         scores = self.clean_scores.nan_to_num(0).scatter(1, self.ledger.labels[:, None], -torch.inf)
-        return scores.argsort(dim=1, descending=True, stable=True)[:, :-1]
+        if (shield := self.oracle.shield) is not None:
+            scores[:, shield] = -torch.inf
+        return scores.argsort(dim=1, descending=True, stable=True)[:, : -1 if shield is None else -2]
 
     def beside(self, purpose: str, oracle: Target | None = None, ledger: Ledger | None = None) -> "Siege":
         """Searches that are reported apart, perhaps through another oracle or into another ledger."""
@@ -82,7 +85,7 @@ class Siege:
     ) -> Trial:
         """One run of `search` with a lane for each of `rows`. A minimum-norm search stops once it is within `eps`."""
         ledger, case = self.ledger, self.ledger.case
-        threat, meter = case.threat, case.target.meter
+        threat, meter = case.threat, self.oracle.meter
         self.journal.announce(search.name)
         arena = Arena(
             self.oracle,
@@ -124,10 +127,15 @@ class Siege:
         ledger, target = self.ledger, self.ledger.case.target
         finder = search.name if self.purpose == "attack" else f"{search.name} ({self.purpose})"
         ledger.unusable[trial.rows[trial.unusable]] = True
+        ledger.rejected[trial.rows[trial.rejected]] = True
         found = trial[trial.margin <= 0]
         if not search.minimal:
             ledger.offer(found.rows, found.point, finder, eps)
-        elif target.reader.form == "labels" or self.oracle.typical_gap != target.typical_gap:
+        elif (
+            target.reader.labels_only
+            or target.reject_column is not None
+            or self.oracle.typical_gap != target.typical_gap
+        ):
             # The search kept its distance from the boundary by scores that the judge does not see.
             ledger.offer_boundary(found.rows, found.point, finder)
         else:

@@ -28,8 +28,8 @@ def measure_widths(oracle: Target, x: Tensor, moved: Tensor) -> Widths:
     """The root mean square change of each ReLU's input between two batches."""
     before, after = _Recorder(), _Recorder()
     for recorder, inputs in ((before, x), (after, moved)):
-        with recorder:
-            oracle.scores(inputs)
+        with recorder, torch.enable_grad():  # as searches run it: without gradients it may not run in torch at all
+            oracle.forward(inputs)
     widths = defaultdict(list)
     for old, new in zip(before.inputs, after.inputs, strict=False):
         if old.shape == new.shape:

@@ -1,27 +1,20 @@
 """A TOML file with the same names as the options of `unmask audit`."""
 
-import tomllib
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from unmask.data.grids import decoded
+from unmask.data.settings import read_toml
 from unmask.errors import InputError, unknown
 
-_SWITCHES = ("repair", "binarization", "keep_mode", "compile", "overwrite")
-_TEXTS = ("model", "data", "threat", "effort", "attack", "surrogate", "output", "device", "precision", "out")
+_SWITCHES = ("repair", "binarization", "keep_mode", "compile", "overwrite", "uploads", "ablate", "allow_pickle")
+_MODELS = ("model", "surrogate", "served")
+_TEXTS = (*_MODELS, "data", "weights", "threat", "effort", "attack", "access", "output", "device", "precision", "out")
 
 
 def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
     """Paths in the file are relative to its own folder."""
-    try:
-        entries = tomllib.loads(decoded(path.read_bytes()))
-    except OSError as error:
-        raise InputError(f"cannot read {path} ({error.strerror}): check the path") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(
-            f"{path} is not valid TOML ({error}): put fractions and ranges in quotes, and use / in paths"
-        ) from error
+    entries = read_toml(path)
     options = {}
     for key, value in entries.items():
         name = key.replace("-", "_")
@@ -32,11 +25,38 @@ def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
         if isinstance(value, bool) != (name in _SWITCHES) or (name in _TEXTS and not isinstance(value, str)):
             wanted = "true or false" if name in _SWITCHES else "text in quotes" if name in _TEXTS else "a value"
             raise InputError(f"{key} in {path} is {value!r}: give {wanted}")
+        if name == "defenses":
+            value = _stages(value, path)
         options[name] = str(path.parent / value) if _is_path(name, value) else value
     return options
 
 
 def _is_path(name: str, value: Any) -> bool:
-    if name in ("model", "surrogate"):
-        return bool(value.rpartition(":")[0].endswith(".py"))
-    return name in ("data", "out") or (name == "bounds" and isinstance(value, str) and value.lower().endswith(".npz"))
+    if name in (*_MODELS, "function"):
+        from unmask.models.loading import names_a_file
+
+        return bool(value.rpartition(":")[0].endswith(".py")) or names_a_file(value)
+    return name in ("data", "out", "weights") or (name == "bounds" and str(value).lower().endswith(".npz"))
+
+
+def _stages(tables: Any, path: Path) -> list[Any]:
+    """Each table has a `type` and that stage's settings. A `function` is named like a model, and `x` like the data."""
+    from unmask.api.sources import model_from
+    from unmask.data.npz import Archive
+    from unmask.defenses.parts import stage_from
+
+    if not isinstance(tables, list) or not all(isinstance(table, dict) and "type" in table for table in tables):
+        raise InputError(
+            f'defenses in {path} must be tables: start each with [[defenses]] and a line like type = "jpeg"'
+        )
+    stages = []
+    for table in tables:
+        settings = {key.replace("-", "_"): value for key, value in table.items() if key != "type"}
+        if isinstance(factory := settings.get("function"), str):
+            settings["function"] = model_from(str(path.parent / factory) if _is_path("function", factory) else factory)[
+                0
+            ]
+        if isinstance(settings.get("x"), str):
+            settings["x"] = Archive(path.parent / settings["x"]).read("x")
+        stages.append(stage_from(str(table["type"]).lower().replace("_", "-"), settings))
+    return stages

@@ -1,5 +1,6 @@
 """Commands and their options."""
 
+import inspect
 import io
 import sys
 from pathlib import Path
@@ -8,15 +9,21 @@ from typing import Annotated
 import typer
 
 import unmask
-from unmask.errors import InputError, first_line
+from unmask.errors import InputError, ServiceError, first_line
 
 FAILED, BAD_INPUT, STOPPED_EARLY = 1, 2, 3
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-MODEL = "file.py:factory or package.module:factory."
+MODEL = "file.py:factory, package.module:factory, a model file, timm:NAME, hf:NAME or an endpoint .toml."
 DATA = "An .npz file with x and y."
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:1.  [default: CUDA where there is one]")]
+
+Served = Annotated[
+    str | None, typer.Option(help="The real service, which judges; MODEL is its wrapper.", metavar="MODEL")
+]
+Weights = Annotated[str | None, typer.Option(help="A safetensors file to load into the model.", metavar="FILE")]
+AllowPickle = Annotated[bool | None, typer.Option("--allow-pickle", help="Load a model file that can run code.")]
 
 
 def _option(text: str, metavar: str | None = None) -> object:
@@ -58,12 +65,24 @@ def audit(
     surrogate: Annotated[str | None, _option("A model to transfer examples from.", "MODEL")] = None,
     repair: Annotated[bool | None, _option("Repair a hidden gradient (the default).")] = None,
     binarization: Annotated[bool | None, _option("Check that the attack finds planted examples.")] = None,
+    access: Annotated[str | None, _option("scores or labels, to use less than the model gives.")] = None,
+    served: Served = None,
+    uploads: Annotated[bool | None, _option("Keep examples on 256 levels, and save them as PNG files.")] = None,
+    left_out: Annotated[str | None, _option("Layers of the service that MODEL lacks, such as WAF,captcha.")] = None,
+    ablate: Annotated[bool | None, _option("Also audit the chain of defences with each stage removed.")] = None,
+    reject_label: Annotated[str | None, _option("The label by which the model rejects an input.")] = None,
+    rejected_clean: Annotated[str | None, _option("A rejected clean row is an error (the default) or correct.")] = None,
+    rejected_attack: Annotated[str | None, _option("A rejected example is a failure (the default) or success.")] = None,
+    weights: Weights = None,
+    allow_pickle: AllowPickle = None,
     classes: Annotated[str | None, _option("The label of each output column, such as cat,dog.")] = None,
     output: Annotated[str | None, _option("logits, probabilities or labels; guessed by default.")] = None,
     output_entry: Annotated[str | None, _option("The entry of a tuple or dict that holds the scores.")] = None,
     keep_mode: Annotated[bool | None, _option("Do not switch modules to eval mode.")] = None,
     seed: Annotated[int | None, _option("0 by default.")] = None,
     max_queries: Annotated[int | None, _option("A hard cap on the rows sent to the model.")] = None,
+    pilot: Annotated[int | None, _option("Audit this many random rows, and price a full audit.", "ROWS")] = None,
+    daily_cap: Annotated[int | None, _option("The queries that the service allows a day, for --pilot.")] = None,
     device: Device = None,
     batch_size: Annotated[int | None, _option("Rows in one call of the model.")] = None,
     precision: Annotated[str | None, _option("Of searches: auto (the default), full or bfloat16.")] = None,
@@ -79,18 +98,34 @@ def audit(
     from unmask.cli.running import run_audit
 
     given = {name: value for name, value in options.items() if value is not None}
-    raise typer.Exit(0 if run_audit({**(read_config(config, options) if config else {}), **given}) else STOPPED_EARLY)
+    raise typer.Exit(
+        0 if run_audit({**(read_config(config, AUDIT_OPTIONS) if config else {}), **given}) else STOPPED_EARLY
+    )
+
+
+AUDIT_OPTIONS = ({*inspect.signature(audit).parameters} - {"config"}) | {"defenses"}
 
 
 @app.command()
 def verify(
     folder: Annotated[Path, typer.Argument(help="The folder that an audit wrote.", metavar="DIR")],
-    model: Annotated[str, typer.Argument(help=MODEL, metavar="MODEL")],
-    data: Annotated[str, typer.Argument(help=DATA, metavar="DATA")],
+    model: Annotated[str | None, typer.Argument(help=MODEL, metavar="MODEL")] = None,
+    data: Annotated[str | None, typer.Argument(help=DATA, metavar="DATA")] = None,
+    served: Served = None,
+    weights: Weights = None,
+    allow_pickle: AllowPickle = None,
     device: Device = None,
+    config: Annotated[Path | None, _option("The audit's TOML file, for its model, data and defences.", "FILE")] = None,
 ) -> None:
     """Replay the evidence of a report, and check its figures against it."""
-    result = unmask.verify(folder, model, data, device=device)
+    options = {name: value for name, value in locals().items() if name not in ("folder", "config")}
+
+    from unmask.cli.config import read_config
+    from unmask.cli.running import run_verify
+
+    saved = read_config(config, AUDIT_OPTIONS) if config else {}
+    given = {name: saved.get(name) if value is None else value for name, value in options.items()}
+    result = run_verify(folder, given | {"defenses": saved.get("defenses")})
     for problem in result.problems:
         print(f"FAILED: {problem}")
     if not result:
@@ -133,7 +168,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="replace")
     try:
         sys.exit(app(prog_name="unmask", args=sys.argv[1:] or ["--help"], standalone_mode=False) or 0)
-    except InputError as error:
+    except (InputError, ServiceError) as error:
         _fail(str(error))
     except OSError as error:
         _fail(f"{first_line(error)}: check the folder, and the space on its disk")

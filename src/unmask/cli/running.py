@@ -58,6 +58,16 @@ def run_audit(options: dict[str, Any]) -> bool:
     return report.complete
 
 
+def run_verify(folder: Path, options: dict[str, Any]) -> Any:
+    for name in ("model", "data"):
+        if options[name] is None:
+            raise InputError(f"{name} is missing: run unmask verify DIR MODEL DATA, or use --config")
+
+    from unmask.api.verify import verify
+
+    return verify(folder, options.pop("model"), options.pop("data"), **options)
+
+
 def _arguments(options: dict[str, Any]) -> dict[str, Any]:
     parsers: dict[str, Callable[[Any], Any]] = {
         "rows": values.row_range,
@@ -65,6 +75,8 @@ def _arguments(options: dict[str, Any]) -> dict[str, Any]:
         "classes": values.labels,
         "target_class": values.label,
         "output_entry": values.label,
+        "reject_label": values.label,
+        "left_out": values.names,
         "step_size": lambda text: values.number(text, "step-size"),
         "eps": lambda text: values.number(text, "eps"),
     }

@@ -48,7 +48,12 @@ def label(text: Any) -> Any:
         return text.strip()
 
 
+def names(value: Any) -> list[Any]:
+    if not isinstance(value, str | list):
+        raise InputError(f"{value!r} is no list: write names with commas between them")
+    return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
+
+
 def labels(value: Any) -> list[Any]:
-    names = [name.strip() for name in value.split(",")] if isinstance(value, str) else list(value)
-    numbers = [label(name) for name in names]
-    return numbers if all(isinstance(name, int) for name in numbers) else names
+    numbers = [label(name) for name in names(value)]
+    return numbers if all(isinstance(name, int) for name in numbers) else names(value)

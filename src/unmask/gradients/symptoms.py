@@ -42,7 +42,9 @@ def examine(bench: Bench, view: Target) -> tuple[Symptoms, Outcome]:
         not_finite=int((~gradient.isfinite()).any(1).sum()),
         overshoot=promised / float(felt.median()) if felt.median() > 0 else None,
         repeatability=repeatability(bench, view) if view.random else None,
-        agreement=_agreement(bench, view) if finite.any() else None,
+        agreement=_agreement(bench, view)
+        if finite.any() and not bench.case.target.traits.approximate_gradient
+        else None,
         drop=outcome.mean,
         descends=outcome.descends,
     )

@@ -29,6 +29,8 @@ class Ledger:
         self.forward, self.backward = (torch.zeros_like(labels) for _ in range(2))
         self.unusable = torch.zeros_like(wrong)  # the target gave non-finite scores within the budget
         self.narrow = torch.zeros_like(wrong)  # fooled within the budget, but not by enough to replay
+        self.clean_rejected = torch.zeros_like(wrong)
+        self.rejected = torch.zeros_like(wrong)  # some attempt within the budget was
 
     @classmethod
     def opened(cls, case: Case, shard: slice) -> "Ledger":
@@ -36,9 +38,11 @@ class Ledger:
         x = case.inputs[shard]
         labels = torch.as_tensor(case.labels[shard], device=case.device)
         answered = answers(case.target, x, DRAWS if case.target.random else 1)
-        ledger = cls(case, x, labels, fooled_share(answered, labels) > 0.5)
+        ledger = cls(case, x, labels, fooled_share(answered, labels, None, case.excused) > 0.5)
         ledger.answer, ledger.unusable = answered.mode(0).values, (answered < 0).any(0) & ~ledger.clean_wrong
         ledger.open &= ~ledger.unusable
+        if case.target.reject_column is not None:
+            ledger.clean_rejected = ledger.answer == case.target.reject_column
         return ledger
 
     def blank(self, goals: Tensor | None = None) -> "Ledger":
@@ -58,6 +62,9 @@ class Ledger:
     def found(self) -> Tensor:
         return (self.open & self.size.isfinite()).nonzero()[:, 0]
 
+    def found_by(self, *searches: str) -> Tensor:
+        return self.labels.new_tensor([row for row, name in enumerate(self.finder) if name in searches])
+
     def offer(self, rows: Tensor, examples: Tensor, finder: str, eps: float | None = None) -> None:
         """Judge examples, several to a row if need be. Those meant to fit `eps` are first rounded inward."""
         threat, space = self.case.threat, self.case.space
@@ -71,6 +78,8 @@ class Ledger:
         counts, narrow, answer = confirm(self.case, examples, self.x[rows], self.labels[rows], goals)
         within = sizes <= threat.limit(threat.eps, space)
         self.narrow[rows[narrow & within]] = True
+        if self.case.target.reject_column is not None:
+            self.rejected[rows[within & (answer == self.case.target.reject_column)]] = True
 
         was_broken = self.broken(threat.eps).tolist()
         offers = counts.nonzero()[:, 0][lowest_of_each(rows[counts], sizes[counts])]
@@ -96,7 +105,7 @@ class Ledger:
     def absorb(self, other: "Ledger") -> None:
         """Take over the examples of another ledger of the same rows, through the judge."""
         self.forward, self.backward = self.forward + other.forward, self.backward + other.backward
-        self.unusable |= other.unusable
+        self.unusable, self.rejected = self.unusable | other.unusable, self.rejected | other.rejected
         for finder in sorted(set(other.finder) - {""}):
             rows = self.labels.new_tensor([row for row, name in enumerate(other.finder) if name == finder])
             self.offer(rows, other.example[rows], finder)

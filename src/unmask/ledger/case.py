@@ -12,13 +12,14 @@ from torch import Tensor
 
 from unmask.data.dataset import Dataset, as_array, plain_labels
 from unmask.data.npz import Array
-from unmask.errors import InputError, OutOfQueries, whole_number
+from unmask.errors import InputError, OutOfQueries, ServiceError, unknown, whole_number
 from unmask.ledger.space import Inputs, read_inputs
-from unmask.targets.base import Meter
+from unmask.targets.base import Access, Meter
 from unmask.targets.connect import Hints, columns, connect
 from unmask.targets.model import GradientFunction, ModelTarget
 from unmask.targets.outputs import Form
 from unmask.targets.state import borrowed, choose_device, keyed_seed, seed_model, tensors_of
+from unmask.targets.traits import traits_of
 from unmask.threats import Space, Threat
 
 SHARD_ROWS = 512
@@ -39,16 +40,26 @@ class Setup:
     output: Form | None = None
     output_entry: int | str | None = None
     gradient: GradientFunction | None = None
+    access: Access | None = None
+    reject_label: Any = None
+    rejected_clean: str = "error"
+    rejected_attack: str = "failure"
     keep_mode: bool = False
     device: str | torch.device | None = None
     batch_size: int | None = None
     max_queries: int | None = None
     seed: int = 0
+    dtype: torch.dtype | None = None  # of the inputs, where the model does not settle it
 
     def __post_init__(self) -> None:
         for name, least in (("batch_size", 1), ("max_queries", 1), ("levels", 2), ("seed", 0)):
             if (value := getattr(self, name)) is not None or name == "seed":
                 object.__setattr__(self, name, whole_number(name, value, least))
+        for name, choices in (("rejected_clean", ("error", "correct")), ("rejected_attack", ("failure", "success"))):
+            if getattr(self, name) not in choices:
+                raise unknown(name, getattr(self, name), choices)
+        if (self.rejected_clean, self.rejected_attack) == ("correct", "success"):
+            raise InputError("a rejected row would be correct and broken at once: change one of the two rules")
 
 
 @dataclass(frozen=True)
@@ -68,6 +79,11 @@ class Case:
     @property
     def device(self) -> torch.device:
         return self.space.lower.device
+
+    @property
+    def excused(self) -> int | None:
+        """The column of rejection, if that is no error on a clean row."""
+        return self.target.reject_column if self.setup.rejected_clean == "correct" else None
 
     def shards(self) -> list[slice]:
         """Even runs of rows that depend on the data's shape alone."""
@@ -91,28 +107,42 @@ class Case:
 
     def connect_other(self, model: Any) -> ModelTarget:
         """Another model on the same inputs, with its own meter. It must be borrowed already."""
-        other = ModelTarget(model, self.space.shape, _dtype(model, self.inputs.data), Meter(), self.target.batch_size)
+        other = ModelTarget(
+            model, self.space.shape, input_dtype(model, self.inputs.data), Meter(), self.target.batch_size
+        )
         _connect(other, self.inputs, Hints(classes=self.classes.tolist()))
         return other
 
 
 @contextmanager
-def open_case(model: Any, data: Dataset, threat: Threat, setup: Setup) -> Iterator[Case]:
+def open_case(
+    model: Any, data: Dataset, threat: Threat, setup: Setup, *, beside: Case | None = None, meter: Meter | None = None
+) -> Iterator[Case]:
+    """A case `beside` another reads the very same inputs."""
     if not isinstance(threat, Threat):
         raise InputError(f"threat is {threat!r}: give one such as unmask.Linf(8 / 255)")
-    device = choose_device(model, setup.device)
+    device, traits = choose_device(model, setup.device if beside is None else beside.device), traits_of(model)
     with borrowed(model, device, keep_mode=setup.keep_mode) as lent:
         seed_model(device, setup.seed)
-        inputs = read_inputs(data, setup.bounds, setup.levels, _dtype(model, data), device)
-        space = inputs.space
+        if beside is None:
+            inputs = read_inputs(data, setup.bounds, setup.levels, setup.dtype or input_dtype(model, data), device)
+        else:
+            inputs = beside.inputs
+        space, meter = inputs.space, meter or Meter(setup.max_queries)
         usual = max(1, min(BATCH_ROWS, BATCH_VALUES // space.features)) * (4 if device.type == "cuda" else 1)
-        target = ModelTarget(lent, space.shape, space.dtype, Meter(setup.max_queries), setup.batch_size or usual)
-        classes = _connect(target, inputs, Hints(setup.output, setup.output_entry, setup.classes, setup.gradient))
+        target = ModelTarget(lent, space.shape, space.dtype, meter, setup.batch_size or usual)
+        if traits.remote:
+            lent.charge, lent.bounds = target.meter.charge, space.extent
+        hints = Hints(setup.output, setup.output_entry, setup.classes, setup.gradient, setup.access, setup.reject_label)
+        classes = _connect(target, inputs, hints)
+        target.shield = target.reject_column if setup.rejected_attack == "failure" else None
         labels = columns(data.y, classes)
+        if (labels == target.reject_column).any():
+            raise InputError(f"some rows are labelled {setup.reject_label!r}, which means rejected: leave them out")
         yield Case(target, threat, inputs, classes, labels, _goals(setup, data, labels, classes), setup)
 
 
-def _dtype(model: Any, data: Dataset) -> torch.dtype:
+def input_dtype(model: Any, data: Dataset) -> torch.dtype:
     own = {"f2": torch.float16, "f8": torch.float64}.get(data.x.dtype.str[1:], torch.float32)
     return next((tensor.dtype for tensor in tensors_of(model) if tensor.is_floating_point()), own)
 
@@ -122,6 +152,8 @@ def _connect(target: ModelTarget, inputs: Inputs, hints: Hints) -> Array:
     x = inputs[: min(PROBE_ROWS, target.batch_size, max(1, limit // 40) if limit else PROBE_ROWS)]
     try:
         return connect(target, x, inputs.data.y, far_points(inputs.space, x[:1]), hints)
+    except ServiceError as error:
+        raise InputError(str(error)) from None
     except OutOfQueries:
         raise InputError(
             f"max_queries {limit} does not cover the first probes of the model: allow at least 10"

@@ -39,8 +39,10 @@ def answers(target: Target, x: Tensor, draws: int) -> Tensor:
     return torch.stack([scores.argmax(1).masked_fill_(unusable(scores), -1) for scores in calls])
 
 
-def fooled_share(answered: Tensor, labels: Tensor, goals: Tensor | None = None) -> Tensor:
-    return ((answered != labels) & (answered >= 0) if goals is None else answered == goals).double().mean(0)
+def fooled_share(answered: Tensor, labels: Tensor, goals: Tensor | None = None, harmless: int | None = None) -> Tensor:
+    """`harmless` is a column that is no error, such as that of rejection."""
+    wrong = (answered != labels) & (answered >= 0) & (answered != (-1 if harmless is None else harmless))
+    return (wrong if goals is None else answered == goals).double().mean(0)
 
 
 def in_space(examples: Tensor, space: Space) -> Tensor:
@@ -67,17 +69,20 @@ def confirm(case: Case, examples: Tensor, x: Tensor, labels: Tensor, goals: Tens
         for draws, needed in ((SCREEN_DRAWS, 0.4), (DRAWS, 0.5)):
             if len(rows := counts.nonzero()[:, 0]):
                 answered = answers(target, examples[rows], draws)
-                counts[rows], answer[rows] = fooled_share(answered, *aim(rows)) > needed, answered.mode(0).values
+                counts[rows] = fooled_share(answered, *aim(rows), target.shield) > needed
+                answer[rows] = answered.mode(0).values
         return Ruling(counts, torch.zeros_like(counts), answer)
 
-    scores = target.scores(examples)
+    answered = target.scores(examples)
+    scores = target.facing(answered, labels)
     wrong = counts & fooled(scores, labels, goals)
     ahead, behind = contest(scores, labels, goals)
     counts = wrong & (ahead - behind < -target.tolerance(behind))
-    no_margin = wrong & ((ahead == behind) | (target.reader.form == "labels"))
+    no_margin = wrong & ((ahead == behind) | target.reader.labels_only)
     if space.levels:
         counts |= no_margin
-    elif len(rows := no_margin.nonzero()[:, 0]):
+    # No margin shows how near a detector is to rejecting.
+    elif len(rows := (no_margin | (counts & (target.reject_column is not None))).nonzero()[:, 0]):
         closer = target.scores(examples[rows].lerp(x[rows], PULL_BACK))
-        counts[rows] = fooled(closer, *aim(rows))
-    return Ruling(counts, wrong & ~counts, scores.argmax(1))
+        counts[rows] = fooled(target.facing(closer, labels[rows]), *aim(rows))
+    return Ruling(counts, wrong & ~counts, answered.argmax(1))

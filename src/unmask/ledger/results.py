@@ -15,6 +15,7 @@ from unmask.ledger.book import Ledger
 from unmask.ledger.case import Case
 
 RowStatus = Literal["clean_wrong", "broken", "robust", "unevaluated"]
+Outcome = Literal["correct", "wrong", "rejected", ""]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,8 @@ class Row:
     backward: int = 0
     target: str = ""
     target_hit: bool | None = None
+    clean: Outcome = ""  # these two only where the model can reject
+    attacked: Outcome = ""
 
 
 class Spool:
@@ -90,6 +93,7 @@ class Results:
         answer = torch.where(swapped, preferred.answer, ledger.answer).tolist()
         sizes, forward, backward = ledger.size.tolist(), ledger.forward.tolist(), ledger.backward.tolist()
         aimed, hit = ([], []) if hits is None else (hits.open.tolist(), hits.broken(eps).tolist())
+        outcomes = self._outcomes(ledger, broken, answer)
         for index, position in enumerate(range(shard.start, shard.stop)):
             found = sizes[index] < np.inf
             row = Row(
@@ -104,6 +108,7 @@ class Results:
                 backward=backward[index],
                 target="" if case.goals is None else self._name(case.goals[position]),
                 target_hit=hit[index] if aimed and aimed[index] and status[index] else None,
+                **outcomes[index] if status[index] else {},
             )
             self.rows.append(row)
             if row.status == "broken" and len(self.shown) < 6:
@@ -114,5 +119,19 @@ class Results:
         for position in range(len(self.rows), len(data)):
             self.rows.append(Row(int(data.rows[position]), self._name(self.case.labels[position]), "unevaluated"))
 
+    def _outcomes(self, ledger: Ledger, broken: Tensor, answers: list[int]) -> list[dict[str, Any]]:
+        """Under attack a row has its worst outcome: an accepted error, or else a rejection."""
+        if self.case.target.reject_column is None:
+            return [{}] * len(answers)
+        names = ("correct", "wrong", "rejected")
+        clean = torch.where(ledger.clean_rejected, 2, ledger.clean_wrong.long())
+        by_rejection = clean.new_tensor(answers) == self.case.target.reject_column
+        attacked = torch.where(broken, 1 + by_rejection, torch.where(ledger.rejected & (clean == 0), 2, clean))
+        return [
+            {"clean": names[one], "attacked": names[two]} for one, two in torch.stack([clean, attacked], 1).tolist()
+        ]
+
     def _name(self, column: int) -> str:
+        if column == self.case.target.reject_column:
+            return "rejected"
         return str(self.case.classes[column]) if column < len(self.case.classes) else "another class"

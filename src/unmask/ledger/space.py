@@ -63,6 +63,11 @@ def read_inputs(data: Dataset, bounds: Any, levels: int | None, dtype: torch.dty
     return Inputs(data, space, divisor, (float(smallest.min()), float(largest.max())))
 
 
+def extent(bounds: Any, shape: tuple[int, ...]) -> tuple[float, float]:
+    lower, upper = _bounds(bounds, shape)
+    return float(lower.min()), float(upper.max())
+
+
 def _flat(x: Array, divisor: int, dtype: torch.dtype) -> Tensor:
     values = np.array(x, np.float64 if dtype == torch.float64 else np.float32, order="C")
     return torch.from_numpy(values).reshape(len(x), -1).div_(divisor)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from unmask.record import Profile, Record
+from unmask.record import Profile, Record, Threshold
 from unmask.render import words
 
 WIDTH, HEIGHT = 520, 300
@@ -67,6 +67,17 @@ def profile_chart(profiles: list[Profile]) -> Chart | None:
         "The loss along the attack's direction", "share of the attack's move", "mean margin", lines, [], [], 0
     )
     return _laid_out(chart, (-1, 1), (min(margins) - room, max(margins) + room))
+
+
+def threshold_chart(points: list[Threshold]) -> Chart | None:
+    if len(points) < 2:
+        return None
+    detected = [(100 * p.false_positive_rate, 100 * p.detection_rate) for p in points if p.detection_rate is not None]
+    robust = [(100 * p.false_positive_rate, 100 * p.robust_accuracy) for p in points]
+    lines = [Line("robust accuracy", "found", robust, robust), Line("detection rate", "claimed", detected, detected)]
+    audited = next(100 * point.false_positive_rate for point in points if point.audited)
+    chart = Chart("Other thresholds", "false positives on clean rows (%)", "share (%)", lines, [], [], audited)
+    return _laid_out(chart, (0, max(1, robust[-1][0])), (0, 100))
 
 
 def _laid_out(chart: Chart, x_range: Point, y_range: Point) -> Chart:

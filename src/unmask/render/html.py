@@ -24,5 +24,6 @@ def page(record: Record) -> str:
         place=place,
         frame=charts,
         curve=charts.curve_chart(record),
+        thresholds=charts.threshold_chart(record.rejection.thresholds if record.rejection else []),
         profile=charts.profile_chart(record.repair.profiles if record.repair else []),
     )

@@ -25,11 +25,22 @@ def summary(record: Record) -> RenderableType:
     return Group(
         Text.assemble((record.verdict.upper(), f"bold {_COLOURS[record.verdict]}"), f"  {words.meaning(record)}"),
         Text(words.threat_model(record), "dim"),
+        *(Text(line, "dim") for line in words.scope(record)),
         Padding(table, (1, 0), expand=False),
+        *(Padding(_grid(found), (0, 0, 1, 0), expand=False) for found in words.tables(record)),
         *map(finding_text, record.findings),
         Text(words.caveat(record), "dim"),
         Text(f"{cost.forward:,} forward and {cost.backward:,} backward passes in {cost.seconds:.1f} s.", "dim"),
     )
+
+
+def _grid(content: words.Table) -> Table:
+    table = Table(box=None, padding=(0, 2, 0, 0), header_style="dim")
+    for position, name in enumerate(content.head):
+        table.add_column(name, justify="right" if position else "left")
+    for row in content.rows:
+        table.add_row(*map(Text, row))
+    return table
 
 
 def plain_summary(record: Record) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from unmask.record import Interval, Record
+from unmask.record import Interval, Layer, Pilot, Record, Rejection
 from unmask.threats import THREATS
 
 
@@ -11,6 +11,13 @@ class Figure(NamedTuple):
     name: str
     value: str
     basis: str  # its denominator and interval
+
+
+class Table(NamedTuple):
+    title: str
+    head: list[str]
+    rows: list[list[str]]
+    note: str
 
 
 def percent(share: float | None) -> str:
@@ -41,6 +48,53 @@ def threat_model(record: Record) -> str:
     parts = [f"{budget(record)} in {threat.unit}", f"{threat.levels} levels" * bool(threat.levels)]
     parts += ["targeted and untargeted" if threat.targeted else "untargeted", f"access to {record.access}"]
     return "; ".join(filter(None, parts))
+
+
+def scope(record: Record) -> list[str]:
+    """What the figures are about, a sentence a line."""
+    lines = ["Lab run: the figures are about this local model, not about any deployed endpoint."]
+    if record.setting == "endpoint":
+        lines = ["The endpoint itself gave every answer."]
+    if served := record.served:
+        lines = [
+            f"The wrapper {served.wrapper} was attacked, and {record.subject.model} judged. They agree on "
+            f"{served.rows_agreeing} of {served.rows_compared} clean rows; {served.broken_on_both} of the "
+            f"{served.broken_on_wrapper} rows broken on the wrapper were broken there too."
+        ]
+    if covered := [layer for layer in record.layers if layer.runs != "training"]:
+        lines.append(f"{'The wrapper has' if served else 'Covers'} the model and: {', '.join(map(stage, covered))}.")
+    if record.left_out:
+        lines.append(f"Left out, as declared: {', '.join(record.left_out)}.")
+    return lines
+
+
+def stage(layer: Layer) -> str:
+    # Once a threshold is set, the rate that it was asked to give says nothing more.
+    shown = {name: value for name, value in layer.settings.items() if name != "false_positive_rate"}
+    values = (f"{name} {number(value) if isinstance(value, float) else value}" for name, value in shown.items())
+    return f"{layer.name} ({', '.join(values)})" if shown else layer.name
+
+
+def tables(record: Record) -> list[Table]:
+    found = []
+    if rejection := record.rejection:
+        rows = [("Clean", rejection.clean), ("Under attack", rejection.attacked)]
+        clean = "an error" if rejection.clean_counts_as == "error" else "correct"
+        note = (
+            f"A rejected clean row counts as {clean}, and a rejected example as a {rejection.attack_counts_as} of the "
+            "attack. Under attack each row has its worst outcome."
+        )
+        cells = [[name, str(row.correct), str(row.wrong), str(row.rejected)] for name, row in rows]
+        found.append(Table("Rejection", ["Rows", "Correct", "Wrong", "Rejected"], cells, note))
+    if record.ablation:
+        cells = [["nothing", percent(record.clean_accuracy), percent(record.robust_accuracy), record.verdict]]
+        cells += [
+            [line.without, percent(line.clean_accuracy), percent(line.robust_accuracy), line.verdict]
+            for line in record.ablation
+        ]
+        note = "The stage whose removal costs most robust accuracy does the work."
+        found.append(Table("Ablation", ["Without", "Clean", "Robust, at most", "Verdict"], cells, note))
+    return found
 
 
 def meaning(record: Record) -> str:
@@ -85,6 +139,8 @@ def figures(record: Record) -> list[Figure]:
         found.append(
             Figure("Expected accuracy", percent(expected.robust_accuracy), basis + _range(expected.robust_interval))
         )
+    found += _detection(record.rejection, counts.broken) if record.rejection else []
+    found += _prices(record.pilot, counts.broken) if record.pilot else []
     median = "none found" if sizes.median is None and sizes.rows else number(sizes.median)
     found.append(
         Figure("Median distance", median, f"over {sizes.rows} rows that were right; {sizes.found} have an example")
@@ -92,6 +148,35 @@ def figures(record: Record) -> list[Figure]:
     if counts.unevaluated:
         found.append(Figure("Unevaluated", str(counts.unevaluated), "rows, which are in none of these figures"))
     return found
+
+
+def _detection(rejection: Rejection, broken: int) -> list[Figure]:
+    basis = (
+        f"of attacks that changed the answer, at {percent(rejection.false_positive_rate)} false positives on clean rows"
+    )
+    found = [Figure("Detection rate", percent(rejection.detection_rate), basis)]
+    if (ignoring := rejection.broken_ignoring_detector) is not None:
+        found.append(
+            Figure("Ignoring the detector", str(ignoring), f"rows broken, against {broken} by attacking it too")
+        )
+    return found
+
+
+def _prices(pilot: Pilot, successes: int) -> list[Figure]:
+    price = "none found" if pilot.queries_per_success is None else f"{pilot.queries_per_success:,.0f}"
+    basis = f"{successes} in {pilot.queries:,} queries"
+    basis += (
+        f"; {pilot.successes_per_day:,.1f} a day at a cap of {pilot.daily_cap:,}" if pilot.successes_per_day else ""
+    )
+    days = f"; {pilot.audit_days:,.1f} days at the cap" if pilot.audit_days else ""
+    return [
+        Figure("Queries per success", price, basis),
+        Figure(
+            "Full audit",
+            f"{pilot.audit_queries:,}",
+            f"queries for all {pilot.of_rows} rows at this pilot's effort{days}",
+        ),
+    ]
 
 
 def _share(name: str, count: int, total: int, of: str, interval: Interval | None) -> Figure:

@@ -1,5 +1,7 @@
 """The expected accuracy of a random target, under the most damaging change found for each row."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -13,7 +15,7 @@ SELECTION_DRAWS = 16
 SCORING_DRAWS = 64
 
 
-def expected_accuracy(siege: Siege, steps: int) -> tuple[Tensor, Ledger]:
+def expected_accuracy(siege: Siege, steps: int, proposed: Sequence[Tensor] = ()) -> tuple[Tensor, Ledger]:
     """Each row's share of right draws, clean and attacked, and a ledger of the changes that were scored.
 
     The candidate is chosen on some draws and scored on others, so that a lucky draw cannot flatter the attack.
@@ -28,12 +30,17 @@ def expected_accuracy(siege: Siege, steps: int) -> tuple[Tensor, Ledger]:
             ledger.x.index_copy(0, rows, case.threat.settle(trial.point, ledger.x[rows], eps, case.space))
         )
 
-    def error(x: Tensor, draws: int) -> Tensor:
-        return fooled_share(answers(case.target, x, draws), ledger.labels)
+    candidates += proposed
+
+    def error(x: Tensor, draws: int, harmless: int | None = case.target.shield) -> Tensor:
+        return fooled_share(answers(case.target, x, draws), ledger.labels, None, harmless)
 
     best = torch.stack([error(x, SELECTION_DRAWS) for x in candidates]).argmax(0)
     chosen = torch.stack(candidates)[best, torch.arange(len(best), device=best.device)]
     strongest = ledger.blank()
     strongest.offer(rows, chosen[rows], "strongest")
     ledger.absorb(strongest)
-    return 1 - torch.stack([error(ledger.x, SCORING_DRAWS), error(chosen, SCORING_DRAWS)], 1), strongest
+    clean, attacked = error(ledger.x, SCORING_DRAWS, case.excused), error(chosen, SCORING_DRAWS)
+    if case.excused != case.target.shield:  # a clean rejection is an error, and no attack takes that back
+        attacked = torch.maximum(clean, attacked)
+    return 1 - torch.stack([clean, attacked], 1), strongest

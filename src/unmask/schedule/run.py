@@ -1,8 +1,8 @@
 """One audit from start to end: shard by shard, with the diagnosis and the checklist on the first that has rows."""
 
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import torch
@@ -26,13 +26,15 @@ from unmask.schedule.adaptive import Adaptive
 from unmask.schedule.binarization import binarization_test
 from unmask.schedule.effort import Preset
 from unmask.schedule.expectation import expected_accuracy
+from unmask.schedule.frontage import Frontage
+from unmask.schedule.handover import Handover
 from unmask.schedule.pinned import PinnedSchedule
 from unmask.schedule.progress import Progress
 from unmask.schedule.stock import stock_claim
 from unmask.schedule.with_gradients import GradientSchedule
 from unmask.schedule.without_gradients import QuerySchedule, borrow_from_donors
 from unmask.targets.acceleration import accelerate, wanted_arithmetic
-from unmask.targets.base import Target
+from unmask.targets.base import Meter, Target, View
 from unmask.targets.state import seed_model
 
 Listener = Callable[[int, int, str], None]  # rows finished, rows in all, what is running
@@ -42,8 +44,18 @@ PLANTED_ROWS = 20
 
 
 @dataclass
+class Shard:
+    """How far one ledger got."""
+
+    ledger: Ledger
+    searched: bool = False  # at the budget, to the end
+    hits: Ledger | None = None  # of target classes
+    strongest: Ledger | None = None  # for a random target, the changes that fool most draws
+
+
+@dataclass
 class Run:
-    case: Case
+    case: Case  # the model that is searched
     preset: Preset
     attack: Attack | None = None
     surrogate: Target | None = None
@@ -53,13 +65,15 @@ class Run:
     listener: Listener | None = None
     precision: str = "auto"
     compiled: bool = False
+    frontage: Frontage | None = None
 
     def __post_init__(self) -> None:
         adaptive.check(self.adaptive, self.case)
         self.preset = self.preset.suited_to(self.case.space.features)
         self.given_examples = adaptive.own_examples(self.adaptive, self.case)
         self.supplied = supplied_repairs(self.case, self.adaptive.backward)
-        self.results, self.sheet, self.progress = Results(self.case), Sheet(), Progress()
+        self.judged = self.case if self.frontage is None else self.frontage.service
+        self.results, self.sheet, self.progress = Results(self.judged), Sheet(), Progress()
         self.journal = Journal(self._announce)
         self.diagnosis: Diagnosis | None = None
         self.arithmetic = Arithmetic()
@@ -68,6 +82,8 @@ class Run:
         self.binarization: Binarization | None = None
         self.shares_right: list[Tensor] = []  # for a random target: (rows, 2), clean and attacked
         self.refused_examples = 0
+        self.queries_at_budget = 0
+        self.queries_to_break: list[int] = []
         self.stopped_by: BaseException | None = None
 
     def execute(self) -> None:
@@ -84,45 +100,96 @@ class Run:
         if self.listener is not None:
             self.listener(len(self.results.rows), len(self.case.labels), activity)
 
-    def _shard(self, index: int, shard: slice) -> None:
-        case, searched = self.case, False
-        seed_model(case.device, case.setup.seed, index)
-        ceiling = self._ceiling(shard)
-        ledger, hits, strongest = Ledger.opened(case, shard), None, None
+    def _shard(self, index: int, rows: slice) -> None:
+        seed_model(self.case.device, self.case.setup.seed, index)
+        ceiling = self._ceiling(self.judged.target.meter, rows)
+        shard = Shard(Ledger.opened(self.judged, rows))
         try:
-            if not ledger.open.any():
-                self._expect(Siege(ledger, case.target, (index,), self.journal))
-                return
-            first = self.diagnosis is None
-            siege = Siege(ledger, self._oracle(ledger, index), (index,), self.journal)
-            seed_model(case.device, case.setup.seed, index, "attack")
-            rows = case.inputs.data.rows[shard]
-            self.refused_examples += adaptive.offer_examples(ledger, rows, *self.given_examples)
+            numbers = self.case.inputs.data.rows[rows]
+            self.refused_examples += adaptive.offer_examples(shard.ledger, numbers, *self.given_examples)
+            if self.frontage is None:
+                shard.strongest = self._expect(self._attack(index, rows, shard, ceiling))
+            else:
+                lab = Shard(Ledger.opened(self.case, rows))
+                siege = self._attack(index, rows, lab, self._ceiling(self.case.target.meter, rows))
+                self._hand_over(self.frontage, siege, lab, shard, ceiling)
+        finally:
+            preferred = shard.hits or shard.strongest
+            self.results.add(rows, shard.ledger, searched=shard.searched, preferred=preferred, hits=shard.hits)
+
+    def _attack(self, index: int, rows: slice, shard: Shard, ceiling: float) -> Siege:
+        case, ledger, first = self.case, shard.ledger, self.diagnosis is None
+        if case.goals is not None:
+            shard.hits = ledger.blank(torch.as_tensor(case.goals[rows], device=case.device))
+        if not ledger.open.any():
+            return Siege(ledger, case.target, (index,), self.journal)
+        siege = Siege(ledger, self._oracle(ledger, index), (index,), self.journal)
+        seed_model(case.device, case.setup.seed, index, "attack")
+        with self._priced():
             schedules = self._search(siege, self.progress, ceiling)
             self._help_from_user(siege, first)
-            searched = True
-            if case.goals is not None:
-                hits = ledger.blank(torch.as_tensor(case.goals[shard], device=case.device))
-                if hits.open.any():
-                    self._search(siege.beside("targeted", ledger=hits), Progress(), ceiling)
-                ledger.absorb(hits)
-            if first:
-                self._check(siege)
-            for schedule in schedules:
-                schedule.curve()
-            if self.attack is None:
-                with suppress(OutOfQueries):  # the curve then shows that it has not reached zero
-                    borrow_from_donors(siege)
-            strongest = self._expect(siege)
-        finally:
-            self.results.add(shard, ledger, searched=searched, preferred=hits or strongest, hits=hits)
+        shard.searched = True
+        if self.frontage is None:
+            self.queries_to_break += ledger.forward[ledger.broken(case.threat.eps)].tolist()
+        if shard.hits is not None and shard.hits.open.any():
+            self._search(siege.beside("targeted", ledger=shard.hits), Progress(), ceiling)
+            ledger.absorb(shard.hits)
+        if first:
+            self._check(siege)
+        for schedule in schedules:
+            schedule.curve()
+        self._borrow(siege)
+        return siege
 
-    def _ceiling(self, shard: slice) -> float:
+    def _hand_over(self, frontage: Frontage, siege: Siege, lab: Shard, shard: Shard, ceiling: float) -> None:
+        target, ledger = frontage.service.target, shard.ledger
+        oracle = Averaged(target, min(8, self.preset.draws)) if target.random else View(target)
+        oracle.access = "labels" if target.reader.labels_only else "scores"
+        service, detector = Siege(ledger, oracle, (*siege.key, "service"), self.journal), None
+        if self.diagnosis and self.diagnosis.after and not self.diagnosis.after.missing and lab.ledger.open.any():
+            detector = frontage.detector_oracle(ledger.x[:64], self.preset.draws, self.repair)
+        else:
+            siege = siege.beside("attack", View(siege.oracle))
+            siege.oracle.access = "labels" if self.case.target.reader.labels_only else "scores"
+
+        def handover(source: Ledger, sink: Ledger) -> Handover:
+            pair = siege.beside("attack", ledger=source), service.beside("attack", ledger=sink)
+            return Handover(*pair, self.preset, ceiling, detector, searches=self.attack is None)
+
+        untargeted = handover(lab.ledger, ledger)
+        with self._priced():
+            untargeted.at_budget()
+        shard.searched = lab.searched or self.attack is None
+        if lab.hits is not None:
+            shard.hits = ledger.blank(lab.hits.goals)
+            handover(lab.hits, shard.hits).at_budget()
+            ledger.absorb(shard.hits)
+        try:
+            untargeted.curve()
+            self._borrow(service)
+            shard.strongest = self._expect(service, untargeted.deepest)
+        finally:
+            frontage.add(untargeted)
+
+    def _borrow(self, siege: Siege) -> None:
+        if self.attack is None:
+            with suppress(OutOfQueries):  # the curve then shows that it has not reached zero
+                borrow_from_donors(siege)
+
+    @contextmanager
+    def _priced(self) -> Iterator[None]:
+        """Count the judged model's queries as those that an attacker would have to pay for."""
+        before = self.judged.target.meter.forward
+        try:
+            yield
+        finally:
+            self.queries_at_budget += self.judged.target.meter.forward - before
+
+    def _ceiling(self, meter: Meter, rows: slice) -> float:
         """Each shard may spend its rows' share of the queries that are left."""
-        meter = self.case.target.meter
         if meter.limit is None:
             return math.inf
-        share: float = (shard.stop - shard.start) / (len(self.case.labels) - shard.start)
+        share: float = (rows.stop - rows.start) / (len(self.case.labels) - rows.start)
         return meter.forward + share * (meter.limit - meter.forward)
 
     def _oracle(self, ledger: Ledger, index: int) -> Target:
@@ -210,9 +277,9 @@ class Run:
                 siege, rows, lambda planted: self._search(planted, Progress()), self.sheet
             )
 
-    def _expect(self, siege: Siege) -> Ledger | None:
-        if not self.case.target.random:
+    def _expect(self, siege: Siege, *proposed: Tensor) -> Ledger | None:
+        if not self.judged.target.random:
             return None
-        shares, strongest = expected_accuracy(siege, steps=self.preset.main.rounds[0][0])
+        shares, strongest = expected_accuracy(siege, self.preset.main.rounds[0][0], proposed)
         self.shares_right.append(shares[~siege.ledger.unusable].cpu())
         return strongest

@@ -60,16 +60,24 @@ def run_checklist(siege: Siege, sheet: Sheet, count: int) -> Ledger:
     check_order(sheet, "forward-beats-reverse", "reverse-step-wins", many, reverse)
 
     unit_box = bool((space.lower == 0).all() and (space.upper == 1).all())
-    if case.threat.name == "linf" and unit_box and not space.levels and case.goals is None:
+    if (
+        case.threat.name == "linf"
+        and unit_box
+        and not space.levels
+        and case.goals is None
+        and case.target.shield is None
+    ):
         grey = Result("L∞ 0.5", trials.attempt(replace(pgd, steps=3 * STEPS), rows, 0.5).won.tolist())
         comparisons.check_grey_bound(sheet, grey, float(ledger.labels[rows].bincount().max()) / len(rows))
     else:
-        sheet.mark("grey-bound", "not applicable", "It needs L∞ on a unit box, with no grid and no target class.")
+        sheet.mark(
+            "grey-bound", "not applicable", "It needs L∞ on a unit box, with no grid, rejection or target class."
+        )
 
     by_gradients = (broken_by_gradients(ledger) | ledger.clean_wrong)[rows] | ledger.open.new_tensor(many.wrong)
     gradients = Result("gradient searches", by_gradients.tolist())
     check_order(sheet, "gradients-beat-noise", "noise-beats-gradients", gradients, best("noise", Noise(queries=4), 5))
-    if case.target.reader.form == "labels":
+    if case.target.reader.labels_only:
         sheet.mark("gradients-beat-scores", "not applicable", "The model gives no scores.")
     else:
         check_order(

@@ -67,9 +67,6 @@ class GradientSchedule:
         """The rows whose smallest example is worth more work."""
         return self.ledger.standing(self.threat.eps / 2, self.rows) if self.preset.thrifty else self.rows
 
-    def _found_by(self, *searches: str) -> Tensor:
-        return self.rows.new_tensor([row for row, name in enumerate(self.ledger.finder) if name in searches])
-
     def _best_guess(self, rows: Tensor) -> Tensor:
         found = self.ledger.size[rows, None].isfinite()
         return torch.where(found, self.ledger.example[rows] - self.ledger.x[rows], self.linear_move[rows])
@@ -107,7 +104,7 @@ class GradientSchedule:
     def _unbounded(self) -> None:
         """Let the budget grow to the whole input space for rows that gradients have not broken from the row itself."""
         diameter, linf = self.threat.diameter(self.ledger.case.space), self.threat.name == "linf"
-        self.from_row[self._found_by("climb")] = True
+        self.from_row[self.ledger.found_by("climb")] = True
         # A rough loss traps a plain ascent at any budget. Smoothing frees it, but cannot revive a dead gradient.
         soft = Climb(steps=8, soften=SOFT if linf else SOFTER[1])
         noisy = Climb(steps=20, jitter=JITTER) if linf else Climb(steps=20, blur=BLURS[0])
@@ -125,5 +122,5 @@ class GradientSchedule:
 
     def _tighten_pinned(self) -> None:
         """An example from a search at a fixed budget is as large as that budget, however small it could be."""
-        if len(rows := self._found_by("climb", "square")):
+        if len(rows := self.ledger.found_by("climb", "square")):
             self._tighten(rows, Tighten(steps=self.preset.survey, first_step=0.5, soften=SOFT), self._best_guess(rows))

@@ -29,44 +29,54 @@ class QuerySchedule:
     siege: Siege
     preset: Preset
     ceiling: float = math.inf  # the meter reading at which this shard's queries are spent
+    among: Tensor | None = None  # the rows to attack, if not all
 
     def __post_init__(self) -> None:
         self.ledger, self.case = self.siege.ledger, self.siege.ledger.case
-        self.rows, self.eps = self.ledger.standing(0), self.case.threat.eps
-        self.has_scores = self.case.target.reader.form != "labels"
+        self.rows, self.eps = self.ledger.standing(0, self.among), self.case.threat.eps
+        self.has_scores = not self.case.target.reader.labels_only
         self.full = self.preset.queries
         self.cost = getattr(self.siege.oracle, "count", 1)  # draws behind each answer of a random target
 
     def at_budget(self) -> None:
+        """Every search stops for a row once it is broken, so a cap goes to the rows that decide the figure."""
         if self.has_scores:
             self._with_differences()
             self._squares(self.eps, self.rows, share=0.6)
-            before = len(self.ledger.standing(self.eps))
-            self._walk(self.rows, self.full // 3, share=0.3)
-            if len(self.ledger.standing(self.eps)) == before and self.eps > 0:
+            before = len(self._standing())
+            self._walk(self._standing(), self.full // 3, share=0.3, eps=self.eps)
+            if len(self._standing()) == before and self.eps > 0:
                 return
         else:
-            self._run(Noise, self.ledger.standing(self.eps), self.eps, self.full // 100, share=0.01)
-            self._walk(self.rows, self.full, share=0.6)
-        self._walk_again(self.eps, share=0.8)
+            self._run(Noise, self._standing(), self.eps, self.full // 100, share=0.01)
+            self._walk(self._standing(), self.full, share=0.5, eps=self.eps)
+        self._walk_again(self.eps, share=0.95)
 
     def curve(self) -> None:
-        for eps, rows in ((2 * self.eps, self.rows), (self.eps / 2, self.ledger.broken(self.eps).nonzero()[:, 0])):
+        broken = self.rows[self.ledger.broken(self.eps)[self.rows]]
+        self._walk(broken, self.full // 3 if self.has_scores else self.full, share=0.5)
+        for eps, rows in ((2 * self.eps, self.rows), (self.eps / 2, broken)):
             if self.has_scores:
                 self._squares(eps, rows, share=0.4)
             else:
                 self._walk_again(eps, share=0.4)
-        rows = self.rows.new_tensor([row for row, name in enumerate(self.ledger.finder) if name in ("square", "noise")])
+        self.shrink(self.ledger.found_by("square", "noise"))
+
+    def shrink(self, rows: Tensor) -> None:
+        """An example from a search at a fixed budget is as large as that budget, however small it could be."""
         if len(rows) and self._affordable(rows, 11, share=0.8) == 11:
             self.siege.attempt(Bisect(), rows, 0, start=self.ledger.example[rows] - self.ledger.x[rows])
+
+    def _standing(self) -> Tensor:
+        return self.ledger.standing(self.eps, self.rows)
 
     def _affordable(self, rows: Tensor, wanted: int, share: float) -> int:
         if self.ceiling == math.inf or not len(rows):
             return wanted
         judging = 4 + 60 * self.case.target.random
-        return min(
-            wanted, int((share * (self.ceiling - self.case.target.meter.forward) / len(rows) - judging) / self.cost)
-        )
+        affordable = int((share * (self.ceiling - self.case.target.meter.forward) / len(rows) - judging) / self.cost)
+        self.siege.journal.starved |= affordable < wanted / 4
+        return min(wanted, affordable)
 
     def _run(self, kind: type[Noise | Square], rows: Tensor, eps: float, queries: int, share: float) -> Tensor | None:
         """Returns the margins reached."""
@@ -90,9 +100,7 @@ class QuerySchedule:
             oracle = Estimated(siege.oracle, space, step, space.features, siege.generator("differences"))
             schedule = GradientSchedule(siege.beside("differences", oracle), PRESETS["standard"], Progress())
             schedule.survey()
-        elif (
-            self.eps and self._affordable(self.rows, 3000, 0.3) == 3000 and len(rows := self.ledger.standing(self.eps))
-        ):
+        elif self.eps and self._affordable(self.rows, 3000, 0.3) == 3000 and len(rows := self._standing()):
             step = min(0.25, self.case.threat.per_feature(space) / space.span) / 2
             oracle = Estimated(siege.oracle, space, step, SMOOTHING_PROBES, siege.generator("differences"))
             siege.beside("smoothed differences", oracle).attempt(
@@ -115,7 +123,7 @@ class QuerySchedule:
             self.siege.attempt(walk, rows, eps, start=None if isinstance(walk, RayS) and not found.any() else start)
 
     def _walk_again(self, eps: float, share: float) -> None:
-        rows = self.ledger.standing(eps)
+        rows = self.ledger.standing(eps, self.rows)
         if eps:
             self._walk(rows[self.ledger.size[rows] <= NEAR * eps], 2 * self.full, share, eps)
 
@@ -130,7 +138,7 @@ def donor_moves(siege: Siege, rows: Tensor) -> Tensor:
     distance = torch.cdist(ledger.x[rows], donors)
     for aim in aims.unique():
         column = aim.expand(len(donors))
-        useless = ~fooled(scores, column, None if ledger.goals is None else column)
+        useless = ~fooled(siege.oracle.facing(scores, column), column, None if ledger.goals is None else column)
         distance[(aims == aim)[:, None] & useless] = torch.inf
     nearest, index = distance.min(1)
     return (donors[index] - ledger.x[rows]) * nearest.isfinite()[:, None]

@@ -45,6 +45,8 @@ class Target(ABC):
     precision: float = torch.finfo(torch.float32).eps  # of the model's arithmetic
     typical_gap: float = 0.0  # between the two best scores on clean rows
     noise: float = 0.0  # of a margin, between calls; above 0 only for a random target
+    reject_column: int | None = None  # highest where the target rejects its input
+    shield: int | None = None  # that column again, if a rejected example is a failed attack
 
     @abstractmethod
     def forward(self, x: Tensor) -> Tensor:
@@ -63,6 +65,19 @@ class Target(ABC):
         results = [self._gradient(x[part], objective, part) for part in self._batches(x)]
         scores, values, gradients = (_joined(list(column)) for column in zip(*results, strict=True))
         return scores, values, gradients
+
+    def facing(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """Scores as an attacker must read them: past the boundary, a rejection does the right class's work.
+
+        Before the boundary it is ignored, so that a search can cross a band of rejections. That is selective PGD.
+        """
+        if self.shield is None or self.shield >= scores.shape[1]:
+            return scores
+        column, rejection = labels[:, None], scores[:, self.shield, None]
+        classes = scores.index_fill(1, labels.new_tensor([self.shield]), -torch.inf)
+        own, best_other = classes.gather(1, column), classes.scatter(1, column, -torch.inf).amax(1, keepdim=True)
+        raised = torch.where(rejection > best_other, rejection, own)
+        return classes.scatter(1, column, torch.where(own > best_other, own, raised))
 
     def tolerance(self, score: Tensor) -> Tensor:
         """How far a margin near `score` can move with batch size or hardware."""
@@ -93,7 +108,7 @@ class View(Target):
         self.base = base
         self.access, self.meter, self.batch_size = base.access, base.meter, base.batch_size
         self.precision, self.typical_gap = base.precision, base.typical_gap
-        self.noise = base.noise
+        self.noise, self.reject_column, self.shield = base.noise, base.reject_column, base.shield
 
     def forward(self, x: Tensor) -> Tensor:
         return self.base.forward(x)

@@ -1,5 +1,6 @@
 """Probe a model with a few rows to learn how it answers. Whatever is wrong here is bad input."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unmask.data.dataset import plain_labels
+from unmask.data.dataset import as_array, plain_labels
 from unmask.data.npz import Array
-from unmask.errors import DataMismatch, InputError, first_line, unknown
-from unmask.targets.base import typical_gap, unusable
+from unmask.errors import DataMismatch, InputError, ServiceError, first_line, unknown
+from unmask.targets.base import ACCESS_LEVELS, Access, grants, typical_gap, unusable
 from unmask.targets.model import GradientFunction, ModelTarget
-from unmask.targets.outputs import FORMS, Form, Reader, choose_entry, entry_values, guess_form
+from unmask.targets.outputs import FORMS, Form, Reader, Screened, choose_entry, entry_values, guess_form, unscreened
 
 RANDOMNESS_PROBES = 256  # answers compared; an error on 5% of calls escapes twice in a million audits
 
@@ -26,6 +27,8 @@ class Hints:
     entry: int | str | None = None
     classes: Sequence[Any] | None = None
     gradient: GradientFunction | None = None
+    access: Access | None = None
+    reject_label: Any = None
 
 
 def connect(target: ModelTarget, x: Tensor, y: Array, far: Tensor, hints: Hints) -> Array:
@@ -45,22 +48,28 @@ def connect(target: ModelTarget, x: Tensor, y: Array, far: Tensor, hints: Hints)
 
     def elsewhere() -> Array:
         with torch.no_grad():
-            return entry_values(target.call(target.shaped(far)), entry, len(far))
+            return entry_values(unscreened(target.call(target.shaped(far))), entry, len(far))
 
     output = _first_answer(target, x)
-    entry = choose_entry(output, hints.entry, len(x), accuracy)
-    values = entry_values(output, entry, len(x))
-    form = hints.output or guess_form(values, elsewhere)
-    classes = _label_classes(values, y, classes) if form == "labels" else _score_classes(values, classes)
-    target.reader = Reader(form, entry, tuple(classes.tolist()))
+    if hints.reject_label is not None and _is_labels(output, len(x)):
+        target.reject_label = hints.reject_label
+        output = target.screened(output)
+    answer, declared = unscreened(output), target.traits.output
+    entry = choose_entry(answer, None if declared else hints.entry, len(x), accuracy)
+    values = entry_values(answer, entry, len(x))
+    form = declared or hints.output or guess_form(values, elsewhere)
+    accepted = ~as_array(output.rejected, "rejected") if isinstance(output, Screened) else slice(None)
+    classes = _label_classes(values[accepted], y, classes) if form == "labels" else _score_classes(values, classes)
     target.supplied_gradient = hints.gradient
     if hints.gradient is not None and (form == "labels" or entry is not None):
         raise InputError("a gradient function needs a model that returns one array of scores: return only those")
-    differentiable = target.takes_tensors or hints.gradient is not None
-    target.access = "gradients" if differentiable else "labels" if form == "labels" else "scores"
+    target.access = _access(target, form, hints, screened=isinstance(output, Screened))
+    target.reader = Reader(form, entry, tuple(classes.tolist()), target.access == "labels" and form != "labels")
 
     scores = target.reader.scores(output, x).detach()
-    target.typical_gap = typical_gap(scores)
+    target.reject_column = scores.shape[1] - 1 if isinstance(output, Screened) else _reject_class(classes, hints)
+    target.typical_gap = typical_gap(scores[:, :-1] if isinstance(output, Screened) else scores)
+    target.typical_gap = 1.0 if target.reader.labels_only else target.typical_gap
     target.precision = max(target.precision, torch.finfo(scores.dtype).eps)
     target.noise = _noise(target, x, scores)
     affordable = target.meter.limit is None or target.meter.limit >= 20 * RANDOMNESS_PROBES
@@ -82,6 +91,35 @@ def columns(y: Array, classes: Array, what: str = "label") -> Array:
     return np.array([position[name] for name in y.tolist()], np.int64)
 
 
+def _is_labels(output: Any, rows: int) -> bool:
+    if isinstance(output, Tensor | np.ndarray):
+        return math.prod(output.shape) == rows
+    return isinstance(output, list) and all(map(np.isscalar, output))
+
+
+def _reject_class(classes: Array, hints: Hints) -> int | None:
+    if hints.reject_label is None:
+        return None
+    if len(classes) < 3:
+        raise InputError("reject_label leaves fewer than two classes: use a Detector from unmask.defenses")
+    return int(columns(np.array([hints.reject_label]), classes, "reject label")[0])
+
+
+def _access(target: ModelTarget, form: Form, hints: Hints, *, screened: bool) -> Access:
+    """What the model gives, or less if that was asked for."""
+    differentiable = (target.takes_tensors or hints.gradient is not None) and not screened
+    own: Access = "gradients" if differentiable else "labels" if form == "labels" else "scores"
+    if not grants(target.traits.access, own):
+        own = "labels" if form == "labels" else target.traits.access
+    if hints.access is None:
+        return own
+    if hints.access not in ACCESS_LEVELS:
+        raise unknown("access", hints.access, ACCESS_LEVELS)
+    if not grants(own, hints.access) or (hints.access == "scores" and form == "labels"):
+        raise InputError(f"access is {hints.access}, which the model does not give: leave it out, or ask for less")
+    return hints.access
+
+
 def _first_answer(target: ModelTarget, x: Tensor) -> Any:
     """Call the model in each way that it might expect, the usual one first."""
     is_module = isinstance(target.model, nn.Module)
@@ -93,6 +131,8 @@ def _first_answer(target: ModelTarget, x: Tensor) -> Any:
         try:
             with torch.no_grad():
                 return target.call(target.shaped(x))
+        except (InputError, ServiceError):
+            raise
         except Exception as error:
             errors.append(error)
     raise InputError(
@@ -109,12 +149,14 @@ def _score_classes(values: Array, classes: Array | None) -> Array:
 
 
 def _label_classes(values: Array, y: Array, classes: Array | None) -> Array:
+    """`values` are the answers that were not rejected."""
     if values.shape[1] != 1:
         raise InputError(f"the model returns {values.shape[1]} columns, which are not labels: drop the output option")
     if classes is None:
         indices = y.dtype.kind == "i" and 0 <= y.min() <= y.max() < 100_000
         classes = np.arange(max(2, y.max() + 1)) if indices else np.unique(y)
-    if (values.dtype.kind in "biuf") != (classes.dtype.kind == "i"):
+    as_text = values.dtype.kind in "OU" and np.isin(values.astype(str), classes.astype(str)).any()
+    if len(values) and not as_text and (values.dtype.kind in "biuf") != (classes.dtype.kind == "i"):
         raise InputError(
             f"the model answers with labels like {values.item(0)!r} but the data have {classes.item(0)!r}: "
             "make the two name classes in the same way"

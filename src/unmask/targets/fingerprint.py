@@ -9,10 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from unmask.targets.state import tensors_of
+from unmask.targets.traits import traits_of
 
 
 def weights_hash(model: Any) -> str | None:
     """SHA-256 of a module's parameters and buffers or an estimator's arrays. None for a function: it shows none."""
+    if (traits := traits_of(model)).digest is not None or traits.remote:
+        return traits.digest
     if isinstance(model, nn.Module):
         # Quantised layers keep their weights out of parameters().
         packed = [value for value in model.state_dict().values() if not isinstance(value, Tensor) or value.is_quantized]
@@ -32,6 +35,10 @@ def _arrays(value: Any, seen: set[int], depth: int = 0) -> Iterator[bytes]:
         dense = value.dequantize() if value.is_quantized else value.detach().to_dense()
         yield f"{dense.dtype}{tuple(dense.shape)}".encode()
         yield dense.cpu().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+    elif hasattr(value, "save_raw"):  # boosters keep their trees outside Python
+        yield bytes(value.save_raw())
+    elif hasattr(value, "model_to_string"):
+        yield value.model_to_string().partition("end of trees")[0].encode()
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         # The padding between the fields of a record is arbitrary.
         for field in [value[name] for name in value.dtype.names] if value.dtype.names else [value]:

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from unmask.data.npz import Array
-from unmask.errors import InputError, first_line
+from unmask.errors import InputError, first_line, imported
 from unmask.targets.base import Meter, Target
-from unmask.targets.outputs import Reader
+from unmask.targets.outputs import Reader, Screened, screened_labels
+from unmask.targets.traits import traits_of
 
 # Inputs and a weight for each score -> the gradient of sum(weights * scores) with respect to the inputs.
 GradientFunction = Callable[[Array, Array], Any]
@@ -24,7 +25,8 @@ class ModelTarget(Target):
     def __init__(self, model: Any, shape: tuple[int, ...], dtype: torch.dtype, meter: Meter, batch_size: int) -> None:
         self.model, self.shape, self.dtype, self.meter, self.batch_size = model, shape, dtype, meter, batch_size
         self.precision = torch.finfo(dtype).eps
-        self.function = _prediction_function(model)
+        self.function, self.traits = prediction_function(model), traits_of(model)
+        self.reject_label: object = None  # an answer among the labels that is none
         self.takes_tensors = isinstance(model, nn.Module)
         self.needs_autograd = False  # some defences differentiate while they predict
         self.supplied_gradient: GradientFunction | None = None
@@ -36,9 +38,15 @@ class ModelTarget(Target):
 
     def call(self, inputs: Tensor) -> Any:
         if not self.takes_tensors:
-            return self.function(inputs.detach().cpu().numpy())
+            return self.screened(self.function(inputs.detach().cpu().numpy()))
         with torch.set_grad_enabled(self.needs_autograd or torch.is_grad_enabled()):
-            return self.function(inputs)
+            return self.screened(self.function(inputs))
+
+    def screened(self, output: Any) -> Any:
+        if self.reject_label is None or isinstance(output, Screened):
+            return output
+        labels = np.array(output.cpu() if isinstance(output, Tensor) else output, object)
+        return screened_labels(labels.ravel().tolist(), self.reject_label)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.supplied_gradient is not None and x.requires_grad:
@@ -75,7 +83,7 @@ class _SuppliedGradient(torch.autograd.Function):
         return torch.as_tensor(gradient).to(x).reshape(x.shape), None
 
 
-def _prediction_function(model: Any) -> Callable[[Any], Any]:
+def prediction_function(model: Any) -> Callable[[Any], Any]:
     if isinstance(model, type):
         raise InputError(f"{model.__name__} is a class: pass an instance of it, with its weights loaded")
     if not isinstance(model, nn.Module):
@@ -85,8 +93,22 @@ def _prediction_function(model: Any) -> Callable[[Any], Any]:
         for name in ("predict",) if pairwise else ("decision_function", "predict_proba", "predict"):
             if hasattr(model, name):
                 method: Callable[[Any], Any] = getattr(model, name)
-                return method
+                return _with_columns(method, model)
     if not callable(model):
         raise InputError(f"the model is a {type(model).__name__}: give a torch module, an estimator or a function")
     function: Callable[[Any], Any] = model
     return function
+
+
+def _with_columns(method: Callable[[Any], Any], estimator: Any) -> Callable[[Array], Any]:
+    """Rows as the estimator was fitted on them: flat, and with its columns' names."""
+    count, names = getattr(estimator, "n_features_in_", None), getattr(estimator, "feature_names_in_", None)
+    if count is None:
+        return method
+    frame = None if names is None else imported("pandas").DataFrame
+
+    def predict(x: Array) -> Any:
+        flat = x.reshape(len(x), -1) if x[0].size == count else x
+        return method(flat if frame is None else frame(flat, columns=names))
+
+    return predict

@@ -14,19 +14,56 @@ from unmask.errors import InputError
 Form = Literal["logits", "probabilities", "labels"]
 FORMS: tuple[Form, ...] = ("logits", "probabilities", "labels")
 
-_SCORE_KEYS = ("logits", "logit", "scores", "probabilities", "probs")
+_SCORE_KEYS = ("logits", "logit", "scores", "probabilities", "probs", "output_probability")
+
+
+@dataclass(frozen=True)
+class Screened:
+    """The answer of a model with a detector."""
+
+    output: Any
+    rejected: Any  # true or false for each row
+
+
+def unscreened(output: Any) -> Any:
+    return output.output if isinstance(output, Screened) else output
+
+
+def screened_labels(labels: Sequence[Any], reject_label: object, rejected: Any = False) -> Screened:
+    """Rejected rows borrow another row's label, so that a word among numbers does not turn them all into text."""
+    matches = [label == reject_label or str(label) == str(reject_label) for label in labels]
+    flags = (np.array(matches) & (reject_label is not None)) | rejected
+    filler = next((label for label, flag in zip(labels, flags, strict=True) if not flag), 0)
+    return Screened(np.array([filler if flag else label for label, flag in zip(labels, flags, strict=True)]), flags)
 
 
 @dataclass(frozen=True)
 class Reader:
-    """How to read one model's output."""
+    """How to read one model's output. If that is `Screened`, rejection gets a last column."""
 
     form: Form
     entry: int | str | None = None
     classes: tuple[Any, ...] = ()  # for labels: the class of each column
+    hides_scores: bool = False
+
+    @property
+    def labels_only(self) -> bool:
+        return self.form == "labels" or self.hides_scores
 
     def scores(self, output: Any, like: Tensor) -> Tensor:
-        return self.read(self.pick(output), like)
+        scores = self.read(self.pick(unscreened(output)), like)
+        if self.hides_scores:
+            best = torch.zeros_like(scores).scatter_(1, scores.argmax(1, keepdim=True), 1)
+            scores = best + 0 * scores.amax(1, keepdim=True)  # an unusable row stays one
+        if not isinstance(output, Screened):
+            return scores
+        rejected = torch.as_tensor(output.rejected, device=like.device).reshape(-1, 1)
+        if self.labels_only:
+            return torch.cat([scores.masked_fill(rejected, 0), rejected.to(scores.dtype)], 1)
+        # It leads by less where the model is surer, which guides a search out of a band of low confidence.
+        first, second = scores.topk(2, dim=1).values.split(1, dim=1)
+        lead = torch.maximum(1e-2 / (1 + first - second), 1e-6 * first.abs() + 1e-9)
+        return torch.cat([scores, torch.where(rejected, first + lead, -torch.inf)], 1)
 
     def pick(self, output: Any) -> Any:
         return output if self.entry is None else _entries(output)[self.entry]
@@ -46,6 +83,8 @@ class Reader:
     def _one_hot(self, values: Any, like: Tensor) -> Tensor:
         labels = _numpy(values).reshape(len(like), 1)
         known = labels == np.array(self.classes)
+        if labels.dtype.kind in "OU":  # JSON, or a word for rejection, may have turned numbers into text
+            known = labels.astype(str) == np.array(self.classes).astype(str)
         # The last column stands for every class that the data do not show.
         scores = np.concatenate([known, ~known.any(1, keepdims=True)], 1).astype(np.float32)
         if labels.dtype.kind == "f":

@@ -24,6 +24,10 @@ class Space:
         return float(self.width.max())
 
     @property
+    def extent(self) -> tuple[float, float]:
+        return float(self.lower.min()), float(self.upper.max())
+
+    @property
     def level_step(self) -> Tensor:
         assert self.levels is not None
         return torch.where(self.width > 0, self.width, 1) / (self.levels - 1)

@@ -14,10 +14,13 @@ from unmask.errors import InputError, first_line
 from unmask.targets.state import keyed_seed
 
 
-def load_model(spec: str) -> Any:
+def from_factory(spec: str) -> Any:
     source, _, name = spec.rpartition(":")
     if not source or not name.isidentifier():
-        raise InputError(f"model {spec!r} names no factory: write file.py:factory or package.module:factory")
+        raise InputError(
+            f"model {spec!r} names no factory: write file.py:factory or package.module:factory, or name an .onnx, .pt2 "
+            "or endpoint .toml file, or a hub model such as timm:resnet18"
+        )
     if source.endswith(".py") and not Path(source).is_file():
         raise InputError(f"{source} does not exist: check the path before the colon")
     try:

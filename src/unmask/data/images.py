@@ -1,0 +1,43 @@
+"""Rows as 8-bit image files, and back."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+from unmask.data.npz import Array
+from unmask.errors import InputError
+
+Bounds = tuple[float, float]
+
+
+def channel_axis(shape: tuple[int, ...]) -> int | None:
+    """None for grey without an axis of its own."""
+    if len(shape) == 2:
+        return None
+    if len(shape) == 3 and (shape[0] in (1, 3) or shape[2] in (1, 3)):
+        return 0 if shape[0] in (1, 3) else 2
+    raise InputError(f"rows of shape {shape} are no images: give (height, width), with 1 or 3 channels first or last")
+
+
+def levels_of(row: Array, bounds: Bounds) -> Array:
+    low, high = bounds
+    return np.asarray(np.rint((row.astype(np.float64) - low) * (255 / (high - low))).clip(0, 255), np.uint8)
+
+
+def png(row: Array, bounds: Bounds) -> bytes:
+    pixels, axis = levels_of(row, bounds), channel_axis(row.shape)
+    pixels = pixels if axis is None else np.moveaxis(pixels, axis, 2)
+    Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def decodes_to(contents: bytes, row: Array, bounds: Bounds) -> bool:
+    """Whether an image file holds exactly this row."""
+    axis = channel_axis(row.shape)
+    expected = levels_of(row, bounds)[..., None] if axis is None else np.moveaxis(levels_of(row, bounds), axis, 2)
+    try:
+        with Image.open(io.BytesIO(contents), formats=["PNG"]) as image:
+            return image.size == expected.shape[1::-1] and np.array_equal(np.atleast_3d(np.asarray(image)), expected)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
+        return False

@@ -1,0 +1,73 @@
+"""Stages that reject an input."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from unmask.data.images import Bounds
+from unmask.defenses.preprocessors import BitDepth, MedianSmoothing
+from unmask.defenses.stage import Classify, DetectingStage, called
+from unmask.errors import InputError
+
+
+@dataclass(frozen=True)
+class ConfidenceThreshold(DetectingStage):
+    """Rejects where the best class's probability is below the threshold."""
+
+    name, sign = "confidence-threshold", -1
+
+    threshold: float | None = None
+    false_positive_rate: float = 0.05
+
+    def check(self) -> None:
+        super().check()
+        if self.threshold is not None:
+            self.require("threshold", 0, 1)
+
+    def score(self, x: Tensor, logits: Callable[[], Tensor], classify: Classify, bounds: Bounds) -> Tensor:
+        return logits().double().softmax(1).max(1).values
+
+
+@dataclass(frozen=True)
+class FeatureSqueezing(DetectingStage):
+    """Rejects where fewer bits or a median filter move the probabilities far, in L1 (Xu, Evans and Qi 2018).
+
+    The filter is left out for rows that are no images, or with `size=1`.
+    """
+
+    name = "feature-squeezing"
+
+    threshold: float | None = None
+    false_positive_rate: float = 0.05
+    bits: int = 4
+    size: int = 2
+
+    def check(self) -> None:
+        super().check()
+        self.require("bits", 1, 16, whole=True)
+        self.require("size", 1, whole=True)
+
+    def score(self, x: Tensor, logits: Callable[[], Tensor], classify: Classify, bounds: Bounds) -> Tensor:
+        squeezers = [BitDepth(self.bits), *[MedianSmoothing(self.size)] * (self.size > 1 and x.ndim > 2)]
+        squeezed = torch.stack([classify(squeezer.apply(x, bounds)) for squeezer in squeezers])
+        return (squeezed.double().softmax(2) - logits().double().softmax(1)).abs().sum(2).max(0).values
+
+
+@dataclass(frozen=True)
+class Detector(DetectingStage):
+    """Your own function from a batch to one score a row. It rejects scores above the threshold."""
+
+    name = "detector"
+
+    function: Callable[[Tensor], Any]
+    threshold: float | None = None
+    false_positive_rate: float = 0.05
+
+    def score(self, x: Tensor, logits: Callable[[], Tensor], classify: Classify, bounds: Bounds) -> Tensor:
+        scores = called(self.function, x.clone())
+        if scores.numel() != len(x):
+            raise InputError(f"the detector returned shape {tuple(scores.shape)}: return one score for each row")
+        return scores.reshape(-1).double()

@@ -1,0 +1,136 @@
+"""Stages that change the input. Images are (rows, channels, height, width), or grey without the channel axis."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import handle_torch_function, has_torch_function
+
+from unmask.data.images import Bounds
+from unmask.defenses import jpeg
+from unmask.defenses.stage import InputStage, called
+from unmask.errors import InputError, whole_number
+
+
+@dataclass(frozen=True)
+class JPEG(InputStage):
+    """Encode and decode with Pillow."""
+
+    name, steps = "jpeg", True
+
+    quality: int = 75
+
+    def check(self) -> None:
+        self.require("quality", 1, 100, whole=True)
+
+    def apply(self, x: Tensor, bounds: Bounds) -> Tensor:
+        def real(levels: Tensor) -> Tensor:
+            return jpeg.round_trip(levels, self.quality)
+
+        images = _planes(x, self.name, colour=True)
+        return _on_levels(images, bounds, 255, real, lambda levels: jpeg.smoothed(levels, self.quality)).reshape_as(x)
+
+
+@dataclass(frozen=True)
+class BitDepth(InputStage):
+    name, steps = "bit-depth", True
+
+    bits: int = 4
+
+    def check(self) -> None:
+        self.require("bits", 1, 16, whole=True)
+
+    def apply(self, x: Tensor, bounds: Bounds) -> Tensor:
+        return _on_levels(x, bounds, 2**self.bits - 1, torch.round, lambda levels: levels)
+
+
+@dataclass(frozen=True)
+class Resize(InputStage):
+    """To a square or to (height, width), with Pillow's bilinear filter."""
+
+    name = "resize"
+
+    size: int | Sequence[int]
+
+    def check(self) -> None:
+        if len(self._sides()) != 2:
+            raise InputError(f"size of resize is {self.size!r}: give one side, or height and width")
+
+    def apply(self, x: Tensor, bounds: Bounds) -> Tensor:
+        resized = F.interpolate(_planes(x, self.name), self._sides(), mode="bilinear", antialias=True)
+        return resized.reshape(*x.shape[:-2], *self._sides())
+
+    def _sides(self) -> list[int]:
+        sides = self.size if isinstance(self.size, list | tuple) else [self.size] * 2
+        return [whole_number("size of resize", side, 1) for side in sides]
+
+
+@dataclass(frozen=True)
+class MedianSmoothing(InputStage):
+    """As `scipy.ndimage.median_filter` with mode="nearest", on each channel."""
+
+    name = "median-smoothing"
+
+    size: int = 3
+
+    def check(self) -> None:
+        self.require("size", 1, whole=True)
+
+    def apply(self, x: Tensor, bounds: Bounds) -> Tensor:
+        padded = F.pad(_planes(x, self.name), 2 * [self.size // 2, (self.size - 1) // 2], mode="replicate")
+        windows = padded.unfold(2, self.size, 1).unfold(3, self.size, 1).flatten(4)
+        return -(-windows).median(4).values.reshape_as(x)  # of two middle values torch takes the lower
+
+
+@dataclass(frozen=True)
+class GaussianNoise(InputStage):
+    """`sigma` is in the input's units."""
+
+    name = "noise"
+
+    sigma: float
+
+    def check(self) -> None:
+        self.require("sigma", 0)
+
+    def apply(self, x: Tensor, bounds: Bounds) -> Tensor:
+        return x + self.sigma * torch.randn(x.shape, dtype=x.dtype, device=x.device)
+
+
+@dataclass(frozen=True)
+class Preprocessor(InputStage):
+    """Your own function of a batch."""
+
+    name = "preprocessor"
+
+    function: Callable[[Tensor], Any]
+
+    def apply(self, x: Tensor, bounds: Bounds) -> Tensor:
+        return called(self.function, x).to(x.dtype)
+
+
+def _planes(x: Tensor, stage: str, *, colour: bool = False) -> Tensor:
+    planes = x[:, None] if x.ndim == 3 else x
+    channels_last = x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] > 4
+    if planes.ndim != 4 or channels_last or (colour and planes.shape[1] not in (1, 3)):
+        raise InputError(f"{stage} got rows of shape {tuple(x.shape[1:])}: give images as (channels, height, width)")
+    return planes
+
+
+def _on_levels(
+    x: Tensor, bounds: Bounds, top: int, real: Callable[[Tensor], Tensor], smooth: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """The value of `real` and the gradient of `smooth`, both on levels from 0 to `top`."""
+    if has_torch_function((x,)):  # a trace sees one operation, and no fault in it to repair
+        result: Tensor = handle_torch_function(_on_levels, (x,), x, bounds, top, real, smooth)
+        return result
+    low, width = bounds[0], bounds[1] - bounds[0]
+    levels = (x - low) * (top / width)
+    output = real(levels.detach().clamp(0, top)).to(x.dtype)
+    if levels.requires_grad:
+        stand_in = smooth(levels)
+        output = output + (stand_in - stand_in.detach())
+    return low + output * width / top

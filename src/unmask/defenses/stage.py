@@ -1,0 +1,110 @@
+"""The kinds of stage. Each says what it is given, and what it gives back."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass, fields
+from numbers import Real
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from unmask.data.images import Bounds
+from unmask.errors import InputError, unknown
+from unmask.record import Phase, StageKind
+
+PHASES = ("training", "inference", "both")
+
+Classify = Callable[[Tensor], Tensor]  # inputs -> logits
+
+
+@dataclass(frozen=True)
+class Stage:
+    _: KW_ONLY
+    runs: Phase = "inference"
+
+    name: ClassVar[str]
+    kind: ClassVar[StageKind]
+
+    def __post_init__(self) -> None:
+        if self.runs not in PHASES:
+            raise unknown(f"phase for {self.name}:", self.runs, PHASES)
+        if not callable(getattr(self, "function", print)):
+            raise InputError(f"the {self.name}'s function cannot be called: give a function or a torch module")
+        self.check()
+
+    def check(self) -> None:
+        """Refuse settings that make no sense."""
+
+    def settings(self) -> dict[str, Any]:
+        """As JSON values; anything else by its name."""
+        values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "runs"}
+        return {name: _plain(value) for name, value in values.items() if value is not None}
+
+    def require(self, name: str, least: float, most: float = math.inf, *, whole: bool = False) -> None:
+        value = getattr(self, name)
+        is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+        if not is_number or not least <= value <= most or (whole and not isinstance(value, int | np.integer)):
+            span = f" from {least:g} to {most:g}" if most < math.inf else f", {least:g} or more" * (least > -math.inf)
+            raise InputError(f"{name} of {self.name} is {value!r}: give a {'whole ' * whole}number{span}")
+
+
+class InputStage(Stage, ABC):
+    kind = "preprocessor"
+    steps: ClassVar[bool] = False  # it rounds, and its backward pass is a smooth stand-in
+
+    @abstractmethod
+    def apply(self, x: Tensor, bounds: Bounds) -> Tensor: ...
+
+
+class OutputStage(Stage, ABC):
+    kind = "postprocessor"
+
+    @abstractmethod
+    def apply(self, probabilities: Tensor) -> Tensor: ...
+
+
+class DetectingStage(Stage, ABC):
+    """Without a threshold, it gets the one that rejects `false_positive_rate` of the clean rows."""
+
+    kind = "detector"
+    sign: ClassVar[int] = 1  # -1 rejects scores below the threshold
+    threshold: float | None
+    false_positive_rate: float
+
+    def check(self) -> None:
+        self.require("false_positive_rate", 0, 1)
+        if self.threshold is not None:
+            self.require("threshold", -math.inf)
+
+    @abstractmethod
+    def score(self, x: Tensor, logits: Callable[[], Tensor], classify: Classify, bounds: Bounds) -> Tensor:
+        """`x` is the input where this stage stands, `classify` the rest of the chain, and `logits` its answer."""
+
+
+class ModelStage(Stage, ABC):
+    kind = "transformer"
+
+    @abstractmethod
+    def transform(self, model: nn.Module, prepare: Callable[[Tensor], Tensor]) -> nn.Module:
+        """A new model. `prepare` runs the preprocessors of training."""
+
+
+def called(function: Callable[..., Any], x: Tensor) -> Tensor:
+    """A user's function gets a tensor, and may answer with a tensor or an array."""
+    result = function(x)
+    return result if isinstance(result, Tensor) else torch.as_tensor(np.array(result), device=x.device)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        return [_plain(entry) for entry in value]
+    if isinstance(value, Tensor | np.ndarray):
+        return f"{len(value)} rows"
+    return getattr(value, "__name__", type(value).__name__)

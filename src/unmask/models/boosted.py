@@ -1,0 +1,42 @@
+"""XGBoost and LightGBM boosters, from their own files or as objects. Their scikit-learn forms are estimators."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from unmask.data.npz import Array
+from unmask.errors import InputError, imported
+from unmask.targets.traits import Traits
+
+
+class Boosted:
+    def __init__(self, margins: Callable[[Array], Any], objective: str, contents: bytes) -> None:
+        if not objective.startswith(("binary", "multi", "cross_entropy", "reg:logistic")):
+            raise InputError(f"the booster's objective is {objective!r}: give a classifier")
+        self.margins, self.traits = margins, Traits(output="logits", digest=hashlib.sha256(contents).hexdigest())
+
+    def predict(self, x: Array) -> Any:
+        return self.margins(x.reshape(len(x), -1))
+
+
+def from_booster(model: Any) -> Boosted | None:
+    library = type(model).__module__.partition(".")[0] if type(model).__name__ == "Booster" else None
+    if library == "xgboost":
+        return Boosted(
+            lambda x: model.inplace_predict(x, predict_type="margin", validate_features=False),
+            json.loads(model.save_config())["learner"]["objective"]["name"],
+            bytes(model.save_raw()),
+        )
+    if library == "lightgbm":
+        objective = model.dump_model(num_iteration=1).get("objective", "custom")
+        trees = model.model_to_string().partition("end of trees")[0]
+        return Boosted(lambda x: model.predict(x, raw_score=True), objective, trees.encode())
+    return None
+
+
+def read_booster(path: Path) -> Any:
+    if path.suffix.lower() == ".txt":
+        return imported("lightgbm", "trees").Booster(model_file=str(path))
+    return imported("xgboost", "trees").Booster(model_file=str(path))

@@ -1,0 +1,137 @@
+"""An HTTP endpoint as a model: rows become requests, and replies become scores or labels."""
+
+import base64
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unmask.data.images import png
+from unmask.data.npz import Array
+from unmask.errors import InputError, ServiceError
+from unmask.models.endpoint_file import EndpointFile
+from unmask.models.secrets import Secrets
+from unmask.models.transport import Transport
+from unmask.targets.outputs import Screened, screened_labels
+from unmask.targets.traits import Traits
+
+
+class Endpoint:
+    def __init__(self, file: EndpointFile, folder: Path) -> None:
+        self.request, self.reply, self.secrets = file.request, file.reply, Secrets()
+        self.transport, self.extra = Transport(file, self.secrets, folder), self.secrets.filled(file.request.extra)
+        output = "labels" if file.reply.label is not None else None
+        self.traits = Traits(remote=True, uploads=file.request.format == "image", output=output)  # type: ignore[arg-type]
+        self.classes_ = file.reply.classes
+        self.width = len(self.classes_ or ())  # of a row of scores, once known
+        # The target that calls it fills these in.
+        self.charge: Callable[[int], None] = lambda rows: None
+        self.bounds = (0.0, 1.0)
+
+    @classmethod
+    def from_file(cls, path: Path) -> "Endpoint":
+        return cls(EndpointFile.read(path), path.parent)
+
+    def predict(self, x: Array) -> Any:
+        step = self.request.batch or 1
+        pairs = [pair for start in range(0, len(x), step) for pair in self._ask(x[start : start + step])]
+        answers, rejected = [answer for answer, _ in pairs], np.array([flag for _, flag in pairs])
+        if self.reply.label is None:
+            scores = self._scores(answers, rejected)
+            return Screened(scores, rejected) if self.reply.rejects else scores
+        if any(not flag and not isinstance(answer, str | int | float) for answer, flag in pairs):
+            raise ServiceError("reply.label does not lead to a name or a number: mend it")
+        names = [self.secrets.hidden(answer) if isinstance(answer, str) else answer for answer in answers]
+        screened = screened_labels(names, self.reply.reject_label, rejected)
+        return screened if self.reply.rejects else screened.output
+
+    def _ask(self, rows: Array) -> list[tuple[Any, bool]]:
+        """Each row's answer, and whether it was rejected."""
+        contents = self.transport.post(self._body(rows), self.reply.reject_status, lambda: self.charge(len(rows)))
+        if contents is None:
+            return [(None, True)]
+        try:
+            reply = json.loads(contents)
+        except (ValueError, RecursionError):
+            raise ServiceError("the endpoint's reply is not JSON: check the url") from None
+        place = self.reply.label if self.reply.scores is None else self.reply.scores
+        flags = (
+            [None] * len(rows) if self.reply.rejected is None else self._column(reply, self.reply.rejected, len(rows))
+        )
+        if any(flag not in (None, True, False) for flag in flags):
+            raise ServiceError("reply.rejected does not lead to true or false: mend it")
+        answers = [None] * len(rows) if all(flags) else self._column(reply, place or "", len(rows))
+        if any(answer is None and not flag for answer, flag in zip(answers, flags, strict=True)):
+            keys = self.secrets.hidden(str(list(reply)[:10])) if isinstance(reply, dict) else "none: it is no object"
+            raise ServiceError(f"the reply has nothing at {place!r} (its keys are {keys}): mend [reply]")
+        return [(answer, bool(flag)) for answer, flag in zip(answers, flags, strict=True)]
+
+    def _column(self, reply: Any, place: str, rows: int) -> list[Any]:
+        found = _at(reply, place.split(".") if place else [])
+        if self.request.batch is None or found is None:
+            return [found] * rows
+        if not isinstance(found, list) or len(found) != rows:
+            raise ServiceError(f"{place!r} in the reply is no list of {rows} answers: mend it, or request.batch")
+        return found
+
+    def _body(self, rows: Array) -> dict[str, Any]:
+        request, entries = self.request, list[Any]()
+        if request.format == "image":
+            files = [png(row, self.bounds) for row in rows]
+            if request.send == "raw":
+                return {"content": files[0], "headers": {"Content-Type": "image/png"}}
+            if request.send == "form":
+                parts = [(request.field or "file", ("upload.png", file, "image/png")) for file in files]
+                return {"files": parts, "data": self.extra}
+            entries = [base64.b64encode(file).decode() for file in files]
+        elif request.format == "records":
+            if rows[0].size != len(request.columns):
+                raise InputError(f"rows have {rows[0].size} features but request.columns names {len(request.columns)}")
+            entries = [dict(zip(request.columns, row.ravel().tolist(), strict=True)) for row in rows]
+        else:
+            entries = rows.tolist()
+        return {"json": _placed(self.extra, request.field, entries if request.batch else entries[0])}
+
+    def _scores(self, answers: list[Any], rejected: Array) -> Array:
+        try:
+            rows = {index: self._in_class_order(answer) for index, answer in enumerate(answers) if answer is not None}
+            self.width = next((len(row) for row in rows.values()), self.width)
+            if not self.width:
+                raise ServiceError("the endpoint rejects the first rows without scores: list reply.classes")
+            undecided = np.full(self.width, 1 / max(2, self.width))
+            return np.stack([rows.get(index, undecided) for index in range(len(rejected))])
+        except (TypeError, ValueError, KeyError):
+            raise ServiceError("reply.scores does not lead to one number for each class: mend it") from None
+
+    def _in_class_order(self, answer: Any) -> Array:
+        """A list of numbers, an object of class names, or a list of {label, score}. A class left out scores 0."""
+        if isinstance(answer, list) and answer and isinstance(answer[0], dict):
+            answer = {str(entry["label"]): entry["score"] for entry in answer}
+        if isinstance(answer, dict):
+            if self.classes_ is None or set(answer) - set(map(str, self.classes_)):
+                raise ServiceError("the reply names its scores: list every name in reply.classes")
+            answer = [answer.get(str(name), 0) for name in self.classes_]
+        return np.array(answer, np.float32).reshape(-1)
+
+
+def _at(value: Any, path: list[str]) -> Any:
+    """`*` takes every entry of a list. None where the path leads nowhere."""
+    if not path:
+        return value
+    if isinstance(value, list) and path[0] == "*":
+        return [_at(entry, path[1:]) for entry in value]
+    if isinstance(value, list) and path[0].isdecimal() and int(path[0]) < len(value):
+        return _at(value[int(path[0])], path[1:])
+    return _at(value.get(path[0]), path[1:]) if isinstance(value, dict) else None
+
+
+def _placed(body: Any, field: str, rows: Any) -> Any:
+    """A copy of `body` with the rows at a dotted path."""
+    if not field:
+        return {**body, **rows} if body else rows
+    key, _, rest = field.partition(".")
+    if isinstance(body, list):
+        return [_placed(entry, rest, rows) if str(index) == key else entry for index, entry in enumerate(body)]
+    return {**body, key: _placed(body.get(key, {}), rest, rows)}

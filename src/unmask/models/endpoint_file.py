@@ -1,0 +1,91 @@
+"""The TOML file that describes an HTTP endpoint."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from unmask.data.settings import read_toml
+from unmask.errors import InputError, unknown
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Request(_Table):
+    format: Literal["tensor", "records", "image"]
+    field: str = ""  # where the rows go: a dotted path in the JSON, or the name of the form's file
+    batch: int | None = Field(default=None, ge=1)  # rows in a list; without it, one row a request and no list
+    columns: list[str] = []
+    send: Literal["form", "raw", "base64"] = "form"
+    extra: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        if (self.format == "records") != bool(self.columns):
+            raise ValueError('columns go with format = "records", which needs them')
+        if self.format == "image" and self.send == "raw" and (self.batch or self.extra):
+            raise ValueError("a raw upload is one image and nothing else")
+        if self.extra and not self.field and not (self.format == "records" and self.batch is None):
+            raise ValueError("extra needs a field for the rows")
+        return self
+
+
+class Reply(_Table):
+    scores: str | None = None
+    label: str | None = None
+    classes: list[int] | list[str] | None = None
+    rejected: str | None = None  # the place of a flag
+    reject_label: int | str | None = None
+    reject_status: list[int] = []
+
+    @model_validator(mode="after")
+    def _one_answer(self) -> Self:
+        if (self.scores is None) == (self.label is None):
+            raise ValueError("give the place of either scores or label")
+        if self.reject_label is not None and self.label is None:
+            raise ValueError("reject_label goes with label")
+        return self
+
+    @property
+    def rejects(self) -> bool:
+        return self.rejected is not None or self.reject_label is not None or bool(self.reject_status)
+
+
+class Limits(_Table):
+    timeout: float = Field(default=30, gt=0)  # seconds for a whole request
+    retries: int = Field(default=5, ge=0)
+    backoff: float = Field(default=0.5, ge=0)  # seconds before the first retry; it then doubles
+    longest_wait: float = Field(default=300, gt=0)
+    rate: float | None = Field(default=None, gt=0)  # requests a second
+    reply_megabytes: float = Field(default=64, gt=0)
+
+
+class EndpointFile(_Table):
+    url: str
+    headers: dict[str, str] = {}
+    ca_file: str | None = None
+    request: Request
+    reply: Reply
+    limits: Limits = Limits()
+
+    @model_validator(mode="after")
+    def _one_row_a_status(self) -> Self:
+        if self.reply.reject_status and (self.request.batch or 1) > 1:
+            raise ValueError("reject_status needs one row a request, since a status does not say which was rejected")
+        return self
+
+    @classmethod
+    def read(cls, path: Path) -> "EndpointFile":
+        try:
+            return cls.model_validate(read_toml(path))
+        except ValidationError as error:
+            # No value is quoted, and no cause is chained: the file may hold a secret.
+            problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+        place = [str(part) for part in problem["loc"]]
+        if problem["type"] == "extra_forbidden":
+            table: Any = cls.model_fields[place[0]].annotation if len(place) > 1 else cls
+            raise unknown(f"key in {path}:", place[-1], table.model_fields)
+        message = problem["msg"].removeprefix("Value error, ")
+        raise InputError(f"{path} is no endpoint file as it stands: {'.'.join(place[:2]) or 'reply'}: {message}")

@@ -1,0 +1,97 @@
+"""Tell what kind of model a name or an object is, and load it."""
+
+import copy
+import os
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from unmask.errors import InputError, first_line, imported
+from unmask.models import boosted, exported, hubs
+from unmask.models.factories import from_factory
+
+PICKLES = (".pkl", ".pickle", ".joblib", ".pt", ".pth")
+FILES = (".onnx", ".pt2", ".toml", ".json", ".ubj", ".txt", ".safetensors", *PICKLES)
+
+
+def names_a_file(spec: str) -> bool:
+    return spec.lower().endswith(FILES) and not hubs.names_a_hub(spec)
+
+
+def load_model(given: Any, *, weights: Any = None, allow_pickle: bool = False) -> Any:
+    model = _named(os.fspath(given), allow_pickle) if isinstance(given, str | os.PathLike) else given
+    if weights is not None:
+        model = _with_weights(copy.deepcopy(model) if model is given else model, Path(weights))
+    if isinstance(model, torch.export.ExportedProgram):
+        return exported.from_program(model)
+    return boosted.from_booster(model) or model
+
+
+def _named(spec: str, allow_pickle: bool) -> Any:
+    if hubs.names_a_hub(spec):
+        return hubs.from_hub(spec)
+    if spec.startswith(("http://", "https://")):
+        raise InputError("an address is not enough to call an endpoint: describe it in a .toml file, and name that")
+    if not names_a_file(spec):
+        return from_factory(spec)
+    path = Path(spec)
+    if not path.is_file():
+        raise InputError(f"{path} does not exist: check the path")
+    suffix = path.suffix.lower()
+    if suffix == ".safetensors":
+        raise InputError(f"{path} holds weights but no architecture: name a factory, and give this file with --weights")
+    if suffix in PICKLES and not allow_pickle:
+        raise InputError(f"{path} is a pickle, which runs code when it is loaded: add --allow-pickle if you trust it")
+    try:
+        return _reader(suffix, allow_pickle)(path)
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(f"{path} cannot be loaded ({first_line(error)}): save the model again") from error
+
+
+def _reader(suffix: str, allow_pickle: bool) -> Callable[[Path], Any]:
+    if suffix == ".onnx":
+        from unmask.models.onnx_graph import from_onnx
+
+        return from_onnx
+    if suffix == ".toml":
+        from unmask.models.endpoint import Endpoint
+
+        return Endpoint.from_file
+    if suffix == ".pt2":
+        return lambda path: exported.read_program(path, allow_pickle)
+    return _unpickled if suffix in PICKLES else boosted.read_booster
+
+
+def _unpickled(path: Path) -> Any:
+    if not zipfile.is_zipfile(path):
+        return imported("joblib").load(path)
+    with zipfile.ZipFile(path) as archive:
+        scripted = any(name.endswith("/constants.pkl") for name in archive.namelist())
+    model = torch.jit.load(path, "cpu") if scripted else torch.load(path, "cpu", weights_only=False)
+    if isinstance(model, dict):
+        raise InputError(
+            f"{path} holds weights but no architecture: name a factory that builds the model and loads them"
+        )
+    return model
+
+
+def _with_weights(model: Any, path: Path) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise InputError(f"weights need a torch module, but the model is a {type(model).__name__}: leave them out")
+    try:
+        missing, extra = imported("safetensors.torch").load_model(model, path, strict=False)
+    except Exception as error:
+        detail = " ".join(str(error).split())[:300]
+        raise InputError(
+            f"{path} cannot be loaded ({detail}): give a safetensors file saved from this model"
+        ) from error
+    if missing or extra:
+        faults = [f"{what} {min(names)!r}" for what, names in (("lacks", missing), ("has a stray", extra)) if names]
+        raise InputError(f"{path} {' and '.join(faults)}: give weights saved from this model")
+    return model

@@ -1,0 +1,135 @@
+"""ONNX files. ONNX Runtime gives every answer that counts; a graph converted to torch gives gradients, if it can."""
+
+import hashlib
+import warnings
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from unmask.data.npz import Array
+from unmask.errors import InputError, first_line, imported
+from unmask.models.batches import fitted, in_batches
+from unmask.targets.traits import Traits
+
+_TYPES = {"tensor(float)": torch.float32, "tensor(double)": torch.float64, "tensor(float16)": torch.float16}
+CONVERTIBLE_OPSET = 17
+
+
+class Runtime:
+    def __init__(self, path: Path, digest: str) -> None:
+        runtime = imported("onnxruntime", "onnx")
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # it shares the cores with torch
+        self.session = runtime.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+        inputs = self.session.get_inputs()
+        if len(inputs) != 1 or inputs[0].type not in _TYPES or len(inputs[0].shape) < 2:
+            found = ", ".join(f"{entry.name} ({entry.type} of shape {entry.shape})" for entry in inputs)
+            raise InputError(
+                f"{path} takes {found}: give a graph that takes one batch of floats, or call it in a function"
+            )
+        self.input, self.dtype = inputs[0].name, _TYPES[inputs[0].type]
+        self.outputs = [entry.name for entry in self.session.get_outputs()]
+        self.batch, *self.shape = (size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape)
+        self.traits = Traits(digest=digest)
+
+    def __deepcopy__(self, memo: object) -> "Runtime":
+        return self
+
+    def predict(self, x: Array) -> Any:
+        return self.answer(torch.from_numpy(x))
+
+    def answer(self, x: Tensor) -> Any:
+        inputs = fitted(x.detach().to("cpu", self.dtype), self.shape)
+        return self.named(in_batches(self._run, inputs, self.batch or 1, self.batch))
+
+    def named(self, outputs: Any) -> Any:
+        outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
+        return outputs[0] if len(outputs) == 1 else dict(zip(self.outputs, outputs, strict=True))
+
+    def _run(self, x: Tensor) -> list[Any]:
+        return [_as_values(output) for output in self.session.run(None, {self.input: x.contiguous().numpy()})]
+
+
+class Differentiable(nn.Module):
+    """The converted graph runs only while gradients are on, which they never are for the judge."""
+
+    def __init__(self, runtime: Runtime, graph: nn.Module, batch: int | None) -> None:
+        super().__init__()
+        self.runtime, self.graph, self.batch, self.traits = runtime, graph, batch, runtime.traits
+
+    def forward(self, x: Tensor) -> Any:
+        if not torch.is_grad_enabled():
+            return self.runtime.answer(x)
+        inputs = fitted(x.to(self.runtime.dtype), self.runtime.shape)
+        return self.runtime.named(in_batches(self.graph, inputs, self.batch or 1, self.batch))
+
+
+def from_onnx(path: Path) -> Runtime | Differentiable:
+    model = imported("onnx", "onnx").load(str(path))
+    runtime = Runtime(path, hashlib.sha256(model.SerializeToString()).hexdigest())
+    convert, faults = imported("onnx2torch", "onnx").convert, []
+    for variant in _variants(model, runtime.batch):
+        for batch in dict.fromkeys([None, runtime.batch]):
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    return _checked(Differentiable(runtime, convert(variant).eval(), batch))
+            except Exception as error:
+                faults.append(first_line(error))
+    runtime.traits = replace(runtime.traits, no_gradients=f"its graph could not be converted to torch ({faults[0]})")
+    return runtime
+
+
+def _variants(model: Any, batch: int | None) -> Iterator[Any]:
+    """The graph as it is most likely to convert, and then in plainer forms."""
+    onnx, versions = imported("onnx", "onnx"), [model]
+    with suppress(Exception):
+        versions.append(onnx.version_converter.convert_version(_plain_reshapes(model, None), CONVERTIBLE_OPSET))
+    yield from (_plain_reshapes(version, batch) for version in versions)
+    if batch:
+        yield from (_plain_reshapes(version, None) for version in versions)
+
+
+def _plain_reshapes(model: Any, batch: int | None) -> Any:
+    """A copy whose reshapes keep the size of the batch, where they had it written in."""
+    onnx = imported("onnx", "onnx")
+    (copy := type(model)()).CopyFrom(model)
+    constants = {tensor.name: tensor for tensor in copy.graph.initializer}
+    constants |= {node.output[0]: node.attribute[0].t for node in copy.graph.node if node.op_type == "Constant"}
+    for node in (node for node in copy.graph.node if node.op_type == "Reshape" and len(node.input) > 1):
+        node.ClearField("attribute")  # allowzero, which the converter refuses and a classifier does not need
+        if (tensor := constants.get(node.input[1])) is not None and tensor.dims:
+            shape = onnx.numpy_helper.to_array(tensor).copy()
+            if shape[0] == batch:
+                shape[0] = 0 if -1 in shape else -1
+                tensor.CopyFrom(onnx.numpy_helper.from_array(shape, tensor.name))
+    return copy
+
+
+def _checked(model: Differentiable) -> Differentiable:
+    shape = [size or 64 for size in model.runtime.shape]
+    x = torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))
+    with torch.inference_mode(False), torch.enable_grad():
+        converted = model(x)
+    tolerance = 2e-2 if model.runtime.dtype == torch.float16 else 1e-3
+    expected = model.runtime.answer(x)
+    for ours, theirs in zip(*map(_entries, (converted, expected)), strict=True):
+        if ours.shape != theirs.shape or (ours - theirs).abs().max() > tolerance * theirs.abs().max():
+            raise ValueError("its answers differ from those of ONNX Runtime")
+    return model
+
+
+def _entries(output: Any) -> list[Tensor]:
+    return list(output.values()) if isinstance(output, dict) else [output]
+
+
+def _as_values(output: Any) -> Any:
+    """scikit-learn's converter gives a dict of probabilities for each row."""
+    values = np.array([list(row.values()) for row in output]) if isinstance(output, list) else output
+    return torch.from_numpy(values) if values.dtype.kind in "biuf" else values

@@ -1,0 +1,96 @@
+"""POST to one address, patiently: a rate limit, time-outs, backoff and Retry-After."""
+
+import ssl
+import time
+import weakref
+from collections.abc import Callable, Collection
+from email.utils import parsedate_to_datetime
+from pathlib import Path
+from typing import Any
+
+import httpx
+
+from unmask.errors import InputError, ServiceError, first_line
+from unmask.models.endpoint_file import EndpointFile
+from unmask.models.secrets import Secrets
+
+PASSING_FAULTS = {408, 425, 429, 500, 502, 503, 504}
+
+
+class Transport:
+    def __init__(self, file: EndpointFile, secrets: Secrets, folder: Path) -> None:
+        self.limits, self.secrets, self.earliest = file.limits, secrets, 0.0
+        address, headers = secrets.filled(file.url), secrets.filled(file.headers)
+        try:
+            self.url = httpx.URL(address)
+        except httpx.InvalidURL:
+            self.url = httpx.URL()
+        if self.url.scheme not in ("http", "https") or not self.url.host:
+            raise InputError("url in the endpoint file is no address: start it with http:// or https://")
+        if bad := [name for name, value in headers.items() if not ((name + value).isascii() and value.isprintable())]:
+            raise InputError(f"header {bad[0]} holds a line break or a letter outside ASCII: remove it")
+        self.client = httpx.Client(
+            headers={"Accept-Encoding": "identity", **headers},  # so that a reply's size is known as it is read
+            timeout=self.limits.timeout,
+            verify=ssl.create_default_context(cafile=file.ca_file and folder / file.ca_file),
+            follow_redirects=False,
+            trust_env=False,  # a proxy would be another address
+        )
+        weakref.finalize(self, self.client.close)
+
+    def post(self, body: dict[str, Any], expected: Collection[int], retrying: Callable[[], None]) -> bytes | None:
+        """The reply; None for a status among `expected`. `retrying` may refuse a further attempt by raising."""
+        for attempt in range(self.limits.retries + 1):
+            if attempt:
+                retrying()
+            time.sleep(max(0, self.earliest - time.monotonic()))
+            self.earliest = time.monotonic() + (1 / self.limits.rate if self.limits.rate else 0)
+            wait = min(self.limits.backoff * 2 ** min(attempt, 30), self.limits.longest_wait)
+            try:
+                response, contents = self._exchange(body)
+            except httpx.HTTPError as error:
+                fault = self.secrets.hidden(first_line(error))
+            else:
+                if response.status_code in expected:
+                    return None
+                if response.is_success:
+                    return contents
+                fault, wait = self._passing_fault(response), max(wait, _retry_after(response))
+            if wait > self.limits.longest_wait:
+                raise ServiceError(f"the endpoint asks for a wait of {wait:.0f} s ({fault}): raise limits.longest_wait")
+            self.earliest = max(self.earliest, time.monotonic() + wait)
+        raise ServiceError(
+            f"the endpoint failed {self.limits.retries + 1} times, last with {fault}: check that it is up"
+        )
+
+    def _exchange(self, body: dict[str, Any]) -> tuple[httpx.Response, bytes]:
+        deadline, contents = time.monotonic() + self.limits.timeout, bytearray()
+        with self.secrets.out_of_logs(), self.client.stream("POST", self.url, **body) as response:
+            for chunk in response.iter_bytes():
+                contents += chunk
+                if len(contents) > 1e6 * self.limits.reply_megabytes:
+                    raise ServiceError(
+                        f"a reply is over {self.limits.reply_megabytes:g} MB: raise limits.reply_megabytes"
+                    )
+                if time.monotonic() > deadline:
+                    raise httpx.ReadTimeout("the reply did not end in time")
+        return response, bytes(contents)
+
+    def _passing_fault(self, response: httpx.Response) -> str:
+        """Raises for a lasting one. The reply is never quoted, since it may echo a secret."""
+        status = f"status {response.status_code} {httpx.codes.get_reason_phrase(response.status_code)}".strip()
+        if response.status_code in PASSING_FAULTS:
+            return status
+        if 300 <= response.status_code < 400:
+            raise ServiceError(f"the endpoint redirects ({status}), which is never followed: give the final address")
+        mend = "check the headers" if response.status_code in (401, 403) else "check the url and [request]"
+        raise ServiceError(f"the endpoint answers with {status}: {mend}, or list it in reply.reject_status")
+
+
+def _retry_after(response: httpx.Response) -> float:
+    """In seconds, from a number or a date (RFC 9110, section 10.2.3)."""
+    text = response.headers.get("Retry-After", "0").strip()
+    try:
+        return float(text) if text[:1].isdigit() else float(parsedate_to_datetime(text).timestamp() - time.time())
+    except ValueError:
+        return 0.0

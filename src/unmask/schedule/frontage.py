@@ -1,0 +1,79 @@
+"""What stands between an attacker and the model that is searched, and what came of each shard's handover."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from unmask.gradients.diagnosis import diagnose
+from unmask.gradients.views import Estimated
+from unmask.ledger.case import Case
+from unmask.record import Finding, Served, Threshold
+from unmask.schedule.handover import Handover
+from unmask.targets.base import Target
+
+FALSE_POSITIVE_RATES = (0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
+DETECTOR_PROBES = 16
+
+
+@dataclass
+class Frontage:
+    service: Case  # the judge
+    detector: Case | None = None  # the local detectors, as a model with the classes accept and reject
+    served: Served | None = None  # None where the service is a local chain
+
+    def __post_init__(self) -> None:
+        self.broken_ignoring_detector = 0
+        self.findings: list[Finding] = []
+        self._oracle: Target | None = None
+        self._suspicions: list[
+            Tensor
+        ] = []  # a row: clean, the calmest wrong point, and whether the classifier is right
+
+    def detector_oracle(self, x: Tensor, draws: int, repair: bool) -> Target | None:
+        """A detector can hide its gradient too, so it gets a diagnosis of its own."""
+        if self.detector is not None and self._oracle is None:
+            case = self.detector
+            diagnosis = diagnose(case, x, x.new_zeros(len(x), dtype=torch.long), [], draws, repair)
+            self._oracle, self.findings = diagnosis.oracle, diagnosis.findings
+            if diagnosis.after is None or not diagnosis.after.descends:
+                step = min(0.25, case.threat.per_feature(case.space) / case.space.span) / 2
+                self._oracle = Estimated(case.target, case.space, step, DETECTOR_PROBES, case.generator("detector"))
+        return self._oracle
+
+    def add(self, handover: Handover) -> None:
+        lab, ledger = handover.lab.ledger, handover.ledger
+        broken = ledger.broken(handover.eps)
+        self.broken_ignoring_detector += handover.broken_ignoring_detector
+        if self.served is not None:
+            # What the wrapper's own detector rejects has not broken the wrapper.
+            fell = ledger.open & (lab.broken(handover.eps) if handover.detector is None else handover.calmest <= 0)
+            self.served.broken_on_wrapper += int(fell.sum())
+            self.served.broken_on_both += int((fell & broken).sum())
+        elif handover.detector is not None:
+            # At the audited threshold the judge has the last word.
+            calmest = torch.where(broken, handover.calmest.clamp(max=0), handover.calmest)
+            calmest = torch.where(ledger.open & ~broken, calmest.clamp(min=1e-300), calmest)
+            self._suspicions.append(torch.stack([handover.clean_suspicion, calmest, ~lab.clean_wrong], 1).cpu())
+
+    def thresholds(self, threshold: float, sign: int) -> list[Threshold]:
+        """From lax to strict. `threshold` and `sign` turn suspicion into the detector's own units."""
+        if not self._suspicions or self.service.target.shield is None:
+            return []
+        clean, calmest, right = torch.cat(self._suspicions).unbind(1)
+        falling = clean[clean.isfinite()].sort(descending=True).values.tolist()
+        levels = {0.0, *(falling[int(rate * len(falling))] for rate in FALSE_POSITIVE_RATES if falling)}
+        points = []
+        for level in sorted(levels, reverse=True):
+            accepted, evaded = clean <= level, calmest <= level
+            attacked = accepted & (right > 0) & calmest.isfinite()
+            stands = (accepted & (right > 0)) | (~accepted & (self.service.excused is not None))
+            point = Threshold(
+                threshold=threshold + sign * level,
+                audited=level == 0,
+                false_positive_rate=float((~accepted).double().mean()),
+                detection_rate=float((~evaded)[attacked].double().mean()) if attacked.any() else None,
+                robust_accuracy=float((stands & ~evaded).double().mean()),
+            )
+            points.append(point)
+        return points

@@ -1,0 +1,23 @@
+"""What a model that unmask built says about itself. Anything else has to be learnt by probing."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from unmask.targets.base import Access
+from unmask.targets.outputs import Form
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    access: Access = "gradients"  # the most that it gives
+    output: Form | None = None
+    digest: str | None = None  # of its weights, where those are not torch parameters or arrays
+    remote: bool = False
+    uploads: bool = False  # it is sent 8-bit image files
+    approximate_gradient: bool = False  # on purpose, so it need not match differences of the scores
+    no_gradients: str | None = None  # why a format that can have gradients has none here
+
+
+def traits_of(model: Any) -> Traits:
+    traits = getattr(model, "traits", None)
+    return traits if isinstance(traits, Traits) else Traits()
