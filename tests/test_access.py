@@ -93,3 +93,24 @@ def test_a_target_class_is_reached_on_the_service(network, digits, tmp_path):
     report = audit(network, 0.3, *digits, served=service, target_class="next", out=tmp_path)
     assert report.targeted.hits >= audit(network, 0.3, *digits, target_class="next").targeted.hits - 1 > 10
     assert unmask.verify(tmp_path, service, *digits)
+
+
+def test_a_service_with_a_weakness_of_its_own_is_searched_itself():
+    x, y = torch.full((12, 3), 0.5), ZERO.repeat(12)
+    report = audit(Calls(r), 0.05, x, y, served=lambda x: logit(x) + 8 * (x[:, 2] - 0.5) * (x[:, 0] - 0.5) * 20)
+    assert (report.counts.broken, report.served.broken_on_service_only) == (12, 12)
+    assert "wrapper-differs" in codes(report)
+
+
+@pytest.mark.parametrize("cap", [2500, 3500])
+def test_a_cap_keeps_what_was_found_on_a_chains_classifier(cap, network, digits):
+    report = audit(network, 0.15, *digits, defenses=[unmask.defenses.LabelOnly()], max_queries=cap, effort="standard")
+    assert not report.complete
+    assert report.cost.queries <= cap
+    assert report.counts.broken >= 20
+
+
+def test_transfer_comes_before_queries_run_out(network, digits):
+    report = audit(network, 0.3, *digits, access="labels", surrogate=network, max_queries=1000)
+    assert report.counts.robust == 0
+    assert {row.broken_by for row in report.rows} - {""} == {"climb (transfer)"}

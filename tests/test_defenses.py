@@ -232,3 +232,33 @@ def test_a_chain_from_the_config_file(command):
 def test_mistakes_are_named(attempt, message):
     with pytest.raises(unmask.InputError, match=message):
         attempt()
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        (lambda x: logit(np.asarray(x))[:, None], {"gradient": lambda x, weights: -weights * np.ones_like(x)}),
+        (lambda x: 0.8 - x.sum(dim=1), {}),
+        (Calls(lambda x: {"embedding": x, "head": r(x)}), {"output_entry": "head"}),
+    ],
+    ids=["supplied gradient", "function of tensors", "dict"],
+)
+def test_every_kind_of_model_keeps_its_gradient_in_a_chain(model, options, tmp_path):
+    report = audit(model, 0.11, defenses=[d.BitDepth(10), d.Rounding(5)], **options, out=tmp_path)
+    assert (report.access, report.verdict) == ("gradients", "consistent")
+    assert distance(report) == pytest.approx(0.1, abs=2e-3)
+    assert unmask.verify(tmp_path, model, CENTRE, ZERO)
+
+
+def test_a_step_exactly_at_the_budget_is_reached():
+    """0.5 + 0.1 rounds up in float32, by less than the 1e-6 that an L∞ example is allowed."""
+    model = Calls(lambda x: 10 * (x[:, 0] >= 0.6) + x[:, 0] - 1)
+    assert audit(model, 0.1).counts.broken == 1
+
+
+def test_a_stage_that_cannot_be_removed_does_not_stop_the_ablation(network, digits):
+    x = digits[0].repeat_interleave(2, 2)
+    report = audit(network, 0.05, x, digits[1], defenses=[d.Resize(8), d.Rounding(4)], ablate=True)
+    assert [line.verdict for line in report.ablation] == [None, "consistent", None]
+    assert "shape" in report.ablation[0].refused
+    assert "cannot run" in str(report)

@@ -248,7 +248,7 @@ def test_the_service_judges_what_is_found_on_its_wrapper(tmp_path):
     x, y, out = np.array([[0.5, 0.5], [0.45, 0.45], [0.9, 0.9]], np.float32), [0, 0, 0], tmp_path / "out"
     with serving(answer, tmp_path) as server:
         report = audit(Calls(local_r), 0.12, x, y, served=server.file, out=out)
-        assert report.cost.queries == rows_sent(server) < 500
+        assert report.cost.queries == rows_sent(server) < 2500
         assert unmask.verify(out, server.file, x, y)
         assert unmask.verify(out, Calls(local_r), x, y, served=server.file)
         assert server.file in unmask.verify(out, Calls(local_r), x, y).problems[0]

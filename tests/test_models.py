@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pandas as pd
 import pytest
+import skl2onnx
 import timm
 import torch
 import transformers
@@ -20,6 +21,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.svm import SVC
 from torch import nn
 
 import unmask
@@ -91,6 +93,17 @@ def test_a_graph_that_does_not_convert_is_attacked_through_its_scores(tmp_path):
     assert report.access == "scores"
     assert "no-gradients" in codes(report)
     assert distance(report) == pytest.approx(0.1, abs=1e-3)
+
+
+@pytest.mark.parametrize(("kind", "access"), [(LogisticRegression, "scores"), (SVC, "labels")])
+def test_an_exported_estimator_decides_as_its_label_does(kind, access, tmp_path):
+    """The scores that skl2onnx gives a two-class SVC point the wrong way."""
+    x = np.random.default_rng(0).random((200, 2), np.float32)
+    estimator = kind().fit(x, np.where(x.sum(1) > 0.8, "high", "low"))
+    onnx.save(skl2onnx.to_onnx(estimator, x[:1], target_opset=17), tmp_path / "m.onnx")
+    own, exported = (audit(model, 0.3, y=["high"], max_queries=1500) for model in (estimator, tmp_path / "m.onnx"))
+    assert exported.access == access
+    assert distance(exported) == pytest.approx(distance(own), abs=3e-3)
 
 
 def test_onnx_inside_a_chain(tmp_path):

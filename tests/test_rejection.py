@@ -33,6 +33,7 @@ MODELS = {
     "chain by scores": (Calls(r), {"defenses": [UNSURE], "access": "scores"}),
     "chain by labels": (Calls(r), {"defenses": [UNSURE], "access": "labels"}),
     "label": (with_label, {"reject_label": -1}),
+    "label in a chain": (with_label, {"reject_label": -1, "defenses": [Detector(lambda x: x[:, 0], 9)]}),
     "word": (with_word, {"reject_label": "unsure"}),
     "class": (Calls(with_class), {"reject_label": 9, "classes": [9, 0, 1]}),
 }
@@ -48,7 +49,7 @@ def test_an_example_must_be_wrong_and_accepted(name, tmp_path):
     assert report.rejection.attacked.model_dump() == {"correct": 1, "wrong": 2, "rejected": 2}
     assert (report.rejection.false_positive_rate, report.rejection.detection_rate) == (0.2, 0.5)
     assert (report.counts.clean_rejected, report.counts.attack_rejected, report.verdict) == (1, 2, "consistent")
-    assert unmask.verify(tmp_path, model, X, Y)
+    assert unmask.verify(tmp_path, model, X, Y, defenses=options.get("defenses"))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -61,7 +62,7 @@ def test_the_user_chooses_how_rejections_count(name, rule, sizes, tmp_path):
     model, options = MODELS[name]
     report = audit(model, 0.16, X[:4], Y[:4], **options, **rule, out=tmp_path)
     assert [row.size for row in report.rows] == pytest.approx(sizes, abs=4e-3)
-    assert unmask.verify(tmp_path, model, X[:4], Y[:4])
+    assert unmask.verify(tmp_path, model, X[:4], Y[:4], defenses=options.get("defenses"))
 
 
 def falling_first(x):

@@ -61,6 +61,7 @@ class Subject(Part):
     classes: list[int] | list[str]
     output: Literal["logits", "probabilities", "labels"]
     output_entry: int | str | None
+    declared_output: Literal["logits", "probabilities", "labels"] | None = None  # before any postprocessor
     mode: Literal["eval", "kept"] | None  # None where the model is no torch module
     scaled_from_uint8: bool
 
@@ -249,16 +250,18 @@ class Served(Part):
     rows_agreeing: int
     broken_on_wrapper: int
     broken_on_both: int
+    broken_on_service_only: int = 0
 
 
 class Ablated(Part):
     """The same audit with a stage removed."""
 
     without: str
-    verdict: Verdict
-    counts: Counts
-    clean_accuracy: float | None
-    robust_accuracy: float | None
+    verdict: Verdict | None = None
+    counts: Counts | None = None
+    clean_accuracy: float | None = None
+    robust_accuracy: float | None = None
+    refused: str | None = None  # why the model cannot be audited without it
 
 
 class Pilot(Part):

@@ -26,8 +26,12 @@ def ablation(job: Job, chain: Chain) -> tuple[list[Ablated], BaseException | Non
     job = replace(job, adaptive=replace(job.adaptive, backward={}), binarization=False)
     try:
         for name, model in parts.ablated(chain):
-            report, stopped_by = job.run(model)
-            lines.append(Ablated(without=name, **{key: getattr(report, key) for key in list(Ablated.model_fields)[1:]}))
+            try:
+                report, stopped_by = job.run(model)
+            except InputError as error:  # such as a resize to the only size that the model takes
+                lines.append(Ablated(without=name, refused=str(error)))
+                continue
+            lines.append(Ablated(without=name, **report.model_dump(include=set(Ablated.model_fields))))
             if stopped_by is not None and not isinstance(stopped_by, OutOfQueries):
                 return lines, stopped_by
     except (KeyboardInterrupt, Exception) as error:

@@ -67,7 +67,8 @@ def subject(case: Case, model: str, data: str | None) -> Subject:
         dtype=str(case.space.dtype).removeprefix("torch."),
         classes=case.classes.tolist(),
         output=case.target.reader.form,
-        output_entry=case.target.reader.entry,
+        output_entry=case.setup.output_entry if case.target.reader.entry is None else case.target.reader.entry,
+        declared_output=case.setup.output,
         mode=("kept" if case.setup.keep_mode else "eval") if is_module else None,
         scaled_from_uint8=case.inputs.divisor != 1,
     )
@@ -180,6 +181,6 @@ def _repair(run: Run) -> Repair | None:
         return None
     claim = run.claim
     if claim is not None:
-        same_rows = run.results.rows[run.claim_from :][: claim.rows]
+        same_rows = run.results.rows[run.checked_from :][: claim.rows]
         claim.audited_accuracy = sum(row.status == "robust" for row in same_rows) / claim.rows
     return Repair(applied=run.diagnosis.applied, claim=claim, profiles=run.diagnosis.profiles)

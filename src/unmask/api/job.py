@@ -60,7 +60,7 @@ class Job:
             surrogate = None if self.surrogate is None else _surrogate(models.case, self.surrogate, stack)
             run = Run(
                 models.case, self.preset, self.attack, surrogate, self.adaptive, self.repair, self.binarization,
-                self.progress, self.precision, self.compile, models.frontage,
+                self.precision, self.compile, self.progress, models.frontage,
             )  # fmt: skip
             identity = assemble.identity(run, models.weights)
             if out is not None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from unmask.data.dataset import Dataset
 from unmask.data.images import channel_axis
-from unmask.defenses import parts
+from unmask.defenses import Chain, parts
 from unmask.errors import InputError, OutOfQueries, ServiceError
 from unmask.ledger.case import Case, Setup, input_dtype, open_case
 from unmask.ledger.judge import SCREEN_DRAWS, answers
@@ -41,13 +41,17 @@ def opened(
     stack: ExitStack, model: Any, service: Any, data: Dataset, threat: Threat, setup: Setup, *, uploads: bool
 ) -> Opened:
     judge = model if service is None else service
+    if isinstance(model, Chain):
+        setup = replace(setup, gradient=None)  # the chain has it
     if uploads := uploads or traits_of(judge).uploads:
         setup = _for_uploads(setup, data)
     split = setup.access in (None, "gradients") or service is not None
     local = setup if service is None else replace(setup, max_queries=None, access=None, reject_label=None)
     model, meter = _calibrated(model, data, local)
     calibrated_on, weights = meter.forward, weights_hash(model if service is None else service)
-    whole = stack.enter_context(open_case(model, data, threat, _ungraded(model, local), meter=meter))
+    # Gradients are asked of a chain's classifier, not of the chain as a whole.
+    access = None if split and isinstance(model, Chain) else local.access
+    whole = stack.enter_context(open_case(model, data, threat, replace(local, access=access), meter=meter))
 
     def beside(part: Any, rows: Dataset, **changes: Any) -> Case:
         return stack.enter_context(open_case(part, rows, threat, replace(local, **changes), beside=whole, meter=meter))
@@ -60,15 +64,12 @@ def opened(
             detector = beside(
                 parts.Suspicion(whole.target.model), accepted, classes=None, target_class=None, reject_label=None
             )
-    frontage = None if case is whole else Frontage(whole, detector)
+    if local.access == "gradients" != case.target.access:
+        raise InputError("access is gradients, which the model does not give: leave it out, or ask for less")
+    frontage = None if case is whole else Frontage(whole, detector, foreign=parts.has_own_rules(model))
     if service is not None:
         frontage = _served(stack, whole, service, setup, detector)
     return Opened(model, case, frontage, weights, uploads, calibrated_on)
-
-
-def _ungraded(model: Any, setup: Setup) -> Setup:
-    """Gradients are asked of a chain's classifier, not of the chain as a whole."""
-    return replace(setup, access=None) if setup.access == "gradients" and parts.classifier(model) else setup
 
 
 def _for_uploads(setup: Setup, data: Dataset) -> Setup:

@@ -94,9 +94,9 @@ def _rows(run: Run) -> None:
         sheet.report(
             "narrow-examples", f"An example fooled the model too narrowly to replay for {listed(results.narrow)}."
         )
-    if evaluated and not attacked:
+    if len(evaluated) == len(results.rows) and not attacked:
         sheet.report("nothing-to-attack", f"All {len(evaluated)} evaluated rows are wrong before any attack.")
-    elif len(evaluated) >= 10 and run.stopped_by is None:
+    elif attacked and len(evaluated) >= 10 and run.stopped_by is None:
         chance = 1 / len(case.classes)
         near = len(attacked) / len(evaluated) < chance + 0.05
         if near or binomial_tail(len(attacked), len(evaluated), chance) > 0.01:
@@ -138,6 +138,8 @@ def _service(run: Run) -> None:
             "wrapper-differs",
             f"The wrapper and the service disagree on {differing} of {served.rows_compared} clean rows.",
         )
+    if extra := served.broken_on_service_only:
+        sheet.report("wrapper-differs", f"{extra} rows were broken on the service but not on the wrapper.")
     if lost := served.broken_on_wrapper - served.broken_on_both:
         sheet.report(
             "examples-do-not-transfer"

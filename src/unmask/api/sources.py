@@ -34,9 +34,18 @@ def defended(model: Any, stages: Sequence[Any] | None, data: Dataset, setup: Set
     if stages is not None and not isinstance(stages, list | tuple):
         raise InputError(f"defenses is {stages!r}: give a list of stages from unmask.defenses")
     if stages:
-        return Chain(model, stages, bounds=(low, high), output=setup.output, output_entry=setup.output_entry)
+        return Chain(
+            model,
+            stages,
+            bounds=(low, high),
+            output=setup.output,
+            output_entry=setup.output_entry,
+            gradient=setup.gradient,
+        )
     if not isinstance(model, Chain):
         return model
+    if setup.gradient is not None:
+        raise InputError("a gradient function is that of the model within a chain: give it to Chain")
     if model.traits.approximate_gradient and not np.allclose(model.bounds, (low, high)):
         raise InputError(f"the chain rounds on {model.bounds} but the bounds are {(low, high)}: give both the same")
     return parts.serving(model)

@@ -114,9 +114,7 @@ def _replayed(
     if report.setting != "served" and report.layers:
         if defenses is None and not isinstance(model, Chain):
             defenses = parts.rebuilt(report.layers)
-        # Postprocessors set the form that the report names, whatever that of the model within.
-        processed = any(layer.kind == "postprocessor" for layer in report.layers)
-        model = defended(model, defenses, data, replace(setup, output=None) if processed else setup)
+        model = defended(model, defenses, data, replace(setup, output=subject.declared_output))
         model = parts.with_thresholds(model, report.layers)
     if weights_hash(model) != report.hashes.weights:
         judge = f"; the judge was {subject.model}" * (report.setting == "served")

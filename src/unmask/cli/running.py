@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 from unmask.cli import values
-from unmask.errors import InputError, unknown
+from unmask.errors import InputError, first_line, unknown
 
 
 def free_folder(name: str) -> Path:
@@ -46,16 +46,19 @@ def run_audit(options: dict[str, Any]) -> bool:
             if not errors.is_terminal and reported < done < total:  # a log gets a line for each shard
                 errors.print(f"{(reported := done)} of {total} rows", highlight=False)
 
+        stopped_by = None
         try:
             report = audit(**arguments, progress=progress)
         except (KeyboardInterrupt, Exception) as error:
             if not hasattr(error, "partial_report"):
                 raise
-            report = error.partial_report
+            report, stopped_by = error.partial_report, error
     console = Console(highlight=False, width=None if Console().is_terminal else 120)
     console.print(summary(report))
     console.print(f"Report: {Path(arguments['out']) / 'report.html'}", markup=False, soft_wrap=True)
-    return report.complete
+    if report.complete and stopped_by is not None:
+        errors.print(f"The ablation was stopped by {first_line(stopped_by)}.", markup=False, highlight=False)
+    return report.complete and stopped_by is None
 
 
 def run_verify(folder: Path, options: dict[str, Any]) -> Any:

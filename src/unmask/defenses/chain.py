@@ -13,14 +13,15 @@ import torch
 from torch import Tensor, nn
 
 from unmask.data.images import Bounds
+from unmask.defenses.core import Core
 from unmask.defenses.detectors import FeatureSqueezing
 from unmask.defenses.postprocessors import LabelOnly
 from unmask.defenses.stage import DetectingStage, InputStage, ModelStage, OutputStage, Stage
 from unmask.errors import InputError
 from unmask.targets.base import Access
 from unmask.targets.fingerprint import weights_hash
-from unmask.targets.model import prediction_function
-from unmask.targets.outputs import Form, Reader, Screened, choose_entry, entry_values, guess_form
+from unmask.targets.model import GradientFunction, prediction_function
+from unmask.targets.outputs import Form, Screened
 from unmask.targets.traits import Traits, traits_of
 
 
@@ -32,7 +33,7 @@ class Chain(nn.Module):
 
     Args:
         bounds: the range of the input, for stages that round it.
-        output, output_entry: as for `unmask.audit`, if the form of the model's scores should not be guessed.
+        output, output_entry, gradient: of the model, as for `unmask.audit`.
     """
 
     def __init__(
@@ -43,33 +44,37 @@ class Chain(nn.Module):
         bounds: Bounds = (0, 1),
         output: Form | None = None,
         output_entry: int | str | None = None,
+        gradient: GradientFunction | None = None,
     ) -> None:
         super().__init__()
         self.stages, self.bounds, self.training = tuple(stages), (float(bounds[0]), float(bounds[1])), False
-        self._hints, self._given, self._reader = (output, output_entry), [model], list[Reader]()
+        self._core, self._given = Core(output, output_entry, gradient), [model]
         _check(model, self.stages, self.bounds)
-        prepare = partial(self._prepared, [stage for stage in self.stages if stage.runs != "inference"])
         for stage in self._only(ModelStage, self._of("inference")):
-            model = stage.transform(model, prepare)
+            model = stage.transform(model, lambda x: self._inputs(self._of("training"), x)[-1])
         self.model = model
         functions = (getattr(stage, "function", None) for stage in self.stages)
         self.helpers = nn.ModuleList(function for function in functions if isinstance(function, nn.Module))
 
     def forward(self, x: Tensor) -> Any:
         stages = self._of("training" if self.training else "inference")
-        output = self._call(self._prepared(stages, x))
-        answer = output
+        inputs = self._inputs(stages, x)
+        answer = output = self._core.call(self.model, inputs[-1])
         if postprocessors := self._only(OutputStage, stages):
-            answer = reduce(lambda p, stage: stage.apply(p), postprocessors, self._logits(output, x).softmax(1))
+            answer = reduce(
+                lambda p, stage: stage.apply(p), postprocessors, self._core.logits(self.model, output, x).softmax(1)
+            )
         if not self._only(DetectingStage, stages):
             return answer
-        return Screened(answer, ~(self._suspicion(stages, x, output) <= 0))  # NaN is no clean bill
+        return Screened(answer, ~(self._suspicion(stages, inputs, output) <= 0))  # NaN is no clean bill
 
     def calibrated(self, x: Tensor) -> "Chain":
         """A copy in which each detector without a threshold has the one that gives its false-positive rate on `x`."""
         stages = self._of("inference")
         with torch.no_grad():
-            columns = zip(*(self._detector_scores(stages, part) for part in x.split(64)), strict=True)
+            columns = zip(
+                *(self._detector_scores(stages, self._inputs(stages, part)) for part in x.split(64)), strict=True
+            )
         fitted = {}
         for stage, parts in zip(self._only(DetectingStage, stages), columns, strict=True):
             if stage.threshold is None:
@@ -83,8 +88,9 @@ class Chain(nn.Module):
     @property
     def traits(self) -> Traits:
         inner, stages = traits_of(self.model), self._of("inference")
-        access: Access = inner.access if isinstance(self.model, nn.Module) else "scores"
+        access: Access = inner.access if self._core.differentiates(self.model) else "scores"
         settings = [(stage.name, stage.settings()) for stage in stages]
+        functions = [stage.function for stage in stages if hasattr(stage, "function")]
         contents = json.dumps([weights_hash(self.model), weights_hash(self.helpers), settings])
         return replace(
             inner,
@@ -92,6 +98,8 @@ class Chain(nn.Module):
             output="probabilities" if self._only(OutputStage, stages) else inner.output,
             digest=hashlib.sha256(contents.encode()).hexdigest(),
             approximate_gradient=any(map(_rounds, stages)),
+            # A plain function may hold tensors that nothing can move.
+            movable=inner.movable and all(isinstance(part, nn.Module) for part in (self.model, *functions)),
         )
 
     def _of(self, phase: str) -> list[Stage]:
@@ -104,53 +112,43 @@ class Chain(nn.Module):
     def _with(self, stages: Sequence[Stage]) -> "Chain":
         """The same transformed model among other stages, in eval mode."""
         light = [stage for stage in stages if not isinstance(stage, ModelStage)]
-        twin = Chain(self.model, light, bounds=self.bounds, output=self._hints[0], output_entry=self._hints[1])
-        twin.stages, twin._given = tuple(stages), self._given
+        twin = Chain(self.model, light, bounds=self.bounds)
+        twin.stages, twin._given, twin._core = tuple(stages), self._given, self._core
         return twin
 
     def _without(self, position: int) -> "Chain":
         rest = [stage for index, stage in enumerate(self.stages) if index != position]
         if not isinstance(self.stages[position], ModelStage):
             return self._with(rest)
-        return Chain(self._given[0], rest, bounds=self.bounds, output=self._hints[0], output_entry=self._hints[1])
+        twin = Chain(self._given[0], rest, bounds=self.bounds)
+        twin._core = self._core
+        return twin
 
-    def _prepared(self, stages: Iterable[Stage], x: Tensor) -> Tensor:
-        for stage in self._only(InputStage, stages):
-            x = stage.apply(x, self.bounds)
-        return x
+    def _inputs(self, stages: Sequence[Stage], x: Tensor) -> list[Tensor]:
+        """What each stage is given, and last what the model is."""
+        inputs = [x]
+        for stage in stages:
+            inputs.append(stage.apply(inputs[-1], self.bounds) if isinstance(stage, InputStage) else inputs[-1])
+        return inputs
 
-    def _call(self, x: Tensor) -> Any:
-        if isinstance(self.model, nn.Module):
-            return self.model(x.clone())  # detectors read x afterwards
-        return prediction_function(self.model)(x.detach().cpu().numpy().copy())
+    def _detector_scores(self, stages: list[Stage], inputs: list[Tensor], output: Any = None) -> list[Tensor]:
+        def classify(rest: list[Stage], x: Tensor) -> Tensor:
+            return self._core.logits(self.model, self._core.call(self.model, self._inputs(rest, x)[-1]), x)
 
-    def _logits(self, output: Any, like: Tensor) -> Tensor:
-        if not self._reader:
-            entry = choose_entry(output, self._hints[1], len(like), lambda values: 0)
-            values = entry_values(output, entry, len(like))
-            form = traits_of(self.model).output or self._hints[0] or guess_form(values, lambda: values)
-            if form == "labels":
-                raise InputError("this chain has a stage that needs scores, but the model gives labels: leave it out")
-            self._reader.append(Reader(form, entry))
-        return self._reader[0].scores(output, like)
-
-    def _detector_scores(self, stages: list[Stage], x: Tensor, output: Any = None) -> list[Tensor]:
-        def classify(rest: list[Stage], inputs: Tensor) -> Tensor:
-            return self._logits(self._call(self._prepared(rest, inputs)), inputs)
-
-        logits = cache(lambda: classify(stages, x) if output is None else self._logits(output, x))
+        x = inputs[-1]
+        logits = cache(lambda: classify([], x) if output is None else self._core.logits(self.model, output, x))
         return [
-            stage.score(self._prepared(stages[:at], x), logits, partial(classify, stages[at:]), self.bounds)
+            stage.score(inputs[at], logits, partial(classify, stages[at:]), self.bounds)
             for at, stage in enumerate(stages)
             if isinstance(stage, DetectingStage)
         ]
 
-    def _suspicion(self, stages: list[Stage], x: Tensor, output: Any = None) -> Tensor:
+    def _suspicion(self, stages: list[Stage], inputs: list[Tensor], output: Any = None) -> Tensor:
         """Above 0 where some detector rejects."""
         detectors = self._only(DetectingStage, stages)
         if unset := [stage.name for stage in detectors if stage.threshold is None]:
             raise InputError(f"{unset[0]} has no threshold: give one, or use chain.calibrated(clean_rows)")
-        pairs = zip(detectors, self._detector_scores(stages, x, output), strict=True)
+        pairs = zip(detectors, self._detector_scores(stages, inputs, output), strict=True)
         return torch.stack([stage.sign * (score - stage.threshold) for stage, score in pairs]).max(0).values
 
 

@@ -27,11 +27,17 @@ class Suspicion(nn.Module):
         self.traits = Traits(output="logits", approximate_gradient=chain.traits.approximate_gradient)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.chain._suspicion(self.chain._of("inference"), x)
+        stages = self.chain._of("inference")
+        return self.chain._suspicion(stages, self.chain._inputs(stages, x))
 
 
 def detectors(model: Any) -> list[DetectingStage]:
     return model._only(DetectingStage, model._of("inference")) if isinstance(model, Chain) else []
+
+
+def has_own_rules(chain: Chain) -> bool:
+    """Only the user's own postprocessor can overrule the model by much."""
+    return bool(chain._only(defenses.Postprocessor, chain._of("inference")))
 
 
 def serving(chain: Chain) -> Chain:
@@ -41,7 +47,7 @@ def serving(chain: Chain) -> Chain:
 
 def classifier(model: Any) -> Chain | None:
     """The part that gradients can attack as a whole, if that is less than the chain."""
-    if not isinstance(model, Chain) or not isinstance(model.model, nn.Module):
+    if not isinstance(model, Chain) or not model._core.differentiates(model.model):
         return None
     kept = [stage for stage in model._of("inference") if not isinstance(stage, DetectingStage | OutputStage)]
     return model._with(kept) if len(kept) < len(model._of("inference")) else None
@@ -54,7 +60,9 @@ def ablated(chain: Chain) -> Iterator[tuple[str, Any]]:
     for position, name in zip(positions, names, strict=True):
         yield f"{name} (stage {position + 1})" if names.count(name) > 1 else name, chain._without(position)
     if len(positions) > 1:
-        yield "every stage", chain._given[0]
+        bare = Chain(chain._given[0], [])
+        bare._core = chain._core
+        yield "every stage", bare
 
 
 def layers(model: Any) -> list[Layer]:

@@ -68,7 +68,19 @@ class Ledger:
     def offer(self, rows: Tensor, examples: Tensor, finder: str, eps: float | None = None) -> None:
         """Judge examples, several to a row if need be. Those meant to fit `eps` are first rounded inward."""
         threat, space = self.case.threat, self.case.space
-        examples = space.storable(examples) if eps is None else threat.settle(examples, self.x[rows], eps, space)
+        stored = space.storable(examples)
+        if eps is None:
+            self._judge(rows, stored, finder)
+            return
+        settled = threat.settle(examples, self.x[rows], eps, space)
+        self._judge(rows, settled, finder)
+        # A step in the model can lie exactly at the budget, between the two roundings.
+        fits = threat.measure(stored, self.x[rows]) <= threat.limit(eps, space)
+        again = fits & (stored != settled).any(1) & ~self.broken(eps)[rows]
+        self._judge(rows[again], stored[again], finder)
+
+    def _judge(self, rows: Tensor, examples: Tensor, finder: str) -> None:
+        threat, space = self.case.threat, self.case.space
         sizes = threat.measure(examples, self.x[rows])
         better = (self.open[rows] & (sizes < self.size[rows])).nonzero()[:, 0]
         if not len(better):

@@ -43,7 +43,8 @@ class Endpoint:
             return Screened(scores, rejected) if self.reply.rejects else scores
         if any(not flag and not isinstance(answer, str | int | float) for answer, flag in pairs):
             raise ServiceError("reply.label does not lead to a name or a number: mend it")
-        names = [self.secrets.hidden(answer) if isinstance(answer, str) else answer for answer in answers]
+        # A short value from the environment, such as a version, may well be part of a class's name.
+        names = [self.secrets.hidden(answer, shortest=8) if isinstance(answer, str) else answer for answer in answers]
         screened = screened_labels(names, self.reply.reject_label, rejected)
         return screened if self.reply.rejects else screened.output
 

@@ -11,9 +11,12 @@ from torch import Tensor, nn
 
 from unmask.errors import InputError
 from unmask.models.batches import fitted, in_batches
+from unmask.targets.traits import Traits
 
 
 class Exported(nn.Module):
+    traits = Traits(movable=False)  # its operations may name their device
+
     def __init__(self, graph: nn.Module, shape: list[int | None], least: int, most: int | None) -> None:
         super().__init__()
         self.graph, self.shape, self.least, self.most = graph, shape, least, most

@@ -103,7 +103,8 @@ def _from_transformers(name: str) -> Photographic:
         size,
         [crop, crop] if isinstance(crop, int) else crop,
         _PILLOW_FILTERS.get(settings.get("resample", 2), "bicubic"),
-        *([value / scale for value in values] for values in (mean, std)),
+        [value / scale for value in mean],
+        [value / scale for value in std],
     )
 
 

@@ -38,6 +38,8 @@ class Runtime:
         self.outputs = [entry.name for entry in self.session.get_outputs()]
         self.batch, *self.shape = (size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape)
         self.traits = Traits(digest=digest)
+        self.classes_: list[Any] | None = None
+        self._read_as_estimator()
 
     def __deepcopy__(self, memo: object) -> "Runtime":
         return self
@@ -53,8 +55,22 @@ class Runtime:
         outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
         return outputs[0] if len(outputs) == 1 else dict(zip(self.outputs, outputs, strict=True))
 
+    def probe(self, rows: int) -> Tensor:
+        return torch.rand(rows, *(size or 64 for size in self.shape), generator=torch.Generator().manual_seed(0))
+
     def _run(self, x: Tensor) -> list[Any]:
-        return [_as_values(output) for output in self.session.run(None, {self.input: x.contiguous().numpy()})]
+        return [_as_values(output) for output in self.session.run(self.outputs, {self.input: x.contiguous().numpy()})]
+
+    def _read_as_estimator(self) -> None:
+        """Such a graph gives a label and scores. Its scores are of use only if they decide as the label does."""
+        if len(self.outputs) != 2 or "label" not in self.outputs[0]:
+            return
+        labels, scores = self.session.run(None, {self.input: self.probe(self.batch or 32).to(self.dtype).numpy()})
+        self.classes_ = list(scores[0]) if isinstance(scores, list) else None
+        columns = np.asarray(_as_values(scores)).reshape(len(labels), -1).argmax(1)
+        decided = np.array(self.classes_)[columns] if self.classes_ else columns
+        agree = np.mean(decided.astype(str) == np.ravel(labels).astype(str)) >= 0.9
+        self.outputs = self.outputs[1:] if agree else self.outputs[:1]
 
 
 class Differentiable(nn.Module):
@@ -63,12 +79,15 @@ class Differentiable(nn.Module):
     def __init__(self, runtime: Runtime, graph: nn.Module, batch: int | None) -> None:
         super().__init__()
         self.runtime, self.graph, self.batch, self.traits = runtime, graph, batch, runtime.traits
+        self.classes_ = runtime.classes_
 
     def forward(self, x: Tensor) -> Any:
         if not torch.is_grad_enabled():
             return self.runtime.answer(x)
         inputs = fitted(x.to(self.runtime.dtype), self.runtime.shape)
-        return self.runtime.named(in_batches(self.graph, inputs, self.batch or 1, self.batch))
+        outputs = in_batches(self.graph, inputs, self.batch or 1, self.batch)
+        several = isinstance(outputs, list | tuple)
+        return self.runtime.named(outputs[-len(self.runtime.outputs) :] if several else outputs)
 
 
 def from_onnx(path: Path) -> Runtime | Differentiable:
@@ -113,8 +132,7 @@ def _plain_reshapes(model: Any, batch: int | None) -> Any:
 
 
 def _checked(model: Differentiable) -> Differentiable:
-    shape = [size or 64 for size in model.runtime.shape]
-    x = torch.rand(3, *shape, generator=torch.Generator().manual_seed(0))
+    x = model.runtime.probe(3)
     with torch.inference_mode(False), torch.enable_grad():
         converted = model(x)
     tolerance = 2e-2 if model.runtime.dtype == torch.float16 else 1e-3

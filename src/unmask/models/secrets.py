@@ -25,9 +25,9 @@ class Secrets:
             return [self.filled(entry) for entry in value]
         return _VARIABLE.sub(self._look_up, value) if isinstance(value, str) else value
 
-    def hidden(self, text: str) -> str:
+    def hidden(self, text: str, shortest: int = 1) -> str:
         for secret in sorted(self._names, key=len, reverse=True):
-            text = text.replace(secret, self._names[secret])
+            text = text.replace(secret, self._names[secret]) if len(secret) >= shortest else text
         return text
 
     @contextmanager

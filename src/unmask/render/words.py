@@ -89,7 +89,7 @@ def tables(record: Record) -> list[Table]:
     if record.ablation:
         cells = [["nothing", percent(record.clean_accuracy), percent(record.robust_accuracy), record.verdict]]
         cells += [
-            [line.without, percent(line.clean_accuracy), percent(line.robust_accuracy), line.verdict]
+            [line.without, percent(line.clean_accuracy), percent(line.robust_accuracy), line.verdict or "cannot run"]
             for line in record.ablation
         ]
         note = "The stage whose removal costs most robust accuracy does the work."

@@ -1,16 +1,19 @@
 """What stands between an attacker and the model that is searched, and what came of each shard's handover."""
 
+import copy
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from unmask.attacks.siege import Siege
 from unmask.gradients.diagnosis import diagnose
-from unmask.gradients.views import Estimated
+from unmask.gradients.views import Averaged, Estimated
+from unmask.ledger.book import Ledger
 from unmask.ledger.case import Case
 from unmask.record import Finding, Served, Threshold
-from unmask.schedule.handover import Handover
-from unmask.targets.base import Target
+from unmask.schedule.handover import Handover, Terms
+from unmask.targets.base import Target, View
 
 FALSE_POSITIVE_RATES = (0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
 DETECTOR_PROBES = 16
@@ -21,6 +24,7 @@ class Frontage:
     service: Case  # the judge
     detector: Case | None = None  # the local detectors, as a model with the classes accept and reject
     served: Served | None = None  # None where the service is a local chain
+    foreign: bool = True  # it may decide by logic that neither the lab nor a detector has
 
     def __post_init__(self) -> None:
         self.broken_ignoring_detector = 0
@@ -30,7 +34,7 @@ class Frontage:
             Tensor
         ] = []  # a row: clean, the calmest wrong point, and whether the classifier is right
 
-    def detector_oracle(self, x: Tensor, draws: int, repair: bool) -> Target | None:
+    def examine_detector(self, x: Tensor, draws: int, repair: bool) -> None:
         """A detector can hide its gradient too, so it gets a diagnosis of its own."""
         if self.detector is not None and self._oracle is None:
             case = self.detector
@@ -39,7 +43,14 @@ class Frontage:
             if diagnosis.after is None or not diagnosis.after.descends:
                 step = min(0.25, case.threat.per_feature(case.space) / case.space.span) / 2
                 self._oracle = Estimated(case.target, case.space, step, DETECTOR_PROBES, case.generator("detector"))
-        return self._oracle
+
+    def handover(self, siege: Siege, lab: Ledger, ledger: Ledger, terms: Terms) -> Handover:
+        """`siege` is the lab's, and `ledger` the service's."""
+        target = self.service.target
+        answers = _answers_only(Averaged(target, min(8, terms.preset.draws)) if target.random else target, self.service)
+        service = Siege(ledger, answers, (*siege.key, "service"), siege.journal)
+        oracle = siege.oracle if terms.gradients else _answers_only(siege.oracle, lab.case)
+        return Handover(siege.beside("attack", oracle, lab), service, terms, self._oracle, self.foreign)
 
     def add(self, handover: Handover) -> None:
         lab, ledger = handover.lab.ledger, handover.ledger
@@ -50,6 +61,7 @@ class Frontage:
             fell = ledger.open & (lab.broken(handover.eps) if handover.detector is None else handover.calmest <= 0)
             self.served.broken_on_wrapper += int(fell.sum())
             self.served.broken_on_both += int((fell & broken).sum())
+            self.served.broken_on_service_only += int((broken & ~fell & ~lab.clean_wrong).sum())
         elif handover.detector is not None:
             # At the audited threshold the judge has the last word.
             calmest = torch.where(broken, handover.calmest.clamp(max=0), handover.calmest)
@@ -77,3 +89,9 @@ class Frontage:
             )
             points.append(point)
         return points
+
+
+def _answers_only(oracle: Target, case: Case) -> Target:
+    view = copy.copy(oracle) if isinstance(oracle, View) else View(oracle)
+    view.access = "labels" if case.target.reader.labels_only else "scores"
+    return view

@@ -6,7 +6,7 @@ fall in the lab and still stand are attacked through the service's own answers.
 """
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from unmask.attacks import Attack, Square
 from unmask.attacks.climb import Climb
 from unmask.attacks.evade import Evade, Rule, suspicion
 from unmask.attacks.siege import Siege
+from unmask.ledger.book import Ledger
 from unmask.ledger.judge import DRAWS, SCREEN_DRAWS
 from unmask.schedule.effort import Preset
 from unmask.schedule.families import JITTER, SOFT
@@ -22,82 +23,115 @@ from unmask.schedule.without_gradients import QuerySchedule
 from unmask.targets.base import Target
 
 CURVE_QUERIES = 16  # a row, for the service to judge the rest of the curve
+SAMPLE = 4  # of the nearest survivors, and as many others
 STRETCHES = (1.0, 1.03, 1.25)
 RULES: tuple[Rule, ...] = ("selective", "orthogonal", "joint")
 
 
+@dataclass(frozen=True)
+class Terms:
+    preset: Preset
+    ceiling: float  # of the service's meter
+    gradients: bool  # the lab has them
+    searches: bool  # False after a named attack, whose examples are only passed on
+
+
+def pass_on(lab: Ledger, service: Ledger, chosen: Tensor, eps: float, stretch: float = 1) -> None:
+    """Offer the lab's examples where they would improve on the service's, perhaps moved further out within `eps`."""
+    threat, space = service.case.threat, service.case.space
+    waiting = chosen & service.open & (service.size > stretch * lab.size * (1 + 1e-4))
+    for finder in sorted({lab.finder[row] for row in waiting.nonzero()[:, 0].tolist()}):
+        rows = (found := lab.found_by(finder))[waiting[found]]
+        points, bounded = lab.example[rows], eps < math.inf
+        if stretch > 1:
+            region, delta = space.around(lab.x[rows], eps), stretch * (points - lab.x[rows])
+            points = threat.render(threat.project(delta, region) if bounded else delta, region, within_budget=bounded)
+        service.offer(rows, points, finder, eps if bounded and stretch > 1 else None)
+
+
 @dataclass
 class Handover:
-    lab: Siege  # finished
+    lab: Siege
     service: Siege
-    preset: Preset
-    ceiling: float
+    terms: Terms
     detector: Target | None  # the lab's, with a gradient
-    searches: bool  # False after a named attack, whose examples are only passed on
-    broken_ignoring_detector: int = field(init=False, default=0)
+    foreign: bool  # the service has logic of which the lab knows nothing
 
     def __post_init__(self) -> None:
-        self.ledger, self.eps = self.service.ledger, self.service.ledger.case.threat.eps
+        self.ledger, self.eps, self.preset = self.service.ledger, self.service.ledger.case.threat.eps, self.terms.preset
         self.through_lab = self.service.beside("handover", self.lab.oracle)
         self.steps = 2 * self.preset.main.rounds[0][0]
         self.deepest = self.ledger.x.clone()  # each row's most damaging change within the budget
-        self.ledger.forward += self.lab.ledger.forward
-        self.ledger.backward += self.lab.ledger.backward
+        self.carried = torch.zeros_like(self.ledger.open)  # the rows broken in the lab that have had their turn
+        self.broken_ignoring_detector = 0
         if self.detector is not None:
             self.clean_suspicion = suspicion(self.detector.scores(self.ledger.x))
-            self.calmest = torch.full_like(self.clean_suspicion, torch.inf)  # of wrong points within the budget
+            self.calmest = torch.full_like(self.ledger.size, torch.inf)  # of wrong points within the budget
 
     def at_budget(self) -> None:
-        lab, eps = self.lab.ledger, self.eps
-        self._pass_on(lab.broken(eps), eps)
-        if self.searches:
-            self._deepen(self.ledger.standing(eps), eps)
-        self.broken_ignoring_detector = int(self.ledger.broken(eps).sum())
-        if self.detector is not None and len(rows := lab.broken(eps).nonzero()[:, 0]):
-            self.calmest[rows] = suspicion(self.detector.scores(lab.example[rows]))
-        if self.searches and eps:
-            self._evade(eps, rounds=2 + self.preset.main.repeats)
-            if len(rows := self._lagging(eps)):
-                self._by_queries(rows).at_budget()
+        self.ledger.forward += self.lab.ledger.forward
+        self.ledger.backward += self.lab.ledger.backward
+        self._carry(torch.ones_like(self.carried))
+        if self.foreign and self.terms.searches and self.eps:
+            self._look_beyond_the_lab()
 
     def curve(self) -> None:
-        lab = self.lab.ledger
-        draws = 1 + (DRAWS + SCREEN_DRAWS) * self.service.oracle.random
-        if self.ceiling - self.service.oracle.meter.forward < CURVE_QUERIES * draws * len(lab.x):
+        lab, target = self.lab.ledger, self.ledger.case.target
+        if (late := lab.broken(self.eps) & ~self.carried).any():
+            self._carry(late)
+        draws = 1 + (DRAWS + SCREEN_DRAWS) * target.random
+        if self.terms.ceiling - target.meter.forward < CURVE_QUERIES * draws * len(lab.x):
             self.service.journal.starved = True
             return
-        self._pass_on(lab.open & lab.size.isfinite() & ~lab.broken(self.eps), math.inf)
-        if not self.searches:
+        self._pass_on(lab.open, math.inf)
+        if not self.terms.searches:
             return
         for eps in (2 * self.eps, self.eps / 2):
             self._deepen(self._lagging(eps), eps)
-            self._evade(eps, rounds=1)
+            self._evade(self._lagging(eps), eps, rounds=1)
         rows = self.ledger.found()
-        target = self.ledger.case.target
         if target.reject_column == target.shield:  # else a rejection, which the lab cannot see, may come sooner
             rows = rows[self.ledger.size[rows] != lab.size[rows]]
         self._by_queries(rows).shrink(rows)
+
+    def _carry(self, chosen: Tensor) -> None:
+        lab, eps = self.lab.ledger, self.eps
+        fallen = chosen & lab.broken(eps)
+        self.carried |= fallen
+        before = int(self.ledger.broken(eps).sum())
+        self._pass_on(fallen, eps)
+        if self.terms.searches:
+            self._deepen(self.ledger.standing(eps, chosen.nonzero()[:, 0]), eps)
+        self.broken_ignoring_detector += int(self.ledger.broken(eps).sum()) - before
+        if self.detector is not None and len(rows := fallen.nonzero()[:, 0]):
+            self.calmest[rows] = suspicion(self.detector.scores(lab.example[rows])).double()
+        if self.terms.searches and eps:
+            self._evade(fallen.nonzero()[:, 0], eps, rounds=2 + self.preset.main.repeats)
+            lagging = self._lagging(eps)
+            if len(rows := lagging[chosen[lagging]]):
+                self._by_queries(rows).at_budget()
+
+    def _look_beyond_the_lab(self) -> None:
+        """The service may be weak where the lab is not. If a sample of the survivors shows that, all get the search."""
+        survivors = self.ledger.standing(self.eps, self.lab.ledger.standing(self.eps))
+        nearest = survivors[self.lab.ledger.size[survivors].argsort(stable=True)]
+        sample = torch.cat([nearest[:SAMPLE], self.service.shuffled(nearest[SAMPLE:], "sample")[:SAMPLE]])
+        if not len(sample):
+            return
+        self._by_queries(sample).at_budget()
+        if len(self.ledger.standing(self.eps, sample)) < len(sample):
+            QuerySchedule(self.service, self.preset, self.terms.ceiling, self.ledger.standing(self.eps)).at_budget()
 
     def _lagging(self, eps: float) -> Tensor:
         """Rows that fall in the lab, but not yet at the service."""
         return self.ledger.standing(eps, (self.lab.ledger.broken(eps) | self.lab.ledger.clean_wrong).nonzero()[:, 0])
 
     def _pass_on(self, chosen: Tensor, eps: float) -> None:
-        lab, threat, space = self.lab.ledger, self.ledger.case.threat, self.ledger.case.space
-        for stretch in STRETCHES if self.searches else STRETCHES[:1]:
-            waiting = chosen & self.ledger.open & self.ledger.size.isinf()
-            for finder in sorted({lab.finder[row] for row in waiting.nonzero()[:, 0].tolist()}):
-                rows = (found := lab.found_by(finder))[waiting[found]]
-                points = lab.example[rows]
-                if stretch > 1:
-                    region, delta = space.around(lab.x[rows], eps), stretch * (points - lab.x[rows])
-                    bounded = eps < math.inf
-                    points = threat.render(
-                        threat.project(delta, region) if bounded else delta, region, within_budget=bounded
-                    )
-                self.ledger.offer(rows, points, finder, eps if eps < math.inf else None)
+        for stretch in STRETCHES if self.terms.searches else STRETCHES[:1]:
+            pass_on(self.lab.ledger, self.ledger, chosen, eps, stretch)
 
     def _deepen(self, rows: Tensor, eps: float) -> None:
+        threat, space = self.ledger.case.threat, self.ledger.case.space
         searches: list[Attack] = [Square(queries=10 * self.steps)] * (self.lab.oracle.access == "scores")
         if self.lab.oracle.access == "gradients":
             searches = [Climb(steps=self.steps // 2, soften=SOFT, jitter=jitter) for jitter in (0, JITTER)]
@@ -107,39 +141,34 @@ class Handover:
             trial = self.through_lab.attempt(search, rows, eps, stop_early=False)
             # The service may be the weaker of the two.
             near_misses = trial[trial.margin > 0]
-            self.ledger.offer(near_misses.rows, near_misses.point, search.name, eps)
+            settled = threat.settle(near_misses.point, self.ledger.x[near_misses.rows], eps, space)
+            self.ledger.offer(near_misses.rows, settled, search.name)
             if eps == self.eps:
-                threat, space = self.ledger.case.threat, self.ledger.case.space
                 self.deepest[rows] = threat.settle(trial.point, self.ledger.x[rows], eps, space)
             rows = self.ledger.standing(eps, trial.rows[trial.margin <= 0])
 
-    def _evade(self, eps: float, rounds: int) -> None:
+    def _evade(self, among: Tensor, eps: float, rounds: int) -> None:
         """From the lab's examples first, and then afresh towards one wrong class after another."""
         if self.detector is None or not eps:
             return
         lab, siege = self.lab.ledger, self.service.beside("attack", self.lab.oracle)
+        usual = min(0.0, float(self.clean_suspicion.nan_to_num(0).median()))
         if self.ledger.case.target.shield is None and self.ledger.goals is None:
             if len(rows := self.ledger.standing(eps)):
-                provoke = Evade(
-                    self.detector, "provoking", self.steps, 0.25, -float(self.clean_suspicion.abs().median())
-                )
+                provoke = Evade(self.detector, "provoking", self.steps, 0.25, calm=usual / 10)
                 siege.attempt(provoke, rows, eps, stop_early=False)
             return
         quiet = 0
         for number in range(rounds):
             before = len(self.ledger.standing(eps))
             for rule in RULES:
-                # The first run also goes on past the threshold, to show what stricter ones would do.
-                thorough = eps == self.eps and number == 0 and rule == RULES[0]
-                if not len(rows := lab.broken(eps).nonzero()[:, 0] if thorough else self._lagging(eps)):
+                # The first run takes every row and goes on past the threshold, to show what stricter ones would do.
+                whole = eps == self.eps and number == 0 and rule == RULES[0]
+                if not len(rows := among if whole else self.ledger.standing(eps, among)):
                     continue
-                usual = min(0.0, float(self.clean_suspicion.nan_to_num(0).median()))
-                search = Evade(
-                    self.detector, rule, self.steps, 0.3 if number else 0.15, usual if thorough else usual / 10
-                )
-                rivals = (
-                    siege.rivals[rows, (number - 1) % siege.rivals.shape[1]] if number and lab.goals is None else None
-                )
+                search = Evade(self.detector, rule, self.steps, 0.3 if number else 0.15, usual if whole else usual / 10)
+                aimed = number and lab.goals is None
+                rivals = siege.rivals[rows, (number - 1) % siege.rivals.shape[1]] if aimed else None
                 start = None if number else lab.example[rows] - lab.x[rows]
                 siege.attempt(search, rows, eps, start=start, rivals=rivals, stop_early=False)
                 if eps <= self.eps:
@@ -148,4 +177,5 @@ class Handover:
                 return
 
     def _by_queries(self, rows: Tensor) -> QuerySchedule:
-        return QuerySchedule(self.service, replace(self.preset, queries=self.preset.queries // 10), self.ceiling, rows)
+        brief = replace(self.preset, queries=self.preset.queries // 10)
+        return QuerySchedule(self.service, brief, self.terms.ceiling, rows)

@@ -93,14 +93,20 @@ class QuerySchedule:
     def _with_differences(self) -> None:
         space, siege = self.case.space, self.siege
         if (
-            space.features <= FEW_FEATURES
+            len(self.rows)
+            and space.features <= FEW_FEATURES
             and self._affordable(self.rows, 400 * space.features, 0.3) == 400 * space.features
         ):
             step = max(1e-3, 1 / (space.levels - 1) if space.levels else 0, 10 * self.case.target.precision)
             oracle = Estimated(siege.oracle, space, step, space.features, siege.generator("differences"))
             schedule = GradientSchedule(siege.beside("differences", oracle), PRESETS["standard"], Progress())
+            schedule.rows = self.rows
             schedule.survey()
-        elif self.eps and self._affordable(self.rows, 3000, 0.3) == 3000 and len(rows := self._standing()):
+        elif (
+            self.eps
+            and self._affordable(self.rows, self.full, 0.3) == self.full >= 300
+            and len(rows := self._standing())
+        ):
             step = min(0.25, self.case.threat.per_feature(space) / space.span) / 2
             oracle = Estimated(siege.oracle, space, step, SMOOTHING_PROBES, siege.generator("differences"))
             siege.beside("smoothed differences", oracle).attempt(

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Literal
 
@@ -29,9 +30,18 @@ class Meter:
     forward: int = 0
     backward: int = 0
     reserve: int = 0  # queries that searches must leave for the judge
+    held_back: int = 0  # queries for a later stage
+
+    @contextmanager
+    def holding_back(self, queries: int) -> Iterator[None]:
+        self.held_back = min(queries, ((self.limit or 0) - self.forward) // 4)
+        try:
+            yield
+        finally:
+            self.held_back = 0
 
     def charge(self, rows: int) -> None:
-        if self.limit is not None and self.forward + rows > self.limit - self.reserve:
+        if self.limit is not None and self.forward + rows > self.limit - self.reserve - self.held_back:
             raise OutOfQueries
         self.forward += rows
 

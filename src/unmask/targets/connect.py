@@ -15,6 +15,7 @@ from unmask.errors import DataMismatch, InputError, ServiceError, first_line, un
 from unmask.targets.base import ACCESS_LEVELS, Access, grants, typical_gap, unusable
 from unmask.targets.model import GradientFunction, ModelTarget
 from unmask.targets.outputs import FORMS, Form, Reader, Screened, choose_entry, entry_values, guess_form, unscreened
+from unmask.targets.traits import traits_of
 
 RANDOMNESS_PROBES = 256  # answers compared; an error on 5% of calls escapes twice in a million audits
 
@@ -51,9 +52,12 @@ def connect(target: ModelTarget, x: Tensor, y: Array, far: Tensor, hints: Hints)
             return entry_values(unscreened(target.call(target.shaped(far))), entry, len(far))
 
     output = _first_answer(target, x)
-    if hints.reject_label is not None and _is_labels(output, len(x)):
+    target.traits = traits_of(target.model)  # a chain has now learnt how to call its model
+    if hints.reject_label is not None and _is_labels(unscreened(output), len(x)):
         target.reject_label = hints.reject_label
         output = target.screened(output)
+    elif hints.reject_label is not None and isinstance(output, Screened):
+        raise InputError("a class that rejects cannot be combined with a detector: make it a Detector stage too")
     answer, declared = unscreened(output), target.traits.output
     entry = choose_entry(answer, None if declared else hints.entry, len(x), accuracy)
     values = entry_values(answer, entry, len(x))

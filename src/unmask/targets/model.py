@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import handle_torch_function, has_torch_function
 
+from unmask.data.dataset import as_array
 from unmask.data.npz import Array
 from unmask.errors import InputError, first_line, imported
 from unmask.targets.base import Meter, Target
-from unmask.targets.outputs import Reader, Screened, screened_labels
+from unmask.targets.outputs import Reader, Screened, screened_labels, unscreened
 from unmask.targets.traits import traits_of
 
 # Inputs and a weight for each score -> the gradient of sum(weights * scores) with respect to the inputs.
@@ -43,10 +45,11 @@ class ModelTarget(Target):
             return self.screened(self.function(inputs))
 
     def screened(self, output: Any) -> Any:
-        if self.reject_label is None or isinstance(output, Screened):
+        if self.reject_label is None:
             return output
-        labels = np.array(output.cpu() if isinstance(output, Tensor) else output, object)
-        return screened_labels(labels.ravel().tolist(), self.reject_label)
+        labels = as_array(answer, "the output") if isinstance(answer := unscreened(output), Tensor) else answer
+        flagged = as_array(output.rejected, "rejected") if isinstance(output, Screened) else False
+        return screened_labels(np.array(labels, object).ravel().tolist(), self.reject_label, flagged)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.supplied_gradient is not None and x.requires_grad:
@@ -58,6 +61,16 @@ def applied(function: Any, *args: Any) -> Tensor:
     """`Function.apply`, which torch types differently from version to version."""
     result: Tensor = function.apply(*args)
     return result
+
+
+def with_supplied_gradient(x: Tensor, model: Any, gradient: GradientFunction) -> Tensor:
+    """The model's scores, as one differentiable operation."""
+    if has_torch_function((x,)):  # a trace must not look inside
+        scores: Tensor = handle_torch_function(with_supplied_gradient, (x,), x, model, gradient)
+        return scores
+    target = ModelTarget(model, tuple(x.shape[1:]), x.dtype, Meter(), len(x))
+    target.supplied_gradient = gradient
+    return applied(_SuppliedGradient, x.flatten(1), target)
 
 
 class _SuppliedGradient(torch.autograd.Function):

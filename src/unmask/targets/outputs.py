@@ -14,7 +14,7 @@ from unmask.errors import InputError
 Form = Literal["logits", "probabilities", "labels"]
 FORMS: tuple[Form, ...] = ("logits", "probabilities", "labels")
 
-_SCORE_KEYS = ("logits", "logit", "scores", "probabilities", "probs", "output_probability")
+_SCORE_KEYS = ("logits", "logit", "scores", "probabilities", "probs")
 
 
 @dataclass(frozen=True)

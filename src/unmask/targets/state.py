@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from unmask.errors import InputError, first_line
+from unmask.targets.traits import traits_of
 
 
 def keyed_seed(*keys: object) -> int:
@@ -38,8 +39,8 @@ def choose_device(model: Any, asked: str | torch.device | None) -> torch.device:
     """What was asked for; else where the model is, if that is an accelerator; else CUDA where there is one."""
     if asked is None:
         own = next((tensor.device for tensor in tensors_of(model)), torch.device("cpu"))
-        movable = isinstance(model, nn.Module) and own.type == "cpu" and torch.cuda.is_available()
-        asked = "cuda" if movable else own
+        movable = isinstance(model, nn.Module) and traits_of(model).movable
+        asked = "cuda" if movable and own.type == "cpu" and torch.cuda.is_available() else own
     try:
         return torch.zeros(1, dtype=torch.float64, device=asked).device
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:

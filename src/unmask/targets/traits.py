@@ -12,6 +12,7 @@ class Traits:
     access: Access = "gradients"  # the most that it gives
     output: Form | None = None
     digest: str | None = None  # of its weights, where those are not torch parameters or arrays
+    movable: bool = True  # to another device than it is on
     remote: bool = False
     uploads: bool = False  # it is sent 8-bit image files
     approximate_gradient: bool = False  # on purpose, so it need not match differences of the scores

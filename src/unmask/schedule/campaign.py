@@ -1,0 +1,146 @@
+"""Everything that is done to the model that is searched: its diagnosis, the searches, and the checks."""
+
+import math
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from unmask.attacks import Attack
+from unmask.attacks.climb import Climb
+from unmask.attacks.siege import Journal, Siege
+from unmask.checks.comparisons import Result, check_order, outdone
+from unmask.checks.sheet import Sheet
+from unmask.gradients.diagnosis import Diagnosis, diagnose, supplied_repairs
+from unmask.gradients.views import Averaged, Repaired, Transferred
+from unmask.ledger.book import Ledger
+from unmask.ledger.case import Case
+from unmask.ledger.judge import margin
+from unmask.record import Arithmetic, Binarization, Claim
+from unmask.schedule import adaptive, sample
+from unmask.schedule.adaptive import Adaptive
+from unmask.schedule.binarization import binarization_test
+from unmask.schedule.effort import Preset
+from unmask.schedule.pinned import PinnedSchedule
+from unmask.schedule.progress import Progress
+from unmask.schedule.stock import stock_claim
+from unmask.schedule.with_gradients import GradientSchedule
+from unmask.schedule.without_gradients import QuerySchedule
+from unmask.targets.acceleration import accelerate, wanted_arithmetic
+from unmask.targets.base import Target
+
+Schedule = GradientSchedule | QuerySchedule | PinnedSchedule
+
+PLANTED_ROWS = 20
+
+
+@dataclass
+class Campaign:
+    case: Case
+    preset: Preset
+    attack: Attack | None = None
+    surrogate: Target | None = None
+    adaptive: Adaptive = field(default_factory=Adaptive)
+    repair: bool = True
+    plant: bool = False
+    precision: str = "auto"
+    compiled: bool = False
+
+    def __post_init__(self) -> None:
+        adaptive.check(self.adaptive, self.case)
+        self.preset = self.preset.suited_to(self.case.space.features)
+        self.supplied = supplied_repairs(self.case, self.adaptive.backward)
+        self.sheet, self.progress, self.journal = Sheet(), Progress(), Journal()
+        self.diagnosis: Diagnosis | None = None
+        self.arithmetic = Arithmetic()
+        self.claim: Claim | None = None
+        self.binarization: Binarization | None = None
+
+    @property
+    def has_gradients(self) -> bool:
+        return self.diagnosis is not None and self.diagnosis.after is not None and not self.diagnosis.after.missing
+
+    def _oracle(self, ledger: Ledger, index: int) -> Target:
+        if self.diagnosis is None:
+            self.journal.announce("gradients")
+            rows = sample.sample_rows(Siege(ledger, self.case.target, (index,)), ledger.standing(0), 64)
+            x, labels = ledger.x[rows], ledger.labels[rows]
+            self.diagnosis = diagnose(self.case, x, labels, self.supplied, self.preset.draws, self.repair)
+            self._accelerate(self.diagnosis, x, labels)
+        return self.diagnosis.oracle
+
+    def _accelerate(self, diagnosis: Diagnosis, x: Tensor, labels: Tensor) -> None:
+        """Only a model that is called as it is: repairs are tied to the operations that were traced."""
+        target, after = self.case.target, diagnosis.after
+        precision = (
+            "full" if self.precision == "auto" and (self.attack or not self.preset.may_economise) else self.precision
+        )
+        plain = diagnosis.oracle is target and not (target.random or target.needs_autograd or target.supplied_gradient)
+        if plain and after is not None and after.trusted:
+            wanted = wanted_arithmetic(target, x, precision, self.compiled)
+            diagnosis.oracle, self.arithmetic = accelerate(
+                target, x, lambda scores, _, part: -margin(scores, labels[: len(scores)]), wanted
+            )
+        else:
+            asked = {"precision": precision == "bfloat16", "compiled": self.compiled}
+            why = "it needs a deterministic torch model whose gradient is sound as it is"
+            self.arithmetic = Arithmetic(refused={name: why for name, given in asked.items() if given})
+
+    def _search(self, siege: Siege, progress: Progress, ceiling: float = math.inf) -> list[Schedule]:
+        """Search at the audit's budget. The schedules that did can go on to the curve."""
+        assert self.diagnosis is not None
+        symptoms, schedules = self.diagnosis.after, list[Schedule]()
+
+        def run(schedule: Schedule) -> None:
+            schedule.at_budget()
+            schedules.append(schedule)
+
+        if self.attack is not None:
+            if self.attack.access != "gradients" or self.has_gradients:  # else its rows stay unevaluated
+                run(PinnedSchedule(siege, self.attack))
+            return schedules
+        if self.has_gradients:
+            run(GradientSchedule(siege, self.preset, progress))
+        if symptoms is None or not symptoms.trusted or outdone(*progress.shares()):
+            run(QuerySchedule(siege, self.preset, ceiling))
+        return schedules
+
+    def _help_from_user(self, siege: Siege, first: bool) -> None:
+        ledger, steps = siege.ledger, self.preset.main.rounds[-1][0]
+        eps, oracle = self.case.threat.eps, siege.oracle
+        if self.supplied and self.diagnosis and not self.diagnosis.repairs >= set(self.supplied):
+            oracle = Repaired(self.case.target, self.diagnosis.repairs | set(self.supplied))
+            oracle = Averaged(oracle, self.preset.draws) if oracle.random else oracle
+        adaptive.run_searches(siege.beside("adaptive", oracle), self.adaptive, steps)
+        if self.case.target.access == "gradients":
+            own = Result("the target's own searches", ledger.broken(eps)[ledger.open].tolist())
+            self._transfer(siege, transferred := ledger.blank(), ledger.standing(0))
+            if first and self.surrogate is not None and eps:
+                theirs = Result("transfer", transferred.broken(eps)[ledger.open].tolist())
+                check_order(self.sheet, "gradients-beat-transfer", "gradients-outdone", own, theirs)
+            ledger.absorb(transferred)
+
+    def _transfer(self, siege: Siege, ledger: Ledger, rows: Tensor) -> None:
+        if self.surrogate is not None and (eps := self.case.threat.eps):
+            transfer = siege.beside("transfer", Transferred(siege.oracle, self.surrogate), ledger)
+            for search in (Climb(steps=20), Climb(steps=20, jitter=1.5, random_start=True)):
+                search.run(transfer, rows, eps)
+
+    def _check(self, siege: Siege) -> None:
+        assert self.diagnosis is not None
+        before, after, count = self.diagnosis.before, self.diagnosis.after, self.preset.checked_rows
+        by_the_way = []
+        if after is not None and not after.missing and self.case.threat.eps:
+            by_the_way.append(sample.run_checklist(siege, self.sheet, count))
+        if before is not None and self.diagnosis.masked:
+            self.claim, stock = stock_claim(siege, runs=not before.missing)
+            by_the_way.append(stock)
+        if self.attack is None:
+            for ledger in by_the_way:
+                siege.ledger.absorb(ledger)
+        elif self.case.threat.eps and not (after and after.missing):
+            sample.check_pinned(siege, self.sheet, self.attack, count)
+        if self.plant:
+            rows = sample.sample_rows(siege, siege.ledger.standing(0), PLANTED_ROWS)
+            self.binarization = binarization_test(
+                siege, rows, lambda planted: self._search(planted, Progress()), self.sheet
+            )
