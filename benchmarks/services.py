@@ -87,14 +87,13 @@ def served_photos() -> None:
 def detectors() -> None:
     head("Network, L∞", "Detector", "False positives", "Right", "Broken ignoring it", "Broken", "Detection rate")
     for name, eps, stage in [
-        ("mnist_lenet5_standard", 0.15, FeatureSqueezing(bits=1)),
         ("mnist_lenet5_standard", 0.3, FeatureSqueezing(bits=1)),
-        ("cifar10_resnet4b", 4 / 255, FeatureSqueezing(bits=4)),
+        ("cifar10_resnet20_standard", 1 / 255, FeatureSqueezing(bits=4)),
         ("cifar10_resnet4b", 4 / 255, ConfidenceThreshold()),
     ]:
-        model, x, y = network_and_rows(name, 0, 1200)
-        chain = Chain(model, [stage]).calibrated(x[200:])
-        report = verified(chain, x[:200], y[:200], threat=unmask.Linf(eps))
+        model, x, y = network_and_rows(name, 0, 1100)
+        chain = Chain(model, [stage]).calibrated(x[100:])
+        report = verified(chain, x[:100], y[:100], threat=unmask.Linf(eps), effort="quick")
         found, counts = report.rejection, report.counts
         rates = (f"{rate:.0%}" for rate in (found.false_positive_rate, found.detection_rate))
         right, ignoring = counts.broken + counts.robust, found.broken_ignoring_detector

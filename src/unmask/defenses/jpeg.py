@@ -37,13 +37,16 @@ def smoothed(images: Tensor, quality: int) -> Tensor:
     return torch.einsum("oc,nchw->nohw", _TO_YCBCR.inverse().to(images), planes)[..., :height, :width] + 128
 
 
+def soft_round(levels: Tensor, steps: Tensor) -> Tensor:
+    """A staircase under Gaussian noise, to its first harmonic. `steps` is its levels' spacing on 0 to 255."""
+    return levels - torch.exp(-((REACH / steps) ** 2)) * torch.sin(2 * math.pi * levels) / (2 * math.pi)
+
+
 def _quantised(planes: Tensor, steps: Tensor) -> Tensor:
     dct = _DCT.to(planes)
     blocks = planes.unflatten(3, (-1, 8)).unflatten(2, (-1, 8)).transpose(3, 4)
     coefficients = dct @ blocks @ dct.T
-    # The slope of a staircase under Gaussian noise, to its first harmonic.
-    ripple = torch.exp(-((REACH / steps) ** 2)) * steps / (2 * math.pi)
-    coefficients = coefficients - ripple * torch.sin(2 * math.pi * coefficients / steps)
+    coefficients = steps * soft_round(coefficients / steps, steps)
     restored: Tensor = dct.T @ coefficients @ dct
     return restored.transpose(3, 4).reshape_as(planes)
 

@@ -2,17 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import handle_torch_function, has_torch_function
 
 from unmask.data.images import Bounds
 from unmask.defenses import jpeg
 from unmask.defenses.stage import InputStage, called
 from unmask.errors import InputError, whole_number
+from unmask.targets.traits import sound
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,13 @@ class BitDepth(InputStage):
         self.require("bits", 1, 16, whole=True)
 
     def apply(self, x: Tensor, bounds: Bounds) -> Tensor:
-        return _on_levels(x, bounds, 2**self.bits - 1, torch.round, lambda levels: levels)
+        return _on_levels(
+            x,
+            bounds,
+            2**self.bits - 1,
+            torch.round,
+            lambda levels: jpeg.soft_round(levels, torch.tensor(255 / (2**self.bits - 1))),
+        )
 
 
 @dataclass(frozen=True)
@@ -60,7 +67,7 @@ class Resize(InputStage):
             raise InputError(f"size of resize is {self.size!r}: give one side, or height and width")
 
     def apply(self, x: Tensor, bounds: Bounds) -> Tensor:
-        resized = F.interpolate(_planes(x, self.name), self._sides(), mode="bilinear", antialias=True)
+        resized = sound(partial(F.interpolate, mode="bilinear", antialias=True))(_planes(x, self.name), self._sides())
         return resized.reshape(*x.shape[:-2], *self._sides())
 
     def _sides(self) -> list[int]:
@@ -120,13 +127,11 @@ def _planes(x: Tensor, stage: str, *, colour: bool = False) -> Tensor:
     return planes
 
 
+@sound
 def _on_levels(
     x: Tensor, bounds: Bounds, top: int, real: Callable[[Tensor], Tensor], smooth: Callable[[Tensor], Tensor]
 ) -> Tensor:
     """The value of `real` and the gradient of `smooth`, both on levels from 0 to `top`."""
-    if has_torch_function((x,)):  # a trace sees one operation, and no fault in it to repair
-        result: Tensor = handle_torch_function(_on_levels, (x,), x, bounds, top, real, smooth)
-        return result
     low, width = bounds[0], bounds[1] - bounds[0]
     levels = (x - low) * (top / width)
     output = real(levels.detach().clamp(0, top)).to(x.dtype)

@@ -22,6 +22,7 @@ from unmask.gradients.views import Averaged, Negated, Repaired
 from unmask.ledger.case import Case
 from unmask.ledger.judge import margin
 from unmask.record import Finding, Profile
+from unmask.targets.acceleration import LARGE_INPUT
 from unmask.targets.base import Target
 
 LANES = 24
@@ -59,7 +60,9 @@ def diagnose(
     """`x` are rows that the model gets right."""
     if case.target.access != "gradients":
         return Diagnosis(Averaged(case.target, min(8, most_draws)) if case.target.random else case.target)
-    doctor = _Doctor(case, Bench(case, x, labels, LANES), most_draws)
+    doctor = _Doctor(
+        case, Bench(case, x, labels, LANES // 2 if case.space.features >= LARGE_INPUT else LANES), most_draws
+    )
     return doctor.treat(supplied) if repair else doctor.examine_only()
 
 

@@ -27,6 +27,7 @@ RESEMBLANCE = 0.3  # the least correlation of a stage's output with its input
 _PREPARING = ops.CUTS | {"cpu", "clone", "contiguous"}
 _PLAIN = {"add", "sub", "rsub", "mul", "div", "neg", "to", "float", "clone", "contiguous", "view", "reshape"}
 _PLAIN |= {"flatten", "permute", "transpose", "squeeze", "unsqueeze", "flip", "cpu", "getitem", "normalize"}
+_PLAIN |= {"reshape_as", "view_as", "sound_step"}
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from unmask.errors import InputError, first_line, imported
+from unmask.targets.traits import sound
 
 _PILLOW_FILTERS = {0: "nearest-exact", 2: "bilinear", 3: "bicubic"}
 
@@ -41,13 +42,17 @@ class Photographic(nn.Module):
         own = list(x.shape[2:])
         size = [self.size * side // min(own) for side in own] if isinstance(self.size, int) else list(self.size or own)
         if size != own:
-            smooth = self.interpolation != "nearest-exact"
-            x = F.interpolate(x, size, mode=self.interpolation, antialias=smooth).clamp(0, 1)
+            x = _resized(x, size, self.interpolation)
         if self.crop is not None:
             top, left = (max(0, self.halve((side - kept) / 2)) for side, kept in zip(size, self.crop, strict=True))
             x = x[..., top : top + self.crop[0], left : left + self.crop[1]]
         output = self.network((x - self.mean) / self.std)
         return getattr(output, "logits", output)
+
+
+@sound
+def _resized(x: Tensor, size: list[int], interpolation: str) -> Tensor:
+    return F.interpolate(x, size, mode=interpolation, antialias=interpolation != "nearest-exact").clamp(0, 1)
 
 
 def names_a_hub(spec: str) -> bool:

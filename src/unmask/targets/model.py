@@ -6,14 +6,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import handle_torch_function, has_torch_function
 
 from unmask.data.dataset import as_array
 from unmask.data.npz import Array
 from unmask.errors import InputError, first_line, imported
 from unmask.targets.base import Meter, Target
 from unmask.targets.outputs import Reader, Screened, screened_labels, unscreened
-from unmask.targets.traits import traits_of
+from unmask.targets.traits import sound, traits_of
 
 # Inputs and a weight for each score -> the gradient of sum(weights * scores) with respect to the inputs.
 GradientFunction = Callable[[Array, Array], Any]
@@ -63,11 +62,9 @@ def applied(function: Any, *args: Any) -> Tensor:
     return result
 
 
+@sound
 def with_supplied_gradient(x: Tensor, model: Any, gradient: GradientFunction) -> Tensor:
     """The model's scores, as one differentiable operation."""
-    if has_torch_function((x,)):  # a trace must not look inside
-        scores: Tensor = handle_torch_function(with_supplied_gradient, (x,), x, model, gradient)
-        return scores
     target = ModelTarget(model, tuple(x.shape[1:]), x.dtype, Meter(), len(x))
     target.supplied_gradient = gradient
     return applied(_SuppliedGradient, x.flatten(1), target)

@@ -1,7 +1,11 @@
 """What a model that unmask built says about itself. Anything else has to be learnt by probing."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
 from unmask.targets.base import Access
 from unmask.targets.outputs import Form
@@ -22,3 +26,15 @@ class Traits:
 def traits_of(model: Any) -> Traits:
     traits = getattr(model, "traits", None)
     return traits if isinstance(traits, Traits) else Traits()
+
+
+def sound(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Mark a step of ours whose gradient is as it should be. A trace sees one operation, and nothing to repair."""
+
+    def sound_step(x: Tensor, *arguments: Any) -> Tensor:
+        if not has_torch_function((x,)):
+            return function(x, *arguments)
+        result: Tensor = handle_torch_function(sound_step, (x,), x, *arguments)
+        return result
+
+    return sound_step
