@@ -85,7 +85,7 @@ def table_lines(case: Case, runs: dict[str, list[dict]]) -> list[str]:
     lines, title = [], f"{case.network}, {case.rows} rows, {case.norm.replace('inf', '∞')} {case.eps:.3g}"
     for name, seeds in runs.items():
         seconds, forward, backward = (
-            statistics.mean(run[key] for run in seeds) for key in ("seconds", "forward", "backward")
+            statistics.median(run[key] for run in seeds) for key in ("seconds", "forward", "backward")
         )
         ratio = "" if name == "AutoAttack" else f"{runs['AutoAttack'][0]['seconds'] / seconds:.1f}×"
         robust = ", ".join(str(run["robust"]) for run in seeds)

@@ -27,10 +27,6 @@ def line(name, what, published, ours, report):
 
 if __name__ == "__main__":
     print("| Network | Figure | Reference | unmask | Verdict | Findings |\n" + "|---" * 6 + "|")
-    direct = {}
-    for name, eps, rows, robust in AUTOATTACK:
-        report = direct[name] = audited(name, rows, unmask.Linf(eps))
-        line(name, f"robust of {rows} at L∞ {eps:.3g}", f"AutoAttack {robust}", report.counts.robust, report)
     report = audited("mnist_convex", 10_000, unmask.Linf(0.1), effort="quick")
     line(
         "mnist_convex",
@@ -40,11 +36,12 @@ if __name__ == "__main__":
         report,
     )
     for name, eps, rows, _ in (AUTOATTACK[0], AUTOATTACK[3]):
+        direct = audited(name, rows, unmask.Linf(eps))
         for factor in (0.5, 2):
             report = audited(name, rows, unmask.Linf(factor * eps))
             point = next(point for point in report.curve if point.eps == eps)
             what = f"curve at L∞ {eps:.3g}, from an audit at {factor * eps:.3g}"
-            line(name, what, f"audit there {direct[name].robust_accuracy:.1%}", f"{point.robust_accuracy:.1%}", report)
+            line(name, what, f"audit there {direct.robust_accuracy:.1%}", f"{point.robust_accuracy:.1%}", report)
     for name, median in DDN_MEDIANS.items():
         report = audited(name, 1000, unmask.L2(1.5))
         line(name, "median L2 distance on 1,000", f"DDN {median}", f"{report.sizes.median:.3f}", report)

@@ -192,9 +192,8 @@ class _Replay:
             if case.target.reject_column is not None:
                 rejected = (answered == case.target.reject_column).double().mean(0)
                 stated = np.array([row.clean == "rejected" for row in self.rows[shard]])
-                contradicted = np.where(stated, self._rare(rejected), self._rare(1 - rejected)) & (
-                    status != "unevaluated"
-                )
+                contradicted = np.where(stated, self._rare(rejected), self._rare(1 - rejected))
+                contradicted &= status != "unevaluated"
                 self.flag("the model does not reject the clean rows that rows.csv says", numbers[contradicted])
             attacked = np.isin(status, ("broken", "robust"))
             self.flag(

@@ -53,9 +53,8 @@ def _stages(tables: Any, path: Path) -> list[Any]:
     for table in tables:
         settings = {key.replace("-", "_"): value for key, value in table.items() if key != "type"}
         if isinstance(factory := settings.get("function"), str):
-            settings["function"] = model_from(str(path.parent / factory) if _is_path("function", factory) else factory)[
-                0
-            ]
+            factory = str(path.parent / factory) if _is_path("function", factory) else factory
+            settings["function"] = model_from(factory)[0]
         if isinstance(settings.get("x"), str):
             settings["x"] = Archive(path.parent / settings["x"]).read("x")
         stages.append(stage_from(str(table["type"]).lower().replace("_", "-"), settings))

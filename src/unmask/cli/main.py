@@ -18,7 +18,6 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_mar
 MODEL = "file.py:factory, package.module:factory, a model file, timm:NAME, hf:NAME or an endpoint .toml."
 DATA = "An .npz file with x and y."
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:1.  [default: CUDA where there is one]")]
-
 Served = Annotated[
     str | None, typer.Option(help="The real service, which judges; MODEL is its wrapper.", metavar="MODEL")
 ]
@@ -98,9 +97,8 @@ def audit(
     from unmask.cli.running import run_audit
 
     given = {name: value for name, value in options.items() if value is not None}
-    raise typer.Exit(
-        0 if run_audit({**(read_config(config, AUDIT_OPTIONS) if config else {}), **given}) else STOPPED_EARLY
-    )
+    saved = read_config(config, AUDIT_OPTIONS) if config else {}
+    raise typer.Exit(0 if run_audit(saved | given) else STOPPED_EARLY)
 
 
 AUDIT_OPTIONS = ({*inspect.signature(audit).parameters} - {"config"}) | {"defenses"}
