@@ -103,6 +103,11 @@ def test_a_threshold_is_set_from_clean_rows_and_others_are_charted(network, digi
     assert unmask.verify(tmp_path, network, *digits)
 
 
+def test_rejecting_a_harmless_attempt_is_no_detection():
+    report = audit(Calls(r), 0.08, defenses=[UNSURE])
+    assert (report.rejection.attacked.correct, report.rejection.detection_rate) == (1, None)
+
+
 def test_calibration_gives_the_rate_asked_for(network, all_digits):
     x = all_digits[0][:300]
     chain = Chain(network, [ConfidenceThreshold(false_positive_rate=0.2)]).calibrated(x)

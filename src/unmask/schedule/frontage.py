@@ -56,6 +56,8 @@ class Frontage:
         lab, ledger = handover.lab.ledger, handover.ledger
         broken = ledger.broken(handover.eps)
         self.broken_ignoring_detector += handover.broken_ignoring_detector
+        if handover.detector is not None:  # to reject a point that the classifier gets right is to catch nothing
+            ledger.rejected &= lab.broken(handover.eps)
         if self.served is not None:
             # What the wrapper's own detector rejects has not broken the wrapper.
             fell = ledger.open & (lab.broken(handover.eps) if handover.detector is None else handover.calmest <= 0)
