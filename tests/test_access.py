@@ -114,3 +114,22 @@ def test_transfer_comes_before_queries_run_out(network, digits):
     report = audit(network, 0.3, *digits, access="labels", surrogate=network, max_queries=1000)
     assert report.counts.robust == 0
     assert {row.broken_by for row in report.rows} - {""} == {"climb (transfer)"}
+
+
+def test_rows_that_stand_on_the_wrappers_effort_are_counted():
+    x, y = CENTRE.repeat(12, 1), ZERO.repeat(12)
+    report = audit(Calls(r), 0.09, x, y, served=logit, output="logits")
+    assert (report.counts.robust, report.served.searched_on_wrapper_only) == (12, 4)
+    assert "searched-on-wrapper" in codes(report)
+
+
+def test_a_wrapper_with_labels_only_still_offers_the_service_every_row():
+    x, y = CENTRE.repeat(12, 1), ZERO.repeat(12)
+    report = audit(lambda x: (logit(x) > 0).astype(int), 0.09, x, y, served=lambda x: (logit(x) > -0.04).astype(int))
+    assert [row.broken_by for row in report.rows] == ["rescaled"] * 12
+
+
+def test_a_cap_too_small_for_the_diagnosis_still_breaks_rows(network, digits):
+    report = audit(network, 0.15, *digits, max_queries=400)
+    assert (report.complete, report.counts.robust) == (False, 0)
+    assert report.counts.broken >= 15

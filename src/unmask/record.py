@@ -251,6 +251,7 @@ class Served(Part):
     broken_on_wrapper: int
     broken_on_both: int
     broken_on_service_only: int = 0
+    searched_on_wrapper_only: int = 0  # unbroken rows, of which the service saw only the wrapper's best attempt
 
 
 class Ablated(Part):

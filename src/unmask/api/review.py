@@ -133,6 +133,12 @@ def _service(run: Run) -> None:
         sheet.report("weak-attack", f"{run.attack.name} attacks the classifier alone, and ignores the detector.")
     if (served := frontage.served) is None:
         return
+    if unsearched := served.searched_on_wrapper_only:
+        sheet.report(
+            "searched-on-wrapper",
+            f"{unsearched} unbroken rows were searched on the wrapper alone, and the service judged the best attempt "
+            "on each. Their effort is the wrapper's, and a weakness that only the service has may be missed.",
+        )
     if differing := served.rows_compared - served.rows_agreeing:
         sheet.report(
             "wrapper-differs",

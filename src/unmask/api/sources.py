@@ -23,9 +23,8 @@ def model_from(model: Any, *, weights: Any = None, allow_pickle: bool = False) -
         seed_model(torch.device("cpu"), "factory")  # so that `verify` builds the same model as `audit` did
         loaded = load_model(model, weights=weights, allow_pickle=allow_pickle)
     named = model.model if isinstance(model, Chain) else model
-    return loaded, str(model) if isinstance(model, str | os.PathLike) else getattr(
-        named, "__name__", type(named).__name__
-    )
+    name = str(model) if isinstance(model, str | os.PathLike) else getattr(named, "__name__", type(named).__name__)
+    return loaded, name
 
 
 def defended(model: Any, stages: Sequence[Any] | None, data: Dataset, setup: Setup) -> Any:

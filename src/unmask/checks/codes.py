@@ -58,6 +58,7 @@ CODES: dict[str, Code] = {
     "random-target": Code("warning", "Quote the expected accuracy beside the majority figure."),
     "near-chance": Code("warning", "Check the scale, normalisation, channel order and label mapping."),
     "wrapper-differs": Code("warning", "Check the wrapper's weights and preprocessing against the service's."),
+    "searched-on-wrapper": Code("warning", "To search the service too, audit it with the wrapper as --surrogate."),
     "sliver-of-bounds": Code("warning", "Give the bounds that the data really have, and eps in the same units."),
     "budget-covers-everything": Code("warning", "Give eps in the units of the bounds, such as 8/255 on [0, 1]."),
     "gradient-improved": Code("note", "Nothing: the figures include the repair."),

@@ -1,6 +1,7 @@
 """Everything that is done to the model that is searched: its diagnosis, the searches, and the checks."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -31,6 +32,7 @@ from unmask.targets.base import Target
 Schedule = GradientSchedule | QuerySchedule | PinnedSchedule
 
 PLANTED_ROWS = 20
+TIGHT_CAP = 10_000  # queries; the diagnosis of a masked model can take as many
 
 
 @dataclass
@@ -58,6 +60,16 @@ class Campaign:
     @property
     def has_gradients(self) -> bool:
         return self.diagnosis is not None and self.diagnosis.after is not None and not self.diagnosis.after.missing
+
+    def _before_diagnosis(self, siege: Siege) -> None:
+        """A tight cap could all go on the diagnosis, so a few plain steps take the rows that fall easily first."""
+        meter, eps, rows = self.case.target.meter, self.case.threat.eps, siege.ledger.standing(0)
+        if self.diagnosis or self.attack or meter.limit is None or self.case.target.access != "gradients" or not eps:
+            return
+        if (left := meter.limit - meter.forward) < TIGHT_CAP + 10 * len(rows):
+            rows = rows[: max(1, left // 8)]
+            with suppress(Exception):  # the diagnosis will say why no gradient arrives
+                siege.attempt(Climb(steps=max(1, min(8, left // (3 * len(rows)))), first_step=1), rows, eps)
 
     def _oracle(self, ledger: Ledger, index: int) -> Target:
         if self.diagnosis is None:
@@ -129,7 +141,7 @@ class Campaign:
         assert self.diagnosis is not None
         before, after, count = self.diagnosis.before, self.diagnosis.after, self.preset.checked_rows
         by_the_way = []
-        if after is not None and not after.missing and self.case.threat.eps:
+        if self.has_gradients and self.case.threat.eps:
             by_the_way.append(sample.run_checklist(siege, self.sheet, count))
         if before is not None and self.diagnosis.masked:
             self.claim, stock = stock_claim(siege, runs=not before.missing)

@@ -30,9 +30,8 @@ class Frontage:
         self.broken_ignoring_detector = 0
         self.findings: list[Finding] = []
         self._oracle: Target | None = None
-        self._suspicions: list[
-            Tensor
-        ] = []  # a row: clean, the calmest wrong point, and whether the classifier is right
+        # For each row: its clean suspicion, that of the calmest wrong point, and whether the classifier is right.
+        self._suspicions: list[Tensor] = []
 
     def examine_detector(self, x: Tensor, draws: int, repair: bool) -> None:
         """A detector can hide its gradient too, so it gets a diagnosis of its own."""
@@ -63,6 +62,7 @@ class Frontage:
             fell = ledger.open & (lab.broken(handover.eps) if handover.detector is None else handover.calmest <= 0)
             self.served.broken_on_wrapper += int(fell.sum())
             self.served.broken_on_both += int((fell & broken).sum())
+            self.served.searched_on_wrapper_only += int((ledger.open & ~broken & ~handover.queried).sum())
             self.served.broken_on_service_only += int((broken & ~fell & ~lab.clean_wrong).sum())
         elif handover.detector is not None:
             # At the audited threshold the judge has the last word.

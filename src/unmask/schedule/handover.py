@@ -63,6 +63,7 @@ class Handover:
         self.steps = 2 * self.preset.main.rounds[0][0]
         self.deepest = self.ledger.x.clone()  # each row's most damaging change within the budget
         self.carried = torch.zeros_like(self.ledger.open)  # the rows broken in the lab that have had their turn
+        self.queried = torch.zeros_like(self.carried)  # searched at the budget through the service's own answers
         self.broken_ignoring_detector = 0
         if self.detector is not None:
             self.clean_suspicion = suspicion(self.detector.scores(self.ledger.x))
@@ -109,7 +110,7 @@ class Handover:
             self._evade(fallen.nonzero()[:, 0], eps, rounds=2 + self.preset.main.repeats)
             lagging = self._lagging(eps)
             if len(rows := lagging[chosen[lagging]]):
-                self._by_queries(rows).at_budget()
+                self._query(self._by_queries(rows))
 
     def _look_beyond_the_lab(self) -> None:
         """The service may be weak where the lab is not. If a sample of the survivors shows that, all get the search."""
@@ -118,9 +119,14 @@ class Handover:
         sample = torch.cat([nearest[:SAMPLE], self.service.shuffled(nearest[SAMPLE:], "sample")[:SAMPLE]])
         if not len(sample):
             return
-        self._by_queries(sample).at_budget()
+        self._query(self._by_queries(sample))
         if len(self.ledger.standing(self.eps, sample)) < len(sample):
-            QuerySchedule(self.service, self.preset, self.terms.ceiling, self.ledger.standing(self.eps)).at_budget()
+            self._query(QuerySchedule(self.service, self.preset, self.terms.ceiling, self.ledger.standing(self.eps)))
+
+    def _query(self, schedule: QuerySchedule) -> None:
+        before = self.ledger.forward.clone()
+        schedule.at_budget()
+        self.queried |= self.ledger.forward > before
 
     def _lagging(self, eps: float) -> Tensor:
         """Rows that fall in the lab, but not yet at the service."""
@@ -131,20 +137,25 @@ class Handover:
             pass_on(self.lab.ledger, self.ledger, chosen, eps, stretch)
 
     def _deepen(self, rows: Tensor, eps: float) -> None:
-        threat, space = self.ledger.case.threat, self.ledger.case.space
-        searches: list[Attack] = [Square(queries=10 * self.steps)] * (self.lab.oracle.access == "scores")
+        threat, space, lab = self.ledger.case.threat, self.ledger.case.space, self.lab.ledger
+        if self.lab.oracle.access == "labels":  # with no margin to follow, the smallest example shows the way
+            rows = rows[lab.size[rows].isfinite()]
+            if len(rows) and eps:
+                region, delta = space.around(lab.x[rows], eps), lab.example[rows] - lab.x[rows]
+                delta = threat.project(delta * (eps / lab.size[rows, None].clamp(min=1e-30)).to(delta), region)
+                self.ledger.offer(rows, threat.render(delta, region), "rescaled", eps)
+            return
+        searches: list[Attack] = [Square(queries=10 * self.steps)]
         if self.lab.oracle.access == "gradients":
             searches = [Climb(steps=self.steps // 2, soften=SOFT, jitter=jitter) for jitter in (0, JITTER)]
         for search in searches:
             if not len(rows) or not eps:
                 return
             trial = self.through_lab.attempt(search, rows, eps, stop_early=False)
-            # The service may be the weaker of the two.
-            near_misses = trial[trial.margin > 0]
-            settled = threat.settle(near_misses.point, self.ledger.x[near_misses.rows], eps, space)
-            self.ledger.offer(near_misses.rows, settled, search.name)
+            settled, missed = threat.settle(trial.point, self.ledger.x[rows], eps, space), trial.margin > 0
+            self.ledger.offer(rows[missed], settled[missed], search.name)  # the service may be the weaker of the two
             if eps == self.eps:
-                self.deepest[rows] = threat.settle(trial.point, self.ledger.x[rows], eps, space)
+                self.deepest[rows] = settled
             rows = self.ledger.standing(eps, trial.rows[trial.margin <= 0])
 
     def _evade(self, among: Tensor, eps: float, rounds: int) -> None:

@@ -94,6 +94,7 @@ class Run(Campaign):
         if not ledger.open.any():
             return Siege(ledger, case.target, (index,), self.journal)
         self.checked_from = rows.start if self.checked_from is None else self.checked_from
+        self._before_diagnosis(Siege(ledger, case.target, (index,), self.journal))
         siege = Siege(ledger, self._oracle(ledger, index), (index,), self.journal)
         seed_model(case.device, case.setup.seed, index, "attack")
         with self._priced():
