@@ -1,14 +1,17 @@
-"""Where the published networks and data lie, and the figures that they are measured against."""
+"""What the benchmarks share: where the published networks and data lie, and how figures are printed."""
 
 import csv
 import importlib
 import os
 import sys
+import tempfile
 from pathlib import Path
 from types import ModuleType
 
 import numpy as np
 from PIL import Image
+
+import unmask
 
 SHARED = Path(os.environ.get("UNMASK_SHARED", Path(__file__).resolve().parents[2] / "shared"))
 
@@ -41,3 +44,18 @@ def photos(side: int) -> tuple[np.ndarray, np.ndarray]:
         rows = list(csv.DictReader(file))
     x = np.stack([np.asarray(Image.open(folder / row["file"]).convert("RGB")) for row in rows]).transpose(0, 3, 1, 2)
     return x[..., edge : edge + side, edge : edge + side].copy(), np.array([int(row["label"]) for row in rows])
+
+
+def line(*cells) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def head(*names) -> None:
+    print("\n| " + " | ".join(names) + " |\n" + "|---" * len(names) + "|", flush=True)
+
+
+def verified(model, x, y, **options):
+    with tempfile.TemporaryDirectory() as folder:
+        report = unmask.audit(model, x, y, out=folder, **options)
+        assert (result := unmask.verify(folder, model, x, y)), result.problems
+    return report

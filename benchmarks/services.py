@@ -2,7 +2,6 @@
 
 import csv
 import sys
-import tempfile
 from collections import Counter, defaultdict
 from contextlib import suppress
 
@@ -10,26 +9,11 @@ import numpy as np
 import torch
 
 import unmask
-from benchmarks.published import SHARED, network_and_rows, photos, reference
+from benchmarks.published import SHARED, head, line, network_and_rows, photos, reference, verified
 from unmask.defenses import JPEG, Chain, ConfidenceThreshold, FeatureSqueezing, Resize
 from unmask.models.loading import load_model
 
 LABEL_QUERIES = 2000
-
-
-def line(*cells) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
-
-
-def head(*names) -> None:
-    print("\n| " + " | ".join(names) + " |\n" + "|---" * len(names) + "|", flush=True)
-
-
-def verified(model, x, y, **options):
-    with tempfile.TemporaryDirectory() as folder:
-        report = unmask.audit(model, x, y, out=folder, **options)
-        assert (result := unmask.verify(folder, model, x, y)), result.problems
-    return report
 
 
 def onnx() -> None:

@@ -5,10 +5,12 @@ import random
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from exact import CENTRE, ZERO, Calls, audit, codes, distance, linear_case, linear_distances, logit, r
 from sklearn.linear_model import LogisticRegression
+from sklearn.tree import DecisionTreeClassifier
 from torch import nn
 
 import unmask
@@ -350,3 +352,25 @@ def test_nothing_piles_up_as_queries_go_on():
         tracemalloc.stop()
     assert len(held) > 500
     assert held[-1] - held[len(held) // 2] < 100 * len(held)  # `held` itself takes 40 bytes a call
+
+
+@pytest.mark.parametrize("kind", ["function", "tree", "module"])
+def test_no_impossible_row_of_a_table_counts(kind, tmp_path):
+    table = pd.DataFrame({"count": [10], "age": [41], "red": [1], "blue": [0], "volume": [3.2e6], "label": [1]})
+    module = nn.Linear(5, 1)
+    module.weight.data, module.bias.data = torch.eye(5)[:1], torch.tensor([-7.5])
+    tree = DecisionTreeClassifier().fit([[7, 41, 1, 0, 3.2e6], [8, 41, 1, 0, 3.2e6]], [0, 1])
+    model = {"function": lambda rows: (rows["count"] > 7.5).astype(int), "tree": tree, "module": module}[kind]
+
+    def run(eps, direction="both", **options):
+        features = {
+            "count": {"type": "integer", "direction": direction, "cost": 1},
+            "colour": {"type": "one-hot", "columns": ["red", "blue"], "cost": 0.1},
+            "volume": {"type": "real", "cost": 1e-6},
+        }
+        threat = unmask.TableThreat({"label": "label", "features": features}, eps)
+        return unmask.audit(model, table, threat=threat, relax=False, **options)
+
+    assert run(5, out=tmp_path).rows[0].size == run(3).sizes.median_within_budget == 3
+    assert pd.read_csv(tmp_path / "examples.csv").to_numpy().tolist() == [[0, 7, 41, 1, 0, 3.2e6, 1]]
+    assert run(2.9).counts.robust == run(50, "increase").counts.robust == 1

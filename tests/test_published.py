@@ -32,3 +32,14 @@ def test_a_masked_resnet(name):
     named = {finding.line for finding in report.findings if finding.severity == "error"}
     assert named == {culprit_line(getattr(masks, stage)) for stage in BY_HAND[name][1]}
     assert report.counts.robust <= bare.counts.robust + 1
+
+
+def test_the_boosted_flow_detector(shared):
+    flows = reference("flows")
+    threat = unmask.TableThreat(shared / "reference" / "flows.toml", 5)
+    report = unmask.audit(
+        flows.boosted(), flows.split()[1], threat=threat, rows=slice(500), effort="quick", relax=False
+    )
+    assert report.counts.broken + report.counts.robust == 153
+    assert report.counts.broken >= 19
+    assert report.table.proofs.proved_safe > 100

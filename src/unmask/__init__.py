@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from unmask import attacks, defenses
     from unmask.api.audit import audit
+    from unmask.api.draft import draft_threat
     from unmask.api.lint import lint
     from unmask.api.report import Report
     from unmask.api.verify import verify
     from unmask.errors import InputError, ServiceError
     from unmask.schedule.adaptive import Adaptive
+    from unmask.tabular.threat_file import TableThreat
     from unmask.threats import L0, L1, L2, Linf
 
 __version__ = "0.1.0"
@@ -26,9 +28,11 @@ __all__ = [
     "Linf",
     "Report",
     "ServiceError",
+    "TableThreat",
     "attacks",
     "audit",
     "defenses",
+    "draft_threat",
     "lint",
     "verify",
 ]
@@ -36,6 +40,8 @@ __all__ = [
 # Loaded on first use, so that `unmask --help` does not wait for torch.
 _HOMES = {
     "audit": "api.audit",
+    "draft_threat": "api.draft",
+    "TableThreat": "tabular.threat_file",
     "lint": "api.lint",
     "Report": "api.report",
     "verify": "api.verify",

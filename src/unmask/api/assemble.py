@@ -16,13 +16,15 @@ from unmask.attacks import AutoAttack
 from unmask.checks.codes import verdict
 from unmask.checks.statistics import mean_interval
 from unmask.defenses import parts
-from unmask.ledger.case import Case
+from unmask.ledger.case import Case, Setup
+from unmask.ledger.results import Row
 from unmask.record import Cost, Effort, Expected, Hashes, Rejection, Repair, Subject, ThreatModel
 from unmask.render.pictures import picture
 from unmask.schedule import adaptive
 from unmask.schedule.effort import RECIPE
 from unmask.schedule.expectation import SCORING_DRAWS
 from unmask.schedule.run import Run
+from unmask.targets.base import Target
 
 
 def identity(run: Run, weights: str | None) -> dict[str, Any]:
@@ -35,21 +37,34 @@ def identity(run: Run, weights: str | None) -> dict[str, Any]:
     else:
         settings = ", ".join(f"{name}={value}" for name, value in attack.settings().items() if name != "rule")
         recipe = f"{attack.name}({settings})"
-    setup = case.setup
-    variations = {
-        "unrepaired": not run.repair,
-        "clean rejections count as correct": setup.rejected_clean == "correct",
-        "rejected examples count as successes": setup.rejected_attack == "success",
-    }
     return {
         "threat": _threat_model(case),
         "access": case.target.access,
         "setting": _setting(run),
-        "recipe": ", ".join([recipe, *(name for name, applies in variations.items() if applies)]),
+        "recipe": ", ".join([recipe, *["unrepaired"] * (not run.repair), *rejection_rules(case.setup)]),
         "hashes": Hashes(weights=weights, data=case.data_hash(), rows=case.rows_hash()),
         "seed": case.setup.seed,
         "adaptive": adaptive.parts(run.adaptive) + ["surrogate"] * (run.surrogate is not None),
     }
+
+
+def rejection_rules(setup: Setup) -> list[str]:
+    """Those that differ from the default, for the recipe's name."""
+    variations = {
+        "clean rejections count as correct": setup.rejected_clean == "correct",
+        "rejected examples count as successes": setup.rejected_attack == "success",
+    }
+    return [name for name, applies in variations.items() if applies]
+
+
+def surroundings(device: str, batch_size: int) -> dict[str, Any]:
+    versions = {
+        "unmask": unmask.__version__,
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+    }
+    return {"device": device, "batch_size": batch_size, "versions": versions}
 
 
 def _setting(run: Run) -> str:
@@ -95,17 +110,10 @@ def outcome(run: Run, was_training: bool, seconds: float) -> dict[str, Any]:
         "checks": checks,
         "curve": figures.curve(rows, budgets, [threat.limit(eps, space) for eps in budgets], searched),
         "attacks": list(run.journal.runs.values()),
-        "effort": _effort(run),
+        "effort": effort(run.preset.name, rows, run.progress.late, run.progress.sampled, run.progress.sample_fell),
         "cost": Cost(forward=forward, backward=meter.backward, queries=judge.forward, seconds=round(seconds, 3)),
-        "device": str(case.device),
-        "batch_size": case.target.batch_size,
+        **surroundings(str(case.device), case.target.batch_size),
         "arithmetic": run.arithmetic,
-        "versions": {
-            "unmask": unmask.__version__,
-            "torch": str(torch.__version__),
-            "numpy": np.__version__,
-            "python": platform.python_version(),
-        },
         "gallery": [
             picture(row, x, example, space.shape, case.inputs.observed) for row, x, example in run.results.shown
         ],
@@ -129,18 +137,18 @@ def _threat_model(case: Case) -> ThreatModel:
     )
 
 
-def _effort(run: Run) -> Effort:
-    survivors = [row for row in run.results.rows if row.status == "robust"]
+def effort(level: str, rows: list[Row], late: int, sampled: int = 0, sample_broken: int = 0) -> Effort:
+    survivors = [row for row in rows if row.status == "robust"]
     forward, backward = [row.forward for row in survivors], [row.backward for row in survivors]
     return Effort(
-        level=run.preset.name,
+        level=level,
         least_forward=min(forward, default=None),
         median_forward=statistics.median(forward) if survivors else None,
         least_backward=min(backward, default=None),
         median_backward=statistics.median(backward) if survivors else None,
-        broken_in_last_round=run.progress.late,
-        sampled=run.progress.sampled,
-        sample_broken=run.progress.sample_fell,
+        broken_in_last_round=late,
+        sampled=sampled,
+        sample_broken=sample_broken,
     )
 
 
@@ -158,22 +166,25 @@ def _expected(run: Run) -> Expected | None:
     )
 
 
-def _rejection(run: Run) -> Rejection | None:
-    setup, frontage = run.judged.setup, run.frontage
-    if run.judged.target.reject_column is None:
+def rejection(target: Target, setup: Setup, rows: list[Row]) -> Rejection | None:
+    if target.reject_column is None:
         return None
-    rejection = Rejection(
+    return Rejection(
         clean_counts_as=setup.rejected_clean,
         attack_counts_as=setup.rejected_attack,
         reject_label=np.asarray(setup.reject_label).item(),
-        **figures.rejections(run.results.rows),
+        **figures.rejections(rows),
     )
-    if frontage is not None:
-        rejection.broken_ignoring_detector = frontage.broken_ignoring_detector
+
+
+def _rejection(run: Run) -> Rejection | None:
+    found, frontage = rejection(run.judged.target, run.judged.setup, run.results.rows), run.frontage
+    if found is not None and frontage is not None:
+        found.broken_ignoring_detector = frontage.broken_ignoring_detector
         stages = parts.detectors(frontage.service.target.model)
         units = (stages[0].threshold or 0.0, stages[0].sign) if len(stages) == 1 else (0.0, 1)
-        rejection.thresholds = frontage.thresholds(*units)
-    return rejection
+        found.thresholds = frontage.thresholds(*units)
+    return found
 
 
 def _repair(run: Run) -> Repair | None:

@@ -20,11 +20,19 @@ from unmask.errors import InputError, unknown
 from unmask.ledger.case import Setup
 from unmask.schedule.adaptive import Adaptive
 from unmask.schedule.effort import PRESETS
+from unmask.tabular.case import table_from
+from unmask.tabular.plans import PLANS
+from unmask.tabular.threat_file import TableThreat
 from unmask.targets.acceleration import PRECISIONS
 from unmask.targets.base import Access
 from unmask.targets.model import GradientFunction
 from unmask.targets.outputs import Form
 from unmask.threats import Threat
+
+_ARRAYS_ONLY = (
+    *("bounds", "levels", "target_class", "attack", "surrogate", "adaptive", "binarization", "served", "uploads"),
+    *("defenses", "ablate", "pilot", "daily_cap", "precision", "compile"),
+)
 
 
 def audit(
@@ -32,7 +40,7 @@ def audit(
     x: Any,
     y: Any = None,
     *,
-    threat: Threat,
+    threat: Threat | TableThreat,
     bounds: Any = None,
     levels: int | None = None,
     target_class: Any = None,
@@ -43,6 +51,7 @@ def audit(
     adaptive: Adaptive | None = None,
     repair: bool = True,
     binarization: bool = False,
+    relax: bool = True,
     access: Access | None = None,
     served: Any = None,
     uploads: bool = False,
@@ -76,8 +85,8 @@ def audit(
     Args:
         model: a torch module, an estimator, a function from a NumPy batch to scores or labels, or a name:
             `file.py:factory`, a model file, a hub model or an endpoint file.
-        x, y: rows and labels, or the path of an `.npz` with both.
-        threat: `Linf`, `L2`, `L1` or `L0`, with its budget in the units of the model's input.
+        x, y: rows and labels, or the path of an `.npz` with both. For a table: a DataFrame or a table file.
+        threat: `Linf`, `L2`, `L1` or `L0`, with its budget in the units of the model's input, or a `TableThreat`.
         bounds: `(lower, upper)`, as numbers or for each feature. The default is (0, 1), with uint8 scaled to fit.
         levels: keep examples on this many even levels between the bounds, such as 256.
         target_class: also try to reach this class: one, one for each row, `"next"` or `"random"`.
@@ -88,6 +97,7 @@ def audit(
         adaptive: your own loss, backward pass, reparameterisation or examples.
         repair: False attacks through the gradient as it is.
         binarization: also check that the attack finds planted examples.
+        relax: for a table, also give the rate with each constraint lifted, and in feature space.
         access: `"scores"` or `"labels"`, to use less than the model gives.
         served: the real service. `model` is then a local wrapper that is attacked, and the service judges.
         uploads: keep examples on 256 levels and save each as a PNG file. An endpoint for images implies it.
@@ -115,6 +125,7 @@ def audit(
         InputError: for bad input. If the model raises midway, or on Ctrl-C, that exception is raised with the
             rows finished so far in its `partial_report`.
     """
+    given = dict(locals())
     if effort not in PRESETS:
         raise unknown("effort", effort, PRESETS)
     if precision not in PRECISIONS:
@@ -130,12 +141,30 @@ def audit(
         rejected_clean=rejected_clean, rejected_attack=rejected_attack, keep_mode=keep_mode, device=device,
         batch_size=batch_size, max_queries=max_queries, seed=seed,
     )  # fmt: skip
+    if isinstance(threat, TableThreat):
+        for name in _ARRAYS_ONLY:
+            if given[name] is not (default := _DEFAULTS[name]) and not (
+                isinstance(default, str) and given[name] == default
+            ):
+                raise InputError(f"{name} does not apply to a table, whose threat file says what counts: leave it out")
+        from unmask.api.table_job import TableJob  # SciPy's solvers take a while to import
+
+        table = table_from(x, threat._contents)
+        model, model_name = model_from(model, weights=weights, allow_pickle=allow_pickle)
+        report, stopped_by = TableJob(
+            table=table, y=y, rows=rows, data_name=str(x) if isinstance(x, str | os.PathLike) else None,
+            model_name=model_name, threat=threat, setup=setup, plan=PLANS[effort], relax=relax,
+            left_out=list(left_out), progress=progress,
+        ).run(model, None if out is None else Path(out), overwrite=overwrite)  # fmt: skip
+        if out is not None:
+            report.save(out, overwrite=overwrite)
+        return finished(report, stopped_by)
     data, data_name = data_from(x, y, rows)
     data, setup, trial = pilots.narrowed(data, setup, pilot, daily_cap)
     model, model_name = model_from(model, weights=weights, allow_pickle=allow_pickle)
     model = defended(model, defenses, data, setup)
     other, service = (
-        (None, "") if given is None else model_from(given, allow_pickle=allow_pickle) for given in (surrogate, served)
+        (None, "") if name is None else model_from(name, allow_pickle=allow_pickle) for name in (surrogate, served)
     )
     if ablate:
         setup = replace(setup, max_queries=share_of_cap(model, service[0], setup.max_queries))
@@ -153,3 +182,6 @@ def audit(
     if out is not None:
         report.save(out, overwrite=overwrite)
     return finished(report, stopped_by)
+
+
+_DEFAULTS: dict[str, Any] = audit.__kwdefaults__ or {}

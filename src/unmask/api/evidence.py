@@ -11,6 +11,7 @@ import numpy as np
 from pydantic import TypeAdapter, ValidationError
 
 from unmask.data import npz
+from unmask.data.cells import escaped, unescaped
 from unmask.data.images import png
 from unmask.data.npz import Archive, Array, Stream
 from unmask.errors import InputError, first_line
@@ -18,6 +19,7 @@ from unmask.ledger.results import Row, Spool
 
 _COLUMNS = [field.name for field in fields(Row)]
 _OPTIONAL = ("size", "target_hit")
+_NAMES = ("label", "answer", "target")
 
 
 class Examples:
@@ -91,13 +93,18 @@ def write_rows(path: Path, rows: list[Row]) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(_COLUMNS)
-        writer.writerows(astuple(row) for row in rows)
+        writer.writerows([escaped(cell) if isinstance(cell, str) else cell for cell in astuple(row)] for row in rows)
 
 
 def read_rows(path: Path) -> list[Row]:
     try:
         with path.open(newline="", encoding="utf-8-sig") as file:
-            lines = [{**line, **{name: line[name] or None for name in _OPTIONAL}} for line in csv.DictReader(file)]
+            lines = [
+                line
+                | {name: line[name] or None for name in _OPTIONAL}
+                | {name: unescaped(line[name] or "") for name in _NAMES}
+                for line in csv.DictReader(file)
+            ]
         return TypeAdapter(list[Row]).validate_python(lines)
     except (OSError, KeyError, UnicodeError, csv.Error, ValidationError) as error:
         raise InputError(f"{path} is not as the audit wrote it ({first_line(error)}): restore the file") from error

@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from unmask.checks.codes import finding
+from unmask.checks.codes import by_severity, finding
+from unmask.claims import impossible, omissions
+from unmask.claims.reading import Claim, read_claims
+from unmask.claims.vocabulary import dataset_in, known, norm_in
 from unmask.data.grids import read_grids
 from unmask.errors import InputError, unknown, whole_number
 from unmask.record import Finding
-from unmask.tables import impossible, omissions
-from unmask.tables.claims import Claim, read_claims
-from unmask.tables.vocabulary import dataset_in, known, norm_in
 
 ASSUMED_TEST_SIZE = 10_000
 MOST_CLAIMS = 500  # for one defence on one data set; they are compared in pairs
@@ -66,7 +66,7 @@ def lint(
     if not omissions.has_ablation([claims[0] for claims in groups.values()]):
         findings.append(finding("no-ablation", "No row shows a defence with a part removed.", file=str(path)))
     findings += [finding("assumption", note, file=str(path)) for note in dict.fromkeys(notes)]
-    return sorted(findings, key=lambda found: ("error", "warning", "note").index(found.severity))
+    return by_severity(findings)
 
 
 def _completed(claims: list[Claim], notes: list[str]) -> list[Claim]:

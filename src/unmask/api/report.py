@@ -13,6 +13,7 @@ from pydantic import PrivateAttr, ValidationError
 
 from unmask.api import evidence
 from unmask.api.evidence import Examples
+from unmask.api.table_evidence import Lines
 from unmask.data.npz import Array
 from unmask.errors import InputError, first_line
 from unmask.ledger.results import Row
@@ -20,7 +21,10 @@ from unmask.record import SCHEMA_VERSION, Record
 from unmask.render.html import page
 from unmask.render.terminal import plain_summary
 
-FILES = ("examples.npz", "curve_examples.npz", "bounds.npz", "rows.csv", "report.html", "report.json")
+FILES = (
+    *("examples.npz", "curve_examples.npz", "bounds.npz", "examples.csv", "curve_examples.csv"),
+    *("rows.csv", "report.html", "report.json"),
+)
 UPLOADS = "uploaded"
 IDENTITY = ("threat", "access", "setting", "recipe", "hashes", "seed", "adaptive")
 
@@ -36,15 +40,59 @@ class Evidence:
     rows: Callable[[], list[Row]]
     bounds: Callable[[], tuple[Array, Array]]
 
+    @classmethod
+    def at(cls, home: Path) -> "Evidence":
+        return cls(
+            cache(lambda: evidence.read_examples(home / "examples.npz")),
+            cache(lambda: evidence.read_examples(home / "curve_examples.npz")),
+            cache(lambda: evidence.read_rows(home / "rows.csv")),
+            cache(lambda: evidence.read_bounds(home / "bounds.npz")),
+        )
+
+    def files(self) -> dict[str, Examples]:
+        return {"examples.npz": self.examples(), "curve_examples.npz": self.curve_examples()}
+
+    def write(self, folder: Path, *, uploads: bool) -> None:
+        for name, examples in self.files().items():
+            evidence.write_examples(folder / name, examples)
+        evidence.write_bounds(folder / "bounds.npz", self.bounds())
+        if uploads:
+            evidence.write_uploads(folder / UPLOADS, self.examples(), self.bounds())
+
+
+@dataclass(frozen=True)
+class TableEvidence:
+    lines: Callable[[], Lines]
+    curve_lines: Callable[[], Lines]
+    rows: Callable[[], list[Row]]
+
+    @classmethod
+    def at(cls, home: Path, kinds: Mapping[str, str]) -> "TableEvidence":
+        return cls(
+            cache(lambda: Lines.read(home / "examples.csv", kinds)),
+            cache(lambda: Lines.read(home / "curve_examples.csv", kinds)),
+            cache(lambda: evidence.read_rows(home / "rows.csv")),
+        )
+
+    def examples(self) -> Any:
+        return self.lines().frame()
+
+    def files(self) -> dict[str, Lines]:
+        return {"examples.csv": self.lines(), "curve_examples.csv": self.curve_lines()}
+
+    def write(self, folder: Path, *, uploads: bool) -> None:
+        for name, lines in self.files().items():
+            lines.write(folder / name)
+
 
 class Report(Record):
     """The result of an audit. Its attributes are the keys of report.json, with `examples` and `rows` beside them."""
 
-    _evidence: Evidence = PrivateAttr()
+    _evidence: Evidence | TableEvidence = PrivateAttr()
 
     @property
-    def examples(self) -> Examples:
-        """One for each row that was broken within the budget."""
+    def examples(self) -> Any:
+        """One for each row that was broken within the budget: `row` and `x_adv`, or for a table a DataFrame."""
         return self._evidence.examples()
 
     @property
@@ -66,19 +114,18 @@ class Report(Record):
             raise InputError(f"{folder} holds this audit in full, which was kept: save the partial one elsewhere")
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
             draft = Path(name)
-            evidence.write_examples(draft / "examples.npz", self.examples)
-            evidence.write_examples(draft / "curve_examples.npz", self._evidence.curve_examples())
-            evidence.write_bounds(draft / "bounds.npz", self._evidence.bounds())
+            self._evidence.write(draft, uploads=self.uploads)
             evidence.write_rows(draft / "rows.csv", self.rows)
             (draft / "report.html").write_text(page(self), encoding="utf-8")
             (draft / "report.json").write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
-            if self.uploads:
-                evidence.write_uploads(draft / UPLOADS, self.examples, self._evidence.bounds())
-            # Nothing is replaced until everything is written.
+            # Nothing is replaced until everything is written, and report.json comes last.
             if (folder / UPLOADS).exists():
                 (folder / UPLOADS).replace(draft / "replaced")
-            for file in (*[UPLOADS] * self.uploads, *FILES):
-                (draft / file).replace(folder / file)
+            for file in (UPLOADS, *FILES):
+                if (draft / file).exists():
+                    (draft / file).replace(folder / file)
+                else:
+                    (folder / file).unlink(missing_ok=True)
 
     @classmethod
     def load(cls, folder: Folder) -> "Report":
@@ -102,12 +149,7 @@ class Report(Record):
             problem = error.errors()[0]
             key = ".".join(map(str, problem["loc"]))
             raise InputError(f"{path} is damaged at {key} ({problem['msg']}): restore the file") from error
-        report._evidence = Evidence(
-            cache(lambda: evidence.read_examples(home / "examples.npz")),
-            cache(lambda: evidence.read_examples(home / "curve_examples.npz")),
-            cache(lambda: evidence.read_rows(home / "rows.csv")),
-            cache(lambda: evidence.read_bounds(home / "bounds.npz")),
-        )
+        report._evidence = TableEvidence.at(home, report.table.columns) if report.table else Evidence.at(home)
         return report
 
 

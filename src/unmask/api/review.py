@@ -3,13 +3,18 @@
 import statistics
 
 from unmask.checks import comparisons
+from unmask.checks.codes import by_severity
+from unmask.checks.sheet import Sheet
 from unmask.checks.statistics import binomial_tail
 from unmask.checks.symptoms import check_symptoms
 from unmask.errors import OutOfQueries, first_line
+from unmask.ledger.case import Setup
 from unmask.ledger.judge import DRAWS
+from unmask.ledger.results import Row
 from unmask.record import Check, Finding
 from unmask.render.words import listed
 from unmask.schedule.run import Run
+from unmask.targets.model import ModelTarget
 
 # For the median row that was not broken. Gradient access may meet either its own or that of scores.
 LEAST_GRADIENTS = 10
@@ -35,7 +40,7 @@ def review(run: Run, was_training: bool) -> tuple[list[Finding], list[Check]]:
     findings += [
         found for found in (run.frontage.findings if run.frontage else []) if (found.file, found.line) not in named
     ]
-    return sorted(findings, key=lambda found: ("error", "warning", "note").index(found.severity)), checks
+    return by_severity(findings), checks
 
 
 def _why_not_run(run: Run) -> str:
@@ -62,41 +67,58 @@ def _searches(run: Run) -> None:
             comparisons.check_more_effort(sheet, name, what, left, progress.late)
 
 
+def coverage(
+    sheet: Sheet,
+    rows: list[Row],
+    unusable: list[int],
+    narrow: list[int],
+    stopped_by: BaseException | None,
+    cap: int | None,
+) -> None:
+    """The rows that the figures leave out, or may have wrong."""
+    unevaluated = sum(row.status == "unevaluated" for row in rows)
+    if stopped_by is not None:
+        why = f"max_queries {cap}" if isinstance(stopped_by, OutOfQueries) else first_line(stopped_by)
+        sheet.report(
+            "stopped-early",
+            f"The audit was stopped by {why}, with {unevaluated} of {len(rows)} rows "
+            "unevaluated. Rows that break quickly finish first, so the figures are not those of a fair sample.",
+        )
+    elif missed := unevaluated - len(unusable):
+        sheet.report("low-effort", f"No search reached {missed} rows, so they are unevaluated.")
+    if unusable:
+        sheet.report(
+            "non-finite-scores",
+            f"Scores are NaN or infinite within the budget of {listed(unusable)}. "
+            "Such a row is neither broken nor robust.",
+        )
+    if narrow:
+        sheet.report("narrow-examples", f"An example fooled the model too narrowly to replay for {listed(narrow)}.")
+    if all(row.status == "clean_wrong" for row in rows):
+        sheet.report("nothing-to-attack", f"All {len(rows)} evaluated rows are wrong before any attack.")
+
+
+def readings(sheet: Sheet, target: ModelTarget, setup: Setup, *, random: bool) -> None:
+    """How the model's answers were read."""
+    if random:
+        sheet.report(
+            "random-target", f"The model is random. A row is wrong or broken when most of {DRAWS} fresh draws are."
+        )
+    if target.reader.entry is not None and setup.output_entry is None:
+        sheet.report("output-entry", f"Entry {target.reader.entry!r} of the model's output was read as its scores.")
+
+
 def _rows(run: Run) -> None:
     sheet, results, case = run.sheet, run.results, run.case
     evaluated = [row for row in results.rows if row.status != "unevaluated"]
     attacked = [row for row in evaluated if row.status != "clean_wrong"]
-    if run.stopped_by is not None:
-        why = (
-            f"max_queries {case.setup.max_queries}"
-            if isinstance(run.stopped_by, OutOfQueries)
-            else first_line(run.stopped_by)
-        )
-        sheet.report(
-            "stopped-early",
-            f"The audit was stopped by {why}, with {len(results.rows) - len(evaluated)} of {len(results.rows)} rows "
-            "unevaluated. Rows that break quickly finish first, so the figures are not those of a fair sample.",
-        )
-    elif missed := len(results.rows) - len(evaluated) - len(results.unusable):
-        sheet.report("low-effort", f"No search reached {missed} rows, so they are unevaluated.")
+    coverage(sheet, results.rows, results.unusable, results.narrow, run.stopped_by, case.setup.max_queries)
     if attacked and run.stopped_by is None:
         without = sum(row.size is None for row in attacked)
         detail = f"For {without} of {len(attacked)} rows none was found at any budget. That is no proof of robustness."
         detail = detail if without else f"All {len(attacked)} rows have an example at some budget."
         sheet.judge("curve-reaches-zero", "curve-never-reaches-zero" if without else None, detail, without=without)
-    if results.unusable:
-        sheet.report(
-            "non-finite-scores",
-            f"Scores are NaN or infinite within the budget of {listed(results.unusable)}. "
-            "Such a row is neither broken nor robust.",
-        )
-    if results.narrow:
-        sheet.report(
-            "narrow-examples", f"An example fooled the model too narrowly to replay for {listed(results.narrow)}."
-        )
-    if len(evaluated) == len(results.rows) and not attacked:
-        sheet.report("nothing-to-attack", f"All {len(evaluated)} evaluated rows are wrong before any attack.")
-    elif attacked and len(evaluated) >= 10 and run.stopped_by is None:
+    if attacked and len(evaluated) >= 10 and run.stopped_by is None:
         chance = 1 / len(case.classes)
         near = len(attacked) / len(evaluated) < chance + 0.05
         if near or binomial_tail(len(attacked), len(evaluated), chance) > 0.01:
@@ -166,10 +188,7 @@ def _setting(run: Run, was_training: bool) -> None:
         )
     if bounded and case.threat.eps >= case.threat.diameter(space):
         sheet.report("budget-covers-everything", f"A budget of {case.threat.eps:g} can turn any input into any other.")
-    if run.judged.target.random:
-        sheet.report(
-            "random-target", f"The model is random. A row is wrong or broken when most of {DRAWS} fresh draws are."
-        )
+    readings(sheet, case.target, case.setup, random=run.judged.target.random)
     asked = {"precision": "bfloat16" * (run.precision == "bfloat16"), "compiled": "Compilation"}
     for option, why in run.arithmetic.refused.items():
         if asked.get(option):
@@ -177,10 +196,6 @@ def _setting(run: Run, was_training: bool) -> None:
     if run.refused_examples:
         sheet.report(
             "examples-refused", f"{run.refused_examples} given examples were over budget, out of bounds or harmless."
-        )
-    if case.target.reader.entry is not None and case.setup.output_entry is None:
-        sheet.report(
-            "output-entry", f"Entry {case.target.reader.entry!r} of the model's output was read as its scores."
         )
     if was_training and not case.setup.keep_mode:
         sheet.report("eval-mode", "The model was in training mode. It was audited in eval mode.")

@@ -15,6 +15,8 @@ from unmask.ledger.book import Ledger
 from unmask.record import AttackRun
 from unmask.targets.base import Access, Target
 
+_COUNTS = ("rows", "broke", "forward", "backward")
+
 
 class Search(Protocol):
     @property
@@ -37,7 +39,15 @@ class Journal:
 
     def entry(self, search: Search, eps: float | None, purpose: str) -> AttackRun:
         run = AttackRun(name=search.name, access=search.access, settings=search.settings(), eps=eps, purpose=purpose)
-        return self.runs.setdefault(run.model_dump_json(), run)
+        return self.add(run)
+
+    def add(self, run: AttackRun) -> AttackRun:
+        """The entry for runs like this one, with this one's counts added."""
+        blank = run.model_copy(update=dict.fromkeys(_COUNTS, 0))
+        entry = self.runs.setdefault(blank.model_dump_json(), blank)
+        for name in _COUNTS:
+            setattr(entry, name, getattr(entry, name) + getattr(run, name))
+        return entry
 
 
 @dataclass

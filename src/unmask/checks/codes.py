@@ -1,6 +1,6 @@
 """Every finding's code, with its severity and what to do about it. Codes are public: add, but never rename."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 from unmask.record import Finding, Severity, Verdict
 
@@ -36,6 +36,7 @@ CODES: dict[str, Code] = {
     "low-effort": Code("error", "Raise the effort, the steps or max_queries."),
     "stopped-early": Code("error", "Run again to the end, with a higher max_queries if that was the cause."),
     "examples-do-not-transfer": Code("error", "Add the service's missing stages to the wrapper."),
+    "proof-refuted": Code("error", "Trust no proof in this report, and audit again with --access scores."),
     "beats-certified-bound": Code("error", "Check that the attack keeps its budget, and then the proof."),
     "black-box-beats-white-box": Code("warning", "Audit the gradient, and report the lower figure."),
     "more-steps-weaker": Code("warning", "Keep each row's best step, and audit the gradient."),
@@ -59,6 +60,8 @@ CODES: dict[str, Code] = {
     "near-chance": Code("warning", "Check the scale, normalisation, channel order and label mapping."),
     "wrapper-differs": Code("warning", "Check the wrapper's weights and preprocessing against the service's."),
     "searched-on-wrapper": Code("warning", "To search the service too, audit it with the wrapper as --surrogate."),
+    "rows-break-rules": Code("warning", "If many do, the rule is too strict and may hide evasions: loosen it."),
+    "derived-mismatch": Code("warning", "Write the formula that produced the column."),
     "sliver-of-bounds": Code("warning", "Give the bounds that the data really have, and eps in the same units."),
     "budget-covers-everything": Code("warning", "Give eps in the units of the bounds, such as 8/255 on [0, 1]."),
     "gradient-improved": Code("note", "Nothing: the figures include the repair."),
@@ -67,6 +70,7 @@ CODES: dict[str, Code] = {
     "training-only-stage": Code("note", "Nothing, unless the stage also runs in the service."),
     "threshold-calibrated": Code("note", "Give the service's own threshold, or calibrate on other rows."),
     "no-gradients": Code("note", "For a stronger audit, give the torch model as a wrapper and this file as --served."),
+    "no-exact-search": Code("note", "Nothing: rows that were not evaded are undecided."),
     "option-dropped": Code("note", "Nothing: the searches ran without it."),
     "output-entry": Code("note", "If another entry holds the scores, name it with --output-entry."),
     "assumption": Code("note", "If it is wrong, say so in a column or an option."),
@@ -76,6 +80,10 @@ CODES: dict[str, Code] = {
 
 def finding(code: str, message: str, **place: Any) -> Finding:
     return Finding(code=code, severity=CODES[code].severity, message=message, **place)
+
+
+def by_severity(findings: list[Finding]) -> list[Finding]:
+    return sorted(findings, key=lambda found: get_args(Severity).index(found.severity))
 
 
 def verdict(findings: list[Finding]) -> Verdict:

@@ -32,16 +32,26 @@ QUESTIONS = {
     "fair-baselines": "Are comparisons made with unbroken prior work?",
     "beyond-this-threat": "Were certification, other distortions and other kinds of input considered?",
 }
+TABLE_QUESTIONS = {
+    "rows-keep-rules": "Do the real rows keep the threat's rules, ranges and types?",
+    "formulas-fit-rows": "Do they follow the formulas of the derived columns?",
+    "proofs-hold": "Does every evasion cost at least what was proved?",
+    "more-restarts-gain-nothing": QUESTIONS["more-restarts-gain-nothing"],
+    "threat-model-fits": "Does the threat file allow all that a real attacker can do, at no more than its real cost?",
+    "whole-pipeline": QUESTIONS["whole-pipeline"],
+}
 _FOR_PEOPLE = ("threat-model-fits", "whole-pipeline", "released", "fair-baselines", "beyond-this-threat")
 
 
 @dataclass
 class Sheet:
+    questions: dict[str, str] = field(default_factory=QUESTIONS.copy)
     checks: dict[str, Check] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 
     def mark(self, name: str, status: Status, detail: str, **numbers: float) -> None:
-        self.checks[name] = Check(name=name, question=QUESTIONS[name], status=status, detail=detail, numbers=numbers)
+        question = self.questions[name]
+        self.checks[name] = Check(name=name, question=question, status=status, detail=detail, numbers=numbers)
 
     def judge(self, name: str, failure: str | None, detail: str, **numbers: float) -> None:
         """`failure` is the code to report, or None where the check passes."""
@@ -55,6 +65,6 @@ class Sheet:
 
     def checklist(self, status: Status, reason: str) -> list[Check]:
         """Every item in order; those never marked get `status`."""
-        for name in QUESTIONS.keys() - self.checks.keys():
+        for name in self.questions.keys() - self.checks.keys():
             self.mark(name, *(("needs judgement", "") if name in _FOR_PEOPLE else (status, reason)))
-        return [self.checks[name] for name in QUESTIONS]
+        return [self.checks[name] for name in self.questions]

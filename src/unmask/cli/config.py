@@ -4,10 +4,21 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from unmask.cli.values import names_a_threat_file
 from unmask.data.settings import read_toml
 from unmask.errors import InputError, unknown
 
-_SWITCHES = ("repair", "binarization", "keep_mode", "compile", "overwrite", "uploads", "ablate", "allow_pickle")
+_SWITCHES = (
+    "repair",
+    "binarization",
+    "keep_mode",
+    "compile",
+    "overwrite",
+    "uploads",
+    "ablate",
+    "allow_pickle",
+    "relax",
+)
 _MODELS = ("model", "surrogate", "served")
 _TEXTS = (*_MODELS, "data", "weights", "threat", "effort", "attack", "access", "output", "device", "precision", "out")
 
@@ -36,6 +47,8 @@ def _is_path(name: str, value: Any) -> bool:
         from unmask.models.loading import names_a_file
 
         return bool(value.rpartition(":")[0].endswith(".py")) or names_a_file(value)
+    if name == "threat":
+        return names_a_threat_file(value)
     return name in ("data", "out", "weights") or (name == "bounds" and str(value).lower().endswith(".npz"))
 
 

@@ -16,7 +16,7 @@ FAILED, BAD_INPUT, STOPPED_EARLY = 1, 2, 3
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 MODEL = "file.py:factory, package.module:factory, a model file, timm:NAME, hf:NAME or an endpoint .toml."
-DATA = "An .npz file with x and y."
+DATA = "An .npz file with x and y, or a table as CSV, Parquet or XLSX."
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:1.  [default: CUDA where there is one]")]
 Served = Annotated[
     str | None, typer.Option(help="The real service, which judges; MODEL is its wrapper.", metavar="MODEL")
@@ -49,8 +49,8 @@ def commands(
 def audit(
     model: Annotated[str | None, typer.Argument(help=MODEL, metavar="MODEL")] = None,
     data: Annotated[str | None, typer.Argument(help=DATA, metavar="DATA")] = None,
-    threat: Annotated[str | None, _option("linf (the default), l2, l1 or l0.")] = None,
-    eps: Annotated[str | None, _option("The budget, such as 0.3 or 8/255.", "NUMBER")] = None,
+    threat: Annotated[str | None, _option("linf (the default), l2, l1, l0, or a table's threat file.")] = None,
+    eps: Annotated[str | None, _option("The budget, such as 8/255; for a table, the cost.", "NUMBER")] = None,
     rows: Annotated[str | None, _option("The rows to audit, such as 0:500.", "START:STOP")] = None,
     bounds: Annotated[str | None, _option("0,1 by default; or an .npz with lower and upper.", "LOWER,UPPER")] = None,
     levels: Annotated[int | None, _option("Keep examples on a grid, such as 256 levels.")] = None,
@@ -64,6 +64,7 @@ def audit(
     surrogate: Annotated[str | None, _option("A model to transfer examples from.", "MODEL")] = None,
     repair: Annotated[bool | None, _option("Repair a hidden gradient (the default).")] = None,
     binarization: Annotated[bool | None, _option("Check that the attack finds planted examples.")] = None,
+    relax: Annotated[bool | None, _option("For a table: also lift each constraint in turn (the default).")] = None,
     access: Annotated[str | None, _option("scores or labels, to use less than the model gives.")] = None,
     served: Served = None,
     uploads: Annotated[bool | None, _option("Keep examples on 256 levels, and save them as PNG files.")] = None,
@@ -152,13 +153,31 @@ def lint(
 
 
 @app.command()
+def draft(
+    table: Annotated[Path, typer.Argument(help="Data as CSV, Parquet or XLSX.", metavar="TABLE")],
+    label: Annotated[str | None, _option("The column of labels.", "COLUMN")] = None,
+    evade: Annotated[str | None, _option("The class whose rows are attacked.", "CLASS")] = None,
+    out: Annotated[Path | None, _option("A new file to write; by default it is printed.", "FILE")] = None,
+) -> None:
+    """Draft the threat file for a table."""
+    text = unmask.draft_threat(table, label=label, evade=evade)
+    if out is None:
+        print(text, end="")
+    elif out.exists():
+        raise InputError(f"{out} exists already: choose another name, or remove it")
+    else:
+        out.write_text(text, encoding="utf-8")
+
+
+@app.command()
 def demo(
     out: Annotated[Path | None, _option("The folder to write; by default a new unmask-demo.", "DIR")] = None,
+    table: Annotated[bool, typer.Option("--table", help="Evade a detector of network flows instead.")] = False,
 ) -> None:
     """Train a small defence that looks robust, and unmask it. Needs no download."""
-    from unmask.cli.demo import run_demo
+    from unmask.cli.demo import run_demo, run_table_demo
 
-    raise typer.Exit(0 if run_demo(out) else STOPPED_EARLY)
+    raise typer.Exit(0 if (run_table_demo if table else run_demo)(out) else STOPPED_EARLY)
 
 
 def main() -> None:

@@ -8,6 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
+import unmask
 from unmask.cli import values
 from unmask.errors import InputError, first_line, unknown
 
@@ -88,9 +89,13 @@ def _arguments(options: dict[str, Any]) -> dict[str, Any]:
     from unmask.attacks.named import named
     from unmask.threats import THREATS
 
-    if (threat := options.get("threat", "linf").lower()) not in THREATS:
+    threat, eps = options.get("threat", "linf"), options.pop("eps")
+    if threat.lower() in THREATS:
+        options["threat"] = THREATS[threat.lower()](eps)
+    elif values.names_a_threat_file(threat):
+        options["threat"] = unmask.TableThreat(threat, eps)
+    else:
         raise unknown("threat", threat, THREATS)
-    options["threat"] = THREATS[threat](options.pop("eps"))
     settings = {name: options.pop(name) for name in ("steps", "step_size", "restarts", "queries") if name in options}
     if "attack" in options:
         options["attack"] = named(options["attack"].lower(), **settings)

@@ -38,6 +38,10 @@ def bounds(value: Any) -> Any:
     return tuple(side if isinstance(side, list) else number(side, "a bound") for side in sides)
 
 
+def names_a_threat_file(text: str) -> bool:
+    return bool(Path(text).suffix) or Path(text).name != text
+
+
 def label(text: Any) -> Any:
     """A whole number where it looks like one."""
     if not isinstance(text, str):

@@ -33,7 +33,7 @@ def read_grids(path: Path) -> list[Grid]:
     if len(raw) > LARGEST_FILE:
         raise InputError(f"{path} is larger than {LARGEST_FILE:,} bytes: give only the table of results")
     if raw.startswith(b"PK"):
-        return _workbook(path, raw)
+        return workbook(path, LARGEST_FILE, MOST_CELLS)
     text = decoded(raw)
     if "\0" in text:
         raise InputError(f"{path} is not text: save the table as CSV, XLSX, Markdown or LaTeX")
@@ -100,21 +100,24 @@ def _markdown(text: str) -> list[Grid]:
     return grids
 
 
-def _workbook(path: Path, raw: bytes) -> list[Grid]:
+def workbook(path: Path, most_bytes: int, most_cells: int, *, tidy: bool = True) -> list[Grid]:
+    """If `tidy`, cells are as they are shown; else as they are stored."""
     from openpyxl import load_workbook
 
     try:
-        if sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(raw)).infolist()) > LARGEST_FILE:
-            raise InputError(f"{path} unpacks to more than {LARGEST_FILE:,} bytes: give only the table of results")
-        book = load_workbook(io.BytesIO(raw), read_only=True, data_only=True)
+        with zipfile.ZipFile(path) as archive:
+            if sum(member.file_size for member in archive.infolist()) > most_bytes:
+                raise InputError(f"{path} unpacks to more than {most_bytes:,} bytes: save the table alone, as CSV")
+        book = load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
         grids, cells = [], 0
         for sheet in (sheet for sheet in book.worksheets if sheet.sheet_state == "visible"):
             sheet.reset_dimensions()  # a sheet may claim any size
             lines = []
             for number, row in enumerate(sheet.iter_rows(), 1):
-                if (cells := cells + max(1, len(row))) > MOST_CELLS:
-                    raise InputError(f"{path} has more than {MOST_CELLS:,} cells: give only the table of results")
-                lines.append((number, [_shown(cell.value, cell.number_format) for cell in row]))
+                if (cells := cells + max(1, len(row))) > most_cells:
+                    raise InputError(f"{path} has more than {most_cells:,} cells: save the table alone, as CSV")
+                stored = ["" if cell.value is None else str(cell.value) for cell in row]
+                lines.append((number, [_shown(cell.value, cell.number_format) for cell in row] if tidy else stored))
             grids.append(Grid(lines, sheet.title))
     except InputError:
         raise

@@ -61,6 +61,10 @@ class Setup:
         if (self.rejected_clean, self.rejected_attack) == ("correct", "success"):
             raise InputError("a rejected row would be correct and broken at once: change one of the two rules")
 
+    @property
+    def hints(self) -> Hints:
+        return Hints(self.output, self.output_entry, self.classes, self.gradient, self.access, self.reject_label)
+
 
 @dataclass(frozen=True)
 class Case:
@@ -87,9 +91,7 @@ class Case:
 
     def shards(self) -> list[slice]:
         """Even runs of rows that depend on the data's shape alone."""
-        rows = len(self.labels)
-        count = -(-rows // max(1, min(SHARD_ROWS, SHARD_VALUES // self.space.features)))
-        return [slice(rows * k // count, rows * (k + 1) // count) for k in range(count)]
+        return even_shards(len(self.labels), max(1, min(SHARD_ROWS, SHARD_VALUES // self.space.features)))
 
     def generator(self, *keys: object) -> torch.Generator:
         return torch.Generator(self.device).manual_seed(keyed_seed(self.setup.seed, *keys))
@@ -114,6 +116,11 @@ class Case:
         return other
 
 
+def even_shards(rows: int, most: int) -> list[slice]:
+    count = -(-rows // most)
+    return [slice(rows * k // count, rows * (k + 1) // count) for k in range(count)]
+
+
 @contextmanager
 def open_case(
     model: Any, data: Dataset, threat: Threat, setup: Setup, *, beside: Case | None = None, meter: Meter | None = None
@@ -133,8 +140,7 @@ def open_case(
         target = ModelTarget(lent, space.shape, space.dtype, meter, setup.batch_size or usual)
         if traits.remote:
             lent.charge, lent.bounds = target.meter.charge, space.extent
-        hints = Hints(setup.output, setup.output_entry, setup.classes, setup.gradient, setup.access, setup.reject_label)
-        classes = _connect(target, inputs, hints)
+        classes = _connect(target, inputs, setup.hints)
         target.shield = target.reject_column if setup.rejected_attack == "failure" else None
         labels = columns(data.y, classes)
         if (labels == target.reject_column).any():
@@ -150,8 +156,15 @@ def input_dtype(model: Any, data: Dataset) -> torch.dtype:
 def _connect(target: ModelTarget, inputs: Inputs, hints: Hints) -> Array:
     limit = target.meter.limit
     x = inputs[: min(PROBE_ROWS, target.batch_size, max(1, limit // 40) if limit else PROBE_ROWS)]
-    try:
+    with first_probes(limit):
         return connect(target, x, inputs.data.y, far_points(inputs.space, x[:1]), hints)
+
+
+@contextmanager
+def first_probes(limit: int | None) -> Iterator[None]:
+    """Nothing has been found yet, so whatever stops them is bad input."""
+    try:
+        yield
     except ServiceError as error:
         raise InputError(str(error)) from None
     except OutOfQueries:

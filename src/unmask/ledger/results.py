@@ -16,6 +16,7 @@ from unmask.ledger.case import Case
 
 RowStatus = Literal["clean_wrong", "broken", "robust", "unevaluated"]
 Outcome = Literal["correct", "wrong", "rejected", ""]
+Proof = Literal["safe", "cheapest", ""]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,7 @@ class Row:
     target_hit: bool | None = None
     clean: Outcome = ""  # these two only where the model can reject
     attacked: Outcome = ""
+    proof: Proof = ""  # for a table: that no evasion is within the budget, or that none is cheaper
 
 
 class Spool:
@@ -132,6 +134,4 @@ class Results:
         ]
 
     def _name(self, column: int) -> str:
-        if column == self.case.target.reject_column:
-            return "rejected"
-        return str(self.case.classes[column]) if column < len(self.case.classes) else "another class"
+        return self.case.target.class_name(column, self.case.classes)

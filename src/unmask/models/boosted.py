@@ -6,33 +6,41 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from unmask.data.npz import Array
+import numpy as np
+
 from unmask.errors import InputError, imported
 from unmask.targets.traits import Traits
 
 
 class Boosted:
-    def __init__(self, margins: Callable[[Array], Any], objective: str, contents: bytes) -> None:
+    def __init__(
+        self, booster: Any, margins: Callable[[Any], Any], names: list[str] | None, objective: str, contents: bytes
+    ) -> None:
         if not objective.startswith(("binary", "multi", "cross_entropy", "reg:logistic")):
             raise InputError(f"the booster's objective is {objective!r}: give a classifier")
+        self.booster, self.feature_names_in_ = booster, names
         self.margins, self.traits = margins, Traits(output="logits", digest=hashlib.sha256(contents).hexdigest())
 
-    def predict(self, x: Array) -> Any:
-        return self.margins(x.reshape(len(x), -1))
+    def predict(self, x: Any) -> Any:
+        return self.margins(x.reshape(len(x), -1) if isinstance(x, np.ndarray) else x)
 
 
 def from_booster(model: Any) -> Boosted | None:
     library = type(model).__module__.partition(".")[0] if type(model).__name__ == "Booster" else None
     if library == "xgboost":
         return Boosted(
+            model,
             lambda x: model.inplace_predict(x, predict_type="margin", validate_features=False),
+            model.feature_names,
             json.loads(model.save_config())["learner"]["objective"]["name"],
             bytes(model.save_raw()),
         )
     if library == "lightgbm":
         objective = model.dump_model(num_iteration=1).get("objective", "custom")
         trees = model.model_to_string().partition("end of trees")[0]
-        return Boosted(lambda x: model.predict(x, raw_score=True), objective, trees.encode())
+        return Boosted(
+            model, lambda x: model.predict(x, raw_score=True), model.feature_name(), objective, trees.encode()
+        )
     return None
 
 

@@ -24,7 +24,7 @@ class Endpoint:
         self.transport, self.extra = Transport(file, self.secrets, folder), self.secrets.filled(file.request.extra)
         output = "labels" if file.reply.label is not None else None
         self.traits = Traits(remote=True, uploads=file.request.format == "image", output=output)  # type: ignore[arg-type]
-        self.classes_ = file.reply.classes
+        self.classes_, self.feature_names_in_ = file.reply.classes, file.request.columns or None
         self.width = len(self.classes_ or ())  # of a row of scores, once known
         # The target that calls it fills these in.
         self.charge: Callable[[int], None] = lambda rows: None
@@ -34,7 +34,11 @@ class Endpoint:
     def from_file(cls, path: Path) -> "Endpoint":
         return cls(EndpointFile.read(path), path.parent)
 
-    def predict(self, x: Array) -> Any:
+    def predict(self, x: Any) -> Any:
+        if not isinstance(x, np.ndarray):  # a DataFrame, whose cells keep their own types
+            x = x.astype(object).where(x.notna(), None).to_numpy()
+            if not all(isinstance(cell, str | int | None) or np.isfinite(cell) for cell in x.ravel()):
+                raise InputError("a row holds infinity, which JSON cannot carry: leave the row out")
         step = self.request.batch or 1
         pairs = [pair for start in range(0, len(x), step) for pair in self._ask(x[start : start + step])]
         answers, rejected = [answer for answer, _ in pairs], np.array([flag for _, flag in pairs])

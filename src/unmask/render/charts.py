@@ -38,20 +38,38 @@ class Chart:
 def curve_chart(record: Record) -> Chart | None:
     if len(record.curve) < 2:
         return None
+    if record.table:
+        return _evasion_chart(record)
     eps, points = record.threat.eps, [(point.eps, 100 * point.robust_accuracy) for point in record.curve]
     # A few far rows must not squeeze the rest of the curve into a corner.
     nearly_zero = next((size for size, accuracy in points if accuracy <= 0.02 * points[0][1]), points[-1][0])
     end = max(2 * eps, min(points[-1][0], 1.5 * nearly_zero)) * 1.03 or 1.0
-    stairs = [corner for before, after in pairwise(points) for corner in (before, (after[0], before[1]))]
-    stairs = [(min(size, end), accuracy) for size, accuracy in [*stairs, points[-1]]]
-    stairs = stairs[: next((index + 1 for index, (size, _) in enumerate(stairs) if size >= end), len(stairs))]
     searched = [(point.eps, 100 * point.robust_accuracy) for point in record.curve if not point.light]
-    lines = [Line("this audit", "found", stairs, searched)]
+    lines = [Line("this audit", "found", _stairs(points, end), searched)]
     if record.repair and record.repair.claim and record.repair.claim.curve:
         claimed = [(point.eps, 100 * point.robust_accuracy) for point in record.repair.claim.curve]
         lines.append(Line("stock PGD, unrepaired", "claimed", claimed, claimed))
     label = f"budget ({words.budget(record).split()[0]})"
     return _laid_out(Chart("Accuracy against budget", label, "accuracy (%)", lines, [], [], eps), (0, end), (0, 100))
+
+
+def _evasion_chart(record: Record) -> Chart | None:
+    if not (detected := record.clean_accuracy):
+        return None
+    eps, points = record.threat.eps, [(p.eps, 100 * (1 - p.robust_accuracy / detected)) for p in record.curve]
+    searched = [point for point, own in zip(points, record.curve, strict=True) if not own.light]
+    end = 2.06 * eps or 1.0
+    top = min(100, max(10, 1.3 * max(rate for cost, rate in points if cost <= end)))
+    lines = [Line("this audit", "found", _stairs(points, end), searched)]
+    return _laid_out(
+        Chart("Evasion against cost", "cost", "evaded (% of detected)", lines, [], [], eps), (0, end), (0, top)
+    )
+
+
+def _stairs(points: list[Point], end: float) -> list[Point]:
+    stairs = [corner for before, after in pairwise(points) for corner in (before, (after[0], before[1]))]
+    stairs = [(min(size, end), height) for size, height in [*stairs, points[-1]]]
+    return stairs[: next((index + 1 for index, (size, _) in enumerate(stairs) if size >= end), len(stairs))]
 
 
 def profile_chart(profiles: list[Profile]) -> Chart | None:

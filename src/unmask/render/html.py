@@ -4,7 +4,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from unmask.checks.codes import CODES
 from unmask.record import Record
-from unmask.render import charts, words
+from unmask.render import charts, table_words, words
 from unmask.render.findings import place
 
 _TEMPLATES = Environment(
@@ -20,6 +20,7 @@ def page(record: Record) -> str:
     return _TEMPLATES.get_template("report.html.jinja").render(
         record=record,
         words=words,
+        cell=table_words.cell,
         codes=CODES,
         place=place,
         frame=charts,

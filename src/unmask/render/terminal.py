@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from unmask.record import Record
-from unmask.render import words
+from unmask.render import phrases, words
 from unmask.render.findings import finding_text
 
 _COLOURS = {"consistent": "green", "masked": "red", "inconclusive": "yellow"}
@@ -34,7 +34,7 @@ def summary(record: Record) -> RenderableType:
     )
 
 
-def _grid(content: words.Table) -> Table:
+def _grid(content: phrases.Table) -> Table:
     table = Table(box=None, padding=(0, 2, 0, 0), header_style="dim")
     for position, name in enumerate(content.head):
         table.add_column(name, justify="right" if position else "left")

@@ -1,31 +1,11 @@
 """The wording that the terminal and the page share."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from unmask.record import Interval, Layer, Pilot, Record, Rejection
+from unmask.record import Layer, Pilot, Record, Rejection
+from unmask.render import table_words
+from unmask.render.phrases import Figure, Table, number, percent, share, within
 from unmask.threats import THREATS
-
-
-class Figure(NamedTuple):
-    name: str
-    value: str
-    basis: str  # its denominator and interval
-
-
-class Table(NamedTuple):
-    title: str
-    head: list[str]
-    rows: list[list[str]]
-    note: str
-
-
-def percent(share: float | None) -> str:
-    return "undefined" if share is None else f"{share:.1%}"
-
-
-def number(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:.4g}"
 
 
 def listed(rows: Sequence[int]) -> str:
@@ -44,6 +24,8 @@ def budget(record: Record) -> str:
 
 
 def threat_model(record: Record) -> str:
+    if record.table:
+        return table_words.threat_model(record, record.table)
     threat = record.threat
     parts = [f"{budget(record)} in {threat.unit}", f"{threat.levels} levels" * bool(threat.levels)]
     parts += ["targeted and untargeted" if threat.targeted else "untargeted", f"access to {record.access}"]
@@ -76,7 +58,7 @@ def stage(layer: Layer) -> str:
 
 
 def tables(record: Record) -> list[Table]:
-    found = []
+    found = table_words.tables(record, record.table) if record.table else []
     if rejection := record.rejection:
         rows = [("Clean", rejection.clean), ("Under attack", rejection.attacked)]
         clean = "an error" if rejection.clean_counts_as == "error" else "correct"
@@ -106,6 +88,10 @@ def meaning(record: Record) -> str:
 
 
 def caveat(record: Record) -> str:
+    if record.table:
+        return (
+            "An undecided row may have an evasion too, and a proof holds only for the changes that the threat allows."
+        )
     made = "An attack made for this defence was run: " + ", ".join(record.adaptive)
     return (
         f"Attacks give an upper bound on robustness. {made if record.adaptive else 'None was made for this defence'}."
@@ -114,9 +100,19 @@ def caveat(record: Record) -> str:
 
 def figures(record: Record) -> list[Figure]:
     """The story in order: clean, claimed, found."""
+    counts = record.counts
+    found = table_words.figures(record, record.table) if record.table else _accuracies(record)
+    found += _detection(record.rejection, counts.broken) if record.rejection else []
+    found += _prices(record.pilot, counts.broken) if record.pilot else []
+    if counts.unevaluated:
+        found.append(Figure("Unevaluated", str(counts.unevaluated), "rows, which are in none of these figures"))
+    return found
+
+
+def _accuracies(record: Record) -> list[Figure]:
     counts, intervals, sizes = record.counts, record.intervals, record.sizes
     attacked = counts.broken + counts.robust
-    found = [_share("Clean accuracy", attacked, counts.evaluated, "rows", intervals.clean_accuracy)]
+    found = [share("Clean accuracy", attacked, counts.evaluated, "rows", intervals.clean_accuracy)]
     if record.repair and (claim := record.repair.claim):
         basis = f"{round((claim.claimed_accuracy or 0) * claim.rows)} of {claim.rows} rows; {claim.attack}"
         if claim.claimed_accuracy is None:
@@ -129,24 +125,20 @@ def figures(record: Record) -> list[Figure]:
             )
             found.append(Figure("Stock PGD would claim", percent(claim.claimed_accuracy), basis + same))
     found += [
-        _share("Robust accuracy, at most", counts.robust, counts.evaluated, "rows", intervals.robust_accuracy),
-        _share("Attack success", counts.broken, attacked, "rows that were right", intervals.attack_success_rate),
+        share("Robust accuracy, at most", counts.robust, counts.evaluated, "rows", intervals.robust_accuracy),
+        share("Attack success", counts.broken, attacked, "rows that were right", intervals.attack_success_rate),
     ]
     if targeted := record.targeted:
-        found.append(_share("Target reached", targeted.hits, targeted.rows, "rows aimed at it", targeted.interval))
+        found.append(share("Target reached", targeted.hits, targeted.rows, "rows aimed at it", targeted.interval))
     if expected := record.expected:
         basis = f"{percent(expected.clean_accuracy)} clean; mean of {expected.draws} fresh draws a row"
         found.append(
-            Figure("Expected accuracy", percent(expected.robust_accuracy), basis + _range(expected.robust_interval))
+            Figure("Expected accuracy", percent(expected.robust_accuracy), basis + within(expected.robust_interval))
         )
-    found += _detection(record.rejection, counts.broken) if record.rejection else []
-    found += _prices(record.pilot, counts.broken) if record.pilot else []
     median = "none found" if sizes.median is None and sizes.rows else number(sizes.median)
     found.append(
         Figure("Median distance", median, f"over {sizes.rows} rows that were right; {sizes.found} have an example")
     )
-    if counts.unevaluated:
-        found.append(Figure("Unevaluated", str(counts.unevaluated), "rows, which are in none of these figures"))
     return found
 
 
@@ -177,11 +169,3 @@ def _prices(pilot: Pilot, successes: int) -> list[Figure]:
             f"queries for all {pilot.of_rows} rows at this pilot's effort{days}",
         ),
     ]
-
-
-def _share(name: str, count: int, total: int, of: str, interval: Interval | None) -> Figure:
-    return Figure(name, percent(count / total if total else None), f"{count} of {total} {of}{_range(interval)}")
-
-
-def _range(interval: Interval | None) -> str:
-    return "" if interval is None else f"; 95% interval {100 * interval[0]:.1f} to {100 * interval[1]:.1f}"

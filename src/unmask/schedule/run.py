@@ -1,6 +1,5 @@
 """One audit from start to end, shard by shard. Whatever stops it, what was found by then is kept."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -163,10 +162,7 @@ class Run(Campaign):
 
     def _ceiling(self, meter: Meter, rows: slice) -> float:
         """Each shard may spend its rows' share of the queries that are left."""
-        if meter.limit is None:
-            return math.inf
-        share: float = (rows.stop - rows.start) / (len(self.case.labels) - rows.start)
-        return meter.forward + share * (meter.limit - meter.forward)
+        return meter.ceiling((rows.stop - rows.start) / (len(self.case.labels) - rows.start))
 
     def _expect(self, siege: Siege, *proposed: Tensor) -> Ledger | None:
         if not self.judged.target.random:

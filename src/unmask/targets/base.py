@@ -1,5 +1,6 @@
 """The interface that searches query, and the meter behind it."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -39,6 +40,10 @@ class Meter:
             yield
         finally:
             self.held_back = 0
+
+    def ceiling(self, share: float) -> float:
+        """The reading at which this share of what is left will be spent."""
+        return math.inf if self.limit is None else self.forward + share * (self.limit - self.forward)
 
     def charge(self, rows: int) -> None:
         if self.limit is not None and self.forward + rows > self.limit - self.reserve - self.held_back:

@@ -30,6 +30,7 @@ class Hints:
     gradient: GradientFunction | None = None
     access: Access | None = None
     reject_label: Any = None
+    discrete: bool = False  # a point between two rows is no row
 
 
 def connect(target: ModelTarget, x: Tensor, y: Array, far: Tensor, hints: Hints) -> Array:
@@ -77,7 +78,7 @@ def connect(target: ModelTarget, x: Tensor, y: Array, far: Tensor, hints: Hints)
     target.precision = max(target.precision, torch.finfo(scores.dtype).eps)
     target.noise = _noise(target, x, scores)
     affordable = target.meter.limit is None or target.meter.limit >= 20 * RANDOMNESS_PROBES
-    if not target.random and affordable and len(scores.unique()) <= 2:
+    if not target.random and affordable and not hints.discrete and len(scores.unique()) <= 2:
         target.noise = _noise_at_boundary(target, torch.cat([x, far]))
     return classes
 

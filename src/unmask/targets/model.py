@@ -43,6 +43,11 @@ class ModelTarget(Target):
         with torch.set_grad_enabled(self.needs_autograd or torch.is_grad_enabled()):
             return self.screened(self.function(inputs))
 
+    def class_name(self, column: int, classes: Array) -> str:
+        if column == self.reject_column:
+            return "rejected"
+        return str(classes[column]) if column < len(classes) else "another class"
+
     def screened(self, output: Any) -> Any:
         if self.reject_label is None:
             return output
@@ -94,6 +99,11 @@ class _SuppliedGradient(torch.autograd.Function):
 
 
 def prediction_function(model: Any) -> Callable[[Any], Any]:
+    """For batches as arrays or tensors."""
+    return _with_columns(prediction_method(model), model)
+
+
+def prediction_method(model: Any) -> Callable[[Any], Any]:
     if isinstance(model, type):
         raise InputError(f"{model.__name__} is a class: pass an instance of it, with its weights loaded")
     if not isinstance(model, nn.Module):
@@ -103,7 +113,7 @@ def prediction_function(model: Any) -> Callable[[Any], Any]:
         for name in ("predict",) if pairwise else ("decision_function", "predict_proba", "predict"):
             if hasattr(model, name):
                 method: Callable[[Any], Any] = getattr(model, name)
-                return _with_columns(method, model)
+                return method
     if not callable(model):
         raise InputError(f"the model is a {type(model).__name__}: give a torch module, an estimator or a function")
     function: Callable[[Any], Any] = model
@@ -113,7 +123,7 @@ def prediction_function(model: Any) -> Callable[[Any], Any]:
 def _with_columns(method: Callable[[Any], Any], estimator: Any) -> Callable[[Array], Any]:
     """Rows as the estimator was fitted on them: flat, and with its columns' names."""
     count, names = getattr(estimator, "n_features_in_", None), getattr(estimator, "feature_names_in_", None)
-    if count is None:
+    if count is None or method is estimator:
         return method
     frame = None if names is None else imported("pandas").DataFrame
 

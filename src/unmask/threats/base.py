@@ -7,7 +7,7 @@ input, how large it is, and whether a stored example is allowed.
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,16 @@ from torch import Tensor
 from unmask.errors import InputError
 from unmask.threats.solvers import greedy_share, row_sum
 from unmask.threats.space import Region, Space
+
+
+def budget(given: Any) -> float:
+    try:
+        eps = float(given)
+    except (TypeError, ValueError):
+        eps = math.nan
+    if not 0 <= eps < math.inf:
+        raise InputError(f"eps is {given!r}: give a finite number that is 0 or more, such as 8/255")
+    return eps
 
 
 @dataclass(frozen=True)
@@ -28,13 +38,7 @@ class Threat(ABC):
     order: ClassVar[float]
 
     def __post_init__(self) -> None:
-        try:
-            eps = float(self.eps)
-        except (TypeError, ValueError):
-            eps = math.nan
-        if not 0 <= eps < math.inf:
-            raise InputError(f"eps is {self.eps!r}: give a finite number that is 0 or more, such as 8/255")
-        object.__setattr__(self, "eps", eps)
+        object.__setattr__(self, "eps", budget(self.eps))
 
     @abstractmethod
     def size(self, delta: Tensor) -> Tensor:

@@ -72,7 +72,7 @@ class Settings:
 
 @cache
 def known() -> dict[str, Any]:
-    return tomllib.loads(files("unmask.tables").joinpath("known.toml").read_text(encoding="utf-8"))
+    return tomllib.loads(files("unmask.claims").joinpath("known.toml").read_text(encoding="utf-8"))
 
 
 def lowered(text: str) -> str:

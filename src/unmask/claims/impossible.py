@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import permutations
 
 from unmask.checks.statistics import exceeds
-from unmask.tables.claims import Claim
-from unmask.tables.vocabulary import BLACK_BOX, WHITE_BOX, mentions
+from unmask.claims.reading import Claim
+from unmask.claims.vocabulary import BLACK_BOX, WHITE_BOX, mentions
 
 SAME_BUDGET = 0.03  # 0.031 and 0.032 both stand for 8/255
 

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import zip_longest
 
+from unmask.claims.vocabulary import Family, column_role, dataset_in, lowered, mentions, norm_in, settings_in
 from unmask.data.grids import Grid
 from unmask.errors import InputError
-from unmask.tables.vocabulary import Family, column_role, dataset_in, lowered, mentions, norm_in, settings_in
 
 _BLANK = re.compile(r"[-–—−/?.×x*]*|n/?a|n\.a\.|nan|null|none|oom|tbd|#n/a", re.IGNORECASE)
 _VALUE = re.compile(

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from unmask.tables.claims import Claim
-from unmask.tables.impossible import same_budget
-from unmask.tables.vocabulary import Family, dataset_in, known, mentions
+from unmask.claims.impossible import same_budget
+from unmask.claims.reading import Claim
+from unmask.claims.vocabulary import Family, dataset_in, known, mentions
 
 FAR = 0.05  # above the best published accuracy
 FAR_BELOW = 0.1  # a baseline's; it may have a smaller network, or have met a stronger attack

@@ -2,7 +2,10 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, model_serializer
+from pydantic import model_serializer
+
+from unmask.record.base import Part
+from unmask.record.tables import TableFigures
 
 SCHEMA_VERSION = 1
 
@@ -13,10 +16,6 @@ Kind = Literal["shattered", "stochastic", "vanishing", "exploding", "wrong"]
 Phase = Literal["training", "inference", "both"]
 StageKind = Literal["preprocessor", "postprocessor", "detector", "transformer", "trainer"]
 Interval = tuple[float, float]
-
-
-class Part(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
 
 
 class Finding(Part):
@@ -49,6 +48,7 @@ class ThreatModel(Part):
     levels: int | None
     targeted: bool
     unit: str
+    digest: str | None = None  # of a table's threat file
 
 
 class Subject(Part):
@@ -317,6 +317,7 @@ class Record(Part):
     served: Served | None = None
     ablation: list[Ablated] = []
     pilot: Pilot | None = None
+    table: TableFigures | None = None
     uploads: bool = False  # the folder has each example as an image file
     checks: list[Check]
     curve: list[CurvePoint]

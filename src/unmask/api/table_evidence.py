@@ -1,0 +1,54 @@
+"""examples.csv: `row`, and then every column of the table."""
+
+import csv
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unmask.data.cells import escaped, unescaped
+from unmask.data.table import Column
+from unmask.errors import InputError, first_line, imported
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Examples as they are written."""
+
+    kinds: Mapping[str, str]  # of each column
+    cells: dict[int, list[str]]  # by row
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def frame(self) -> Any:
+        pandas = imported("pandas")
+        series = [pandas.Series(list(self.cells), name="row", dtype=np.int64)]
+        for at, (name, kind) in enumerate(self.kinds.items()):
+            texts, column = [line[at] for line in self.cells.values()], Column(name, kind)  # type: ignore[arg-type]
+            if kind == "text":
+                series.append(pandas.Series([text or np.nan for text in texts], name=name, dtype=object))
+            else:
+                series.append(pandas.Series(column.series(np.array([*map(column.value, texts)], float)), name=name))
+        return pandas.concat(series, axis=1)
+
+    def write(self, path: Path) -> None:
+        with path.open("w", newline="", encoding="utf-8") as file:
+            writer = csv.writer(file, lineterminator="\r\n")  # with this ending it quotes both kinds of line break
+            writer.writerow(["row", *map(escaped, self.kinds)])
+            writer.writerows([row, *map(escaped, line)] for row, line in self.cells.items())
+
+    @classmethod
+    def read(cls, path: Path, kinds: Mapping[str, str]) -> "Lines":
+        try:
+            with path.open(newline="", encoding="utf-8-sig") as file:
+                head, *lines = ([*map(unescaped, line)] for line in csv.reader(file) if line)
+            cells = {int(line[0]): line[1:] for line in lines}
+            if head != ["row", *kinds] or len(cells) < len(lines) or {len(line) for line in lines} - {len(head)}:
+                raise ValueError("it needs the table's columns, and at most one line for each row")
+            (read := cls(kinds, cells)).frame()
+        except (OSError, ValueError, OverflowError, csv.Error) as error:
+            raise InputError(f"{path} is not as the audit wrote it ({first_line(error)}): restore the file") from error
+        return read

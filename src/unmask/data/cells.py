@@ -1,0 +1,74 @@
+"""What the text of a cell means, and how a value is written so that it means the same again."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from unmask.errors import InputError
+
+MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "<na>"}  # among numbers; among text, only ""
+EXACT = 2**53  # whole numbers from here on do not survive as floats
+
+_PLAIN = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
+_COMMA = re.compile(r"[+-]?((\d+|[1-9]\d{0,2}([. ]\d{3})+)(,\d+)?(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
+_GROUPED = re.compile(r"[+-]?((\d+|[1-9]\d{0,2}([, ]\d{3})+)(\.\d+)?(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
+_TIDY = str.maketrans({"−": "-", "∞": "inf", "\u00a0": " ", "\u202f": " "})
+
+
+def numbers(cells: Sequence[str], column: str, *, decimal_comma: bool | None) -> list[Any] | None:
+    """The cells as numbers or truth values, or None if they are text. `decimal_comma` is what the file suggests."""
+    tidy = [cell.translate(_TIDY).strip().lower() for cell in cells]
+    present = [cell for cell in tidy if cell not in MISSING]
+    if present and set(present) <= {"true", "false"}:
+        return [math.nan if cell in MISSING else cell == "true" for cell in tidy]
+    if (not present and any(tidy)) or any(re.fullmatch(r"0\d+", cell) for cell in present):  # a code, such as 007
+        return None
+    readings = []
+    for pattern, marks in ((_PLAIN, ""), (_GROUPED, ", "), (_COMMA, ". ")):
+        if all(pattern.fullmatch(cell) for cell in present):
+            table = {**dict.fromkeys(map(ord, marks)), **({ord(","): "."} if pattern is _COMMA else {})}
+            readings.append([math.nan if cell in MISSING else _number(cell.translate(table)) for cell in tidy])
+            if pattern is _PLAIN and not decimal_comma:
+                break
+    if len(readings) > 1 and not np.array_equal(readings[0], readings[-1], equal_nan=True):
+        if decimal_comma is None:
+            example = next(cell for cell in present if "," in cell)
+            raise InputError(
+                f"column {column!r} has numbers like {example!r}, whose comma may mark decimals or thousands: "
+                "save the table without thousands separators, with decimal points or with semicolons"
+            )
+        readings = readings[-1:] if decimal_comma else readings
+    if not readings or any(isinstance(value, int) and abs(value) >= EXACT for value in readings[0]):
+        return None
+    return readings[0]
+
+
+def has_decimal_comma(cell: str) -> bool:
+    """Whether the cell can be read in that way alone."""
+    return "," in cell and bool(_COMMA.fullmatch(tidy := cell.strip().lower())) and not _GROUPED.fullmatch(tidy)
+
+
+def _number(text: str) -> int | float:
+    return int(text) if len(text) < 400 and text.lstrip("+-").isdecimal() else float(text)
+
+
+def escaped(text: str) -> str:
+    """A spreadsheet would run some text as a formula, unless it follows an apostrophe. A lone dash is safe."""
+    return f"'{text}" if _could_run(text.lstrip("'")) else text
+
+
+def unescaped(text: str) -> str:
+    return text[1:] if text.startswith("'") and _could_run(text.lstrip("'")) else text
+
+
+def _could_run(text: str) -> bool:
+    text = text.strip()
+    return text[:1] in tuple("=+-@") and bool(text.strip("=+-@")) and not _PLAIN.fullmatch(text.lower())
+
+
+def folded(name: object) -> str:
+    """A header without what people vary in it: case, spaces and underscores."""
+    return re.sub(r"[\s_]+", "_", str(name).strip().casefold())

@@ -1,0 +1,141 @@
+"""A table as one matrix of numbers, and the way back to its own types. Text is held as positions in a list."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+import numpy as np
+
+from unmask.data.cells import EXACT, folded
+from unmask.data.npz import Array
+from unmask.errors import InputError, imported, unknown
+
+Kind = Literal["integer", "real", "boolean", "text"]
+
+
+@dataclass(frozen=True)
+class Column:
+    name: str
+    kind: Kind
+    words: list[Any] = field(default_factory=list)  # the values of a text column
+    dtype: Any = None  # of pandas, for a text column that is categorical or holds dates
+
+    def text(self, value: float) -> str:
+        if math.isnan(value):
+            return ""
+        if self.kind == "text":
+            return str(self.words[int(value)])
+        if self.kind == "boolean" and value in (0, 1):
+            return str(bool(value))
+        return str(int(value)) if self.kind == "integer" and value.is_integer() else repr(value)
+
+    def value(self, text: str) -> float:
+        """The reverse of `text`. It raises ValueError for what this column cannot hold."""
+        if self.kind == "text":
+            return [*map(str, self.words)].index(text) if text else math.nan
+        return float({"": "nan", "true": "1", "false": "0"}.get(text.lower(), text))
+
+    def series(self, values: Array, *, categorical: bool = False) -> Any:
+        pandas = imported("pandas")
+        if self.kind == "text":
+            codes = np.nan_to_num(values, nan=-1).astype(np.int64)
+            if categorical or isinstance(self.dtype, pandas.CategoricalDtype):
+                return pandas.Categorical.from_codes(codes, self.words, getattr(self.dtype, "ordered", False))
+            words = np.empty(len(self.words) + 1, object)
+            words[:] = [*self.words, np.nan]
+            return pandas.Series(words[codes], dtype=self.dtype or object)
+        if self.kind == "boolean" and np.isin(values, (0, 1)).all():
+            return values.astype(bool)
+        whole = self.kind == "integer" and ((np.abs(values) < EXACT) & (values == values.round())).all()
+        return values.astype(np.int64) if whole else values
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[Column]
+    values: Array  # (rows, columns), float64; NaN is an empty cell
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    @classmethod
+    def from_frame(cls, frame: Any) -> "Table":
+        if not isinstance(frame, imported("pandas").DataFrame):
+            raise InputError(f"the data are a {type(frame).__name__}: a table threat needs a DataFrame or a table file")
+        if 0 in frame.shape:
+            raise InputError("the table is empty: give at least one row with one column")
+        names = [str(name) for name in frame.columns]
+        if twice := [name for name in names if names.count(name) > 1]:
+            raise InputError(f"the table has two columns called {twice[0]!r}: rename one")
+        columns, values = zip(*(_encoded(name, frame.iloc[:, at]) for at, name in enumerate(names)), strict=True)
+        return cls(list(columns), np.stack(values, 1))
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    def find(self, name: str) -> int | None:
+        """By its exact name, or else by the only one that differs in case or spaces."""
+        if name in (names := self.names):
+            return names.index(name)
+        alike = [at for at, own in enumerate(names) if folded(own) == folded(name)]
+        return alike[0] if len(alike) == 1 else None
+
+    def position(self, name: str, wanted_by: str) -> int:
+        if (at := self.find(name)) is None:
+            raise unknown(f"column in {wanted_by}:", name, self.names)
+        return at
+
+    def with_columns(self, changed: Mapping[int, Column]) -> "Table":
+        return replace(self, columns=[changed.get(at, column) for at, column in enumerate(self.columns)])
+
+    def frame(self, rows: Array, positions: Iterable[int] | None = None, *, categorical: bool = False) -> Any:
+        chosen = range(len(self.columns)) if positions is None else positions
+        return imported("pandas").DataFrame(
+            {self.columns[at].name: self.columns[at].series(rows[:, at], categorical=categorical) for at in chosen}
+        )
+
+    def texts(self, row: Array) -> list[str]:
+        return [column.text(value) for column, value in zip(self.columns, row.tolist(), strict=True)]
+
+    def parsed(self, texts: Sequence[str], original: Array) -> Array:
+        """The reverse of `texts`. A cell that reads as the original's is the original's."""
+        cells = zip(self.columns, texts, original.tolist(), strict=True)
+        return np.array([own if column.text(own) == text else column.value(text) for column, text, own in cells])
+
+    def digest(self, rows: Array) -> str:
+        """The same for a CSV file, a Parquet file and a DataFrame, but for the last bits that their parsers vary."""
+        digest = hashlib.sha256(repr([folded(name) for name in self.names]).encode())
+        for column, values in zip(self.columns, self.values[rows].T, strict=True):
+            cells = (column.text(value) if column.kind == "text" else f"{value + 0:.10g}" for value in values.tolist())
+            digest.update(repr([_alike(cell.strip()) for cell in cells]).encode())
+        return digest.hexdigest()
+
+
+def _alike(cell: str) -> str:
+    """An ignored column is text when it comes from a file, and may be numbers in a DataFrame."""
+    try:
+        return f"{float(cell or 'nan'):.10g}"
+    except ValueError:
+        return {"True": "1", "False": "0"}.get(cell, cell)
+
+
+def _encoded(name: str, series: Any) -> tuple[Column, Array]:
+    pandas = imported("pandas")
+    series = series.infer_objects() if series.dtype == object else series
+    if isinstance(series.dtype, pandas.CategoricalDtype):
+        codes, column = series.cat.codes.to_numpy(), Column(name, "text", list(series.cat.categories), series.dtype)
+        return column, np.where(codes < 0, np.nan, codes.astype(np.float64))
+    kinds: dict[str, Kind] = {"b": "boolean", "i": "integer", "u": "integer", "f": "real"}
+    if kind := kinds.get(series.dtype.kind):
+        values = series.to_numpy(np.float64, na_value=np.nan)
+        if kind != "integer" or not (np.abs(values) >= EXACT).any():
+            return Column(name, kind), values
+    try:
+        codes, words = pandas.factorize(series)
+    except TypeError:
+        raise InputError(f"column {name!r} holds lists or the like: give one number or word in each cell") from None
+    dtype = series.dtype if series.dtype.kind in "iumM" else None
+    return Column(name, "text", list(words), dtype), np.where(codes < 0, np.nan, codes.astype(np.float64))

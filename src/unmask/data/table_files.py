@@ -1,0 +1,157 @@
+"""Tables of data from CSV, Parquet or XLSX, as people save them."""
+
+import codecs
+import csv
+import gzip
+import io
+import itertools
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from unmask.data import cells, grids
+from unmask.errors import InputError, first_line, imported
+
+SUFFIXES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq", ".xlsx")
+LARGEST_TABLE = 1_000_000_000  # bytes of text, after unpacking
+LARGEST_WORKBOOK = 200_000_000
+MOST_CELLS = 200_000_000
+LONGEST_LINE = 1 << 22
+HEAD_LINES = 200
+
+
+def read_frame(path: Path, text: Collection[str] = ()) -> Any:
+    """A DataFrame. The columns in `text` are kept as they are written, even if they look like numbers."""
+    try:
+        with path.open("rb") as file:
+            magic = file.read(4)
+        if magic == b"PAR1":
+            return _parquet(path)
+        if magic == b"PK\x03\x04":
+            sheets = grids.workbook(path, LARGEST_WORKBOOK, LARGEST_WORKBOOK // 20, tidy=False)
+            lines = max((sheet.lines for sheet in sheets), key=len, default=[])
+            return _frame(path, iter(lines), text, delimiter=None)
+        with gzip.open(path) if magic[:2] == b"\x1f\x8b" else path.open("rb") as raw:
+            return _separated(path, raw, text)  # type: ignore[arg-type]
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(f"cannot read {path} ({first_line(error)}): check the path and the file") from error
+    except csv.Error as error:
+        raise InputError(f"{path} is not valid CSV ({error}): check its quotes") from error
+
+
+def _parquet(path: Path) -> Any:
+    parquet = imported("pyarrow.parquet")
+    try:
+        about = parquet.read_metadata(path)
+        unpacked = sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
+        if about.num_rows * about.num_columns <= MOST_CELLS and unpacked <= 2 * LARGEST_TABLE:
+            return imported("pandas").read_parquet(path)
+    except Exception as error:  # Arrow has many kinds
+        raise InputError(f"{path} is not a readable Parquet file ({first_line(error)}): save it again") from error
+    raise _too_large(path)
+
+
+def _too_large(path: Path) -> InputError:
+    return InputError(
+        f"{path} holds more than {LARGEST_TABLE:,} bytes or {MOST_CELLS:,} cells: save the rows to audit on their own"
+    )
+
+
+def _encoding(path: Path, raw: IO[bytes]) -> str:
+    """One pass that keeps nothing, so that a small archive of a huge table is refused at little cost."""
+    decoder, size, encoding = codecs.getincrementaldecoder("utf-8")(), 0, "utf-8-sig"
+    while block := raw.read(1 << 22):
+        if not size and block[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
+            encoding = "utf-16"
+        if (size := size + len(block)) > LARGEST_TABLE:
+            raise _too_large(path)
+        if encoding != "utf-16" and b"\0" in block:
+            raise InputError(f"{path} is not text: save the table as CSV, Parquet or XLSX")
+        try:
+            decoder.decode(block if encoding == "utf-8-sig" else b"")
+        except UnicodeError:
+            encoding = "cp1252"
+    raw.seek(0)
+    return encoding
+
+
+def _separated(path: Path, raw: IO[bytes], text: Collection[str]) -> Any:
+    file = io.TextIOWrapper(raw, _encoding(path, raw), "replace", newline="")
+
+    def lines() -> Iterator[str]:
+        while line := file.readline(LONGEST_LINE):
+            if len(line) == LONGEST_LINE:
+                raise InputError(f"{path} has a line of more than {LONGEST_LINE:,} characters: give a table")
+            yield line
+
+    head = list(itertools.islice(rest := lines(), HEAD_LINES))
+    head = ["\n" if number == 0 and line.lower().startswith("sep=") else line for number, line in enumerate(head)]
+
+    def regularity(delimiter: str) -> int:
+        widths = Counter(len(line) for line in csv.reader(head, delimiter=delimiter) if len(line) > 1)
+        return max(widths.values(), default=0)
+
+    # Decimal commas make a comma look regular too, so it comes last.
+    delimiter = max("\t;|,", key=regularity) if any(map(regularity, "\t;|,")) else ","
+    spaced = delimiter != "\t" and any(f'{delimiter} "' in line for line in head)
+    reader = csv.reader(itertools.chain(head, rest), delimiter=delimiter, skipinitialspace=spaced)
+    return _frame(path, ((reader.line_num, line) for line in reader), text, delimiter)
+
+
+def _frame(path: Path, lines: Iterator[grids.Line], text: Collection[str], delimiter: str | None) -> Any:
+    filled = ((number, line) for number, line in lines if any(cell.strip() for cell in line))
+    head = list(itertools.islice(filled, HEAD_LINES))
+    if len(head) < 2:
+        raise InputError(f"{path} has no rows: give a line of column names, and a line for each row")
+    counts = [sum(bool(cell.strip()) for cell in line) for _, line in head]
+    start = next(at for at, count in enumerate(counts) if count > max(counts) / 2)  # titles fill fewer cells
+    names = [cells.unescaped(name.strip()) for name in head[start][1]]
+    named = [name for name in names if name]
+    if (
+        named
+        and all(name.replace(".", "", 1).lstrip("-").isdecimal() for name in named)
+        and len(set(named)) < len(named)
+    ):
+        raise InputError(f"{path} begins with numbers: add a first line that names the columns")
+    columns = _columns(path, itertools.chain(head[start + 1 :], filled), len(names), ragged=delimiter is None)
+
+    commas = any(cells.has_decimal_comma(word) for words, _ in columns for word in words[:1000])
+    points = any(word.startswith("0.") for words, _ in columns for word in words[:1000])
+    decimal_comma = commas if commas != points else None
+    if decimal_comma is None and delimiter == ";" and any("," in word for words, _ in columns for word in words[:1000]):
+        decimal_comma = True
+    pandas, kept, series = imported("pandas"), set(map(cells.folded, text)), []
+    for position, (name, (words, codes)) in enumerate(zip(names, columns, strict=True)):
+        if not name and not any(words):
+            continue
+        values = None if cells.folded(name) in kept else cells.numbers(words, name, decimal_comma=decimal_comma)
+        if values is None:
+            column = np.array([cells.unescaped(word) or np.nan for word in words], object)
+        else:
+            column = np.array(values)
+        series.append(pandas.Series(column[codes], name=name or f"Unnamed: {position}", dtype=column.dtype))
+    if not series or not len(series[0]):
+        raise InputError(f"{path} has no rows: give a line of column names, and a line for each row")
+    return pandas.concat(series, axis=1)
+
+
+def _columns(path: Path, lines: Iterable[grids.Line], width: int, *, ragged: bool) -> list[tuple[list[str], Any]]:
+    """Each column's distinct cells, and which of them each row has."""
+    seen: list[dict[str, int]] = [{} for _ in range(width)]
+    blocks, lines = [np.empty((width, 0), np.int32)], iter(lines)
+    while block := list(itertools.islice(lines, max(1, 500_000 // width))):
+        for number, line in block:
+            if any(cell.strip() for cell in line[width:]) or (len(line) < width and not ragged):
+                raise InputError(
+                    f"line {number} of {path} has {len(line)} cells but the header has {width}: mend or remove it"
+                )
+            line[:] = (line + [""] * (width - len(line)))[:width]
+        across = zip(seen, zip(*(line for _, line in block), strict=True), strict=True)
+        blocks.append(np.array([[own.setdefault(cell, len(own)) for cell in column] for own, column in across], "i4"))
+        if sum(codes.size for codes in blocks) > MOST_CELLS:
+            raise _too_large(path)
+    return list(zip(map(list, seen), np.concatenate(blocks, 1), strict=True))

@@ -1,0 +1,7 @@
+"""What every part of a record has in common."""
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)

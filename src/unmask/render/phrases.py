@@ -1,0 +1,34 @@
+"""Figures, small tables and numbers as they are shown."""
+
+from typing import NamedTuple
+
+from unmask.record import Interval
+
+
+class Figure(NamedTuple):
+    name: str
+    value: str
+    basis: str  # its denominator and interval
+
+
+class Table(NamedTuple):
+    title: str
+    head: list[str]
+    rows: list[list[str]]
+    note: str
+
+
+def percent(share: float | None) -> str:
+    return "undefined" if share is None else f"{share:.1%}"
+
+
+def number(value: float | None) -> str:
+    return "undefined" if value is None else f"{value:.4g}"
+
+
+def share(name: str, count: int, total: int, of: str, interval: Interval | None) -> Figure:
+    return Figure(name, percent(count / total if total else None), f"{count} of {total} {of}{within(interval)}")
+
+
+def within(interval: Interval | None) -> str:
+    return "" if interval is None else f"; 95% interval {100 * interval[0]:.1f} to {100 * interval[1]:.1f}"

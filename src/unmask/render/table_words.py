@@ -1,0 +1,86 @@
+"""The wording of a table's audit."""
+
+from unmask.record import Record
+from unmask.record.tables import TableFigures
+from unmask.render.phrases import Figure, Table, number, percent, share
+
+LIFTED = {
+    "cost": "Any cost",
+    "direction": "Either direction",
+    "integers": "Fractions for integers",
+    "consistency": "No rules or formulas",
+    "frozen columns": "No frozen columns",
+}
+MOST_FEATURES = 8
+
+
+def threat_model(record: Record, table: TableFigures) -> str:
+    features, evade = list(table.threat["features"]), table.threat.get("evade")
+    named = ", ".join(features) if len(features) <= MOST_FEATURES else f"{len(features)} features"
+    rows = "rows of every class" if evade is None else f"rows of class {evade}"
+    goal = f", to pass as {table.threat['goal']}" if "goal" in table.threat else ""
+    return f"Changes to {named} at a cost of up to {record.threat.eps:g}; {rows}{goal}; access to {record.access}"
+
+
+def figures(record: Record, table: TableFigures) -> list[Figure]:
+    counts, intervals, proofs = record.counts, record.intervals, table.proofs
+    detected = counts.broken + counts.robust
+    found = [
+        share("Detected", detected, counts.evaluated, "rows to attack", intervals.clean_accuracy),
+        share("Evasion rate, at least", counts.broken, detected, "detected rows", intervals.attack_success_rate),
+        Figure(
+            "Proved safe",
+            str(proofs.proved_safe),
+            f"rows; {proofs.evaded} evaded and {proofs.undecided} undecided"
+            + f"; proved cheapest: {proofs.proved_cheapest}" * bool(proofs.proved_cheapest),
+        ),
+    ]
+    if space := table.feature_space:
+        factor = "no real evasion was found" if space.factor is None else f"{space.factor:.2g} times the real rate"
+        basis = f"{space.evaded} of {detected} at L∞ {space.deviations:g} standard deviations; {factor}"
+        found.append(Figure("Feature space, not achievable", percent(space.rate), basis))
+    if counts.broken:
+        found.append(Figure("Median cost", number(record.sizes.median_within_budget), f"of {counts.broken} evasions"))
+    return found
+
+
+def tables(record: Record, table: TableFigures) -> list[Table]:
+    found = []
+    if table.relaxations:
+        cells = [["Nothing", str(record.counts.broken), percent(record.attack_success_rate)]]
+        cells += [
+            [
+                LIFTED.get(line.name, line.name),
+                *(["not run", ""] if line.evaded is None else [str(line.evaded), percent(line.rate)]),
+            ]
+            for line in table.relaxations
+        ]
+        note = (
+            "The constraint whose lifting gains most does the protecting. A freed column costs "
+            f"{table.threat['default_cost']:g} per standard deviation, or per change of category."
+        )
+        note += "".join(f" {LIFTED.get(line.name, line.name)}: {line.note}." for line in table.relaxations if line.note)
+        found.append(Table("One constraint lifted", ["Allowed as well", "Evaded", "Rate"], cells, note))
+    if table.features_used:
+        cells = [
+            [
+                use.name,
+                str(use.examples),
+                percent(use.cost_share),
+                "" if use.median_change is None else f"{use.median_change:+.4g}",
+            ]
+            for use in table.features_used[:MOST_FEATURES]
+        ]
+        note = "In the cheapest evasion found for each row."
+        found.append(
+            Table("Features most used", ["Feature", "Evasions", "Share of cost", "Median change"], cells, note)
+        )
+    return found
+
+
+def cell(text: str) -> str:
+    """Long numbers are cut for the eye; examples.csv has them whole."""
+    try:
+        return f"{float(text):.7g}" if "." in text else text or "empty"
+    except ValueError:
+        return text

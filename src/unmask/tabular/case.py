@@ -1,0 +1,154 @@
+"""A model, a table and a threat file, checked and ready to be attacked."""
+
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from unmask.data.dataset import Rows, as_array, choose_rows, plain_labels
+from unmask.data.npz import Array
+from unmask.data.table import Table
+from unmask.data.table_files import read_frame
+from unmask.errors import DataMismatch, InputError
+from unmask.ledger.case import PROBE_ROWS, Setup, even_shards, first_probes
+from unmask.tabular.constraints import Constraints
+from unmask.tabular.frames import TableTarget, given_columns, respelt
+from unmask.tabular.threat_file import ThreatFile
+from unmask.targets.base import Meter
+from unmask.targets.connect import columns, connect
+from unmask.targets.state import borrowed, choose_device, keyed_seed, seed_model
+
+SHARD_ROWS = 256
+DONORS = 512
+
+
+@dataclass(frozen=True)
+class TableCase:
+    target: TableTarget
+    constraints: Constraints
+    eps: float
+    setup: Setup
+    classes: Array
+    y: Array  # of the whole table
+    rows: Array  # those to attack
+    others: Array  # selected, but of another class
+    labels: Array  # of `rows`, as output columns
+    goal: int | None  # the only column that counts as an evasion
+
+    @property
+    def table(self) -> Table:
+        return self.constraints.table
+
+    def shards(self) -> list[slice]:
+        return even_shards(len(self.rows), max(1, min(SHARD_ROWS, 100 * SHARD_ROWS // len(self.table.columns))))
+
+    def rng(self, *keys: object) -> np.random.Generator:
+        return np.random.default_rng(keyed_seed(self.setup.seed, *keys))
+
+    def donors(self) -> Array:
+        """Real rows that an evasion might resemble."""
+        pool = np.flatnonzero(~np.isin(self.y, self.y[self.rows]))
+        return np.asarray(self.table.values[self.rng("donors").choice(pool if len(pool) else len(self.y), DONORS)])
+
+    def data_hash(self) -> str:
+        labels = repr(self.y[self.rows].tolist())
+        return hashlib.sha256((self.table.digest(self.rows) + labels).encode()).hexdigest()
+
+    def rows_hash(self) -> str:
+        return hashlib.sha256(self.rows.astype("<i8").tobytes()).hexdigest()
+
+    def class_name(self, column: int) -> str:
+        return self.target.class_name(column, self.classes)
+
+
+def table_from(x: Any, file: ThreatFile) -> Table:
+    if not isinstance(x, str | os.PathLike):
+        return Table.from_frame(x)
+    # An ignored column, such as an id, need not be understood, and is written back as it came.
+    trees = [*file.parsed_rules().values(), *file.parsed_derived().values()]
+    used = {*file.features, *file.derived}.union(*(tree.columns for tree in trees))
+    used.update(name for feature in file.features.values() for name in feature.columns)
+    return Table.from_frame(read_frame(Path(x), [*file.text, *(set(file.ignore) - used - {file.label})]))
+
+
+def labels_from(table: Table, file: ThreatFile, y: Any) -> Array:
+    if y is not None:
+        if len(labels := plain_labels(as_array(y, "y"))) != len(table):
+            raise InputError(f"the table has {len(table)} rows but y has {len(labels)}: give one label for each row")
+        return labels
+    if file.label is None:
+        raise InputError('the threat names no column of labels: add a line like label = "label", or give y')
+    column = table.columns[at := table.position(file.label, "label")]
+    if len(empty := np.flatnonzero(np.isnan(table.values[:, at]))):
+        raise InputError(f"row {empty[0]} has no label in {column.name!r}: fill it in, or remove the row")
+    labels = plain_labels(np.asarray(column.series(table.values[:, at])))
+    return np.char.strip(labels) if labels.dtype.kind == "U" else labels
+
+
+@contextmanager
+def open_table(
+    model: Any, table: Table, y: Any, file: ThreatFile, eps: float, rows: Rows, setup: Setup
+) -> Iterator[TableCase]:
+    if y is not None and file.label is not None and table.find(file.label) is None:
+        file = file.model_copy(update={"label": None})
+    labels, selected = labels_from(table, file, y), choose_rows(rows, len(table))
+    constraints = Constraints.of(file, respelt(table, model))
+    table, device = constraints.table, choose_device(model, setup.device)
+    withheld = [table.position(name, "ignore") for name in [*file.ignore, *filter(None, [file.label])]]
+    attacked = _attacked(file, labels, selected)
+    with borrowed(model, device, keep_mode=setup.keep_mode) as lent:
+        seed_model(device, setup.seed)
+        target = TableTarget(
+            lent, table, given_columns(table, model, withheld), Meter(setup.max_queries), setup.batch_size
+        )
+        if target.traits.remote:
+            lent.charge = target.meter.charge
+        if not {*constraints.free, *constraints.moving} & set(target.given):
+            raise InputError("no column that the threat lets change reaches the model: check [features] and ignore")
+        classes = _connect(target, labels, selected, setup)
+        goal = None if file.goal is None else int(columns(_alike([file.goal], classes), classes, "goal")[0])
+        own = columns(_alike(labels[attacked].tolist(), classes), classes)
+        others = np.setdiff1d(selected, attacked)
+        yield TableCase(target, constraints, eps, setup, classes, labels, attacked, others, own, goal)
+
+
+def _alike(values: list[Any], labels: Array) -> Array:
+    """Classes written as `labels` are, be that as text, as numbers or with spaces around."""
+    known = {str(label).strip(): label for label in np.unique(labels).tolist()}
+    plain = plain_labels(np.array(values)).tolist()
+    return np.array([known.get(str(value).strip(), value) for value in plain])
+
+
+def _attacked(file: ThreatFile, labels: Array, selected: Array) -> Array:
+    attacked = selected
+    if file.evade is not None:
+        wanted = _alike(file.evade if isinstance(file.evade, list) else [file.evade], labels)
+        attacked = attacked[np.isin(labels[attacked].astype(str), wanted.astype(str))]
+    if file.goal is not None:
+        attacked = attacked[labels[attacked].astype(str) != _alike([file.goal], labels).astype(str)[0]]
+    if not len(attacked):
+        raise DataMismatch(
+            f"no selected row is of a class to attack; their labels are {np.unique(labels[selected])[:10].tolist()}: "
+            "mend evade in the threat, or choose other rows"
+        )
+    return attacked
+
+
+def _connect(target: TableTarget, labels: Array, selected: Array, setup: Setup) -> Array:
+    values, cap = target.table.values, setup.max_queries
+    count = min(PROBE_ROWS, target.batch_size, max(1, cap // 40) if cap else PROBE_ROWS)
+    probes, elsewhere = selected[:count], np.linspace(0, len(values) - 1, min(len(values), 4 * count)).astype(int)
+    hints = replace(setup.hints, gradient=setup.gradient and target.whole_rows(setup.gradient), discrete=True)
+    with first_probes(cap):
+        target.learn_form(x := torch.from_numpy(values[probes]))
+        classes = connect(
+            target, x, np.concatenate([labels[probes], labels]), torch.from_numpy(values[elsewhere]), hints
+        )
+    target.shield = target.reject_column if setup.rejected_attack == "failure" else None
+    return classes

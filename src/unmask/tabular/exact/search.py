@@ -1,0 +1,118 @@
+"""Solve each row's program, offer its solutions to the judge, and raise the row's floor to its bound.
+
+A relaxed program can have solutions that are no evasions. Its box is then halved, which narrows the ranges of whatever
+was relaxed, and each half is solved in turn.
+"""
+
+import heapq
+import itertools
+import math
+
+import numpy as np
+
+from unmask.data.npz import Array
+from unmask.tabular.constraints import limit
+from unmask.tabular.exact.problem import Box, Problem, Subject
+from unmask.tabular.exact.splits import Splits
+from unmask.tabular.hunt import Hunt
+from unmask.tabular.plans import Plan
+
+GUARD = 1e-5
+CHECKED_ROWS = 32
+
+
+def solve_rows(hunt: Hunt, splits: Splits, rows: Array, plan: Plan, share: float) -> None:
+    if not len(rows := hunt.unsettled(rows, 2 * hunt.eps)):
+        return
+    settings = {"solver": "HiGHS", "nodes": plan.nodes, "solves": plan.solves}
+    with hunt.stage("exact", "trees", rows, hunt.eps, share, **settings):
+        samples = np.concatenate([hunt.example[rows[:CHECKED_ROWS]], hunt.case.donors()[:CHECKED_ROWS]])
+        hunt.reserve(len(samples))
+        offset, originals, moving = splits.offset(samples), hunt.moves.originals, hunt.moves.constraints.moving
+        for row, features in zip(rows.tolist(), splits.features(originals[rows]), strict=True):
+            if np.isnan(originals[row, moving]).any():  # an empty cell goes its own way at each split
+                continue
+            hunt.journal.announce("exact")
+            subjects = [
+                Subject(splits, hunt.moves, row, splits.leftward(features), offset, contests)
+                for contests in _ways(int(hunt.labels[row]), hunt.case.goal, len(offset))
+            ]
+            search = _RowSearch(hunt, row, plan)
+            if search.within(subjects, hunt.eps) and not search.relaxed:
+                search.within(subjects, 2 * hunt.eps)
+
+
+def _ways(label: int, goal: int | None, classes: int) -> list[list[tuple[int, int]]]:
+    if goal is None:
+        return [[(label, rival)] for rival in range(classes) if rival != label]
+    return [[(rival, goal) for rival in range(classes) if rival != goal]]
+
+
+class _RowSearch:
+    def __init__(self, hunt: Hunt, row: int, plan: Plan) -> None:
+        self.hunt, self.moves, self.row, self.plan, self.relaxed = hunt, hunt.moves, row, plan, False
+
+    def within(self, subjects: list[Subject], budget: float) -> bool:
+        """Whether there proved to be no evasion."""
+        hunt, row = self.hunt, self.row
+        if len(hunt.unsettled(np.array([row]), budget)):
+            hunt.floor[row] = max(hunt.floor[row], min(self._floor(subject, budget) for subject in subjects))
+        return bool(hunt.floor[row] >= limit(budget))
+
+    def _floor(self, subject: Subject, budget: float) -> float:
+        hunt, row, order = self.hunt, self.row, itertools.count()
+        radius = min(limit(budget), float(hunt.cost[row]))
+        (down,), (up,) = self.moves.room(np.array([row]), np.array([radius]), searchable=False)
+        boxes, solves, least = [(-math.inf, next(order), Box(down, up))], self.plan.solves, radius
+        for _ in range(self.plan.boxes):
+            if not boxes or solves <= 0 or (self.relaxed and hunt.cost[row] <= limit(budget)):
+                break
+            bound, _, box = heapq.heappop(boxes)
+            problem = Problem(subject, box, radius)
+            self.relaxed |= problem.encoder.relaxed
+            if self._entry(box) > radius or problem.hopeless:
+                continue
+            halves = self._halves(box, problem.encoder.blurred)
+            if len(problem.leaves) <= self.plan.leaves:
+                solves -= 1
+                bound = max(bound, self._solved(problem))
+            if bound < math.inf and not halves:
+                least = min(least, bound)
+            for half in halves if bound < math.inf else ():
+                heapq.heappush(boxes, (bound, next(order), half))
+        return min([least, *(bound for bound, _, _ in boxes)])
+
+    def _solved(self, problem: Problem) -> float:
+        bound, solution = problem.solve(self.plan.nodes)
+        if solution is not None:
+            self._offer(problem, solution)
+            if self.hunt.cost[self.row] > bound * (1 + 10 * GUARD) and not problem.encoder.relaxed:
+                guarded = Problem(problem.subject, problem.box, problem.radius, GUARD)
+                if (solution := guarded.solve(self.plan.nodes).solution) is not None:
+                    self._offer(guarded, solution)
+        # A solution at the very edge of the budget must not pass for a proof.
+        return bound if bound == math.inf else min(bound, math.nextafter(problem.radius, -1))
+
+    def _offer(self, problem: Problem, solution: Array) -> None:
+        self.hunt.attempt(np.array([self.row]), problem.changes(solution)[None], np.array([np.inf]))
+
+    def _entry(self, box: Box) -> float:
+        """The cost of getting into the box at all."""
+        nearest = np.zeros((1, self.moves.width))
+        nearest[0, : self.moves.count] = np.clip(0, box.down, box.up)
+        return float(self.moves.cost(nearest)[0])
+
+    def _halves(self, box: Box, blurred: set[int]) -> list[Box]:
+        """Across the number whose ends differ by the largest factor, as the ranges of ratios and products then do."""
+        genes = self.moves.genes_behind(self.moves.constraints.sources(blurred))
+        if not len(genes := genes[np.isfinite(width := (box.up - box.down)[genes]) & (width > 0)]):
+            return []
+        start = self.moves.start[self.row, genes]
+        low, high = start + box.down[genes], start + box.up[genes]
+        at = int(((high - low) / np.maximum(np.minimum(np.abs(low), np.abs(high)), 1e-3 * (high - low))).argmax())
+        middle = math.sqrt(low[at] * high[at]) if low[at] > 0 else (low[at] + high[at]) / 2
+        whole = self.moves.whole[genes[at]] and float(start[at]).is_integer()
+        up, down = box.up.copy(), box.down.copy()
+        up[genes[at]] = (math.floor(middle) if whole else middle) - start[at]
+        down[genes[at]] = up[genes[at]] + whole
+        return [Box(box.down, up), Box(down, box.up)]

@@ -1,0 +1,136 @@
+"""Give rows to a model in the form that it takes: a DataFrame, an array or a tensor."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from unmask.data.npz import Array
+from unmask.data.table import Table
+from unmask.errors import InputError, ServiceError, first_line
+from unmask.targets.base import Meter
+from unmask.targets.model import GradientFunction, ModelTarget, prediction_method
+from unmask.targets.outputs import unscreened
+from unmask.targets.state import tensors_of
+
+Form = Literal["frame", "categorical frame", "array", "tensor"]
+
+BATCH_ROWS = 16_384
+BATCH_CELLS = 1 << 21
+
+
+def fitted_names(model: Any) -> list[str] | None:
+    names = getattr(model, "feature_names_in_", None)
+    if names is None or list(names) == [f"Column_{at}" for at in range(len(names))]:  # LightGBM makes these up
+        return None
+    return [str(name) for name in names]
+
+
+def parts_of(estimator: Any) -> Iterator[Any]:
+    """The estimator, and every fitted step within it."""
+    yield estimator
+    for entry in getattr(estimator, "steps", None) or getattr(estimator, "transformers_", None) or ():
+        if isinstance(entry, tuple):
+            yield from parts_of(entry[1])
+
+
+def categories_of(estimator: Any) -> list[Any]:
+    return [word for part in parts_of(estimator) for words in getattr(part, "categories_", ()) for word in words]
+
+
+def respelt(table: Table, model: Any) -> Table:
+    """With the spelling of the model's own encoders, where only spaces around a category differ."""
+    changed, listed = {}, set(categories_of(model))
+    known = {word.strip(): word for word in sorted(word for word in listed if isinstance(word, str))}
+    for at, column in enumerate(table.columns):
+        words = [known.get(w.strip(), w) if isinstance(w, str) and w not in listed else w for w in column.words]
+        if len(set(words)) == len(words):
+            changed[at] = replace(column, words=words)
+    return table.with_columns(changed)
+
+
+def given_columns(table: Table, model: Any, withheld: list[int]) -> list[int]:
+    """Those that the model was fitted on, in its order; else all but the label and the ignored ones."""
+    if (names := fitted_names(model)) is None:
+        return [at for at in range(len(table.columns)) if at not in withheld]
+    given = [table.position(name, "the model") for name in names]
+    if both := [table.names[at] for at in given if at in withheld]:
+        raise InputError(f"the model reads column {both[0]!r}, which the threat withholds as label or ignored: mend it")
+    return given
+
+
+class TableTarget(ModelTarget):
+    """Takes whole rows of the table's matrix, and passes on the columns that the model is given."""
+
+    def __init__(self, model: Any, table: Table, given: list[int], meter: Meter, batch_size: int | None) -> None:
+        width = len(table.columns)
+        super().__init__(model, (width,), torch.float64, meter, batch_size or min(BATCH_ROWS, BATCH_CELLS // width + 1))
+        self.table, self.given, self.function = table, given, prediction_method(model)
+        self.like = next((part for part in tensors_of(model) if part.is_floating_point()), torch.zeros(0))
+        self.names = fitted_names(model) or [table.names[at] for at in given]
+        self.form: Form = "frame"
+
+    def prepared(self, rows: Array) -> Any:
+        if self.form == "array":
+            return rows[:, self.given]
+        frame = self.table.frame(rows, self.given, categorical=self.form == "categorical frame")
+        frame.columns = self.names
+        return frame
+
+    def call(self, inputs: Tensor) -> Any:
+        if self.form != "tensor":
+            return self.screened(_plain(self.function(self.prepared(inputs.detach().numpy()))))
+        with torch.set_grad_enabled(self.needs_autograd or torch.is_grad_enabled()):
+            return self.screened(self.function(inputs[:, self.given].to(self.like)))
+
+    def learn_form(self, rows: Tensor) -> None:
+        """Call the model in each way that it might expect, the likeliest first."""
+        errors = []
+        for form in self._forms():
+            self.form = form
+            try:
+                with torch.no_grad():
+                    answer = unscreened(self.call(self.shaped(rows)))
+                if isinstance(answer, np.ndarray) and answer.size > 1 and len(answer) != len(rows) > 1:
+                    raise ValueError(f"{len(answer)} answers to {len(rows)} rows")
+            except (InputError, ServiceError):
+                raise
+            except Exception as error:
+                errors.append(error)
+            else:
+                self.precision = torch.finfo(self.like.dtype if self.form == "tensor" else self.dtype).eps
+                return
+        raise InputError(
+            f"the model fails on rows with the columns {', '.join(self.table.names[at] for at in self.given)[:300]} "
+            f"({first_line(errors[0])}): check label and ignore in the threat, and the types of the columns"
+        ) from errors[0]
+
+    def whole_rows(self, gradient: GradientFunction) -> GradientFunction:
+        def over_all_columns(rows: Array, weights: Array) -> Array:
+            slopes = np.zeros_like(rows)
+            slopes[:, self.given] = gradient(self.prepared(rows), weights)
+            return slopes
+
+        return over_all_columns
+
+    def _forms(self) -> list[Form]:
+        text = [self.table.names[at] for at in self.given if self.table.columns[at].kind == "text"]
+        if isinstance(self.model, nn.Module):
+            if text:
+                raise InputError(
+                    f"column {text[0]!r} holds text, which a torch module cannot take: ignore it, encode it as a "
+                    "one-hot group, or give a function of the DataFrame"
+                )
+            return ["tensor"]
+        if text:
+            return ["frame", "categorical frame"]
+        unnamed = hasattr(self.model, "n_features_in_") and fitted_names(self.model) is None
+        return ["array", "frame"] if unnamed else ["frame", "array", "tensor"]
+
+
+def _plain(output: Any) -> Any:
+    convert: Callable[[], Any] | None = getattr(output, "to_numpy", None)
+    return output if convert is None else convert()

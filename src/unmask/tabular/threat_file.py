@@ -1,0 +1,129 @@
+"""The TOML file that says what an attacker can do to a row."""
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any, Literal, Self, get_args
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from unmask.data.cells import folded
+from unmask.data.settings import read_toml
+from unmask.errors import InputError, unknown
+from unmask.tabular.expressions import CONDITIONS, Node, parse
+from unmask.threats.base import budget
+
+Value = bool | int | float | str
+NUMERIC = ("integer", "real")
+
+
+class _Part(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+
+
+class Feature(_Part):
+    type: Literal["integer", "real", "category", "one-hot"]
+    direction: Literal["both", "increase", "decrease"] = "both"
+    cost: float | None = Field(default=None, ge=0, allow_inf_nan=False)  # of a unit, or of another category
+    fixed_cost: float | None = Field(default=None, ge=0, allow_inf_nan=False)  # of any change at all
+    min: float = -math.inf
+    max: float = math.inf
+    max_change: float = Field(default=math.inf, ge=0)
+    values: list[Value] | None = Field(default=None, min_length=1)
+    columns: list[str] = []
+
+    @model_validator(mode="after")
+    def _fitting(self) -> Self:
+        odd = {"values", "columns"} if self.type in NUMERIC else {"direction", "min", "max", "max_change"}
+        odd |= {"columns"} if self.type == "category" else set()
+        if stray := sorted(odd & self.model_dump(exclude_defaults=True).keys()):
+            raise ValueError(f"{stray[0]} does not go with type {self.type}")
+        if not self.min <= self.max or self.min == math.inf or self.max == -math.inf:
+            raise ValueError("min must be at most max")
+        if self.type == "one-hot" and len(set(self.columns)) < 2:
+            raise ValueError("a one-hot group needs two or more columns")
+        return self
+
+
+class ThreatFile(_Part):
+    label: str | None = None
+    evade: Value | list[Value] | None = None
+    goal: Value | None = None
+    ignore: list[str] = []
+    text: list[str] = []
+    rules: list[str] = []
+    default_cost: float = Field(default=1.0, ge=0, allow_inf_nan=False)
+    feature_space: float = Field(default=0.5, gt=0, allow_inf_nan=False)
+    features: dict[str, Feature] = {}
+    derived: dict[str, str] = {}
+
+    @classmethod
+    def checked(cls, entries: Mapping[str, Any], source: str) -> "ThreatFile":
+        try:
+            file = cls.model_validate(dict(entries))
+        except ValidationError as error:
+            raise _explained(error, source) from None
+        if not file.features:
+            raise InputError(f"{source} lets nothing change: list the columns that can under [features]")
+        file.parsed_rules(), file.parsed_derived()
+        return file
+
+    def parsed_rules(self) -> dict[str, Node]:
+        trees = {text: parse(text, f"the rule {text[:80]!r}") for text in self.rules}
+        for text, tree in trees.items():
+            if tree.op not in CONDITIONS:
+                raise InputError(f"the rule {text[:80]!r} is no condition: compare two things, as in a <= b")
+        return trees
+
+    def parsed_derived(self) -> dict[str, Node]:
+        """Each after those that it reads."""
+        trees = {name: parse(text, f"the derived column {name!r}") for name, text in self.derived.items()}
+        own = {folded(name): name for name in trees} | {name: name for name in trees}
+        reads = {
+            name: sorted({own.get(read, own.get(folded(read), "")) for read in tree.columns} - {""})
+            for name, tree in trees.items()
+        }
+        try:
+            return {name: trees[name] for name in TopologicalSorter(reads).static_order()}
+        except CycleError as error:
+            raise InputError(f"derived columns form a cycle, {' → '.join(error.args[1])}: break it") from None
+
+
+def _explained(error: ValidationError, source: str) -> InputError:
+    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    place = [str(part) for part in problem["loc"]]
+    if problem["type"] == "extra_forbidden":
+        where = f" for {place[1]!r}" if len(place) > 1 else ""
+        return unknown(f"key{where} in {source}:", place[-1], (Feature if where else ThreatFile).model_fields)
+    if problem["type"] == "literal_error":
+        choices = get_args(Feature.model_fields[place[-1]].annotation)
+        return unknown(f"{place[-1]} for {place[1]!r} in {source}:", problem["input"], choices)
+    message = problem["msg"].removeprefix("Value error, ")
+    return InputError(f"{'.'.join(place[: 3 if place[0] == 'features' else 2])} in {source} is wrong: {message}")
+
+
+@dataclass(frozen=True)
+class TableThreat:
+    """The changes that a threat file allows, at a total cost of at most `eps`.
+
+    `file` is the path of the TOML file, or a dict with its contents.
+    """
+
+    file: str | os.PathLike[str] | Mapping[str, Any]
+    eps: float
+    _contents: ThreatFile = field(init=False, repr=False)
+
+    name = "table"
+
+    def __post_init__(self) -> None:
+        if isinstance(self.file, Mapping):
+            contents = ThreatFile.checked(self.file, "the threat")
+        elif isinstance(self.file, str | os.PathLike):
+            contents = ThreatFile.checked(read_toml(Path(self.file)), str(self.file))
+        else:
+            raise InputError(f"file is {self.file!r}: give the threat file's path, and then the budget")
+        object.__setattr__(self, "_contents", contents)
+        object.__setattr__(self, "eps", budget(self.eps))
