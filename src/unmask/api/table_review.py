@@ -8,6 +8,7 @@ import numpy as np
 from unmask.api import review
 from unmask.checks.codes import by_severity
 from unmask.checks.sheet import TABLE_QUESTIONS, Sheet
+from unmask.data.cells import is_number
 from unmask.ledger.results import Row
 from unmask.record import Check, Finding
 from unmask.render.words import listed
@@ -65,6 +66,10 @@ def _data(sheet: Sheet, case: TableCase, stated: ThreatFile) -> None:
         for column in (case.table.columns[at] for at in case.target.given)
         if any(re.fullmatch(r"\s.*|.*\s|0\d+", str(word)) for word in column.words)
     ]
+    for column in (case.table.columns[at] for at in case.target.given if case.table.columns[at].dtype is None):
+        odd = [word for word in column.words[:1000] if not is_number(word)]
+        if 0 < len(odd) <= len(column.words[:1000]) / 10:
+            sheet.report("assumption", f"{column.name} is mostly numbers, but was read as text because of {odd[0]!r}.")
     if padded:
         sheet.report(
             "assumption", f"The model was given {', '.join(padded)} as text, with its spaces or leading zeros."

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,12 +16,12 @@ EXACT = 2**53  # whole numbers from here on do not survive as floats
 _PLAIN = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
 _COMMA = re.compile(r"[+-]?((\d+|[1-9]\d{0,2}([. ]\d{3})+)(,\d+)?(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
 _GROUPED = re.compile(r"[+-]?((\d+|[1-9]\d{0,2}([, ]\d{3})+)(\.\d+)?(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
-_TIDY = str.maketrans({"−": "-", "∞": "inf", "\u00a0": " ", "\u202f": " "})
+_TIDY = str.maketrans({"−": "-", "∞": "inf"})
 
 
 def numbers(cells: Sequence[str], column: str, *, decimal_comma: bool | None) -> list[Any] | None:
     """The cells as numbers or truth values, or None if they are text. `decimal_comma` is what the file suggests."""
-    tidy = [cell.translate(_TIDY).strip().lower() for cell in cells]
+    tidy = [unicodedata.normalize("NFKC", cell).translate(_TIDY).strip().lower() for cell in cells]
     present = [cell for cell in tidy if cell not in MISSING]
     if present and set(present) <= {"true", "false"}:
         return [math.nan if cell in MISSING else cell == "true" for cell in tidy]
@@ -46,6 +47,10 @@ def numbers(cells: Sequence[str], column: str, *, decimal_comma: bool | None) ->
     return readings[0]
 
 
+def is_number(cell: object) -> bool:
+    return bool(_PLAIN.fullmatch(str(cell).strip().lower()))
+
+
 def has_decimal_comma(cell: str) -> bool:
     """Whether the cell can be read in that way alone."""
     return "," in cell and bool(_COMMA.fullmatch(tidy := cell.strip().lower())) and not _GROUPED.fullmatch(tidy)
@@ -66,7 +71,7 @@ def unescaped(text: str) -> str:
 
 def _could_run(text: str) -> bool:
     text = text.strip()
-    return text[:1] in tuple("=+-@") and bool(text.strip("=+-@")) and not _PLAIN.fullmatch(text.lower())
+    return text[:1] in tuple("=+-@") and bool(text.strip("=+-@")) and not is_number(text)
 
 
 def folded(name: object) -> str:

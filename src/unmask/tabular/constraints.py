@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from unmask.data.cells import is_number
 from unmask.data.npz import Array
-from unmask.data.table import Column, Table
+from unmask.data.table import Table
 from unmask.errors import InputError, unknown
 from unmask.tabular.evaluation import bound, conjuncts, evaluate, sides
 from unmask.tabular.expressions import Node
@@ -213,19 +214,11 @@ def _priced(feature: Feature, default: float) -> Feature:
 
 def _numeric(table: Table, name: str, place: str) -> int:
     if (column := table.columns[at := table.position(name, place)]).kind == "text":
-        odd = next((word for word in column.words if not _reads_as_number(word)), (column.words or [""])[0])
+        odd = next((word for word in column.words if not is_number(word)), (column.words or [""])[0])
         raise InputError(
             f"{name!r} in {place} must be numbers, but the table has {odd!r}: mend that cell, or make it a category"
         )
     return at
-
-
-def _reads_as_number(word: object) -> bool:
-    try:
-        Column("", "real").value(str(word))
-    except ValueError:
-        return False
-    return True
 
 
 def _category(table: Table, name: str, feature: Feature) -> tuple[Table, Feature, list[int], Array]:

@@ -103,4 +103,4 @@ class _Breeder:
         return np.asarray(self.rng.random((lanes, 1)) < chance)
 
     def _log_uniform(self, shape: tuple[int, ...], least: float) -> Array:
-        return np.exp(np.log(least) * self.rng.random(shape))
+        return np.asarray(least ** self.rng.random(shape))
