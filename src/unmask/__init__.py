@@ -6,34 +6,49 @@ report = unmask.audit(model, x, y, threat=unmask.Linf(8 / 255))
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from unmask.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from unmask import attacks, defenses
     from unmask.api.audit import audit
     from unmask.api.draft import draft_threat
     from unmask.api.lint import lint
     from unmask.api.report import Report
+    from unmask.api.train import train
     from unmask.api.verify import verify
     from unmask.errors import InputError, ServiceError
     from unmask.schedule.adaptive import Adaptive
+    from unmask.studies.calibration import calibrate
+    from unmask.studies.uar import UarReport, uar
     from unmask.tabular.threat_file import TableThreat
-    from unmask.threats import L0, L1, L2, Linf
+    from unmask.threats import L0, L1, L2, Elastic, Fog, Gabor, JpegL1, JpegL2, JpegLinf, Linf, Snow
 
-__version__ = "0.1.0"
 __all__ = [
     "L0",
     "L1",
     "L2",
     "Adaptive",
+    "Elastic",
+    "Fog",
+    "Gabor",
     "InputError",
+    "JpegL1",
+    "JpegL2",
+    "JpegLinf",
     "Linf",
     "Report",
     "ServiceError",
+    "Snow",
     "TableThreat",
+    "UarReport",
     "attacks",
     "audit",
+    "calibrate",
     "defenses",
     "draft_threat",
     "lint",
+    "train",
+    "uar",
     "verify",
 ]
 
@@ -44,11 +59,16 @@ _HOMES = {
     "TableThreat": "tabular.threat_file",
     "lint": "api.lint",
     "Report": "api.report",
+    "train": "api.train",
+    "uar": "studies.uar",
+    "UarReport": "studies.uar",
+    "calibrate": "studies.calibration",
     "verify": "api.verify",
     "InputError": "errors",
     "ServiceError": "errors",
     "Adaptive": "schedule.adaptive",
     **dict.fromkeys(["L0", "L1", "L2", "Linf"], "threats"),
+    **dict.fromkeys(["JpegLinf", "JpegL2", "JpegL1", "Elastic", "Fog", "Gabor", "Snow"], "threats"),
 }
 
 if not TYPE_CHECKING:

@@ -1,5 +1,6 @@
 """Replay the evidence of an audit of arrays."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from unmask.api.evidence import Examples
 from unmask.api.replay import Replay, is_within, setup_of
@@ -21,9 +23,10 @@ from unmask.errors import DataMismatch, InputError
 from unmask.ledger.case import Case, open_case
 from unmask.ledger.judge import answers, contest, fooled_share, in_space
 from unmask.render.words import listed
-from unmask.threats import THREATS
+from unmask.threats import THREATS, Distortion
 
 DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
+RENDERING = 1e-3  # of the range: how far other hardware may move a rendered pixel
 
 
 def as_judged(report: Report, evidence: Evidence, model: Any, defenses: Sequence[Any] | None, data: Dataset) -> Any:
@@ -72,7 +75,7 @@ def replay_uploads(evidence: Evidence, folder: Path) -> list[str]:
 class _ArrayReplay(Replay):
     def __init__(self, case: Case, report: Report) -> None:
         super().__init__(report, lambda eps: case.threat.limit(eps, case.space), random=case.target.random)
-        self.case = case
+        self.case, self.code = case, case.threat.untouched(case.inputs[:1], case.space).shape[1:]
 
     def bounds(self, bounds: tuple[Array, Array]) -> None:
         stated, (lower, upper) = self.report.threat, bounds
@@ -110,18 +113,24 @@ class _ArrayReplay(Replay):
         case, known = self.case, self.listed_rightly(name, examples.row)
         if examples._shape != case.space.shape:
             self.flag(f"{name} has examples of shape {examples._shape}, not {case.space.shape}")
+        elif isinstance(case.threat, Distortion) and (examples._hidden is None or examples._hidden._shape != self.code):
+            self.flag(f"{name} lacks the hidden variables of {case.threat.name}")
         elif known:
             try:
+                codes = (code for _, code in examples._hidden or ())
                 for numbers, piece in examples.pieces():
-                    self._piece(name, numbers, piece)
+                    self._piece(name, numbers, piece, np.array([*itertools.islice(codes, len(piece))]))
             except InputError as error:
                 self.flag(str(error))
 
-    def _piece(self, name: str, numbers: Array, piece: Array) -> None:
+    def _piece(self, name: str, numbers: Array, piece: Array, codes: Array) -> None:
         case, at = self.case, np.searchsorted(self.numbers, numbers)
         x = case.inputs[at]
         stored = torch.as_tensor(piece.astype(np.float64)).reshape(len(x), -1).to(x.device)
-        sizes, points = case.threat.measure(stored, x).cpu().numpy(), stored.to(x.dtype)
+        points = stored.to(x.dtype)
+        if isinstance(case.threat, Distortion):
+            self._rendering(name, numbers, x, points, stored := torch.as_tensor(codes).to(x))
+        sizes = case.threat.measure(stored, x).cpu().numpy()
         legal = in_space(points, case.space).cpu().numpy()
         self.flag(f"{name} has examples that are out of bounds, off the grid or not finite", numbers[~legal])
         self.sizes(name, numbers, sizes)
@@ -137,3 +146,15 @@ class _ArrayReplay(Replay):
                 f"{name} has examples that miss their target",
                 numbers[hit & self.rare(fooled_share(answered, labels, goals))],
             )
+
+    def _rendering(self, name: str, numbers: Array, x: Tensor, points: Tensor, codes: Tensor) -> None:
+        threat, space = self.case.threat, self.case.space
+        legal = threat.allows(codes, space)
+        self.flag(f"{name} has hidden variables that pass their bound", numbers[~legal.cpu().numpy()])
+        # Off the grid and in full precision, since a pixel between two levels may round either way.
+        again = threat.decode(codes.nan_to_num(0), x, replace(space, levels=None, dtype=x.dtype))
+        allowed = (
+            RENDERING + torch.finfo(space.dtype).eps + (0.5 / (space.levels - 1) if space.levels else 0)
+        ) * space.width
+        differs = legal & ~((again - points).abs() <= allowed).all(1)
+        self.flag(f"{name} has examples that their hidden variables do not render to", numbers[differs.cpu().numpy()])

@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import nn
 
-import unmask
 from unmask.api import figures
 from unmask.api.review import review
 from unmask.attacks import AutoAttack
@@ -25,6 +24,8 @@ from unmask.schedule.effort import RECIPE
 from unmask.schedule.expectation import SCORING_DRAWS
 from unmask.schedule.run import Run
 from unmask.targets.base import Target
+from unmask.threats import Distortion
+from unmask.version import __version__
 
 
 def identity(run: Run, weights: str | None) -> dict[str, Any]:
@@ -57,14 +58,17 @@ def rejection_rules(setup: Setup) -> list[str]:
     return [name for name, applies in variations.items() if applies]
 
 
-def surroundings(device: str, batch_size: int) -> dict[str, Any]:
-    versions = {
-        "unmask": unmask.__version__,
+def versions() -> dict[str, str]:
+    return {
+        "unmask": __version__,
         "torch": str(torch.__version__),
         "numpy": np.__version__,
         "python": platform.python_version(),
     }
-    return {"device": device, "batch_size": batch_size, "versions": versions}
+
+
+def surroundings(device: str, batch_size: int) -> dict[str, Any]:
+    return {"device": device, "batch_size": batch_size, "versions": versions()}
 
 
 def _setting(run: Run) -> str:
@@ -126,6 +130,8 @@ def _threat_model(case: Case) -> ThreatModel:
     per_feature = bool(space.lower.min() != space.lower.max() or space.upper.min() != space.upper.max())
     scale = "with bounds for each feature" if per_feature else f"on [{low:g}, {high:g}]"
     unit = f"the model's input units, {scale}" + " (uint8 divided by 255)" * (case.inputs.divisor != 1)
+    if isinstance(case.threat, Distortion) and not case.threat.in_pixel_units:
+        unit = case.threat.unit
     return ThreatModel(
         name=case.threat.name,
         eps=case.threat.eps,

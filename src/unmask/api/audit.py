@@ -86,7 +86,7 @@ def audit(
         model: a torch module, an estimator, a function from a NumPy batch to scores or labels, or a name:
             `file.py:factory`, a model file, a hub model or an endpoint file.
         x, y: rows and labels, or the path of an `.npz` with both. For a table: a DataFrame or a table file.
-        threat: `Linf`, `L2`, `L1` or `L0`, with its budget in the units of the model's input, or a `TableThreat`.
+        threat: a norm such as `Linf`, a distortion such as `Fog` or a `TableThreat`, each with its budget.
         bounds: `(lower, upper)`, as numbers or for each feature. The default is (0, 1), with uint8 scaled to fit.
         levels: keep examples on this many even levels between the bounds, such as 256.
         target_class: also try to reach this class: one, one for each row, `"next"` or `"random"`.

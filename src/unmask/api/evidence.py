@@ -27,15 +27,16 @@ class Examples:
 
     def __init__(self, row: Array, shape: tuple[int, ...], dtype: np.dtype[Any], read: Callable[[], Iterator[Array]]):
         self.row, self._shape, self._dtype, self._read = row, shape, dtype, read
+        self._hidden: Examples | None = None
 
     def __len__(self) -> int:
         return len(self.row)
 
     def __getitem__(self, name: str) -> Array:
         """The arrays of examples.npz by name."""
-        if name not in ("row", "x_adv"):
-            raise KeyError(f"{name!r}: examples have 'row' and 'x_adv'")
-        return self.row if name == "row" else self.x_adv
+        if name not in ("row", "x_adv", "hidden") or (array := getattr(self, name)) is None:
+            raise KeyError(f"{name!r}: examples have 'row' and 'x_adv', and under a distortion 'hidden'")
+        return np.asarray(array)
 
     def __iter__(self) -> Iterator[tuple[int, Array]]:
         """Each row's number with its example."""
@@ -49,6 +50,11 @@ class Examples:
     def x_adv(self) -> Array:
         return np.concatenate([np.empty((0, *self._shape), self._dtype), *self._read()])
 
+    @property
+    def hidden(self) -> Array | None:
+        """Under a distortion, what each example was rendered from: its size, drawn parameters and variable."""
+        return None if self._hidden is None else self._hidden.x_adv
+
     def pieces(self) -> Iterator[tuple[Array, Array]]:
         """`row` and `x_adv` a few megabytes at a time."""
         start = 0
@@ -58,20 +64,33 @@ class Examples:
 
 
 def spooled(spool: Spool) -> Examples:
-    return Examples(spool.rows, spool.shape, spool.dtype, spool.pieces)
+    examples = Examples(spool.rows, spool.shape, spool.dtype, spool.pieces)
+    examples._hidden = None if spool.hidden is None else spooled(spool.hidden)
+    return examples
 
 
 def read_examples(path: Path) -> Examples:
     archive = Archive(path)
-    row, (shape, _, dtype) = archive.read("row"), archive.header("x_adv")
-    if row.ndim != 1 or row.dtype.kind not in "iu" or shape[:1] != row.shape or dtype.kind not in "iuf":
-        raise InputError(f"{path} must hold whole numbers in 'row', and one example in 'x_adv' for each")
-    return Examples(row, shape[1:], dtype, lambda: archive.pieces("x_adv"))
+    row = archive.read("row")
+
+    def stream(name: str) -> Examples:
+        shape, _, dtype = archive.header(name)
+        if row.ndim != 1 or row.dtype.kind not in "iu" or shape[:1] != row.shape or dtype.kind not in "iuf":
+            raise InputError(f"{path} must hold whole numbers in 'row', and one example in {name!r} for each")
+        return Examples(row, shape[1:], dtype, lambda: archive.pieces(name))
+
+    examples = stream("x_adv")
+    examples._hidden = stream("hidden") if "hidden" in archive.names else None
+    return examples
 
 
 def write_examples(path: Path, examples: Examples) -> None:
-    x_adv = Stream((len(examples), *examples._shape), examples._dtype, examples._read())
-    npz.write(path, {"row": Stream.of(examples.row), "x_adv": x_adv})
+    streams = {
+        name: Stream((len(part), *part._shape), part._dtype, part._read())
+        for name, part in (("x_adv", examples), ("hidden", examples._hidden))
+        if part is not None
+    }
+    npz.write(path, {"row": Stream.of(examples.row), **streams})
 
 
 def write_uploads(folder: Path, examples: Examples, bounds: tuple[Array, Array]) -> None:

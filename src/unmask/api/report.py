@@ -7,19 +7,20 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import PrivateAttr, ValidationError
+from pydantic import BaseModel, PrivateAttr, ValidationError
 
 from unmask.api import evidence
 from unmask.api.evidence import Examples
 from unmask.api.table_evidence import Lines
+from unmask.data.files import make_folder
 from unmask.data.npz import Array
 from unmask.errors import InputError, first_line
 from unmask.ledger.results import Row
 from unmask.record import SCHEMA_VERSION, Record
 from unmask.render.html import page
-from unmask.render.terminal import plain_summary
+from unmask.render.terminal import as_plain_text, summary
 
 FILES = (
     *("examples.npz", "curve_examples.npz", "bounds.npz", "examples.csv", "curve_examples.csv"),
@@ -29,6 +30,7 @@ UPLOADS = "uploaded"
 IDENTITY = ("threat", "access", "setting", "recipe", "hashes", "seed", "adaptive")
 
 Folder = str | os.PathLike[str]
+Stored = TypeVar("Stored", bound=BaseModel)
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,7 @@ class Report(Record):
         return self._evidence.rows()
 
     def __str__(self) -> str:
-        return plain_summary(self)
+        return as_plain_text(summary(self))
 
     def __repr__(self) -> str:
         return f"<Report {self.verdict}: {self.counts.robust} of {self.counts.evaluated} rows not broken>"
@@ -131,35 +133,33 @@ class Report(Record):
     def load(cls, folder: Folder) -> "Report":
         home = Path(folder).resolve()
         home = home.parent if home.name == "report.json" else home
-        path = home / "report.json"
-        try:
-            fields = json.loads(path.read_bytes())
-            version = fields["schema_version"]
-        except FileNotFoundError:
-            raise InputError(f"{folder} has no report.json: name a folder that an audit wrote") from None
-        except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-            raise InputError(f"{path} is no unmask report ({first_line(error)}): restore the file") from error
-        if version != SCHEMA_VERSION:
-            raise InputError(
-                f"{path} has schema version {version!r}; this release reads {SCHEMA_VERSION}: upgrade unmask"
-            )
-        try:
-            report = cls.model_validate(fields)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            key = ".".join(map(str, problem["loc"]))
-            raise InputError(f"{path} is damaged at {key} ({problem['msg']}): restore the file") from error
+        report = read_record(cls, home, "report.json")
         report._evidence = TableEvidence.at(home, report.table.columns) if report.table else Evidence.at(home)
         return report
 
 
+def read_record(kind: type[Stored], folder: Path, name: str) -> Stored:
+    path = folder / name
+    try:
+        fields = json.loads(path.read_bytes())
+        version = fields["schema_version"]
+    except FileNotFoundError:
+        raise InputError(f"{folder} has no {name}: name a folder that unmask wrote") from None
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is no unmask report ({first_line(error)}): restore the file") from error
+    if version != SCHEMA_VERSION:
+        raise InputError(f"{path} has schema version {version!r}; this release reads {SCHEMA_VERSION}: upgrade unmask")
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        raise InputError(f"{path} is damaged at {key} ({problem['msg']}): restore the file") from error
+
+
 def claim_folder(folder: Path, identity: Mapping[str, Any], *, overwrite: bool) -> Report | None:
     """Make sure that the audit can be saved here. Returns any earlier run of the same audit that is to be kept."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise InputError(f"cannot write to {folder} ({error.strerror}): choose another folder") from error
+    make_folder(folder)
     present = [name for name in (*FILES, UPLOADS) if (folder / name).exists()]
     if overwrite or not present:
         return None

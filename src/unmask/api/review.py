@@ -15,6 +15,7 @@ from unmask.record import Check, Finding
 from unmask.render.words import listed
 from unmask.schedule.run import Run
 from unmask.targets.model import ModelTarget
+from unmask.threats import Distortion
 
 # For the median row that was not broken. Gradient access may meet either its own or that of scores.
 LEAST_GRADIENTS = 10
@@ -33,6 +34,8 @@ def review(run: Run, was_training: bool) -> tuple[list[Finding], list[Check]]:
     _service(run)
     if run.case.target.access != "gradients":
         checks = sheet.checklist("not applicable", "The model gives no gradients.")
+    elif run.distorted and run.stopped_by is None:
+        checks = sheet.checklist("not applicable", "It needs an Lp threat.")
     else:
         checks = sheet.checklist("not run", _why_not_run(run))
     findings = [*(diagnosis.findings if diagnosis else []), *sheet.findings]
@@ -55,7 +58,7 @@ def _searches(run: Run) -> None:
     sheet, progress = run.sheet, run.progress
     if run.surrogate is None:
         sheet.mark("gradients-beat-transfer", "not run", "Give a surrogate to run it.")
-    if not run.plant:
+    if not run.plant and not run.distorted:
         sheet.mark("planted-example-found", "not run", "Ask for it with --binarization.")
     if progress.unbounded_tried:
         comparisons.check_unbounded(sheet, progress.unbounded_tried, progress.unbounded_failed)
@@ -113,7 +116,7 @@ def _rows(run: Run) -> None:
     evaluated = [row for row in results.rows if row.status != "unevaluated"]
     attacked = [row for row in evaluated if row.status != "clean_wrong"]
     coverage(sheet, results.rows, results.unusable, results.narrow, run.stopped_by, case.setup.max_queries)
-    if attacked and run.stopped_by is None:
+    if attacked and run.stopped_by is None and not run.distorted:
         without = sum(row.size is None for row in attacked)
         detail = f"For {without} of {len(attacked)} rows none was found at any budget. That is no proof of robustness."
         detail = detail if without else f"All {len(attacked)} rows have an example at some budget."
@@ -186,7 +189,14 @@ def _setting(run: Run, was_training: bool) -> None:
         sheet.report(
             "sliver-of-bounds", f"The data range only from {low:.4g} to {high:.4g}, within bounds of {bounds}."
         )
-    if bounded and case.threat.eps >= case.threat.diameter(space):
+    if run.at_rest and isinstance(case.threat, Distortion):
+        wrong, rows = map(sum, zip(*run.at_rest, strict=True))
+        sheet.report(
+            "changes-at-size-zero",
+            f"Even at size 0, {case.threat.name} {case.threat.at_rest}. That alone turns {wrong} of {rows} rows that "
+            "were right. The curve's point at 0 is the untouched input.",
+        )
+    if bounded and not run.distorted and case.threat.eps >= case.threat.diameter(space):
         sheet.report("budget-covers-everything", f"A budget of {case.threat.eps:g} can turn any input into any other.")
     readings(sheet, case.target, case.setup, random=run.judged.target.random)
     asked = {"precision": "bfloat16" * (run.precision == "bfloat16"), "compiled": "Compilation"}

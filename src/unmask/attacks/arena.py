@@ -39,7 +39,7 @@ class Trial:
     """One search's raw outcome, a lane at a time."""
 
     rows: Tensor
-    point: Tensor  # the smallest that fooled, for a minimum-norm search; else the one with the lowest margin
+    point: Tensor  # as a code: the smallest that fooled, for a minimum-norm search; else the one with the lowest margin
     size: Tensor  # of that smallest point
     margin: Tensor  # at `point`
     last_margin: Tensor  # at the last point tried, for better or worse
@@ -76,7 +76,7 @@ class Arena:
     def __post_init__(self) -> None:
         self._live = Trial(
             self.rows,
-            self.region.x.clone(),
+            self.threat.untouched(self.region.x, self.region.space),
             *(torch.full_like(self.region.radius[:, 0], torch.inf) for _ in range(3)),
             *(torch.zeros_like(self.rows, dtype=torch.bool) for _ in range(3)),
             *(torch.zeros_like(self.rows) for _ in range(2)),
@@ -118,7 +118,7 @@ class Arena:
     ) -> tuple[Tensor, Tensor]:
         """Margins, and which are clear wins, for all lanes or for some (each at most once)."""
         point = self._render(delta, lanes, within)
-        return self._observe(point, self.oracle.scores(point), lanes)
+        return self._observe(self._code(delta, point, lanes), self.oracle.scores(point), lanes)
 
     def probe(self, delta: Tensor, lanes: Tensor) -> Tensor:
         """Which points win. They are not remembered, and a lane may have many."""
@@ -136,16 +136,17 @@ class Arena:
             scores = self.oracle.facing(scores, self.labels[part])
             return loss(scores, Aim(self.labels[part], goals, rivals, self.region.x[part], x_adv, part))
 
-        point = self._render(delta, None, within)
+        region = within or self.region
+        point, pull_back = self.threat.linearised(delta, region, within_budget=self._within_budget(within))
         with slopes or nullcontext():
             scores, value, gradient = self.oracle.gradient(point, objective)
         self._live.backward += 1
-        self._observe(point, scores, None)
-        return value.to(delta.dtype).nan_to_num(-torch.inf), gradient.nan_to_num(0, 0, 0)
+        self._observe(self._code(delta, point, None), scores, None)
+        return value.to(delta.dtype).nan_to_num(-torch.inf), pull_back(gradient).nan_to_num(0, 0, 0)
 
-    def prefer(self, chosen: Tensor, point: Tensor) -> None:
+    def prefer(self, chosen: Tensor, delta: Tensor, point: Tensor) -> None:
         """Hand these lanes' points to the judge in the end, whatever margins other points reach."""
-        torch.where(chosen[:, None], point, self._live.point, out=self._live.point)
+        torch.where(chosen[:, None], self._code(delta, point, None), self._live.point, out=self._live.point)
         self._live.margin = self._live.margin.masked_fill(chosen, -torch.inf)
 
     def clearance(self) -> float:
@@ -190,9 +191,15 @@ class Arena:
 
     def _render(self, delta: Tensor, lanes: Tensor | None, within: Region | None) -> Tensor:
         region = within or (self.region if lanes is None else self.region[lanes])
-        return self.threat.render(
-            delta, region, within_budget=self._recording and (within is not None or not self.minimal)
-        )
+        return self.threat.render(delta, region, within_budget=self._within_budget(within))
+
+    def _within_budget(self, within: Region | None) -> bool:
+        return self._recording and (within is not None or not self.minimal)
+
+    def _code(self, delta: Tensor, point: Tensor, lanes: Tensor | None) -> Tensor:
+        if not self.region.fixed:  # a norm's code is the point, and picking lanes of a region is not free
+            return point
+        return self.threat.encode(delta, self.region if lanes is None else self.region[lanes], point)
 
     def _margins(self, scores: Tensor, lanes: Tensor | None) -> tuple[Tensor, Tensor]:
         which = slice(None) if lanes is None else lanes

@@ -14,12 +14,14 @@ Step = Callable[[int, Tensor, Tensor], Tensor]  # step number, loss, gradient ->
 Rule = Callable[[Arena, SimpleNamespace, int], Step]  # given the search's state and its number of steps
 
 
-def ascend(arena: Arena, loss: Loss, rule: Rule, start: Tensor, steps: int) -> SimpleNamespace:
+def ascend(
+    arena: Arena, loss: Loss, rule: Rule, start: Tensor, steps: int, *, look_at_end: bool = True
+) -> SimpleNamespace:
     state = arena.track(delta=start)
     advance = rule(arena, state, steps)
     for step in arena.steps(steps):
         state.delta = advance(step, *arena.gradient(state.delta, loss))
-    for _ in arena.steps(1):
+    for _ in arena.steps(look_at_end):
         arena.evaluate(state.delta)
     return state
 
@@ -28,12 +30,13 @@ def cosine(first: float, last: float, step: int, steps: int) -> float:
     return last + (first - last) * (1 + math.cos(math.pi * step / max(1, steps - 1))) / 2
 
 
-def annealed(first: float, last: float) -> Rule:
+def annealed(first: float, last: float, *, plain: bool = False) -> Rule:
     """Steps that shrink along a cosine, as shares of the budget. Equal ends give plain PGD."""
 
     def rule(arena: Arena, state: SimpleNamespace, steps: int) -> Step:
         def advance(step: int, value: Tensor, gradient: Tensor) -> Tensor:
-            direction = arena.threat.direction(gradient, state.delta, arena.region)
+            heading = arena.threat.plain_direction if plain else arena.threat.direction
+            direction = heading(gradient, state.delta, arena.region)
             return arena.project(direction.mul_(cosine(first, last, step, steps)).add_(state.delta))
 
         return advance

@@ -68,7 +68,9 @@ class Attack(ABC):
 
         stored = torch.float32 if case.space.dtype == torch.bfloat16 else case.space.dtype
         return AttackResult(
-            x_adv=joined([ledger.example.to(stored) for ledger in ledgers]).reshape(-1, *case.space.shape),
+            x_adv=joined([ledger.inputs_of(ledger.example).to(stored) for ledger in ledgers]).reshape(
+                -1, *case.space.shape
+            ),
             size=joined([ledger.size for ledger in ledgers]),
             success=joined([ledger.broken(threat.eps) for ledger in ledgers]),
             clean_correct=joined([~ledger.clean_wrong for ledger in ledgers]),

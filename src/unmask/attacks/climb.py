@@ -36,7 +36,7 @@ class Climb(Attack):
         elif arena.start is not None:
             start = arena.project(arena.start)
         else:
-            start = arena.threat.sample(region, arena.generator) if self.random_start else torch.zeros_like(region.x)
+            start = (arena.threat.sample if self.random_start else arena.threat.origin)(region, arena.generator)
         loss, steps, state = resolve(self.loss, region.space.shape), self.steps - blurred, arena.track(delta=start)
         smoothing = Smoothing(arena, region, steps, jitter=self.jitter, soften=self.soften)
         for step in arena.steps(steps):

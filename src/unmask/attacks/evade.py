@@ -57,11 +57,12 @@ class Evade:
         self.lowest = torch.full_like(arena.best.margin, torch.inf, dtype=torch.float64)
         for step in arena.steps(self.steps):
             lead, to_wrong = arena.gradient(state.delta, margin_loss)
-            point = threat.render(state.delta, arena.region)
+            point, pull_back = threat.linearised(state.delta, arena.region)
             _, level, to_alarm = self.detector.gradient(point, suspicion)
+            to_alarm = pull_back(to_alarm)
             level, to_calm = (-level, to_alarm) if provoking else (level, -to_alarm)
             better = ((arena.best.last_margin < -clearance) | provoking) & (level < self.lowest[state.lane])
-            arena.prefer(better, point)
+            arena.prefer(better, state.delta, point)
             self.lowest[state.lane] = torch.where(better, level, self.lowest[state.lane])
 
             to_wrong, to_calm = (

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from unmask.attacks.arena import Arena
 from unmask.attacks.base import Attack
+from unmask.threats import THREATS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -11,6 +12,7 @@ class Noise(Attack):
     """Independent random points that use the whole budget, in the threat's own norm."""
 
     name, rule, access = "noise", "independent draws", "labels"
+    norms = tuple(THREATS)
 
     queries: int = 100
 

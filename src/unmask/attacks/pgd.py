@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from unmask.attacks.arena import Arena
 from unmask.attacks.ascent import adaptive, annealed, ascend, sparse_adaptive
 from unmask.attacks.base import Attack
 from unmask.attacks.losses import UserLoss, resolve
+from unmask.threats import THREATS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +31,11 @@ class FGSM(LossAttack):
     """One step as long as the budget (Goodfellow, Shlens and Szegedy 2015)."""
 
     name, rule = "fgsm", "one step of eps"
+    norms = tuple(THREATS)
 
     def search(self, arena: Arena) -> None:
         loss = resolve(self.loss, arena.region.space.shape)
-        ascend(arena, loss, annealed(1, 1), torch.zeros_like(arena.region.x), 1)
+        ascend(arena, loss, annealed(1, 1), arena.threat.origin(arena.region, arena.generator), 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +43,7 @@ class PGD(LossAttack):
     """Projected ascent with a fixed step (Madry et al. 2018), by default a quarter of the budget or more."""
 
     name, rule = "pgd", "fixed step"
+    norms = tuple(THREATS)
 
     steps: int = 40
     step_size: float | None = None  # in the input's units, at the audit's budget
@@ -57,8 +58,8 @@ class PGD(LossAttack):
         return {"step_size": f"{self.share(0):.3g} eps", **super().settings()}
 
     def search(self, arena: Arena) -> None:
-        region, share = arena.region, self.share(arena.threat.eps)
-        start = arena.threat.sample(region, arena.generator) if self.random_start else torch.zeros_like(region.x)
+        region, share = arena.region, self.share(arena.threat.reach)
+        start = (arena.threat.sample if self.random_start else arena.threat.origin)(region, arena.generator)
         ascend(arena, resolve(self.loss, region.space.shape), annealed(share, share), start, self.steps)
 
 

@@ -97,13 +97,15 @@ class Siege:
         ledger, case = self.ledger, self.ledger.case
         threat, meter = case.threat, self.oracle.meter
         self.journal.announce(search.name)
+        generator = self.generator(search.name)
+        region, start = threat.opening(case.space, ledger.x[rows], eps, generator, start)
         arena = Arena(
             self.oracle,
             threat,
-            case.space.around(ledger.x[rows], eps),
+            region,
             rows,
             ledger.labels[rows],
-            self.generator(search.name),
+            generator,
             goals=None if ledger.goals is None else ledger.goals[rows],
             rivals=rivals,
             start=start,

@@ -34,7 +34,7 @@ class Smoothing:
         self.threat, self.steps, self.jitter, self.soften = arena.threat, steps, jitter, soften
         self.widths = _widths(arena, region) if soften else {}
         if jitter:
-            self.noise, self.state = _noise(arena, steps), arena.track(mean=torch.zeros_like(region.x))
+            self.noise, self.state = _noise(arena, steps), arena.track(mean=region.blank())
 
     def around(self, delta: Tensor, step: int, region: Region) -> Tensor:
         if (strength := self.jitter * self._left(step)) <= 0:
@@ -67,8 +67,9 @@ def blurred_ascent(arena: Arena, region: Region, blur: float, steps: int) -> Ten
 
 def _noise(arena: Arena, steps: int) -> Callable[[int], Tensor]:
     """Standard normal noise for each step. One draw, read at shifting offsets, serves them all."""
-    pool = arena.region.x.new_empty(arena.region.x.numel() + 61 * steps).normal_(generator=arena.generator)
-    return lambda step: pool[61 * step :][: arena.region.x.numel()].view_as(arena.region.x)
+    width = arena.region.variables
+    pool = arena.region.x.new_empty(len(arena) * width + 61 * steps).normal_(generator=arena.generator)
+    return lambda step: pool[61 * step :][: len(arena) * width].view(-1, width)
 
 
 def _widths(arena: Arena, region: Region) -> Widths:
@@ -79,7 +80,8 @@ def _widths(arena: Arena, region: Region) -> Widths:
         lanes = torch.arange(min(len(region), MEASURED_LANES, oracle.batch_size), device=region.x.device)
         few, start = region[lanes], threat.extreme(region[lanes], arena.generator) / 2
         objective: Objective = lambda scores, _, part: -margin(scores, arena.labels[lanes][part])  # noqa: E731
-        gradient = oracle.gradient(threat.render(start, few), objective)[2].nan_to_num(0, 0, 0)
+        point, pull_back = threat.linearised(start, few)
+        gradient = pull_back(oracle.gradient(point, objective)[2]).nan_to_num(0, 0, 0)
         moved = threat.render(threat.project(start + threat.direction(gradient, start, few), few), few)
         arena.widths[size] = {}
         with suppress(Exception):  # a model that cannot take soft slopes goes without

@@ -9,24 +9,26 @@ from typing import Annotated
 import typer
 
 import unmask
+from unmask.cli import studies
+from unmask.cli.options import (
+    BAD_INPUT,
+    DATA,
+    FAILED,
+    MODEL,
+    STOPPED_EARLY,
+    AllowPickle,
+    Bounds,
+    Classes,
+    Device,
+    Rows,
+    Seed,
+    Served,
+    Weights,
+    option,
+)
 from unmask.errors import InputError, ServiceError, first_line
 
-FAILED, BAD_INPUT, STOPPED_EARLY = 1, 2, 3
-
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-MODEL = "file.py:factory, package.module:factory, a model file, timm:NAME, hf:NAME or an endpoint .toml."
-DATA = "An .npz file with x and y, or a table as CSV, Parquet or XLSX."
-Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:1.  [default: CUDA where there is one]")]
-Served = Annotated[
-    str | None, typer.Option(help="The real service, which judges; MODEL is its wrapper.", metavar="MODEL")
-]
-Weights = Annotated[str | None, typer.Option(help="A safetensors file to load into the model.", metavar="FILE")]
-AllowPickle = Annotated[bool | None, typer.Option("--allow-pickle", help="Load a model file that can run code.")]
-
-
-def _option(text: str, metavar: str | None = None) -> object:
-    return typer.Option(help=text, metavar=metavar, show_default=False)
 
 
 def _print_version(wanted: bool) -> None:
@@ -49,47 +51,49 @@ def commands(
 def audit(
     model: Annotated[str | None, typer.Argument(help=MODEL, metavar="MODEL")] = None,
     data: Annotated[str | None, typer.Argument(help=DATA, metavar="DATA")] = None,
-    threat: Annotated[str | None, _option("linf (the default), l2, l1, l0, or a table's threat file.")] = None,
-    eps: Annotated[str | None, _option("The budget, such as 8/255; for a table, the cost.", "NUMBER")] = None,
-    rows: Annotated[str | None, _option("The rows to audit, such as 0:500.", "START:STOP")] = None,
-    bounds: Annotated[str | None, _option("0,1 by default; or an .npz with lower and upper.", "LOWER,UPPER")] = None,
-    levels: Annotated[int | None, _option("Keep examples on a grid, such as 256 levels.")] = None,
-    target_class: Annotated[str | None, _option("Also aim at this class, or at next or random.")] = None,
-    effort: Annotated[str | None, _option("quick, standard (the default) or thorough.")] = None,
-    attack: Annotated[str | None, _option("Run only this attack, such as autoattack or pgd.")] = None,
-    steps: Annotated[int | None, _option("For a named attack.")] = None,
-    step_size: Annotated[str | None, _option("For --attack pgd, such as 2/255.", "NUMBER")] = None,
-    restarts: Annotated[int | None, _option("For a named attack.")] = None,
-    queries: Annotated[int | None, _option("A row, for a named attack without gradients.")] = None,
-    surrogate: Annotated[str | None, _option("A model to transfer examples from.", "MODEL")] = None,
-    repair: Annotated[bool | None, _option("Repair a hidden gradient (the default).")] = None,
-    binarization: Annotated[bool | None, _option("Check that the attack finds planted examples.")] = None,
-    relax: Annotated[bool | None, _option("For a table: also lift each constraint in turn (the default).")] = None,
-    access: Annotated[str | None, _option("scores or labels, to use less than the model gives.")] = None,
+    threat: Annotated[
+        str | None, option("linf (the default), l2, l1, l0, a distortion such as fog, or a table's threat file.")
+    ] = None,
+    eps: Annotated[str | None, option("The budget, such as 8/255; for a table, the cost.", "NUMBER")] = None,
+    rows: Rows = None,
+    bounds: Bounds = None,
+    levels: Annotated[int | None, option("Keep examples on a grid, such as 256 levels.")] = None,
+    target_class: Annotated[str | None, option("Also aim at this class, or at next or random.")] = None,
+    effort: Annotated[str | None, option("quick, standard (the default) or thorough.")] = None,
+    attack: Annotated[str | None, option("Run only this attack, such as autoattack or pgd.")] = None,
+    steps: Annotated[int | None, option("For a named attack.")] = None,
+    step_size: Annotated[str | None, option("For --attack pgd, such as 2/255.", "NUMBER")] = None,
+    restarts: Annotated[int | None, option("For a named attack.")] = None,
+    queries: Annotated[int | None, option("A row, for a named attack without gradients.")] = None,
+    surrogate: Annotated[str | None, option("A model to transfer examples from.", "MODEL")] = None,
+    repair: Annotated[bool | None, option("Repair a hidden gradient (the default).")] = None,
+    binarization: Annotated[bool | None, option("Check that the attack finds planted examples.")] = None,
+    relax: Annotated[bool | None, option("For a table: also lift each constraint in turn (the default).")] = None,
+    access: Annotated[str | None, option("scores or labels, to use less than the model gives.")] = None,
     served: Served = None,
-    uploads: Annotated[bool | None, _option("Keep examples on 256 levels, and save them as PNG files.")] = None,
-    left_out: Annotated[str | None, _option("Layers of the service that MODEL lacks, such as WAF,captcha.")] = None,
-    ablate: Annotated[bool | None, _option("Also audit the chain of defences with each stage removed.")] = None,
-    reject_label: Annotated[str | None, _option("The label by which the model rejects an input.")] = None,
-    rejected_clean: Annotated[str | None, _option("A rejected clean row is an error (the default) or correct.")] = None,
-    rejected_attack: Annotated[str | None, _option("A rejected example is a failure (the default) or success.")] = None,
+    uploads: Annotated[bool | None, option("Keep examples on 256 levels, and save them as PNG files.")] = None,
+    left_out: Annotated[str | None, option("Layers of the service that MODEL lacks, such as WAF,captcha.")] = None,
+    ablate: Annotated[bool | None, option("Also audit the chain of defences with each stage removed.")] = None,
+    reject_label: Annotated[str | None, option("The label by which the model rejects an input.")] = None,
+    rejected_clean: Annotated[str | None, option("A rejected clean row is an error (the default) or correct.")] = None,
+    rejected_attack: Annotated[str | None, option("A rejected example is a failure (the default) or success.")] = None,
     weights: Weights = None,
     allow_pickle: AllowPickle = None,
-    classes: Annotated[str | None, _option("The label of each output column, such as cat,dog.")] = None,
-    output: Annotated[str | None, _option("logits, probabilities or labels; guessed by default.")] = None,
-    output_entry: Annotated[str | None, _option("The entry of a tuple or dict that holds the scores.")] = None,
-    keep_mode: Annotated[bool | None, _option("Do not switch modules to eval mode.")] = None,
-    seed: Annotated[int | None, _option("0 by default.")] = None,
-    max_queries: Annotated[int | None, _option("A hard cap on the rows sent to the model.")] = None,
-    pilot: Annotated[int | None, _option("Audit this many random rows, and price a full audit.", "ROWS")] = None,
-    daily_cap: Annotated[int | None, _option("The queries that the service allows a day, for --pilot.")] = None,
+    classes: Classes = None,
+    output: Annotated[str | None, option("logits, probabilities or labels; guessed by default.")] = None,
+    output_entry: Annotated[str | None, option("The entry of a tuple or dict that holds the scores.")] = None,
+    keep_mode: Annotated[bool | None, option("Do not switch modules to eval mode.")] = None,
+    seed: Seed = None,
+    max_queries: Annotated[int | None, option("A hard cap on the rows sent to the model.")] = None,
+    pilot: Annotated[int | None, option("Audit this many random rows, and price a full audit.", "ROWS")] = None,
+    daily_cap: Annotated[int | None, option("The queries that the service allows a day, for --pilot.")] = None,
     device: Device = None,
-    batch_size: Annotated[int | None, _option("Rows in one call of the model.")] = None,
-    precision: Annotated[str | None, _option("Of searches: auto (the default), full or bfloat16.")] = None,
-    compile: Annotated[bool | None, _option("Run searches through torch.compile.")] = None,
-    out: Annotated[str | None, _option("The folder for the report; by default a new unmask-out.", "DIR")] = None,
-    overwrite: Annotated[bool | None, _option("Replace a different audit in that folder.")] = None,
-    config: Annotated[Path | None, _option("A TOML file with these options. Those given here win.", "FILE")] = None,
+    batch_size: Annotated[int | None, option("Rows in one call of the model.")] = None,
+    precision: Annotated[str | None, option("Of searches: auto (the default), full or bfloat16.")] = None,
+    compile: Annotated[bool | None, option("Run searches through torch.compile.")] = None,
+    out: Annotated[str | None, option("The folder for the report; by default a new unmask-out.", "DIR")] = None,
+    overwrite: Annotated[bool | None, option("Replace a different audit in that folder.")] = None,
+    config: Annotated[Path | None, option("A TOML file with these options. Those given here win.", "FILE")] = None,
 ) -> None:
     """Attack a model, check and repair its gradients, and write a report with evidence."""
     options = {name: value for name, value in locals().items() if name != "config"}
@@ -114,7 +118,7 @@ def verify(
     weights: Weights = None,
     allow_pickle: AllowPickle = None,
     device: Device = None,
-    config: Annotated[Path | None, _option("The audit's TOML file, for its model, data and defences.", "FILE")] = None,
+    config: Annotated[Path | None, option("The audit's TOML file, for its model, data and defences.", "FILE")] = None,
 ) -> None:
     """Replay the evidence of a report, and check its figures against it."""
     options = {name: value for name, value in locals().items() if name not in ("folder", "config")}
@@ -135,11 +139,11 @@ def verify(
 @app.command()
 def lint(
     table: Annotated[Path, typer.Argument(help="Results as CSV, XLSX, Markdown or LaTeX.", metavar="TABLE")],
-    dataset: Annotated[str | None, _option("The data set, where the table names none.")] = None,
-    norm: Annotated[str | None, _option("The norm, where the table names none.")] = None,
-    eps: Annotated[str | None, _option("The budget, where the table states none.", "NUMBER")] = None,
-    test_size: Annotated[int | None, _option("The rows behind each accuracy.")] = None,
-    classes: Annotated[int | None, _option("The number of classes.")] = None,
+    dataset: Annotated[str | None, option("The data set, where the table names none.")] = None,
+    norm: Annotated[str | None, option("The norm, where the table names none.")] = None,
+    eps: Annotated[str | None, option("The budget, where the table states none.", "NUMBER")] = None,
+    test_size: Annotated[int | None, option("The rows behind each accuracy.")] = None,
+    classes: Annotated[int | None, option("The number of classes.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help='Print {"findings": [...]}.')] = False,
 ) -> None:
     """Check a paper's table of results for claims that cannot all hold."""
@@ -155,9 +159,9 @@ def lint(
 @app.command()
 def draft(
     table: Annotated[Path, typer.Argument(help="Data as CSV, Parquet or XLSX.", metavar="TABLE")],
-    label: Annotated[str | None, _option("The column of labels.", "COLUMN")] = None,
-    evade: Annotated[str | None, _option("The class whose rows are attacked.", "CLASS")] = None,
-    out: Annotated[Path | None, _option("A new file to write; by default it is printed.", "FILE")] = None,
+    label: Annotated[str | None, option("The column of labels.", "COLUMN")] = None,
+    evade: Annotated[str | None, option("The class whose rows are attacked.", "CLASS")] = None,
+    out: Annotated[Path | None, option("A new file to write; by default it is printed.", "FILE")] = None,
 ) -> None:
     """Draft the threat file for a table."""
     text = unmask.draft_threat(table, label=label, evade=evade)
@@ -171,13 +175,17 @@ def draft(
 
 @app.command()
 def demo(
-    out: Annotated[Path | None, _option("The folder to write; by default a new unmask-demo.", "DIR")] = None,
+    out: Annotated[Path | None, option("The folder to write; by default a new unmask-demo.", "DIR")] = None,
     table: Annotated[bool, typer.Option("--table", help="Evade a detector of network flows instead.")] = False,
 ) -> None:
     """Train a small defence that looks robust, and unmask it. Needs no download."""
     from unmask.cli.demo import run_demo, run_table_demo
 
     raise typer.Exit(0 if (run_table_demo if table else run_demo)(out) else STOPPED_EARLY)
+
+
+app.command()(studies.train)
+app.command()(studies.uar)
 
 
 def main() -> None:

@@ -1,11 +1,14 @@
 """Run an audit from options as typed, with progress and a summary."""
 
 import itertools
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 import unmask
@@ -18,6 +21,38 @@ def free_folder(name: str) -> Path:
     return next(Path(name) for name in names if not Path(name).exists())
 
 
+@contextmanager
+def progress_bar(unit: str) -> Iterator[Callable[[int, int, str], None]]:
+    errors, text = Console(stderr=True), TextColumn("{task.description:16}")
+    columns = SpinnerColumn(), text, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+        task, reported = bar.add_task("loading", total=None), 0
+
+        def progress(done: int, total: int, activity: str) -> None:
+            nonlocal reported
+            bar.update(task, completed=done, total=total, description=escape(activity))
+            if not errors.is_terminal and 0 < done < total and abs(done - reported) >= total / 50:  # for a log
+                print(f"{(reported := done)} of {total} {unit}: {activity}", file=sys.stderr, flush=True)
+
+        yield progress
+
+
+def print_summary(summary: RenderableType, last_line: str) -> None:
+    console = Console(highlight=False, width=None if Console().is_terminal else 120)
+    console.print(summary)
+    console.print(last_line, markup=False, soft_wrap=True)
+
+
+def threat_from(name: str, eps: float) -> Any:
+    from unmask.threats import THREATS
+
+    if name.lower() in THREATS:
+        return THREATS[name.lower()](eps)
+    if values.names_a_threat_file(name):
+        return unmask.TableThreat(name, eps)
+    raise unknown("threat", name, THREATS)
+
+
 def run_audit(options: dict[str, Any]) -> bool:
     """Returns whether it ran to the end."""
     for name in ("model", "data", "eps"):
@@ -25,40 +60,22 @@ def run_audit(options: dict[str, Any]) -> bool:
             raise InputError(
                 f"{name} is missing: run unmask audit MODEL DATA --threat linf --eps 8/255, or use --config"
             )
-    arguments = _arguments(dict(options))
+    arguments = _arguments(values.parsed(options))
 
     from unmask.api.audit import audit
     from unmask.render.terminal import summary
 
-    errors = Console(stderr=True)
-    columns = (
-        SpinnerColumn(),
-        TextColumn("{task.description:16}"),
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
-    )
-    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
-        task, reported = bar.add_task("loading", total=None), 0
-
-        def progress(done: int, total: int, activity: str) -> None:
-            nonlocal reported
-            bar.update(task, completed=done, total=total, description=activity)
-            if not errors.is_terminal and reported < done < total:  # a log gets a line for each shard
-                errors.print(f"{(reported := done)} of {total} rows", highlight=False)
-
-        stopped_by = None
+    stopped_by = None
+    with progress_bar("rows") as progress:
         try:
             report = audit(**arguments, progress=progress)
         except (KeyboardInterrupt, Exception) as error:
             if not hasattr(error, "partial_report"):
                 raise
             report, stopped_by = error.partial_report, error
-    console = Console(highlight=False, width=None if Console().is_terminal else 120)
-    console.print(summary(report))
-    console.print(f"Report: {Path(arguments['out']) / 'report.html'}", markup=False, soft_wrap=True)
+    print_summary(summary(report), f"Report: {Path(arguments['out']) / 'report.html'}")
     if report.complete and stopped_by is not None:
-        errors.print(f"The ablation was stopped by {first_line(stopped_by)}.", markup=False, highlight=False)
+        print(f"The ablation was stopped by {first_line(stopped_by)}.", file=sys.stderr)
     return report.complete and stopped_by is None
 
 
@@ -73,29 +90,9 @@ def run_verify(folder: Path, options: dict[str, Any]) -> Any:
 
 
 def _arguments(options: dict[str, Any]) -> dict[str, Any]:
-    parsers: dict[str, Callable[[Any], Any]] = {
-        "rows": values.row_range,
-        "bounds": values.bounds,
-        "classes": values.labels,
-        "target_class": values.label,
-        "output_entry": values.label,
-        "reject_label": values.label,
-        "left_out": values.names,
-        "step_size": lambda text: values.number(text, "step-size"),
-        "eps": lambda text: values.number(text, "eps"),
-    }
-    options.update({name: parse(options[name]) for name, parse in parsers.items() if name in options})
-
     from unmask.attacks.named import named
-    from unmask.threats import THREATS
 
-    threat, eps = options.get("threat", "linf"), options.pop("eps")
-    if threat.lower() in THREATS:
-        options["threat"] = THREATS[threat.lower()](eps)
-    elif values.names_a_threat_file(threat):
-        options["threat"] = unmask.TableThreat(threat, eps)
-    else:
-        raise unknown("threat", threat, THREATS)
+    options["threat"] = threat_from(options.get("threat", "linf"), options.pop("eps"))
     settings = {name: options.pop(name) for name in ("steps", "step_size", "restarts", "queries") if name in options}
     if "attack" in options:
         options["attack"] = named(options["attack"].lower(), **settings)

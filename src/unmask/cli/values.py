@@ -1,6 +1,7 @@
 """Options as people type them."""
 
 import math
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -61,3 +62,26 @@ def names(value: Any) -> list[Any]:
 def labels(value: Any) -> list[Any]:
     numbers = [label(name) for name in names(value)]
     return numbers if all(isinstance(name, int) for name in numbers) else names(value)
+
+
+def sizes(text: Any) -> dict[str, float]:
+    pairs = [str(pair).partition("=") for pair in names(text)]
+    return {name.strip(): number(size, f"the size of {name.strip()}") for name, _, size in pairs}
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys(["rows", "training_rows"], row_range),
+    **dict.fromkeys(["target_class", "output_entry", "reject_label"], label),
+    **dict.fromkeys(["left_out", "distortions", "trained_against"], names),
+    "bounds": bounds,
+    "classes": labels,
+    "smallest": sizes,
+    "step_size": lambda text: number(text, "step-size"),
+    "eps": lambda text: number(text, "eps"),
+}
+
+
+def parsed(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that were given, as the library takes them."""
+    given = {name: value for name, value in options.items() if value is not None}
+    return given | {name: parse(given[name]) for name, parse in _PARSERS.items() if name in given}

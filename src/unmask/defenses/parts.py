@@ -31,6 +31,20 @@ class Suspicion(nn.Module):
         return self.chain._suspicion(stages, self.chain._inputs(stages, x))
 
 
+class InTraining(nn.Module):
+    """The model behind the preprocessors of training, whatever mode it is in."""
+
+    def __init__(self, chain: Chain) -> None:
+        super().__init__()
+        self.chain = chain
+
+    def forward(self, x: Tensor) -> Tensor:
+        chain = self.chain
+        return chain._core.logits(
+            chain.model, chain._core.call(chain.model, chain._inputs(chain._of("training"), x)[-1]), x
+        )
+
+
 def detectors(model: Any) -> list[DetectingStage]:
     return model._only(DetectingStage, model._of("inference")) if isinstance(model, Chain) else []
 

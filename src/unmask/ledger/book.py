@@ -22,7 +22,10 @@ class Ledger:
         self.case, self.x, self.labels, self.goals = case, x, labels, goals
         self.clean_wrong = wrong
         self.open = ~wrong if goals is None else ~wrong & (goals != labels)  # the rows to attack
-        self.example, self.answer = x.clone(), labels.clone()  # the answer is the column that the example gets
+        self.example, self.answer = (
+            case.threat.untouched(x, case.space),
+            labels.clone(),
+        )  # a code, and the column that it gets
         self.size = torch.where(wrong & (goals is None), 0, torch.inf).double()
         self.finder = [""] * len(x)
         self.breaker = [""] * len(x)  # the first search that got within the budget
@@ -59,6 +62,10 @@ class Ledger:
         stands = self.open & ~self.broken(eps)
         return stands.nonzero()[:, 0] if among is None else among[stands[among]]
 
+    def inputs_of(self, codes: Tensor) -> Tensor:
+        """For a code for each row."""
+        return self.case.threat.decode(codes, self.x, self.case.space)
+
     def found(self) -> Tensor:
         return (self.open & self.size.isfinite()).nonzero()[:, 0]
 
@@ -68,7 +75,7 @@ class Ledger:
     def offer(self, rows: Tensor, examples: Tensor, finder: str, eps: float | None = None) -> None:
         """Judge examples, several to a row if need be. Those meant to fit `eps` are first rounded inward."""
         threat, space = self.case.threat, self.case.space
-        stored = space.storable(examples)
+        stored = threat.storable(examples, space)
         if eps is None:
             self._judge(rows, stored, finder)
             return
@@ -81,13 +88,16 @@ class Ledger:
 
     def _judge(self, rows: Tensor, examples: Tensor, finder: str) -> None:
         threat, space = self.case.threat, self.case.space
+        if not len(rows):
+            return
         sizes = threat.measure(examples, self.x[rows])
-        better = (self.open[rows] & (sizes < self.size[rows])).nonzero()[:, 0]
+        better = (self.open[rows] & (sizes < self.size[rows]) & threat.allows(examples, space)).nonzero()[:, 0]
         if not len(better):
             return
         rows, examples, sizes = rows[better], examples[better], sizes[better]
         goals = None if self.goals is None else self.goals[rows]
-        counts, narrow, answer = confirm(self.case, examples, self.x[rows], self.labels[rows], goals)
+        inputs = threat.decode(examples, self.x[rows], space)
+        counts, narrow, answer = confirm(self.case, inputs, self.x[rows], self.labels[rows], goals)
         within = sizes <= threat.limit(threat.eps, space)
         self.narrow[rows[narrow & within]] = True
         if self.case.target.reject_column is not None:

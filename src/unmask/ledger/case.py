@@ -136,6 +136,7 @@ def open_case(
         else:
             inputs = beside.inputs
         space, meter = inputs.space, meter or Meter(setup.max_queries)
+        threat.check(space)
         usual = max(1, min(BATCH_ROWS, BATCH_VALUES // space.features)) * (4 if device.type == "cuda" else 1)
         target = ModelTarget(lent, space.shape, space.dtype, meter, setup.batch_size or usual)
         if traits.remote:

@@ -13,6 +13,7 @@ from torch import Tensor
 from unmask.data.npz import Array, rows_per_piece
 from unmask.ledger.book import Ledger
 from unmask.ledger.case import Case
+from unmask.threats import Distortion
 
 RowStatus = Literal["clean_wrong", "broken", "robust", "unevaluated"]
 Outcome = Literal["correct", "wrong", "rejected", ""]
@@ -45,10 +46,13 @@ class Spool:
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype = shape, dtype
         self.rows = np.empty(0, np.int64)
+        self.hidden: Spool | None = None  # for a distortion, the code of each example
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         weakref.finalize(self, self._file.close)
 
-    def append(self, rows: Array, examples: Tensor) -> None:
+    def append(self, rows: Array, examples: Tensor, codes: Tensor | None = None) -> None:
+        if self.hidden is not None and codes is not None:
+            self.hidden.append(rows, codes)
         self._file.seek(0, 2)
         self._file.write(examples.cpu().numpy().astype(self.dtype).tobytes())
         self.rows = np.concatenate([self.rows, rows])
@@ -65,8 +69,11 @@ class Results:
         self.case = case
         stored = {torch.float16: np.float16, torch.float64: np.float64}.get(case.space.dtype, np.float32)
         self.rows: list[Row] = []
-        self.examples = Spool(case.space.shape, np.dtype(stored))  # one for each broken row
-        self.curve_examples = Spool(case.space.shape, np.dtype(stored))  # each smallest one that is not among those
+        # One for each broken row; and each smallest one that is not among those.
+        self.examples, self.curve_examples = (Spool(case.space.shape, np.dtype(stored)) for _ in range(2))
+        if isinstance(case.threat, Distortion):
+            code = case.threat.untouched(case.inputs[:1], case.space).cpu().numpy()
+            self.examples.hidden, self.curve_examples.hidden = (Spool(code.shape[1:], code.dtype) for _ in range(2))
         self.shown: list[tuple[Row, Array, Array]] = []  # the first broken rows, with input and example
         self.unusable: list[int] = []
         self.narrow: list[int] = []
@@ -83,10 +90,11 @@ class Results:
         robust = ledger.open & ~broken & ~ledger.unusable & ((ledger.forward > 0) | (eps == 0)) & searched
         preferred = preferred or ledger
         swapped = broken & preferred.broken(eps) & (preferred.example != ledger.example).any(1)
-        evidence = torch.where(swapped[:, None], preferred.example, ledger.example)
+        codes = torch.where(swapped[:, None], preferred.example, ledger.example)
+        evidence, smallest = ledger.inputs_of(codes), ledger.inputs_of(ledger.example)
         beyond = (ledger.open & ledger.size.isfinite() & ~broken) | swapped
-        self.examples.append(numbers[broken.cpu().numpy()], evidence[broken])
-        self.curve_examples.append(numbers[beyond.cpu().numpy()], ledger.example[beyond])
+        self.examples.append(numbers[broken.cpu().numpy()], evidence[broken], codes[broken])
+        self.curve_examples.append(numbers[beyond.cpu().numpy()], smallest[beyond], ledger.example[beyond])
         self.unusable += numbers[(ledger.unusable & ~broken & ~ledger.clean_wrong).cpu().numpy()].tolist()
         self.narrow += numbers[(ledger.narrow & robust).cpu().numpy()].tolist()
 

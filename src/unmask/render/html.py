@@ -1,5 +1,7 @@
 """One page that needs nothing else."""
 
+from typing import Any
+
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from unmask.checks.codes import CODES
@@ -8,7 +10,7 @@ from unmask.render import charts, table_words, words
 from unmask.render.findings import place
 
 _TEMPLATES = Environment(
-    loader=PackageLoader("unmask.render", "."),
+    loader=PackageLoader("unmask.render", "templates"),
     autoescape=True,
     undefined=StrictUndefined,
     trim_blocks=True,
@@ -16,14 +18,16 @@ _TEMPLATES = Environment(
 )
 
 
+def rendered(template: str, **values: Any) -> str:
+    return _TEMPLATES.get_template(template).render(codes=CODES, place=place, frame=charts, **values)
+
+
 def page(record: Record) -> str:
-    return _TEMPLATES.get_template("report.html.jinja").render(
+    return rendered(
+        "report.html.jinja",
         record=record,
         words=words,
         cell=table_words.cell,
-        codes=CODES,
-        place=place,
-        frame=charts,
         curve=charts.curve_chart(record),
         thresholds=charts.threshold_chart(record.rejection.thresholds if record.rejection else []),
         profile=charts.profile_chart(record.repair.profiles if record.repair else []),

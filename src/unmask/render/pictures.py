@@ -24,13 +24,13 @@ def picture(row: Row, x: Array, example: Array, shape: tuple[int, ...], observed
         predicted=row.answer,
         size=row.size or 0,
         magnification=magnification,
-        input=_png((x - low) / width, shape),
-        example=_png((example - low) / width, shape),
-        difference=_png(0.5 + magnification * change / width, shape),
+        input=png_of((x - low) / width, shape),
+        example=png_of((example - low) / width, shape),
+        difference=png_of(0.5 + magnification * change / width, shape),
     )
 
 
-def _png(values: Array, shape: tuple[int, ...]) -> str:
+def png_of(values: Array, shape: tuple[int, ...]) -> str:
     """`values` lie in [0, 1]. Whatever is no image is drawn as a line."""
     array = values.clip(0, 1).reshape(shape).squeeze()
     if array.ndim == 3 and array.shape[0] == 3 and min(array.shape[1:]) >= 4:

@@ -27,14 +27,14 @@ def summary(record: Record) -> RenderableType:
         Text(words.threat_model(record), "dim"),
         *(Text(line, "dim") for line in words.scope(record)),
         Padding(table, (1, 0), expand=False),
-        *(Padding(_grid(found), (0, 0, 1, 0), expand=False) for found in words.tables(record)),
+        *(Padding(grid(found), (0, 0, 1, 0), expand=False) for found in words.tables(record)),
         *map(finding_text, record.findings),
         Text(words.caveat(record), "dim"),
         Text(f"{cost.forward:,} forward and {cost.backward:,} backward passes in {cost.seconds:.1f} s.", "dim"),
     )
 
 
-def _grid(content: phrases.Table) -> Table:
+def grid(content: phrases.Table) -> Table:
     table = Table(box=None, padding=(0, 2, 0, 0), header_style="dim")
     for position, name in enumerate(content.head):
         table.add_column(name, justify="right" if position else "left")
@@ -43,7 +43,7 @@ def _grid(content: phrases.Table) -> Table:
     return table
 
 
-def plain_summary(record: Record) -> str:
+def as_plain_text(content: RenderableType) -> str:
     console = Console(file=(text := io.StringIO()), width=110, color_system=None, force_jupyter=False)
-    console.print(summary(record))
+    console.print(content)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

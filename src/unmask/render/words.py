@@ -18,7 +18,11 @@ def budget(record: Record) -> str:
     symbol = THREATS[threat.name].symbol if threat.name in THREATS else threat.name
     levels = threat.eps * 255
     in_levels = (
-        threat.bounds == (0, 1) and 0 < levels < 128 and abs(levels - round(levels)) < 1e-6 and round(levels) % 51
+        threat.unit.startswith("the model's")
+        and threat.bounds == (0, 1)
+        and 0 < levels < 128
+        and abs(levels - round(levels)) < 1e-6
+        and round(levels) % 51
     )
     return f"{symbol} {round(levels)}/255" if in_levels else f"{symbol} {threat.eps:.4g}"
 

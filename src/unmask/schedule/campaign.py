@@ -11,6 +11,7 @@ from unmask.attacks.climb import Climb
 from unmask.attacks.siege import Journal, Siege
 from unmask.checks.comparisons import Result, check_order, outdone
 from unmask.checks.sheet import Sheet
+from unmask.errors import InputError
 from unmask.gradients.diagnosis import Diagnosis, diagnose, supplied_repairs
 from unmask.gradients.views import Averaged, Repaired, Transferred
 from unmask.ledger.book import Ledger
@@ -20,16 +21,19 @@ from unmask.record import Arithmetic, Binarization, Claim
 from unmask.schedule import adaptive, sample
 from unmask.schedule.adaptive import Adaptive
 from unmask.schedule.binarization import binarization_test
+from unmask.schedule.choice import by_gradients, by_queries
+from unmask.schedule.distorted import DistortionSchedule, check_distortion
 from unmask.schedule.effort import Preset
-from unmask.schedule.pinned import PinnedSchedule
+from unmask.schedule.pinned import PinnedSchedule, check_pinned
 from unmask.schedule.progress import Progress
 from unmask.schedule.stock import stock_claim
 from unmask.schedule.with_gradients import GradientSchedule
 from unmask.schedule.without_gradients import QuerySchedule
 from unmask.targets.acceleration import accelerate, wanted_arithmetic
 from unmask.targets.base import Target
+from unmask.threats import Distortion
 
-Schedule = GradientSchedule | QuerySchedule | PinnedSchedule
+Schedule = GradientSchedule | QuerySchedule | DistortionSchedule | PinnedSchedule
 
 PLANTED_ROWS = 20
 TIGHT_CAP = 10_000  # queries; the diagnosis of a masked model can take as many
@@ -49,6 +53,9 @@ class Campaign:
 
     def __post_init__(self) -> None:
         adaptive.check(self.adaptive, self.case)
+        self.distorted = isinstance(self.case.threat, Distortion)
+        if self.distorted and (self.plant or {"reparameterise", "examples"} & {*adaptive.parts(self.adaptive)}):
+            raise InputError("planted or given examples and reparameterisations need an Lp threat: leave them out")
         self.preset = self.preset.suited_to(self.case.space.features)
         self.supplied = supplied_repairs(self.case, self.adaptive.backward)
         self.sheet, self.progress, self.journal = Sheet(), Progress(), Journal()
@@ -111,9 +118,9 @@ class Campaign:
                 run(PinnedSchedule(siege, self.attack))
             return schedules
         if self.has_gradients:
-            run(GradientSchedule(siege, self.preset, progress))
+            run(by_gradients(siege, self.preset, progress))
         if symptoms is None or not symptoms.trusted or outdone(*progress.shares()):
-            run(QuerySchedule(siege, self.preset, ceiling))
+            run(by_queries(siege, self.preset, ceiling))
         return schedules
 
     def _help_from_user(self, siege: Siege, first: bool) -> None:
@@ -142,7 +149,7 @@ class Campaign:
         before, after, count = self.diagnosis.before, self.diagnosis.after, self.preset.checked_rows
         by_the_way = []
         if self.has_gradients and self.case.threat.eps:
-            by_the_way.append(sample.run_checklist(siege, self.sheet, count))
+            by_the_way.append((check_distortion if self.distorted else sample.run_checklist)(siege, self.sheet, count))
         if before is not None and self.diagnosis.masked:
             self.claim, stock = stock_claim(siege, runs=not before.missing)
             by_the_way.append(stock)
@@ -150,7 +157,7 @@ class Campaign:
             for ledger in by_the_way:
                 siege.ledger.absorb(ledger)
         elif self.case.threat.eps and not (after and after.missing):
-            sample.check_pinned(siege, self.sheet, self.attack, count)
+            check_pinned(siege, self.sheet, self.attack, count)
         if self.plant:
             rows = sample.sample_rows(siege, siege.ledger.standing(0), PLANTED_ROWS)
             self.binarization = binarization_test(

@@ -42,6 +42,7 @@ class Preset:
     main: Plan
     flank: Plan  # at half and twice the budget
     queries: int  # of each gradient-free search, where there are no gradients to trust
+    distorted: tuple[int, ...]  # the steps of each round under a distortion
     checked_rows: int
     draws: int  # the most that one gradient of a random target is averaged over
     may_economise: bool = True  # on large inputs, with bfloat16 and with less care for examples far within the budget
@@ -64,6 +65,7 @@ PRESETS = {
             main=Plan(6, (12, 0.25), ((12, 0),), repeats=0, pilot=10, sample=2, reach=1),
             flank=Plan(6, (10, 0.25), (), repeats=0, pilot=8, sample=0, reach=1, horizon=1.3, exact=False),
             queries=1000,
+            distorted=(10, 25),
             checked_rows=10,
             draws=8,
         ),
@@ -77,6 +79,7 @@ PRESETS = {
                 10, (15, 1), ((15, 0), (30, 0.1)), repeats=1, pilot=12, sample=0, reach=1, horizon=1.6, exact=False
             ),
             queries=3000,
+            distorted=(10, 30, 50, 50),
             checked_rows=24,
             draws=16,
         ),
@@ -98,6 +101,7 @@ PRESETS = {
             ),
             flank=Plan(20, (30, 1), ((30, 0), (60, 0.15)), repeats=2, pilot=24, sample=4, reach=2),
             queries=15_000,
+            distorted=(20, 50, 100, 100, 200, 200, 200, 200),
             checked_rows=64,
             draws=32,
             may_economise=False,

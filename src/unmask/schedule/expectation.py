@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from unmask.attacks import Square
 from unmask.attacks.climb import Climb
 from unmask.attacks.siege import Siege
 from unmask.ledger.book import Ledger
 from unmask.ledger.judge import answers, fooled_share
+from unmask.schedule.choice import random_search
+from unmask.threats import Distortion
 
 SELECTION_DRAWS = 16
 SCORING_DRAWS = 64
@@ -22,25 +23,25 @@ def expected_accuracy(siege: Siege, steps: int, proposed: Sequence[Tensor] = ())
     """
     ledger, case = siege.ledger, siege.ledger.case
     eps, rows = case.threat.eps, (ledger.open | ledger.clean_wrong).nonzero()[:, 0]
-    candidates = [ledger.x, torch.where(ledger.broken(eps)[:, None], ledger.example, ledger.x)]
+    threat, untouched = case.threat, case.threat.untouched(ledger.x, case.space)
+    candidates = [untouched, torch.where(ledger.broken(eps)[:, None], ledger.example, untouched)]
     if len(rows) and eps:  # the smallest example lies on the boundary; this one uses the whole budget
-        search = Climb(steps=steps) if siege.oracle.access == "gradients" else Square(queries=10 * steps)
-        trial = siege.attempt(search, rows, eps, start=(candidates[1] - ledger.x)[rows], stop_early=False)
-        candidates.append(
-            ledger.x.index_copy(0, rows, case.threat.settle(trial.point, ledger.x[rows], eps, case.space))
-        )
+        search = Climb(steps=steps) if siege.oracle.access == "gradients" else random_search(threat, 10 * steps)
+        start = None if isinstance(threat, Distortion) else (candidates[1] - ledger.x)[rows]
+        trial = siege.attempt(search, rows, eps, start=start, stop_early=False)
+        candidates.append(untouched.index_copy(0, rows, threat.settle(trial.point, ledger.x[rows], eps, case.space)))
 
     candidates += proposed
 
     def error(x: Tensor, draws: int, harmless: int | None = case.target.shield) -> Tensor:
         return fooled_share(answers(case.target, x, draws), ledger.labels, None, harmless)
 
-    best = torch.stack([error(x, SELECTION_DRAWS) for x in candidates]).argmax(0)
+    best = torch.stack([error(ledger.inputs_of(codes), SELECTION_DRAWS) for codes in candidates]).argmax(0)
     chosen = torch.stack(candidates)[best, torch.arange(len(best), device=best.device)]
     strongest = ledger.blank()
     strongest.offer(rows, chosen[rows], "strongest")
     ledger.absorb(strongest)
-    clean, attacked = error(ledger.x, SCORING_DRAWS, case.excused), error(chosen, SCORING_DRAWS)
+    clean, attacked = error(ledger.x, SCORING_DRAWS, case.excused), error(ledger.inputs_of(chosen), SCORING_DRAWS)
     if case.excused != case.target.shield:  # a clean rejection is an error, and no attack takes that back
         attacked = torch.maximum(clean, attacked)
     return 1 - torch.stack([clean, attacked], 1), strongest

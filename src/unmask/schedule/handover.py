@@ -11,16 +11,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from unmask.attacks import Attack, Square
 from unmask.attacks.climb import Climb
 from unmask.attacks.evade import Evade, Rule, suspicion
 from unmask.attacks.siege import Siege
 from unmask.ledger.book import Ledger
 from unmask.ledger.judge import DRAWS, SCREEN_DRAWS
+from unmask.schedule.choice import by_queries, random_search
+from unmask.schedule.distorted import DistortionSchedule
 from unmask.schedule.effort import Preset
 from unmask.schedule.families import JITTER, SOFT
 from unmask.schedule.without_gradients import QuerySchedule
 from unmask.targets.base import Target
+from unmask.threats import Distortion
 
 CURVE_QUERIES = 16  # a row, for the service to judge the rest of the curve
 SAMPLE = 4  # of the nearest survivors, and as many others
@@ -61,7 +63,9 @@ class Handover:
         self.ledger, self.eps, self.preset = self.service.ledger, self.service.ledger.case.threat.eps, self.terms.preset
         self.through_lab = self.service.beside("handover", self.lab.oracle)
         self.steps = 2 * self.preset.main.rounds[0][0]
-        self.deepest = self.ledger.x.clone()  # each row's most damaging change within the budget
+        self.distorted = isinstance(threat := self.ledger.case.threat, Distortion)
+        # Each row's most damaging change within the budget.
+        self.deepest = threat.untouched(self.ledger.x, self.ledger.case.space)
         self.carried = torch.zeros_like(self.ledger.open)  # the rows broken in the lab that have had their turn
         self.queried = torch.zeros_like(self.carried)  # searched at the budget through the service's own answers
         self.broken_ignoring_detector = 0
@@ -105,7 +109,7 @@ class Handover:
             self._deepen(self.ledger.standing(eps, chosen.nonzero()[:, 0]), eps)
         self.broken_ignoring_detector += int(self.ledger.broken(eps).sum()) - before
         if self.detector is not None and len(rows := fallen.nonzero()[:, 0]):
-            self.calmest[rows] = suspicion(self.detector.scores(lab.example[rows])).double()
+            self.calmest[rows] = suspicion(self.detector.scores(lab.inputs_of(lab.example)[rows])).double()
         if self.terms.searches and eps:
             self._evade(fallen.nonzero()[:, 0], eps, rounds=2 + self.preset.main.repeats)
             lagging = self._lagging(eps)
@@ -121,9 +125,9 @@ class Handover:
             return
         self._query(self._by_queries(sample))
         if len(self.ledger.standing(self.eps, sample)) < len(sample):
-            self._query(QuerySchedule(self.service, self.preset, self.terms.ceiling, self.ledger.standing(self.eps)))
+            self._query(by_queries(self.service, self.preset, self.terms.ceiling, self.ledger.standing(self.eps)))
 
-    def _query(self, schedule: QuerySchedule) -> None:
+    def _query(self, schedule: QuerySchedule | DistortionSchedule) -> None:
         before = self.ledger.forward.clone()
         schedule.at_budget()
         self.queried |= self.ledger.forward > before
@@ -133,19 +137,19 @@ class Handover:
         return self.ledger.standing(eps, (self.lab.ledger.broken(eps) | self.lab.ledger.clean_wrong).nonzero()[:, 0])
 
     def _pass_on(self, chosen: Tensor, eps: float) -> None:
-        for stretch in STRETCHES if self.terms.searches else STRETCHES[:1]:
+        for stretch in STRETCHES if self.terms.searches and not self.distorted else STRETCHES[:1]:
             pass_on(self.lab.ledger, self.ledger, chosen, eps, stretch)
 
     def _deepen(self, rows: Tensor, eps: float) -> None:
         threat, space, lab = self.ledger.case.threat, self.ledger.case.space, self.lab.ledger
-        if self.lab.oracle.access == "labels":  # with no margin to follow, the smallest example shows the way
+        if self.lab.oracle.access == "labels" and not self.distorted:  # the smallest example shows the way
             rows = rows[lab.size[rows].isfinite()]
             if len(rows) and eps:
                 region, delta = space.around(lab.x[rows], eps), lab.example[rows] - lab.x[rows]
                 delta = threat.project(delta * (eps / lab.size[rows, None].clamp(min=1e-30)).to(delta), region)
                 self.ledger.offer(rows, threat.render(delta, region), "rescaled", eps)
             return
-        searches: list[Attack] = [Square(queries=10 * self.steps)]
+        searches = [random_search(threat, 10 * self.steps)]
         if self.lab.oracle.access == "gradients":
             searches = [Climb(steps=self.steps // 2, soften=SOFT, jitter=jitter) for jitter in (0, JITTER)]
         for search in searches:
@@ -180,13 +184,13 @@ class Handover:
                 search = Evade(self.detector, rule, self.steps, 0.3 if number else 0.15, usual if whole else usual / 10)
                 aimed = number and lab.goals is None
                 rivals = siege.rivals[rows, (number - 1) % siege.rivals.shape[1]] if aimed else None
-                start = None if number else lab.example[rows] - lab.x[rows]
+                start = None if number else lab.case.threat.as_start(lab.example[rows], lab.x[rows])
                 siege.attempt(search, rows, eps, start=start, rivals=rivals, stop_early=False)
                 if eps <= self.eps:
                     self.calmest[rows] = torch.minimum(self.calmest[rows], search.lowest)
             if (quiet := 0 if len(self.ledger.standing(eps)) < before else quiet + 1) == 2:
                 return
 
-    def _by_queries(self, rows: Tensor) -> QuerySchedule:
+    def _by_queries(self, rows: Tensor) -> QuerySchedule | DistortionSchedule:
         brief = replace(self.preset, queries=self.preset.queries // 10)
-        return QuerySchedule(self.service, brief, self.terms.ceiling, rows)
+        return by_queries(self.service, brief, self.terms.ceiling, rows)

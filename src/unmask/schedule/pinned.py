@@ -1,9 +1,18 @@
 """The schedule for a named attack: it alone decides the figures, at each budget of the curve."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from unmask.attacks import APGD, Attack, AutoAttack
+import torch
+
+from unmask.attacks import APGD, PGD, Attack, AutoAttack
 from unmask.attacks.siege import Siege
+from unmask.checks import comparisons
+from unmask.checks.sheet import Sheet
+from unmask.checks.statistics import beats
+from unmask.schedule.choice import by_gradients
+from unmask.schedule.effort import PRESETS
+from unmask.schedule.progress import Progress
+from unmask.schedule.sample import sample_rows
 
 
 @dataclass
@@ -29,3 +38,37 @@ class PinnedSchedule:
         eps = max(2 * threat.eps, diameter / 1024)
         while eps < diameter:
             attack.run(self.siege, rows, eps := min(2 * eps, diameter))
+
+
+def check_pinned(siege: Siege, sheet: Sheet, attack: Attack, count: int) -> None:
+    """See whether rows that the named attack left standing fall to more of it, or to the default searches."""
+    ledger, eps = siege.ledger, siege.ledger.case.threat.eps
+    if isinstance(attack, PGD) and (reach := attack.steps * attack.share(ledger.case.threat.reach)) < 1:
+        sheet.report(
+            "weak-attack", f"{attack.steps} steps of {attack.step_size:g} cover only {reach:.0%} of the budget."
+        )
+    rows = sample_rows(siege, ledger.standing(eps), count)
+
+    def scratch(purpose: str) -> Siege:
+        fresh = ledger.blank()
+        fresh.open = torch.zeros_like(fresh.open).index_fill_(0, rows, True)
+        return siege.beside(purpose, ledger=fresh)
+
+    for name, setting in (("more-steps-gain-nothing", "steps"), ("more-restarts-gain-nothing", "restarts")):
+        if not hasattr(attack, setting):
+            sheet.mark(name, "not applicable", f"{attack.name} has no {setting} to double.")
+            continue
+        # Fresh restarts on the survivors, as many again, make twice as many in all.
+        more = replace(attack, **{"steps": 2 * getattr(attack, setting)}) if setting == "steps" else attack
+        more.run(doubled := scratch("check"), rows, eps)
+        comparisons.check_more_effort(
+            sheet, name, f"Twice the {setting}", len(rows), int(doubled.ledger.broken(eps).sum())
+        )
+    if len(rows) and siege.oracle.access == "gradients":
+        schedule = by_gradients(scratch("check"), PRESETS["quick"], Progress())
+        schedule.at_budget()
+        if fell := int(schedule.ledger.broken(eps).sum()):
+            code = "weak-attack" if beats(fell, 0) or fell > len(rows) / 4 else "rows-missed"
+            sheet.report(
+                code, f"The default searches break {fell} of {len(rows)} sampled rows that {attack.name} left."
+            )

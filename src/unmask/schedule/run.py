@@ -13,6 +13,7 @@ from unmask.ledger.book import Ledger
 from unmask.ledger.results import Results
 from unmask.schedule import adaptive
 from unmask.schedule.campaign import Campaign, Schedule
+from unmask.schedule.distorted import wrong_at_rest
 from unmask.schedule.expectation import expected_accuracy
 from unmask.schedule.frontage import Frontage
 from unmask.schedule.handover import Terms, pass_on
@@ -51,6 +52,7 @@ class Run(Campaign):
         self.checked_from: int | None = None  # the first row of the shard that had the diagnosis and the checks
         self.shares_right: list[Tensor] = []  # for a random target: (rows, 2), clean and attacked
         self.refused_examples = 0
+        self.at_rest: list[tuple[int, int]] = []
         self.queries_at_budget = 0
         self.queries_to_break: list[int] = []
         self.stopped_by: BaseException | None = None
@@ -114,7 +116,7 @@ class Run(Campaign):
             self._check(siege)
         for schedule in shard.schedules:
             schedule.curve()
-        self._borrow(siege)
+        self._ends_of_curve(siege)
 
     def _through_frontage(self, frontage: Frontage, index: int, rows: slice, shard: Shard, ceiling: float) -> None:
         """Attack the lab's model, and have the service judge after each stage."""
@@ -140,14 +142,17 @@ class Run(Campaign):
                 shard.ledger.absorb(shard.hits)
             self._beyond_budget(siege, rows, lab)
             handover.curve()
-            self._borrow(handover.service)
+            self._ends_of_curve(handover.service)
             shard.strongest = self._expect(handover.service, handover.deepest)
         finally:
             if shard.searched:
                 frontage.add(handover)
 
-    def _borrow(self, siege: Siege) -> None:
-        if self.attack is None:
+    def _ends_of_curve(self, siege: Siege) -> None:
+        if self.distorted:
+            with suppress(OutOfQueries):
+                self.at_rest += filter(None, [wrong_at_rest(siege.ledger)])
+        elif self.attack is None:
             with suppress(OutOfQueries):  # the curve then shows that it has not reached zero
                 borrow_from_donors(siege)
 

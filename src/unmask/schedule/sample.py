@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from unmask.attacks import FGSM, PGD, Attack, HopSkipJump, Noise, RayS, Square
@@ -10,12 +9,8 @@ from unmask.attacks.siege import Siege
 from unmask.checks import comparisons
 from unmask.checks.comparisons import Result, check_order
 from unmask.checks.sheet import Sheet
-from unmask.checks.statistics import beats
 from unmask.gradients.views import Negated
 from unmask.ledger.book import Ledger
-from unmask.schedule.effort import PRESETS
-from unmask.schedule.progress import Progress
-from unmask.schedule.with_gradients import GradientSchedule
 
 STEPS = 8
 QUERIES_PER_ROW_CHECKED = 2  # a larger sample also gets longer searches
@@ -86,37 +81,3 @@ def run_checklist(siege: Siege, sheet: Sheet, count: int) -> Ledger:
     walk = RayS(queries=queries) if case.threat.name == "linf" else HopSkipJump(queries=2 * queries)
     check_order(sheet, "gradients-beat-labels", "gradients-outdone", gradients, best(walk.name, walk))
     return trials.ledger
-
-
-def check_pinned(siege: Siege, sheet: Sheet, attack: Attack, count: int) -> None:
-    """See whether rows that the named attack left standing fall to more of it, or to the default searches."""
-    ledger, eps = siege.ledger, siege.ledger.case.threat.eps
-    if isinstance(attack, PGD) and (reach := attack.steps * attack.share(eps)) < 1:
-        sheet.report(
-            "weak-attack", f"{attack.steps} steps of {attack.step_size:g} cover only {reach:.0%} of the budget."
-        )
-    rows = sample_rows(siege, ledger.standing(eps), count)
-
-    def scratch(purpose: str) -> Siege:
-        fresh = ledger.blank()
-        fresh.open = torch.zeros_like(fresh.open).index_fill_(0, rows, True)
-        return siege.beside(purpose, ledger=fresh)
-
-    for name, setting in (("more-steps-gain-nothing", "steps"), ("more-restarts-gain-nothing", "restarts")):
-        if not hasattr(attack, setting):
-            sheet.mark(name, "not applicable", f"{attack.name} has no {setting} to double.")
-            continue
-        # Fresh restarts on the survivors, as many again, make twice as many in all.
-        more = replace(attack, **{"steps": 2 * getattr(attack, setting)}) if setting == "steps" else attack
-        more.run(doubled := scratch("check"), rows, eps)
-        comparisons.check_more_effort(
-            sheet, name, f"Twice the {setting}", len(rows), int(doubled.ledger.broken(eps).sum())
-        )
-    if len(rows) and siege.oracle.access == "gradients":
-        schedule = GradientSchedule(scratch("check"), PRESETS["quick"], Progress())
-        schedule.at_budget()
-        if fell := int(schedule.ledger.broken(eps).sum()):
-            code = "weak-attack" if beats(fell, 0) or fell > len(rows) / 4 else "rows-missed"
-            sheet.report(
-                code, f"The default searches break {fell} of {len(rows)} sampled rows that {attack.name} left."
-            )

@@ -1,11 +1,13 @@
 """The geometry that every search is written against.
 
 A search moves a variable `delta`. The threat says how to start, step and project it, how it becomes an
-input, how large it is, and whether a stored example is allowed.
+input, how large it is, and whether a stored example is allowed. The ledger keeps an example as a code, which for a
+norm is the input itself.
 """
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -40,6 +42,11 @@ class Threat(ABC):
     def __post_init__(self) -> None:
         object.__setattr__(self, "eps", budget(self.eps))
 
+    @property
+    def reach(self) -> float:
+        """The budget of the variable, of which steps are shares."""
+        return self.eps
+
     @abstractmethod
     def size(self, delta: Tensor) -> Tensor:
         """One size a row."""
@@ -59,6 +66,27 @@ class Threat(ABC):
     @abstractmethod
     def shortest_move(self, gradient: Tensor, gap: Tensor, region: Region) -> Tensor:
         """The smallest move within the bounds that gains `gap` (a column) on a linear loss, or else the best."""
+
+    def check(self, space: Space) -> None:  # noqa: B027
+        """Refuse inputs that the threat does not apply to."""
+
+    def opening(
+        self, space: Space, x: Tensor, eps: Tensor | float, generator: torch.Generator, start: Tensor | None = None
+    ) -> tuple[Region, Tensor | None]:
+        """Where a search runs, and the variable that it begins from if it is given a `start`."""
+        return space.around(x, eps), start
+
+    def origin(self, region: Region, generator: torch.Generator) -> Tensor:
+        """Where a search without a random start begins."""
+        return region.blank()
+
+    def uniform(self, region: Region, generator: torch.Generator) -> Tensor:
+        """A start that is spread evenly over the budget, as published protocols have it."""
+        return self.sample(region, generator)
+
+    def plain_direction(self, gradient: Tensor, delta: Tensor, region: Region) -> Tensor:
+        """The step of published protocols, where `direction` improves on it."""
+        return self.direction(gradient, delta, region)
 
     def extreme(self, region: Region, generator: torch.Generator) -> Tensor:
         """A random point that uses the whole budget."""
@@ -82,6 +110,31 @@ class Threat(ABC):
         if space.levels is None:
             return (region.x + delta).clamp_(space.lower, space.upper)
         return space.on_grid(region.x + (self._whole_levels(delta, region) if within_budget else delta))
+
+    def linearised(
+        self, delta: Tensor, region: Region, *, within_budget: bool = True
+    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The input, and a function that carries a gradient at it back to the variable."""
+        return self.render(delta, region, within_budget=within_budget), lambda gradient: gradient
+
+    def untouched(self, x: Tensor, space: Space) -> Tensor:
+        return x.clone()
+
+    def encode(self, delta: Tensor, region: Region, point: Tensor) -> Tensor:
+        return point
+
+    def decode(self, codes: Tensor, x: Tensor, space: Space) -> Tensor:
+        return codes
+
+    def as_start(self, codes: Tensor, x: Tensor) -> Tensor:
+        return codes - x
+
+    def allows(self, codes: Tensor, space: Space) -> Tensor:
+        """Whatever their size."""
+        return torch.ones_like(codes[:, 0], dtype=torch.bool)
+
+    def storable(self, examples: Tensor, space: Space) -> Tensor:
+        return space.storable(examples)
 
     def measure(self, examples: Tensor, x: Tensor) -> Tensor:
         """Sizes of stored examples, free of rounding."""

@@ -111,6 +111,11 @@ class L1(Threat):
     def sample(self, region: Region, generator: torch.Generator) -> Tensor:
         return self.project(region.normal(generator).mul_(region.space.width), region)
 
+    def uniform(self, region: Region, generator: torch.Generator) -> Tensor:
+        noise = region.uniform(generator)
+        lengths = noise.abs().clamp_(min=TINY).log_().neg_()
+        return region.clip((lengths * (region.radius / (1 + row_sum(lengths)))).copysign_(noise))
+
     def shortest_move(self, gradient: Tensor, gap: Tensor, region: Region) -> Tensor:
         weight, gap = _weights(gradient, gap)
         room = region.room(gradient)

@@ -51,7 +51,7 @@ class Space:
         if not (self.upper - self.lower).isfinite().all():
             far = 1e6 * self.span  # finite room keeps inf * 0 out of the solvers
             down, up = down.clamp(min=-far), up.clamp(max=far)
-        return Region(self, x, down, up, radii[:, None])
+        return Region(self, x, down, up, radii[:, None], self.features)
 
 
 @dataclass(frozen=True)
@@ -63,12 +63,15 @@ class Region:
     down: Tensor  # <= 0
     up: Tensor  # >= 0
     radius: Tensor  # (N, 1)
+    variables: int  # that a search moves for each row
+    fixed: tuple[Tensor, ...] = ()  # what a distortion needs to render each row, besides its variable
 
     def __len__(self) -> int:
         return len(self.x)
 
     def __getitem__(self, rows: Tensor) -> "Region":
-        return Region(self.space, self.x[rows], self.down[rows], self.up[rows], self.radius[rows])
+        x, down, up, radius, *fixed = (part[rows] for part in (self.x, self.down, self.up, self.radius, *self.fixed))
+        return Region(self.space, x, down, up, radius, self.variables, tuple(fixed))
 
     def with_radius(self, radius: Tensor) -> "Region":
         return replace(self, radius=radius.reshape(-1, 1))
@@ -92,9 +95,12 @@ class Region:
         """The largest move of each feature along `direction`."""
         return self.clip(direction.sign() * self.space.width)
 
+    def blank(self) -> Tensor:
+        return self.x.new_zeros(len(self.x), self.variables)
+
     def uniform(self, generator: torch.Generator) -> Tensor:
         """Noise on [-1, 1]."""
-        return torch.empty_like(self.x).uniform_(-1, 1, generator=generator)
+        return self.x.new_empty(len(self.x), self.variables).uniform_(-1, 1, generator=generator)
 
     def normal(self, generator: torch.Generator) -> Tensor:
-        return torch.empty_like(self.x).normal_(generator=generator)
+        return self.x.new_empty(len(self.x), self.variables).normal_(generator=generator)

@@ -1,0 +1,33 @@
+"""Frank-Wolfe for L1 budgets: it moves towards a corner of the ball, and so never needs a projection."""
+
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+from torch import Tensor
+
+from unmask.attacks.arena import Arena
+from unmask.attacks.ascent import Step, ascend
+from unmask.attacks.losses import resolve
+from unmask.attacks.pgd import LossAttack
+
+
+def towards_corners(arena: Arena, state: SimpleNamespace, steps: int) -> Step:
+    def advance(step: int, value: Tensor, gradient: Tensor) -> Tensor:
+        moved: Tensor = state.delta.lerp(arena.threat.direction(gradient, state.delta, arena.region), 1 / (step + 1))
+        return arena.region.clip(moved)
+
+    return advance
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrankWolfe(LossAttack):
+    """The mean of the best corners so far, as in Kang et al. (2019)."""
+
+    name, rule, norms = "frank-wolfe", "a step of 1/t towards the best corner", ("l1", "jpeg-l1")
+
+    steps: int = 200
+    restarts: int = 1
+
+    def search(self, arena: Arena) -> None:
+        start = arena.threat.uniform(arena.region, arena.generator)
+        ascend(arena, resolve(self.loss, arena.region.space.shape), towards_corners, start, self.steps)

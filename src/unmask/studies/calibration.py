@@ -1,0 +1,233 @@
+"""An ATA table for one's own data, by the published rule.
+
+A reference model is trained against each distortion at each size of a doubling grid. ATA at a size is the best accuracy
+of any of them. L∞ gets six sizes in a row, and every other distortion the six whose ATAs match those best.
+"""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+
+from unmask.api.report import Folder
+from unmask.api.sources import data_from, model_from
+from unmask.api.train import train
+from unmask.data.dataset import Dataset, Rows
+from unmask.data.files import make_folder, write_whole
+from unmask.errors import InputError, whole_number
+from unmask.ledger.case import Setup
+from unmask.render import uar as shown
+from unmask.studies.ata import SCORED, SIZES, AtaTable, Reference, checked, sized
+from unmask.studies.protocol import Examinee, examined
+from unmask.studies.transfer import UNDEFENDED
+from unmask.studies.uar import Entrant, Progress, Scoring, UarReport
+from unmask.threats import Linf, Threat
+from unmask.threats.distortions.base import Shape
+
+DEFAULT = ("linf", "l1", "jpeg-l2", "elastic", "fog", "gabor", "snow")
+HARMLESS = 3  # points of ATA below an undefended model's clean accuracy, for the smallest size
+PILOT_STEPS = 5
+UPDATE = 1.5  # passes that learning from a batch costs
+
+
+@dataclass(frozen=True)
+class Calibration:
+    cost: str  # in words
+    table: Path | None  # None after a dry run
+    report: UarReport | None  # of the undefended model, and of the best reference model for each distortion
+
+
+def calibrate(
+    model: Any,
+    training_data: Any,
+    test_data: Any,
+    *,
+    out: Folder,
+    distortions: Sequence[str] = DEFAULT,
+    grid: int = 8,
+    smallest: Mapping[str, float] | None = None,
+    steps: int = 200,
+    training: Mapping[str, Any] | None = None,
+    training_rows: Rows = None,
+    rows: Rows = None,
+    bounds: Any = None,
+    classes: Sequence[Any] | None = None,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    dry_run: bool = False,
+    overwrite: bool = False,
+    announce: Callable[[str], None] = lambda cost: None,
+    progress: Progress | None = None,
+) -> Calibration:
+    """Train reference models from `model`, and write `ata.toml` and their transfer matrix. The same call resumes.
+
+    Args:
+        training_data, test_data: each a file, or `(x, y)`.
+        distortions: L∞ is always among them, since the others are matched to it.
+        grid, smallest: the number of doubling sizes, and the first of a distortion on pixels from 0 to 1.
+        steps: of the attacks that measure ATA, and so of every later score against the table.
+        training: settings for `unmask.train`. Random targets and sizes are the default, as published.
+        dry_run: only state the cost, and draw the grid in `grid_sheet.png`.
+        announce: called with the cost before any training.
+    """
+    names, folder = checked(["linf", *checked(distortions, SCORED)], SCORED), Path(out)
+    for name in smallest or ():
+        checked([name], names)
+    grid, steps = whole_number("grid", grid, SIZES), whole_number("steps", steps, 1)
+    (learnt, _), (data, data_name) = _read(training_data, training_rows), _read(test_data, rows)
+    setup = Setup(bounds=bounds, classes=classes, seed=seed, device=device)
+    settings = {"epochs": 10, "steps": 10, "random_targets": True, "random_sizes": True, **(training or {})}
+    make_folder(folder / "trials")
+    work = _Work(model_from(model)[0], learnt, data, setup, steps, settings, folder, overwrite, progress)
+    with examined(work.model, data, setup, PILOT_STEPS, None, lambda _: None) as pilot:
+        firsts = _smallest_sizes(pilot.shape) | dict(smallest or {})
+        if not all(isinstance(size, int | float) and 0 < size < math.inf for size in firsts.values()):
+            raise InputError(f"smallest is {smallest!r}: give a size above 0 for each distortion")
+        sizes = {name: [float(firsts[name] * 2**rank) for rank in range(grid)] for name in names}
+        threats = {name: [sized(name, size, pilot.case.space.span) for size in sizes[name]] for name in names}
+        announce(cost := work.priced(pilot, threats))
+    if dry_run:
+        return Calibration(cost, None, None)
+
+    work.total = 2 * grid * len(names)
+    plain = work.trained(Linf(0))
+    with work.examined(plain) as examinee:
+        clean = 100 * float(examinee.outcome(None).right.mean())
+    ata = {name: work.ata(threats[name]) for name in names}
+    ranks = chosen_ranks(ata, clean)
+    table = AtaTable(
+        name=f"calibration on {Path(data_name).name if data_name else 'arrays'}",
+        shape=list(pilot.shape),
+        classes=len(pilot.case.classes),
+        steps=steps,
+        distortions={name: _reference(name, sizes[name], ata[name], ranks[name]) for name in names},
+    )
+    if (path := folder / "ata.toml").exists() and not overwrite:
+        earlier = AtaTable.read(path).distortions.items()
+        if any(table.distortions.get(name) != reference for name, reference in earlier):
+            raise InputError(f"{path} holds another table: choose another folder, or replace it with --overwrite")
+    write_whole(path, table.text())
+    entrants = [Entrant("undefended", plain, UNDEFENDED)]
+    entrants += [work.best(threats[name], [threats[name][rank] for rank in ranks[name]]) for name in names]
+    report = Scoring(data, data_name, setup, folder, progress).run(entrants, table, None, None)
+    report.save(folder, overwrite=overwrite)
+    return Calibration(cost, path, report)
+
+
+def chosen_ranks(ata: Mapping[str, Sequence[float]], clean: float) -> dict[str, list[int]]:
+    """Six places in each grid."""
+    harmless = [rank for rank, accuracy in enumerate(ata["linf"]) if accuracy >= clean - HARMLESS]
+    first = min(max(harmless, default=0), len(ata["linf"]) - SIZES)
+    wanted = np.array(ata["linf"][first : first + SIZES])
+    ranks = {}
+    for name, own in ata.items():
+        # Among equal matches, sizes that lie as those of L∞ do.
+        ties = 1e-6 * np.abs(np.arange(first, first + SIZES)[:, None] - np.arange(len(own)))
+        ranks[name] = sorted(linear_sum_assignment(np.abs(wanted[:, None] - np.array(own)) + ties)[1].tolist())
+    return ranks
+
+
+def _read(given: Any, rows: Rows) -> tuple[Dataset, str | None]:
+    return data_from(given[0], given[-1], rows) if isinstance(given, tuple) else data_from(given, None, rows)
+
+
+def _reference(name: str, sizes: list[float], ata: list[float], ranks: list[int]) -> Reference:
+    if max(ata) <= 1:
+        raise InputError(f"no reference model survives {name} at any size: train longer, or lower its smallest size")
+    return Reference(sizes=[sizes[rank] for rank in ranks], ata=[round(ata[rank], 3) for rank in ranks])
+
+
+def _smallest_sizes(shape: Shape) -> dict[str, float]:
+    """The published grids' first sizes at 32 pixels, scaled with the image."""
+    values = math.prod(shape) / 3072
+    scaled = {"l2": 0.16 * math.sqrt(values), "l1": 1.5 * values, "jpeg-l2": 0.5 * math.sqrt(values)}
+    scaled |= {"jpeg-l1": 8 * values, "elastic": min(shape[1:]) / 256}
+    fixed = {"linf": 1 / 255, "jpeg-linf": 1 / 32, "fog": 1 / 4, "gabor": 6.25 / 255, "snow": 1 / 16}
+    return fixed | {name: float(f"{size:.2g}") for name, size in scaled.items()}
+
+
+@dataclass
+class _Work:
+    model: Any
+    learnt: Dataset
+    data: Dataset
+    setup: Setup
+    steps: int
+    settings: dict[str, Any]
+    folder: Path
+    overwrite: bool
+    progress: Progress | None
+    done: int = 0
+    total: int = 0
+
+    def priced(self, pilot: Examinee, threats: Mapping[str, list[Threat]]) -> str:
+        """From a few steps of each distortion. It also draws the grid, for a person to look at before paying."""
+        few = replace(pilot.case, labels=pilot.case.labels[:100])
+        pilot.case, grid, lines, seconds, passes = few, len(threats["linf"]), {}, 0.0, 0.0
+        training = len(self.learnt) * self.settings["epochs"] * (self.settings["steps"] + UPDATE)
+        each = grid * training + len(self.data) * self.steps * (grid**2 + SIZES * len(threats))
+        for name, sizes in threats.items():
+            began = time.perf_counter()
+            lines[name] = [(f"{threat.eps:.3g}", pilot.outcome(threat).picture) for threat in sizes]
+            seconds += each * (time.perf_counter() - began) / (grid * (PILOT_STEPS + 0.5) * len(few.labels))
+            passes += each
+        write_whole(self.folder / "grid_sheet.png", shown.contact_sheet(lines))
+        kept = sum(self._file(threat).exists() for sizes in threats.values() for threat in sizes)
+        return (
+            f"This trains {grid * len(threats)} reference models{f', of which {kept} are done' * bool(kept)}, and an "
+            f"undefended one. From the start that is up to {passes:,.0f} gradients, or about {seconds / 60:,.0f} "
+            f"minutes here. {self.folder / 'grid_sheet.png'} shows the sizes."
+        )
+
+    def trained(self, threat: Threat) -> Any:
+        self._tell(f"training against {threat.name} {threat.eps:.4g}")
+        setup = self.setup
+        return train(
+            self.model, self.learnt.x, self.learnt.y, threat=threat, bounds=setup.bounds, classes=setup.classes,
+            seed=setup.seed, device=setup.device, out=self._file(threat), overwrite=self.overwrite, **self.settings,
+        )  # fmt: skip
+
+    def examined(self, model: Any) -> Any:
+        return examined(model, self.data, self.setup, self.steps, self.folder / "trials", self._tell)
+
+    def ata(self, threats: list[Threat]) -> list[float]:
+        """A model is passed over once it is no better at a smaller size than another is at this one."""
+        models, ata = {}, []
+        for threat in threats:
+            models[threat] = self.trained(threat)
+            self.done += 1
+        ceilings = dict.fromkeys(threats, math.inf)
+        for threat in threats:
+            best = -1.0
+            for against in sorted(threats, key=lambda own: abs(math.log2(own.eps / threat.eps) - 0.6)):
+                if ceilings[against] > best:
+                    best = max(best, accuracy := self._accuracy(models[against], [threat]))
+                    ceilings[against] = accuracy
+            ata.append(best)
+            self.done += 1
+        return ata
+
+    def best(self, trained_against: list[Threat], six: list[Threat]) -> Entrant:
+        """The model for the transfer matrix: the one with the highest UAR against its own distortion."""
+        models = {threat: self.trained(threat) for threat in trained_against if threat.eps >= six[SIZES // 2].eps}
+        threat = max(models, key=lambda own: self._accuracy(models[own], six))
+        return Entrant(f"{threat.name} {threat.eps:.3g}", models[threat], threat.name)
+
+    def _accuracy(self, model: Any, threats: list[Threat]) -> float:
+        with self.examined(model) as examinee:
+            return 100 * float(np.mean([examinee.outcome(threat).right for threat in threats]))
+
+    def _file(self, threat: Threat) -> Path:
+        return (
+            self.folder / "models" / f"{f'{threat.name}-{threat.eps:.6g}' if threat.eps else 'undefended'}.safetensors"
+        )
+
+    def _tell(self, activity: str) -> None:
+        if self.progress is not None:
+            self.progress(self.done, self.total, activity)

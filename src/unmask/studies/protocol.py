@@ -1,0 +1,145 @@
+"""The attack that ATA tables are measured with.
+
+It minimises cross-entropy towards a random wrong class from one random start, and its last step is scored against the
+true label. That is weaker than an audit, and must stay so for scores to be comparable.
+"""
+
+import hashlib
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from unmask.attacks.arena import Arena
+from unmask.attacks.ascent import Rule, annealed, ascend
+from unmask.attacks.frank_wolfe import FrankWolfe, towards_corners
+from unmask.attacks.losses import cross_entropy
+from unmask.checks.sheet import Sheet
+from unmask.checks.symptoms import check_symptoms
+from unmask.data.dataset import Dataset
+from unmask.data.files import write_whole
+from unmask.data.npz import Array
+from unmask.errors import InputError
+from unmask.gradients.diagnosis import diagnose
+from unmask.ledger.book import Ledger
+from unmask.ledger.case import Case, Setup, open_case
+from unmask.record import Finding
+from unmask.render.pictures import png_of
+from unmask.targets.base import Target
+from unmask.targets.fingerprint import weights_hash
+from unmask.targets.state import seed_model
+from unmask.threats import Distortion, Linf, Threat
+from unmask.threats.distortions.base import shape_of
+
+VERSION = "uar-v1"  # rename when a change to the protocol can change its figures
+DRAWS = 16
+
+
+class Outcome(NamedTuple):
+    right: Array  # for each row
+    picture: str  # the first row's last step, as a PNG file in base 64
+
+
+def rule_for(threat: Threat, steps: int) -> Rule:
+    if threat.name in FrankWolfe.norms:
+        return towards_corners
+    on_its_own_scale = isinstance(threat, Distortion) and not threat.bounds_variable
+    share = math.sqrt((0.001 if on_its_own_scale else 1) / steps)
+    return annealed(share, share, plain=True)
+
+
+@dataclass
+class Examinee:
+    """A model that is ready for the protocol. Each outcome is kept in `cache`, if there is one."""
+
+    case: Case
+    steps: int
+    cache: Path | None
+    announce: Callable[[str], None]
+
+    def __post_init__(self) -> None:
+        case = self.case
+        if case.target.access != "gradients":
+            raise InputError(
+                "the protocol of UAR needs gradients and no rejection: audit this model under a distortion"
+            )
+        self.shape, self.data_hash = shape_of(case.space), case.data_hash()
+        self.weights = weights_hash(case.target.model)
+        self.oracle: Target = case.target
+        self.findings: list[Finding] = []
+
+    def diagnose(self) -> None:
+        """A hidden gradient would score well against everything, so it is repaired first."""
+        ledger = Ledger.opened(self.case, self.case.shards()[0])
+        if len(rows := ledger.standing(0)[:64]):
+            found, sheet = diagnose(self.case, ledger.x[rows], ledger.labels[rows], [], DRAWS, True), Sheet()
+            if found.before is not None and found.after is not None:
+                check_symptoms(sheet, found.before, found.after)
+            self.oracle, self.findings = found.oracle, [*found.findings, *sheet.findings]
+
+    def outcome(self, threat: Threat | None) -> Outcome:
+        """None is no attack."""
+        case, attack = self.case, threat and (threat.name, threat.eps, self.steps, self.oracle is self.case.target)
+        key = repr((VERSION, self.weights, self.data_hash, case.space.extent, case.setup.seed, attack))
+        path = (
+            self.cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+            if self.cache and self.weights
+            else None
+        )
+        if path is not None and (kept := _kept(path, len(case.labels))):
+            return kept
+        self.announce("clean" if threat is None else f"{threat.name} {threat.eps:.4g}")
+        parts = [self._shard(threat, index, shard) for index, shard in enumerate(case.shards())]
+        outcome = Outcome(np.concatenate([part.right for part in parts]), parts[0].picture)
+        if path is not None:
+            write_whole(path, json.dumps({"right": as_text(outcome.right), "picture": outcome.picture}))
+        return outcome
+
+    def _shard(self, threat: Threat | None, index: int, shard: slice) -> Outcome:
+        case, x = self.case, self.case.inputs[shard]
+        assert case.goals is not None
+        labels, goals = (torch.as_tensor(column[shard], device=case.device) for column in (case.labels, case.goals))
+        seed_model(case.device, case.setup.seed, index)
+        if threat is not None:
+            threat.check(case.space)
+            generator = case.generator(VERSION, threat.name, index)
+            region, rows = threat.opening(case.space, x, threat.eps, generator)[0], torch.arange(len(x)).to(labels)
+            arena = Arena(self.oracle, threat, region, rows, labels, generator, goals, stop_early=False)
+            start, rule = threat.uniform(region, generator), rule_for(threat, self.steps)
+            x = threat.render(ascend(arena, cross_entropy, rule, start, self.steps, look_at_end=False).delta, region)
+        low, high = case.space.extent
+        picture = png_of(((x[0] - low) / (high - low)).cpu().numpy(), case.space.shape)
+        return Outcome((case.target.scores(x).argmax(1) == labels).cpu().numpy(), picture)
+
+
+@contextmanager
+def examined(
+    model: Any, data: Dataset, setup: Setup, steps: int, cache: Path | None, announce: Callable[[str], None]
+) -> Iterator[Examinee]:
+    with open_case(model, data, Linf(1), replace(setup, target_class="random")) as case:
+        if not math.isfinite(sum(case.space.extent)):
+            raise InputError("UAR needs the range from black to white: give finite bounds")
+        yield Examinee(replace(case, threat=Linf(0.03 * case.space.span)), steps, cache, announce)
+
+
+def as_text(right: Array) -> str:
+    return "".join(map(str, right.astype(int).tolist()))
+
+
+def as_flags(text: str) -> Array:
+    return np.array([mark == "1" for mark in text])
+
+
+def _kept(path: Path, rows: int) -> Outcome | None:
+    try:
+        entries = json.loads(path.read_bytes())
+        outcome = Outcome(as_flags(entries["right"]), str(entries["picture"]))
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return outcome if len(outcome.right) == rows else None

@@ -1,0 +1,252 @@
+"""Unforeseen Attack Robustness: a model's accuracy over six sizes of a distortion, beside the best that is known."""
+
+import json
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from unmask.api.assemble import versions
+from unmask.api.report import Folder, read_record
+from unmask.api.sources import data_from, model_from
+from unmask.checks.codes import by_severity, finding
+from unmask.checks.statistics import mean_interval
+from unmask.data.dataset import Dataset, Rows
+from unmask.data.files import make_folder, write_whole
+from unmask.defenses import checkpoints
+from unmask.errors import InputError, whole_number
+from unmask.ledger.case import Setup
+from unmask.record import Finding
+from unmask.record.uar import Scale, Score, ScoredModel, UarRecord
+from unmask.render import uar as shown
+from unmask.render.terminal import as_plain_text
+from unmask.studies import protocol, transfer
+from unmask.studies.ata import PUBLISHED, SIZES, AtaTable, Reference, checked
+from unmask.studies.protocol import Examinee, Outcome, as_text, examined
+
+Progress = Callable[[int, int, str], None]
+
+
+class UarReport(UarRecord):
+    """Its attributes are the keys of uar.json."""
+
+    def __str__(self) -> str:
+        return as_plain_text(shown.summary(self))
+
+    def __repr__(self) -> str:
+        return f"<UarReport: {', '.join(f'{model.name} {model.mean_uar:.1f}' for model in self.models)}>"
+
+    def save(self, folder: Folder, *, overwrite: bool = False) -> None:
+        """Write uar.json, uar.html and contact_sheet.png. Other scores are replaced only with `overwrite`."""
+        make_folder(home := Path(folder))
+        if not overwrite and (home / "uar.json").exists() and not self._extends(UarReport.load(home)):
+            raise InputError(
+                f"{home} holds other scores: choose another folder, or replace them with overwrite (--overwrite)"
+            )
+        write_whole(home / "contact_sheet.png", shown.contact_sheet(shown.sheet_of(self)))
+        write_whole(home / "uar.html", shown.page(self))
+        write_whole(home / "uar.json", json.dumps(self.model_dump(), indent=1) + "\n")
+
+    @classmethod
+    def load(cls, folder: Folder) -> "UarReport":
+        return read_record(cls, Path(folder), "uar.json")
+
+    def _extends(self, earlier: "UarReport") -> bool:
+        def entries(report: UarReport) -> set[Any]:
+            pairs = ((model, *pair) for model in report.models for pair in model.scores.items())
+            return {(model.weights, name, score.uar, *score.right) for model, name, score in pairs}
+
+        return entries(earlier) <= entries(self)
+
+
+@dataclass(frozen=True)
+class Entrant:
+    name: str
+    model: Any
+    trained_against: str | None
+
+
+def uar(
+    models: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    table: str | os.PathLike[str] | None = None,
+    distortions: Sequence[str] | None = None,
+    steps: int | None = None,
+    allow_mismatch: bool = False,
+    trained_against: Sequence[str | None] | None = None,
+    weights: Sequence[str | os.PathLike[str]] | str | os.PathLike[str] = (),
+    allow_pickle: bool = False,
+    rows: Rows = None,
+    bounds: Any = None,
+    classes: Sequence[Any] | None = None,
+    seed: int = 0,
+    device: str | torch.device | None = None,
+    batch_size: int | None = None,
+    out: Folder | None = None,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> UarReport:
+    """Score one model, a list or a dict of them by name. Shared arguments are as for `audit`.
+
+    Args:
+        table: the name of a published table, or the path of one's own. By default the published one for this shape.
+        distortions: which of the table's to score; by default all.
+        steps: of each attack; by default the table's.
+        allow_mismatch: mark a table that does not fit the data or the steps, instead of refusing it.
+        trained_against: for each model, a distortion's name or `"nothing"`. Weights from `train` say it themselves.
+        weights: a safetensors file for each model, or several for one architecture.
+        out: save here. Each attack's outcome is kept as it ends, so the same call goes on after a break.
+    """
+    data, data_name = data_from(x, y, rows)
+    entrants = _entrants(models, weights, trained_against, allow_pickle)
+    setup = Setup(bounds=bounds, classes=classes, seed=seed, device=device, batch_size=batch_size)
+    reference = None if table is None else AtaTable.read(table)
+    steps = steps if steps is None else whole_number("steps", steps, 1)
+    scoring = Scoring(data, data_name, setup, None if out is None else Path(out), progress)
+    if out is not None and not overwrite and (Path(out) / "uar.json").exists():
+        scoring.earlier = UarReport.load(out)
+    report = scoring.run(entrants, reference, distortions, steps, allow_mismatch=allow_mismatch)
+    if out is not None:
+        report.save(out, overwrite=overwrite)
+    return report
+
+
+@dataclass
+class Scoring:
+    data: Dataset
+    data_name: str | None
+    setup: Setup
+    out: Path | None
+    progress: Progress | None
+    earlier: UarReport | None = None
+
+    def run(
+        self,
+        entrants: list[Entrant],
+        table: AtaTable | None,
+        distortions: Sequence[str] | None,
+        steps: int | None,
+        *,
+        allow_mismatch: bool = False,
+    ) -> UarReport:
+        findings, scored, scales, done = list[Finding](), list[ScoredModel](), dict[str, Scale](), 0
+        for entrant in entrants:  # nothing is attacked until every model is known to fit
+            with examined(entrant.model, self.data, self.setup, 1, None, print) as examinee:
+                table = table or _published_for(examinee)
+                if mismatch := _mismatch(table, examinee, steps or table.steps):
+                    if not allow_mismatch:
+                        raise InputError(f"{mismatch}: calibrate a table, or mark the scores with --allow-mismatch")
+                    findings = [finding("table-mismatch", f"These scores compare with no others: {mismatch}.")]
+        assert table is not None
+        if self.earlier and (self.earlier.data_hash, self.earlier.table) != (examinee.data_hash, table.name):
+            raise InputError(f"{self.out} holds other scores: choose another folder, or replace them with --overwrite")
+        names, comparable = checked(distortions or list(table.distortions), list(table.distortions)), not findings
+        if (cache := self.out and self.out / "trials") is not None:
+            make_folder(cache)
+        for entrant in entrants:
+
+            def announce(activity: str, name: str = entrant.name) -> None:
+                if self.progress is not None:
+                    self.progress(done, SIZES * len(names) * len(entrants), f"{name}: {activity}")  # noqa: B023
+
+            with examined(entrant.model, self.data, self.setup, steps or table.steps, cache, announce) as examinee:
+                examinee.diagnose()
+                clean, outcomes = examinee.outcome(None), {name: list[Outcome]() for name in names}
+                for name in names:
+                    for threat in (threats := table.threats(name, examinee.case.space.span)):
+                        outcomes[name].append(examinee.outcome(threat))
+                        done += 1
+                    pictures, ata = [outcome.picture for outcome in outcomes[name]], table.distortions[name].ata
+                    sizes = [threat.eps for threat in threats]
+                    scales.setdefault(name, Scale(symbol=threats[0].symbol, sizes=sizes, ata=ata, pictures=pictures))
+            scored.append(_scored(entrant, examinee.weights, clean, outcomes, table))
+            findings += _about(entrant.name, examinee.findings)
+        findings += [*transfer.negative_transfer(scored), *transfer.narrow_ranges(scales, scored)]
+        return UarReport(
+            table=table.name, comparable=comparable, recipe=protocol.VERSION, steps=examinee.steps, rows=len(self.data),
+            data=self.data_name, data_hash=examinee.data_hash, seed=self.setup.seed, picture=clean.picture,
+            scales=scales, models=scored, findings=by_severity(findings), versions=versions(),
+        )  # fmt: skip
+
+
+def _entrants(models: Any, weights: Any, trained_against: Any, allow_pickle: bool) -> list[Entrant]:
+    named = list(models.items()) if isinstance(models, Mapping) else []
+    named = named or [(None, model) for model in (models if isinstance(models, list | tuple | Mapping) else [models])]
+    files = [weights] if isinstance(weights, str | os.PathLike) else list(weights)
+    named = [(None, named[0][1])] * len(files) if len(named) == 1 < len(files) else named
+    against = [trained_against] if isinstance(trained_against, str) else list(trained_against or ())
+    if not named:
+        raise InputError("there is no model to score: give at least one")
+    for name, given in (("weights", files), ("trained_against", against)):
+        if len(given) not in (0, len(named)):
+            raise InputError(f"{name} has {len(given)} entries for {len(named)} models: give one for each")
+    entrants: list[Entrant] = []
+    for at, (name, given) in enumerate(named):
+        model, own_name = model_from(given, weights=files[at] if files else None, allow_pickle=allow_pickle)
+        name = str(name or (files[at] if files else own_name))
+        name += f" ({at + 1})" * any(entrant.name == name for entrant in entrants)
+        threat = against[at] if against else _trained_against(Path(files[at])) if files else None
+        entrants.append(Entrant(name, model, transfer.UNDEFENDED if threat == "none" else threat))
+    return entrants
+
+
+def _trained_against(weights: Path) -> str | None:
+    training = checkpoints.notes_of(weights).get("training")
+    return training and (training["threat"] if training["eps"] else transfer.UNDEFENDED)
+
+
+def _published_for(examinee: Examinee) -> AtaTable:
+    for table in map(AtaTable.read, PUBLISHED):
+        if table.shape == list(examinee.shape):
+            return table
+    raise InputError(
+        f"no published table is for images of shape {tuple(examinee.shape)}: calibrate one, or give --table"
+    )
+
+
+def _mismatch(table: AtaTable, examinee: Examinee, steps: int) -> str | None:
+    pairs = {
+        "images of shape {}": (tuple(table.shape), tuple(examinee.shape)),
+        "{} classes": (table.classes, len(examinee.case.classes)),
+        "attacks of {} steps": (table.steps, steps),
+    }
+    faults = [f"{what.format(theirs)}, not {ours}" for what, (theirs, ours) in pairs.items() if theirs != ours]
+    return f"the table {table.name} is for {'; and '.join(faults)}" if faults else None
+
+
+def _scored(
+    entrant: Entrant, weights: str | None, clean: Outcome, outcomes: dict[str, list[Outcome]], table: AtaTable
+) -> ScoredModel:
+    right = {name: np.array([outcome.right for outcome in own]) for name, own in outcomes.items()}
+    scores = {name: _score(own, table.distortions[name]) for name, own in right.items()}
+    return ScoredModel(
+        name=entrant.name,
+        trained_against=entrant.trained_against,
+        weights=weights,
+        clean_accuracy=100 * float(clean.right.mean()),
+        scores=scores,
+        mean_uar=float(np.mean([score.uar for score in scores.values()])),
+        worst_case=(100 * np.all(list(right.values()), 0).mean(1)).tolist(),
+    )
+
+
+def _score(right: Any, reference: Reference) -> Score:
+    accuracies, shares = (100 * right.mean(1)).tolist(), right.mean(0)
+    low, high = mean_interval(float(shares.mean()), float(shares.std(ddof=int(len(shares) > 1))), len(shares))
+    return Score(
+        uar=reference.uar(accuracies),
+        interval=(reference.uar([100 * low] * SIZES), reference.uar([100 * high] * SIZES)),
+        accuracies=accuracies,
+        right=[as_text(line) for line in right],
+    )
+
+
+def _about(name: str, findings: list[Finding]) -> list[Finding]:
+    serious = (found for found in findings if found.severity != "note")
+    return [found.model_copy(update={"message": f"{name}: {found.message}"}) for found in serious]

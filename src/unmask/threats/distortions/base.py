@@ -1,0 +1,192 @@
+"""What the distortions share.
+
+An example is kept as a code: its size, the parameters that were drawn for it (each on [0, 1]), and the variable. The
+judge and `verify` render the image from that. A size of 0 is the untouched input.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from unmask.data.images import channel_axis
+from unmask.errors import InputError
+from unmask.threats.base import Threat
+from unmask.threats.lp import Linf
+from unmask.threats.space import Region, Space
+
+ROUNDING = 1e-5  # of a norm that is summed in float32
+LEAST_SIZE = 1e-12  # a distortion at rest may already change the image, so it is not the untouched input
+
+
+class Shape(NamedTuple):
+    channels: int
+    height: int
+    width: int
+
+
+def shape_of(space: Space) -> Shape:
+    axis, shape = channel_axis(space.shape), space.shape
+    return Shape(1, *shape) if axis is None else Shape(shape[axis], *shape[:axis], *shape[axis + 1 :])
+
+
+def as_images(x: Tensor, space: Space) -> Tensor:
+    """Flat rows as (rows, channels, height, width) on [0, 1]."""
+    images, axis = ((x - space.lower) / space.width).view(len(x), *space.shape), channel_axis(space.shape)
+    return images[:, None] if axis is None else images.movedim(axis + 1, 1)
+
+
+def as_rows(images: Tensor, space: Space) -> Tensor:
+    flat = images.clamp(0, 1).movedim(1, (channel_axis(space.shape) or 0) + 1).flatten(1)
+    return space.lower + space.width * flat
+
+
+@dataclass(frozen=True)
+class Distortion(Threat):
+    unit: ClassVar[str]
+    ball: ClassVar[Threat] = Linf(1)  # the geometry of the variable
+    entries: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
+    bounds_variable: ClassVar[bool] = False  # the size is the variable's norm; else it is a strength in the formula
+    in_pixel_units: ClassVar[bool] = False
+    parameters: ClassVar[int] = 0
+    at_rest: ClassVar[str] = ""  # what it does to an image even at size 0
+    first_step: ClassVar[float] = 0.5  # of the default searches, as a share of the variable's budget
+    order = math.inf
+
+    @property
+    def reach(self) -> float:
+        return self.eps if self.bounds_variable else 1
+
+    @abstractmethod
+    def variables(self, shape: Shape) -> int: ...
+
+    def prepared(self, images: Tensor, parameters: Tensor) -> tuple[Tensor, ...]:
+        """Whatever does not depend on the variable, with one entry a row."""
+        return (images,)
+
+    @abstractmethod
+    def apply(self, variable: Tensor, size: Tensor, *prepared: Tensor) -> Tensor:
+        """The images, before clipping. `size` broadcasts against them."""
+
+    def check(self, space: Space) -> None:
+        if min(shape_of(space)[1:]) < 4:
+            raise InputError(f"{self.name} needs images, but rows have shape {space.shape}: use an Lp threat")
+        if not ((space.upper - space.lower).isfinite() & (space.upper > space.lower)).all():
+            raise InputError(f"{self.name} needs the range from black to white: give finite bounds")
+
+    def opening(
+        self, space: Space, x: Tensor, eps: Tensor | float, generator: torch.Generator, start: Tensor | None = None
+    ) -> tuple[Region, Tensor | None]:
+        if start is not None:
+            return self._region(space, x, eps, start[:, 1 : 1 + self.parameters]), start[:, 1 + self.parameters :]
+        return self._region(space, x, eps, x.new_empty(len(x), self.parameters).uniform_(generator=generator)), None
+
+    def origin(self, region: Region, generator: torch.Generator) -> Tensor:
+        return region.blank() if self.bounds_variable else self.sample(region, generator)
+
+    def size(self, delta: Tensor) -> Tensor:
+        return self.ball.size(delta)
+
+    def project(self, delta: Tensor, region: Region) -> Tensor:
+        return self.ball.project(delta, self._within(region))
+
+    def direction(self, gradient: Tensor, delta: Tensor, region: Region) -> Tensor:
+        return self.plain_direction(gradient, delta, region)
+
+    def plain_direction(self, gradient: Tensor, delta: Tensor, region: Region) -> Tensor:
+        return self.ball.direction(gradient, delta, self._within(region))
+
+    def sample(self, region: Region, generator: torch.Generator) -> Tensor:
+        return self.ball.uniform(self._within(region), generator)
+
+    def jitter(self, region: Region) -> Tensor:
+        return self._within(region).radius / math.pow(region.variables, 1 / max(2, self.ball.order))
+
+    def shortest_move(self, gradient: Tensor, gap: Tensor, region: Region) -> Tensor:
+        raise InputError(f"{self.name} has no search for the smallest example: name another attack")
+
+    def per_feature(self, space: Space) -> float:
+        return 0.03 * space.span  # for the diagnosis, which works on pixels
+
+    def diameter(self, space: Space) -> float:
+        return 2 * self.eps  # no size reaches every input, so the curve ends where it was searched
+
+    def render(self, delta: Tensor, region: Region, *, within_budget: bool = True) -> Tensor:
+        return region.space.on_grid(self._drawn(delta, region))
+
+    def linearised(
+        self, delta: Tensor, region: Region, *, within_budget: bool = True
+    ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        with torch.enable_grad():
+            drawn = self._drawn(leaf := delta.detach().requires_grad_(), region)
+
+        def pull_back(gradient: Tensor) -> Tensor:
+            return torch.autograd.grad(drawn, leaf, gradient.nan_to_num(0, 0, 0), retain_graph=True)[0]
+
+        return region.space.on_grid(drawn.detach()), pull_back
+
+    def untouched(self, x: Tensor, space: Space) -> Tensor:
+        return x.new_zeros(len(x), 1 + self.parameters + self.variables(shape_of(space)))
+
+    def encode(self, delta: Tensor, region: Region, point: Tensor) -> Tensor:
+        size = torch.minimum(region.radius, self.size(delta)[:, None]) if self.bounds_variable else region.radius
+        return torch.cat([size.clamp(min=LEAST_SIZE), region.fixed[0], delta], 1)
+
+    def decode(self, codes: Tensor, x: Tensor, space: Space) -> Tensor:
+        if not len(x):
+            return x
+        region = self._region(space, x, codes[:, 0], codes[:, 1 : 1 + self.parameters])
+        return torch.where(codes[:, :1] > 0, space.storable(self.render(codes[:, 1 + self.parameters :], region)), x)
+
+    def as_start(self, codes: Tensor, x: Tensor) -> Tensor:
+        return codes
+
+    def allows(self, codes: Tensor, space: Space) -> Tensor:
+        size, drawn, variable = codes[:, 0], codes[:, 1 : 1 + self.parameters], codes[:, 1 + self.parameters :]
+        legal = codes.isfinite().all(1) & (size >= 0) & ((drawn >= 0) & (drawn <= 1)).all(1)
+        legal &= ((variable >= self.entries[0]) & (variable <= self.entries[1])).all(1)
+        return legal & (self.size(variable.double()) <= (1 + ROUNDING) * size) if self.bounds_variable else legal
+
+    def measure(self, examples: Tensor, x: Tensor) -> Tensor:
+        return examples[:, 0].double()
+
+    def limit(self, eps: float, space: Space) -> float:
+        return eps * (1 + 1e-7)  # a size is stored in float32
+
+    def storable(self, examples: Tensor, space: Space) -> Tensor:
+        return examples
+
+    def settle(self, examples: Tensor, x: Tensor, eps: float, space: Space) -> Tensor:
+        return examples
+
+    def scaled(self, codes: Tensor, factors: Tensor) -> Tensor:
+        """The same distortions, weaker."""
+        scaled = codes.clone()
+        scaled[:, 0] *= factors
+        if self.bounds_variable:
+            scaled[:, 1 + self.parameters :] *= factors[:, None]
+        return scaled
+
+    def _region(self, space: Space, x: Tensor, eps: Tensor | float, parameters: Tensor) -> Region:
+        radius = torch.as_tensor(eps, dtype=x.dtype, device=x.device).expand(len(x))[:, None]
+        down, up = (x.new_full((len(x), 1), end) for end in self.entries)
+        fixed = (parameters, *self.prepared(as_images(x, space), parameters))
+        return Region(space, x, down, up, radius, self.variables(shape_of(space)), fixed)
+
+    def _within(self, region: Region) -> Region:
+        return region if self.bounds_variable else region.with_radius(torch.ones_like(region.radius))
+
+    def _drawn(self, variable: Tensor, region: Region) -> Tensor:
+        size = region.radius[..., None, None] / (region.space.span if self.in_pixel_units else 1)
+        return region.space.clip(as_rows(self.apply(variable, size, *region.fixed[1:]), region.space))
+
+
+def stretched(maps: Tensor, *, detach: bool = False) -> Tensor:
+    """Each image's own lowest and highest value become 0 and 1."""
+    own = maps.detach() if detach else maps
+    low, high = own.amin((-2, -1), keepdim=True), own.amax((-2, -1), keepdim=True)
+    return (maps - low) / (high - low).clamp(min=1e-20)
