@@ -16,19 +16,24 @@ EXACT = 2**53  # whole numbers from here on do not survive as floats
 _PLAIN = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
 _COMMA = re.compile(r"[+-]?((\d+|[1-9]\d{0,2}([. ]\d{3})+)(,\d+)?(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
 _GROUPED = re.compile(r"[+-]?((\d+|[1-9]\d{0,2}([, ]\d{3})+)(\.\d+)?(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
+_ADDRESS = re.compile(r"\d{1,3}(\.(1\d\d|2[0-5]\d)){3}")  # 192.168.100.147 is no number with thousands separators
 _TIDY = str.maketrans({"−": "-", "∞": "inf"})
 
 
 def numbers(cells: Sequence[str], column: str, *, decimal_comma: bool | None) -> list[Any] | None:
     """The cells as numbers or truth values, or None if they are text. `decimal_comma` is what the file suggests."""
-    tidy = [unicodedata.normalize("NFKC", cell).translate(_TIDY).strip().lower() for cell in cells]
+    tidy = [*map(_tidied, cells)]
     present = [cell for cell in tidy if cell not in MISSING]
     if present and set(present) <= {"true", "false"}:
         return [math.nan if cell in MISSING else cell == "true" for cell in tidy]
     if (not present and any(tidy)) or any(re.fullmatch(r"0\d+", cell) for cell in present):  # a code, such as 007
         return None
-    readings = []
-    for pattern, marks in ((_PLAIN, ""), (_GROUPED, ", "), (_COMMA, ". ")):
+    if present and all(map(_ADDRESS.fullmatch, present)):
+        return None
+    readings, ways = [], [(_PLAIN, ""), (_GROUPED, ", ")]
+    if decimal_comma or any("," in cell for cell in present):
+        ways.append((_COMMA, ". "))
+    for pattern, marks in ways:
         if all(pattern.fullmatch(cell) for cell in present):
             table = {**dict.fromkeys(map(ord, marks)), **({ord(","): "."} if pattern is _COMMA else {})}
             readings.append([math.nan if cell in MISSING else _number(cell.translate(table)) for cell in tidy])
@@ -51,9 +56,18 @@ def is_number(cell: object) -> bool:
     return bool(_PLAIN.fullmatch(str(cell).strip().lower()))
 
 
-def has_decimal_comma(cell: str) -> bool:
-    """Whether the cell can be read in that way alone."""
-    return "," in cell and bool(_COMMA.fullmatch(tidy := cell.strip().lower())) and not _GROUPED.fullmatch(tidy)
+def decimal_mark(cells: Sequence[str]) -> str:
+    """The one that a column of numbers must have, or "?" if its commas could be either. Text says nothing."""
+    present = [cell for cell in map(_tidied, cells) if cell not in MISSING]
+    comma = all(map(_COMMA.fullmatch, present))
+    point = all(_PLAIN.fullmatch(cell) or _GROUPED.fullmatch(cell) for cell in present)
+    if comma and any("," in cell for cell in present):
+        return "?" if point else ","
+    return "." if point and not comma else ""
+
+
+def _tidied(cell: str) -> str:
+    return unicodedata.normalize("NFKC", cell).translate(_TIDY).strip().lower()
 
 
 def _number(text: str) -> int | float:

@@ -22,6 +22,7 @@ LARGEST_WORKBOOK = 200_000_000
 MOST_CELLS = 200_000_000
 LONGEST_LINE = 1 << 22
 HEAD_LINES = 200
+END = "\ud800"  # no decoder gives a lone surrogate
 
 
 def read_frame(path: Path, text: Collection[str] = ()) -> Any:
@@ -91,15 +92,28 @@ def _separated(path: Path, raw: IO[bytes], text: Collection[str]) -> Any:
     head = list(itertools.islice(rest := lines(), HEAD_LINES))
     head = ["\n" if number == 0 and line.lower().startswith("sep=") else line for number, line in enumerate(head)]
 
-    def regularity(delimiter: str) -> int:
-        widths = Counter(len(line) for line in csv.reader(head, delimiter=delimiter) if len(line) > 1)
-        return max(widths.values(), default=0)
+    def regularity(delimiter: str) -> float:
+        """A share, since a wrong delimiter also cuts quoted cells into more lines."""
+        widths = Counter(len(line) for line in csv.reader(head, delimiter=delimiter) if line)
+        return max((count / widths.total() for width, count in widths.items() if width > 1), default=0)
 
     # Decimal commas make a comma look regular too, so it comes last.
     delimiter = max("\t;|,", key=regularity) if any(map(regularity, "\t;|,")) else ","
     spaced = delimiter != "\t" and any(f'{delimiter} "' in line for line in head)
-    reader = csv.reader(itertools.chain(head, rest), delimiter=delimiter, skipinitialspace=spaced)
-    return _frame(path, ((reader.line_num, line) for line in reader), text, delimiter)
+    return _frame(path, _records(path, itertools.chain(head, rest), delimiter, spaced=spaced), text, delimiter)
+
+
+def _records(path: Path, lines: Iterable[str], delimiter: str, *, spaced: bool) -> Iterator[grids.Line]:
+    """A quote that never closes would silently swallow every later row, and so also the mark put after them."""
+    reader = csv.reader(itertools.chain(lines, [END]), delimiter=delimiter, skipinitialspace=spaced)
+    first = 1
+    for line in reader:
+        if line == [END]:
+            return
+        if line and line[-1].endswith(END):
+            raise InputError(f"a quote in line {first} of {path} is never closed: close it, or remove it")
+        yield reader.line_num, line
+        first = reader.line_num + 1
 
 
 def _frame(path: Path, lines: Iterator[grids.Line], text: Collection[str], delimiter: str | None) -> Any:
@@ -119,12 +133,14 @@ def _frame(path: Path, lines: Iterator[grids.Line], text: Collection[str], delim
         raise InputError(f"{path} begins with numbers: add a first line that names the columns")
     columns = _columns(path, itertools.chain(head[start + 1 :], filled), len(names), ragged=delimiter is None)
 
-    commas = any(cells.has_decimal_comma(word) for words, _ in columns for word in words[:1000])
-    points = any(word.startswith("0.") for words, _ in columns for word in words[:1000])
-    decimal_comma = commas if commas != points else None
-    if decimal_comma is None and delimiter == ";" and any("," in word for words, _ in columns for word in words[:1000]):
-        decimal_comma = True
     pandas, kept, series = imported("pandas"), set(map(cells.folded, text)), []
+    marks = {
+        cells.decimal_mark(words[:1000])
+        for name, (words, _) in zip(names, columns, strict=True)
+        if cells.folded(name) not in kept
+    }
+    commas, points = "," in marks or ("?" in marks and "." not in marks and delimiter == ";"), "." in marks
+    decimal_comma = commas if commas != points else None
     for position, (name, (words, codes)) in enumerate(zip(names, columns, strict=True)):
         if not name and not any(words):
             continue

@@ -1,0 +1,119 @@
+"""Tables read from CSV, Parquet and XLSX files."""
+
+import contextlib
+import csv
+import gzip
+import random
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from unmask import InputError
+from unmask.data.table import Table
+from unmask.data.table_files import read_frame
+
+
+@pytest.fixture
+def read(tmp_path):
+    def columns(contents, text=()):
+        (path := tmp_path / "table.csv").write_bytes(contents.encode() if isinstance(contents, str) else contents)
+        frame = read_frame(path, text)
+        return frame.astype(object).where(frame.notna(), None).to_dict("list")
+
+    return columns
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        "a,b\n1234.5,é\n-2,y\n",
+        "\ufeff a ,b\r\n1234.5,é\r\n\r\n,\r\n-2,y",
+        "a\tb\r1.2345e3\té\r\u22122\ty\r",
+        "sep=;\na;b\n1.234,5;é\n-2;y\n",
+        'Export\n\na,b\n"1,234.5",é\n-2,y\n',
+        'a, b\n1 234.500, "é"\n-2, "y"\n',
+        "a|b\n1234.5|é\n-2|y\n".encode("utf-16"),
+        "a,b\n1234.5,é\n-2,y\n".encode("cp1252"),
+        gzip.compress("a,b\n1234.5,é\n-2,y\n".encode(), mtime=0),
+    ],
+)
+def test_ways_to_save_one_table(contents, read):
+    assert read(contents) == {"a": [1234.5, -2], "b": ["é", "y"]}
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1", "NA"], [1, None]),
+        (["x", "NA", ""], ["x", "NA", None]),
+        (["TRUE", "false"], [True, False]),
+        (["007", "12"], ["007", "12"]),
+        (["9007199254740993", "1"], ["9007199254740993", "1"]),
+        (["-Infinity", "1"], [-np.inf, 1]),
+        (["192.168.100.147", "192.168.100.150"], ["192.168.100.147", "192.168.100.150"]),
+        (["1.100.200"], ["1.100.200"]),
+    ],
+)
+def test_what_a_column_holds(cells, values, read):
+    assert read("a,b\n" + "".join(f"{cell},1\n" for cell in cells))["a"] == values
+
+
+def test_only_columns_of_numbers_settle_the_decimal_mark(read):
+    assert read("a;b\n1.234;Smith, J\n")["a"] == [1.234]
+    assert read('a,b\n1.234,"1,2"\n2.500,none at all\n')["a"] == [1.234, 2.5]
+    assert read('a,b\n1.234,"1,2"\n', text=["B"]) == {"a": [1.234], "b": ["1,2"]}
+    assert read("a;b;c\n1.234;0,5;192.168.100.147\n") == {"a": [1234], "b": [0.5], "c": ["192.168.100.147"]}
+    assert read("a;b\n1,234;1\n")["a"] == [1.234]
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ("a,b\n", "has no rows"),
+        ("a,b\n1,2\n3\n", "line 3 .* has 1 cells"),
+        ('a,b\n1,x\n2,"y\n3,z\n', "quote in line 3 .* is never closed"),
+        ('a,b\n"1,234",1\n', "decimals or thousands"),
+        ("1,1\n2,3\n", "begins with numbers"),
+        (b"a,b\n\0\1", "is not text"),
+        (b"PAR1 and no more", "not a readable Parquet"),
+        (b"PK\3\4 and no more", "not a readable XLSX"),
+        (b"\x1f\x8b and no more", "cannot read"),
+    ],
+)
+def test_a_bad_file_is_refused(contents, message, read):
+    with pytest.raises(InputError, match=message):
+        read(contents)
+
+
+def test_three_formats_give_one_table(tmp_path):
+    frame = pd.DataFrame({"n": [1, -2], "x": [0.1, np.nan], "word": ["NA", "a, b"], "flag": [True, False]})
+    frame.to_csv(tmp_path / "t.csv", index=False)
+    frame.to_parquet(tmp_path / "t.parquet")
+    frame.to_excel(tmp_path / "t.xlsx", index=False)
+    for path in tmp_path.glob("t.*"):
+        table = Table.from_frame(read_frame(path))
+        assert [column.kind for column in table.columns] == ["integer", "real", "text", "boolean"]
+        assert [*map(table.texts, table.values)] == [["1", "0.1", "NA", "True"], ["-2", "", "a, b", "False"]]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_tables_read_back_and_damaged_ones_do_not_crash(seed, read, tmp_path):
+    rng = random.Random(seed)
+    makers = [
+        lambda: rng.randint(-(10**6), 10**6),
+        lambda: rng.randint(1000, 9999) / 1000,
+        lambda: rng.gauss(0, 1) * 10.0 ** rng.randint(-20, 20),
+        lambda: "w" + "".join(rng.choices(",;|\t\"'\n\r.1é", k=rng.randint(0, 5))),
+    ]
+    for _ in range(40):
+        rows, kinds = rng.randint(1, 5), rng.choices(makers, k=rng.randint(2, 4))
+        columns = {f"c{at}": [make() for _ in range(rows)] for at, make in enumerate(kinds)}
+        with (path := tmp_path / "whole.csv").open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file, delimiter=rng.choice(",;\t|")).writerows([columns, *zip(*columns.values(), strict=True)])
+        contents = path.read_bytes()
+        assert read(contents) == columns
+        damaged = bytearray(contents[: rng.randint(1, len(contents))])
+        damaged[rng.randrange(len(damaged))] = rng.choice(b'",; .\n\0\xff')
+        with contextlib.suppress(InputError):
+            Table.from_frame(pd.DataFrame(read(bytes(damaged))))
