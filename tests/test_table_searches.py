@@ -7,12 +7,14 @@ import pandas as pd
 import pytest
 import torch
 from exact import codes
+from lightgbm import LGBMRegressor
 from loans import BUDGET, OTHERS, TREES, Network, cheapest, every_change, loans, pipeline, threat
 from sklearn.decomposition import PCA
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
+from xgboost import XGBClassifier, XGBRegressor
 
 import unmask
 from unmask.tabular import schedule
@@ -234,3 +236,38 @@ def test_feature_space_is_a_box_of_standard_deviations():
     report = audit(lambda rows: (rows.a > 2.5).astype(int), table, file, 1, relax=True)
     assert report.table.feature_space.evaded == ((table.a > 2.5) & (table.a - spread <= 2.5)).sum() == 1
     assert report.table.feature_space.factor is None
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        XGBRegressor(n_estimators=5, n_jobs=1),
+        XGBClassifier(objective="binary:logitraw", n_estimators=1, base_score=0.5, learning_rate=0.1, n_jobs=1),
+        LGBMRegressor(n_estimators=15, verbose=-1, n_jobs=1),
+    ],
+)
+def test_trees_that_decide_at_one_half_prove_nothing(model, without):
+    without("evolve", "ascend")
+    model.fit(pd.DataFrame({"x": [0.0, 1.0] * 50}), [1, 0] * 50)
+    file = {"label": "label", "features": {"x": {"type": "real", "cost": 1}}}
+    report = audit(model, pd.DataFrame({"x": [0.0], "label": [1]}), file)
+    assert (report.rows[0].proof, "no-exact-search" in codes(report)) == ("", True)
+
+
+def test_an_infinite_derived_cell_gives_no_false_proof(without):
+    without("evolve", "ascend")
+    table = pd.DataFrame({"time": [0.0, 1.0], "rate": [math.inf, 1.0], "label": [1, 0]})
+    model = HistGradientBoostingClassifier(max_iter=5).fit(pd.concat([table[["rate"]]] * 30), [1, 0] * 30)
+    file = {"label": "label", "features": {"time": {"type": "real", "cost": 1}}, "derived": {"rate": "1 / time"}}
+    assert audit(model, table, file).rows[0].proof != "safe"
+
+
+@pytest.mark.parametrize(
+    ("formula", "feature"),
+    [("x // 0.1", {"type": "integer", "cost": 1}), ("where(floor(x), 9, 0)", {"type": "real", "cost": 0, "max": 0.5})],
+)
+def test_rounding_in_a_formula_gives_no_false_proof(formula, feature, without):
+    without("exhaust", "evolve", "ascend", "trim")
+    model = DecisionTreeClassifier().fit(pd.DataFrame({"d": [8, 9, 10]}), [1, 0, 1])
+    file = {"label": "label", "features": {"x": feature}, "derived": {"d": formula}}
+    assert audit(model, pd.DataFrame({"x": [0], "d": [0], "label": [1]}), file).rows[0].proof != "safe"

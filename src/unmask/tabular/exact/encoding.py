@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 import numpy as np
@@ -65,9 +65,9 @@ class Encoder:
             case "*" if first.fixed or last.fixed:
                 return last.times(first.constant) if first.fixed else first.times(last.constant)
             case "/" if last.fixed and last.constant:
-                return first.times(1 / last.constant).within(
-                    *sorted(e / last.constant for e in (first.low, first.high))
-                )
+                low, high = sorted(end / last.constant for end in (first.low, first.high))
+                ratio, exact = first.times(1 / last.constant), abs(math.frexp(last.constant)[0]) == 0.5
+                return replace(ratio, low=low, high=high, whole=ratio.whole and exact)  # 1 // 0.1 is 9
             case "//":
                 return self._floor(self._operation("/", args), doubt=1e-12)
             case "floor" | "ceil":
@@ -130,7 +130,8 @@ class Encoder:
     def _floor(self, term: Term, doubt: float = 0) -> Term:
         if term.whole:
             return term
-        result = self.program.variable(*np.floor([term.low - doubt * abs(term.low), term.high]).tolist(), whole=True)
+        low = term.low - doubt * abs(term.low) if doubt else term.low
+        result = self.program.variable(*np.floor([low, term.high]).tolist(), whole=True)
         self.program.at_most(result - term, 1e-9)
         self.program.at_most(term - result, 1 + 1e-9)
         return result

@@ -30,7 +30,7 @@ def solve_rows(hunt: Hunt, splits: Splits, rows: Array, plan: Plan, share: float
         hunt.reserve(len(samples))
         offset, originals, moving = splits.offset(samples), hunt.moves.originals, hunt.moves.constraints.moving
         for row, features in zip(rows.tolist(), splits.features(originals[rows]), strict=True):
-            if np.isnan(originals[row, moving]).any():  # an empty cell goes its own way at each split
+            if not np.isfinite(originals[row, moving]).all():  # such a cell can go where no number does
                 continue
             hunt.journal.announce("exact")
             subjects = [

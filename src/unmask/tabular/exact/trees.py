@@ -10,6 +10,11 @@ import numpy as np
 from unmask.data.npz import Array
 
 CATEGORICAL = "its trees split on sets of categories; put an encoder before them"
+# With these, the class changes where the sum of the leaves does. A regressor's scores are cut at 0.5 instead.
+BY_MARGIN = {
+    *("binary:logistic", "binary:hinge", "reg:logistic", "multi:softprob", "multi:softmax"),
+    *("binary", "cross_entropy", "multiclass", "multiclassova"),
+}
 
 
 class NotExact(Exception):
@@ -74,9 +79,11 @@ def read_trees(model: Any) -> Ensemble:
         if model.missing is not None and not np.isnan(model.missing):
             raise NotExact(f"it reads {model.missing} as missing")
         booster = model.get_booster()
+        _check_objective(json.loads(booster.save_config())["learner"]["objective"]["name"])
         booster = booster[: model.best_iteration + 1] if hasattr(model, "best_iteration") else booster
         return _xgboost(booster, lambda x: model.predict(x, output_margin=True))
     if library == "lightgbm" and hasattr(model, "booster_"):
+        _check_objective(model.booster_.dump_model(num_iteration=1).get("objective", "custom").split()[0])
         return _lightgbm(model.booster_, lambda x: model.booster_.predict(x, raw_score=True))
     if library != "sklearn":
         raise NotExact("")
@@ -96,6 +103,11 @@ def read_trees(model: Any) -> Ensemble:
     if name == "HistGradientBoostingClassifier":
         return _histogram(model)
     raise NotExact("")
+
+
+def _check_objective(name: str) -> None:
+    if name not in BY_MARGIN:
+        raise NotExact(f"with the objective {name}, the largest sum of leaves need not be its answer")
 
 
 def _scoring(values: Array, column: int, outputs: int) -> Array:
