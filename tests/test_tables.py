@@ -12,8 +12,10 @@ import torch
 from exact import codes
 from loans import loans, pipeline, threat
 from service import serving
+from sklearn.linear_model import LogisticRegression
 
 import unmask
+from unmask.render.table_words import cell
 
 COUNT = {"type": "integer", "cost": 1}
 
@@ -308,3 +310,51 @@ def test_the_table_demo_replays_and_runs_from_a_config(command):
     Path("demo/audit.toml").write_text(config + 'rows = "0:30"\nout = "again"')
     assert command("audit", "--config", "demo/audit.toml")[0] == 0
     assert unmask.Report.load("demo/again").table.relaxations == []
+
+
+def test_a_draft_takes_a_truth_value_as_a_class():
+    table = pd.DataFrame({"count": [1, 9], "label": [False, True]})
+    assert tomllib.loads(unmask.draft_threat(table, evade=True))["evade"] == 1
+
+
+def test_a_decision_function_is_never_read_as_probabilities():
+    model = LogisticRegression().fit(pd.DataFrame({"count": [7, 8]}), [0, 1])
+    report = audit(counts(9.0), model=model, count={"type": "real"}, effort="quick")
+    assert model.predict(report.examples[["count"]]).tolist() == [0]
+
+
+@pytest.mark.parametrize(
+    ("model", "form"),
+    [(lambda x: (x["count"] - 7.5) / 4, "probabilities"), (lambda x: (x["count"] / 10).clip(0, 1), "labels")],
+)
+def test_a_wrong_guess_about_the_output_is_noticed(model, form):
+    with pytest.raises(unmask.InputError, match=f"look like {form}.*--output"):
+        audit(counts(10), model=model)
+
+
+@pytest.mark.parametrize("kinds", ["abc", "acb"])
+def test_no_word_breaks_a_rule_by_more_than_another(kinds):
+    table = pd.DataFrame({"kind": [*kinds], "label": [int(kind == "b") for kind in kinds]})
+    file = {"evade": 1, "features": {"kind": {"type": "category", "cost": 1}}, "rules": ["kind == 'a'"]}
+    assert audit(table, model=lambda x: 1 * (x.kind != "c"), file=file).counts.broken == 1
+
+
+def test_a_rule_that_divides_by_zero_is_broken_but_an_empty_cell_is_excused():
+    report = audit(counts(10, 0, 10, size=[0, 0, np.nan]), file={"rules": ["count / size <= 2"]})
+    assert report.table.breaches == {"count / size <= 2": 2}
+
+
+def test_text_becomes_categories_in_sorted_order():
+    table = pd.DataFrame({"kind": ["b", "a"], "label": [1, 0]})
+    file = {"features": {"kind": {"type": "category", "cost": 1}}}
+    assert audit(table, model=lambda x: x.kind.cat.codes.astype(int), file=file).clean_accuracy == 1
+
+
+def test_only_an_ignored_column_may_hold_lists():
+    assert audit(counts(10, tags=[[1, 2]]), file={"ignore": ["tags"]}).examples.tags[0] == "[1, 2]"
+    with pytest.raises(unmask.InputError, match="'tags' holds lists"):
+        audit(counts(10, tags=[[1, 2]]))
+
+
+def test_a_sample_shortens_numbers_but_not_text():
+    assert [*map(cell, ["0.3333333333333333", "1.10", ""])] == ["0.3333333", "1.10", "empty"]

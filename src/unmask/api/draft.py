@@ -30,6 +30,8 @@ def draft_threat(table: Any, *, label: str | None = None, evade: Any = None) -> 
         raise InputError(f"no column is called {' or '.join(LABEL_NAMES)}: name the one with the labels (--label)")
     labels, own = labels_from(data, ThreatFile(label=label), None), data.position(label, "label")
     classes = {str(name): name for name in np.unique(labels).tolist()}
+    if data.columns[own].kind == "boolean":
+        evade = {"true": 1, "false": 0}.get(str(evade).lower(), evade)
     if evade is not None and str(evade) not in classes:
         raise unknown("class", evade, classes)
     ignored = [at for at in range(len(data.columns)) if at != own and _is_identifier(data, at)]

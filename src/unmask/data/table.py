@@ -41,8 +41,10 @@ class Column:
         pandas = imported("pandas")
         if self.kind == "text":
             codes = np.nan_to_num(values, nan=-1).astype(np.int64)
-            if categorical or isinstance(self.dtype, pandas.CategoricalDtype):
-                return pandas.Categorical.from_codes(codes, self.words, getattr(self.dtype, "ordered", False))
+            if isinstance(self.dtype, pandas.CategoricalDtype):
+                return pandas.Categorical.from_codes(codes, self.words, self.dtype.ordered)
+            if categorical:  # sorted as by astype("category"), since some models read only the codes
+                return pandas.Categorical.from_codes(codes, self.words).reorder_categories(sorted(self.words, key=str))
             words = np.empty(len(self.words) + 1, object)
             words[:] = [*self.words, np.nan]
             return pandas.Series(words[codes], dtype=self.dtype or object)
@@ -61,7 +63,8 @@ class Table:
         return len(self.values)
 
     @classmethod
-    def from_frame(cls, frame: Any) -> "Table":
+    def from_frame(cls, frame: Any, unread: Iterable[str] = ()) -> "Table":
+        """The columns in `unread` may hold anything, such as lists."""
         if not isinstance(frame, imported("pandas").DataFrame):
             raise InputError(f"the data are a {type(frame).__name__}: a table threat needs a DataFrame or a table file")
         if 0 in frame.shape:
@@ -69,7 +72,9 @@ class Table:
         names = [str(name) for name in frame.columns]
         if twice := [name for name in names if names.count(name) > 1]:
             raise InputError(f"the table has two columns called {twice[0]!r}: rename one")
-        columns, values = zip(*(_encoded(name, frame.iloc[:, at]) for at, name in enumerate(names)), strict=True)
+        loose = set(map(folded, unread))
+        encoded = (_encoded(name, frame.iloc[:, at], loose=folded(name) in loose) for at, name in enumerate(names))
+        columns, values = zip(*encoded, strict=True)
         return cls(list(columns), np.stack(values, 1))
 
     @property
@@ -122,7 +127,7 @@ def _alike(cell: str) -> str:
         return {"True": "1", "False": "0"}.get(cell, cell)
 
 
-def _encoded(name: str, series: Any) -> tuple[Column, Array]:
+def _encoded(name: str, series: Any, *, loose: bool) -> tuple[Column, Array]:
     pandas = imported("pandas")
     series = series.infer_objects() if series.dtype == object else series
     if isinstance(series.dtype, pandas.CategoricalDtype):
@@ -136,6 +141,8 @@ def _encoded(name: str, series: Any) -> tuple[Column, Array]:
     try:
         codes, words = pandas.factorize(series)
     except TypeError:
-        raise InputError(f"column {name!r} holds lists or the like: give one number or word in each cell") from None
+        if not loose:
+            raise InputError(f"column {name!r} holds lists or the like: ignore it, or remove it") from None
+        codes, words = pandas.factorize(series.map(str))
     dtype = series.dtype if series.dtype.kind in "iumM" else None
     return Column(name, "text", list(words), dtype), np.where(codes < 0, np.nan, codes.astype(np.float64))

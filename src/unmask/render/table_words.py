@@ -81,6 +81,7 @@ def tables(record: Record, table: TableFigures) -> list[Table]:
 def cell(text: str) -> str:
     """Long numbers are cut for the eye; examples.csv has them whole."""
     try:
-        return f"{float(text):.7g}" if "." in text else text or "empty"
+        # Text such as the version 1.10 is not how a number would have been written.
+        return f"{float(text):.7g}" if "." in text and repr(float(text)) == text else text or "empty"
     except ValueError:
         return text

@@ -68,13 +68,14 @@ class TableCase:
 
 
 def table_from(x: Any, file: ThreatFile) -> Table:
-    if not isinstance(x, str | os.PathLike):
-        return Table.from_frame(x)
     # An ignored column, such as an id, need not be understood, and is written back as it came.
     trees = [*file.parsed_rules().values(), *file.parsed_derived().values()]
     used = {*file.features, *file.derived}.union(*(tree.columns for tree in trees))
     used.update(name for feature in file.features.values() for name in feature.columns)
-    return Table.from_frame(read_frame(Path(x), [*file.text, *(set(file.ignore) - used - {file.label})]))
+    unread = set(file.ignore) - used - {file.label}
+    return Table.from_frame(
+        read_frame(Path(x), [*file.text, *unread]) if isinstance(x, str | os.PathLike) else x, unread
+    )
 
 
 def labels_from(table: Table, file: ThreatFile, y: Any) -> Array:
@@ -145,10 +146,13 @@ def _connect(target: TableTarget, labels: Array, selected: Array, setup: Setup) 
     count = min(PROBE_ROWS, target.batch_size, max(1, cap // 40) if cap else PROBE_ROWS)
     probes, elsewhere = selected[:count], np.linspace(0, len(values) - 1, min(len(values), 4 * count)).astype(int)
     hints = replace(setup.hints, gradient=setup.gradient and target.whole_rows(setup.gradient), discrete=True)
+    if hints.output is None and getattr(target.function, "__name__", "") == "decision_function":
+        hints = replace(hints, output="logits")  # on a few rows its values may look like probabilities
     with first_probes(cap):
         target.learn_form(x := torch.from_numpy(values[probes]))
         classes = connect(
             target, x, np.concatenate([labels[probes], labels]), torch.from_numpy(values[elsewhere]), hints
         )
+    target.guessed = hints.output is None and target.traits.output is None
     target.shield = target.reject_column if setup.rejected_attack == "failure" else None
     return classes

@@ -191,7 +191,8 @@ class Constraints:
         found: dict[str, Any] = {}
         for clause in self.clauses:
             allowance = clause.allowance(originals)
-            found[clause.rule] = found.get(clause.rule, False) | ((allowance > 0) & np.isfinite(allowance))
+            excused = np.isinf(allowance) & np.isnan(originals[:, sorted(clause.excess.columns)]).any(1)
+            found[clause.rule] = found.get(clause.rule, False) | ((allowance > 0) & ~excused)
         for number in self.numbers:
             values, own = originals[:, number.column], number.feature
             found[f"{number.name} is within its range"] = (values < own.min) | (values > own.max)
@@ -214,7 +215,11 @@ def _priced(feature: Feature, default: float) -> Feature:
 
 def _numeric(table: Table, name: str, place: str) -> int:
     if (column := table.columns[at := table.position(name, place)]).kind == "text":
-        odd = next((word for word in column.words if not is_number(word)), (column.words or [""])[0])
+        if (odd := next((word for word in column.words if not is_number(word)), None)) is None:
+            raise InputError(
+                f"{name!r} in {place} must be numbers, but the table holds it as text or categories: "
+                "convert the column, or make it a category"
+            )
         raise InputError(
             f"{name!r} in {place} must be numbers, but the table has {odd!r}: mend that cell, or make it a category"
         )

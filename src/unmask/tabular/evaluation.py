@@ -56,10 +56,11 @@ def bound(tree: Node, table: Table, place: str) -> Node:
                 own = table.columns[column(named).value] if named.op == "column" else None
                 if own is not None and own.kind == "text" and word.op in ("text", "number"):
                     words = [*map(str, own.words)]
-                    spelt = word.value if word.op == "text" else f"{word.value:g}"
+                    spelt = word.value if word.op == "text" else f"{word.value:.15g}"
                     if spelt not in words:
                         raise unknown(f"value of {own.name!r} in {place}:", spelt, words[:50])
-                    return Node(node.op, (column(named), number(words.index(spelt))))
+                    # As a truth value, so that no word breaks a rule by more than another.
+                    return Node("!=", (Node(node.op, (column(named), number(words.index(spelt)))), number(0)))
         if node.op == "text":
             raise InputError(f"in {place}, the text {node.value!r} can only be compared with a text column by == or !=")
         if node.op != "column":

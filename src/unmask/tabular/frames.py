@@ -1,5 +1,6 @@
 """Give rows to a model in the form that it takes: a DataFrame, an array or a tensor."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, Literal
@@ -72,6 +73,7 @@ class TableTarget(ModelTarget):
         self.like = next((part for part in tensors_of(model) if part.is_floating_point()), torch.zeros(0))
         self.names = fitted_names(model) or [table.names[at] for at in given]
         self.form: Form = "frame"
+        self.guessed = False  # the form of the output, from the table's own rows
 
     def prepared(self, rows: Array) -> Any:
         if self.form == "array":
@@ -85,6 +87,25 @@ class TableTarget(ModelTarget):
             return self.screened(_plain(self.function(self.prepared(inputs.detach().numpy()))))
         with torch.set_grad_enabled(self.needs_autograd or torch.is_grad_enabled()):
             return self.screened(self.function(inputs[:, self.given].to(self.like)))
+
+    def screened(self, output: Any) -> Any:
+        output = super().screened(output)
+        if self.guessed and self.reader.form != "logits":
+            self._check_guess(self.reader.pick(unscreened(output)))
+        return output
+
+    def _check_guess(self, answer: Any) -> None:
+        """A score read as a label, or a logit as a probability, would make harmless rows count as evasions."""
+        values = answer.detach().cpu().double().numpy() if isinstance(answer, Tensor) else np.asarray(answer)
+        if values.dtype.kind != "f" or math.prod(values.shape[1:]) > 1:
+            return
+        values = values[np.isfinite(values)]
+        odd = values != values.round() if self.reader.form == "labels" else np.abs(values - 0.5) > 0.501
+        if odd.any():
+            raise InputError(
+                f"the model's answers to the table's rows look like {self.reader.form}, but it also gives "
+                f"{values[odd][0]:.7g}: say whether they are logits or probabilities with output (--output)"
+            )
 
     def learn_form(self, rows: Tensor) -> None:
         """Call the model in each way that it might expect, the likeliest first."""
