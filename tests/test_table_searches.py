@@ -11,6 +11,7 @@ from lightgbm import LGBMRegressor
 from loans import BUDGET, OTHERS, TREES, Network, cheapest, every_change, loans, pipeline, threat
 from sklearn.decomposition import PCA
 from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.tree import DecisionTreeClassifier
@@ -271,3 +272,11 @@ def test_rounding_in_a_formula_gives_no_false_proof(formula, feature, without):
     model = DecisionTreeClassifier().fit(pd.DataFrame({"d": [8, 9, 10]}), [1, 0, 1])
     file = {"label": "label", "features": {"x": feature}, "derived": {"d": formula}}
     assert audit(model, pd.DataFrame({"x": [0], "d": [0], "label": [1]}), file).rows[0].proof != "safe"
+
+
+@pytest.mark.parametrize("wrapped", [lambda model: model, make_pipeline])
+def test_an_estimators_own_threshold_decides(wrapped):
+    train, table = loans(300, 3, text=False), loans(30, 4, text=False)
+    model = wrapped(FixedThresholdClassifier(TREES["extra trees"](), threshold=0.7))
+    model.fit(train.drop(columns="label"), train.label)
+    assert costs(audit(model, table, threat(text=False))) == pytest.approx(cheapest(model.predict, table))

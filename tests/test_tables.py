@@ -54,7 +54,8 @@ def audit(table, eps=5, model=flag, *, file=None, count=None, **options):
         ({"rules": ["kind > 1"]}, "'kind' holds text"),
         ({"rules": ["kind == 'z'"]}, "value of 'kind' in the rule"),
         ({"label": "lable"}, "did you mean 'label'"),
-        ({"evade": 7}, "no selected row is of a class to attack"),
+        ({"evade": [1, 7]}, "class in evade: '7'"),
+        ({"goal": 1}, "no selected row is of a class to attack"),
         ({"ignore": ["count"]}, "no column that the threat lets change reaches the model"),
     ],
 )

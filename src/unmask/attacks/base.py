@@ -53,13 +53,18 @@ class Attack(ABC):
             ):
                 raise InputError(f"step_size is {value!r}: give a number above 0")
 
-    def __call__(self, model: Any, x: Any, y: Any, threat: Threat, **options: Any) -> AttackResult:
-        """Attack `model` as it is: no checks and no repair. `options` are those of `unmask.audit` that describe it."""
+    def __call__(
+        self, model: Any, x: Any, y: Any, threat: Threat, *, stop_early: bool = True, **options: Any
+    ) -> AttackResult:
+        """Attack `model` as it is: no checks and no repair. `options` are those of `unmask.audit` that describe it.
+
+        Without `stop_early` a row gets every step, and its example is the one that fooled the model most.
+        """
         with open_case(model, Dataset.from_arrays(x, y), threat, Setup(**options)) as case:
             if reason := self.obstacle(case):
                 raise InputError(reason)
             try:
-                ledgers = [self._alone(case, index, shard) for index, shard in enumerate(case.shards())]
+                ledgers = [self._alone(case, index, shard, stop_early) for index, shard in enumerate(case.shards())]
             except OutOfQueries:
                 raise InputError("max_queries does not cover the clean rows: raise it, or give fewer rows") from None
 
@@ -110,11 +115,12 @@ class Attack(ABC):
         """How many wrong classes get a run of their own."""
         return 0
 
-    def _alone(self, case: Case, index: int, shard: slice) -> Ledger:
+    def _alone(self, case: Case, index: int, shard: slice, stop_early: bool) -> Ledger:
         seed_model(case.device, case.setup.seed, index)
         ledger = Ledger.opened(case, shard)
         if case.goals is not None:
             ledger = ledger.blank(torch.as_tensor(case.goals[shard], device=case.device))
         with suppress(OutOfQueries):  # what was found by then is in the ledger
-            self.run(Siege(ledger, case.target, (index,)), ledger.standing(0), 0 if self.minimal else case.threat.eps)
+            siege = Siege(ledger, case.target, (index,), stop_early=stop_early)
+            self.run(siege, ledger.standing(0), 0 if self.minimal else case.threat.eps)
         return ledger

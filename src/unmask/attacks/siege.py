@@ -59,6 +59,7 @@ class Siege:
     purpose: str = "attack"
     calls: Counter[str] = field(default_factory=Counter)
     widths: dict[int, Widths] = field(default_factory=dict)
+    stop_early: bool = True
 
     @cached_property
     def clean_scores(self) -> Tensor:
@@ -110,7 +111,7 @@ class Siege:
             rivals=rivals,
             start=start,
             minimal=search.minimal,
-            stop_early=stop_early,
+            stop_early=stop_early and self.stop_early,
             stretch=eps / threat.eps if threat.eps else float(eps > 0) * 2,
             widths=self.widths,
         )

@@ -15,7 +15,7 @@ from unmask.data.dataset import Rows, as_array, choose_rows, plain_labels
 from unmask.data.npz import Array
 from unmask.data.table import Table
 from unmask.data.table_files import read_frame
-from unmask.errors import DataMismatch, InputError
+from unmask.errors import DataMismatch, InputError, unknown
 from unmask.ledger.case import PROBE_ROWS, Setup, even_shards, first_probes
 from unmask.tabular.constraints import Constraints
 from unmask.tabular.frames import TableTarget, given_columns, respelt
@@ -130,6 +130,8 @@ def _attacked(file: ThreatFile, labels: Array, selected: Array) -> Array:
     attacked = selected
     if file.evade is not None:
         wanted = _alike(file.evade if isinstance(file.evade, list) else [file.evade], labels)
+        if strangers := sorted({*wanted.astype(str)} - {*labels.astype(str)}):
+            raise unknown("class in evade:", str(strangers[0]), np.unique(labels).astype(str).tolist()[:20])
         attacked = attacked[np.isin(labels[attacked].astype(str), wanted.astype(str))]
     if file.goal is not None:
         attacked = attacked[labels[attacked].astype(str) != _alike([file.goal], labels).astype(str)[0]]

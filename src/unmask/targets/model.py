@@ -107,10 +107,8 @@ def prediction_method(model: Any) -> Callable[[Any], Any]:
     if isinstance(model, type):
         raise InputError(f"{model.__name__} is a class: pass an instance of it, with its weights loaded")
     if not isinstance(model, nn.Module):
-        # Scores before a softmax saturate least. An SVM's probabilities can disagree with its predictions, and
-        # one-against-one decision values are not one a class.
-        pairwise = getattr(model, "decision_function_shape", None) == "ovo"
-        for name in ("predict",) if pairwise else ("decision_function", "predict_proba", "predict"):
+        # Scores before a softmax saturate least, and an SVM's probabilities can disagree with its predictions.
+        for name in ("predict",) if _decides_apart(model) else ("decision_function", "predict_proba", "predict"):
             if hasattr(model, name):
                 method: Callable[[Any], Any] = getattr(model, name)
                 return method
@@ -118,6 +116,15 @@ def prediction_method(model: Any) -> Callable[[Any], Any]:
         raise InputError(f"the model is a {type(model).__name__}: give a torch module, an estimator or a function")
     function: Callable[[Any], Any] = model
     return function
+
+
+def _decides_apart(estimator: Any) -> bool:
+    """Its highest score need not be its answer: it has a threshold of its own, or scores pairs of classes."""
+    steps = getattr(estimator, "steps", None)
+    if (inner := steps[-1][1] if isinstance(steps, list) else getattr(estimator, "best_estimator_", None)) is not None:
+        return _decides_apart(inner)
+    thresholded = type(estimator).__name__ in ("FixedThresholdClassifier", "TunedThresholdClassifierCV")
+    return thresholded or getattr(estimator, "decision_function_shape", None) == "ovo"
 
 
 def _with_columns(method: Callable[[Any], Any], estimator: Any) -> Callable[[Array], Any]:
