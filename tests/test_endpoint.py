@@ -117,7 +117,7 @@ def test_secrets_reach_the_server_and_nothing_else(command, tmp_path, monkeypatc
     assert (status, server.seen[0].headers["Authorization"]) == (3, f"Bearer {SECRET}")
     assert "s3cr3t" in server.seen[0].path
     assert "status 401" in printed
-    written = "".join(path.read_text(errors="ignore") for path in Path("out").iterdir())
+    written = "".join(path.read_text(errors="ignore") for path in Path("out").rglob("*.*"))
     assert "s3cr3t" not in printed + errors + written + caplog.text
 
 

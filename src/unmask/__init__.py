@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from unmask.errors import InputError, ServiceError
     from unmask.schedule.adaptive import Adaptive
     from unmask.studies.calibration import calibrate
+    from unmask.studies.compare import compare
+    from unmask.studies.gate import gate
+    from unmask.studies.plan import plan
     from unmask.studies.uar import UarReport, uar
     from unmask.tabular.threat_file import TableThreat
     from unmask.threats import L0, L1, L2, Elastic, Fog, Gabor, JpegL1, JpegL2, JpegLinf, Linf, Snow
@@ -44,9 +47,12 @@ __all__ = [
     "attacks",
     "audit",
     "calibrate",
+    "compare",
     "defenses",
     "draft_threat",
+    "gate",
     "lint",
+    "plan",
     "train",
     "uar",
     "verify",
@@ -63,6 +69,7 @@ _HOMES = {
     "uar": "studies.uar",
     "UarReport": "studies.uar",
     "calibrate": "studies.calibration",
+    **{name: f"studies.{name}" for name in ("compare", "gate", "plan")},
     "verify": "api.verify",
     "InputError": "errors",
     "ServiceError": "errors",

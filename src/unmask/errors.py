@@ -19,6 +19,10 @@ class ServiceError(RuntimeError):
     """An endpoint gave no usable answer. The rows finished before it did are kept."""
 
 
+class RowRefused(ServiceError):
+    """It is up, but will not take what it was sent."""
+
+
 class OutOfQueries(BaseException):
     """The next call would pass `max_queries`.
 

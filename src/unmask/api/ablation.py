@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from unmask.api.conduct import Conduct
 from unmask.api.job import Job
 from unmask.defenses import Chain, parts
 from unmask.errors import InputError, OutOfQueries
@@ -19,15 +20,15 @@ def share_of_cap(model: Any, service: Any, max_queries: int | None) -> int | Non
     return max_queries and max(1, max_queries // (1 + stages + (stages > 1)))
 
 
-def ablation(job: Job, chain: Chain) -> tuple[list[Ablated], BaseException | None]:
+def ablation(job: Job, chain: Chain, conduct: Conduct) -> tuple[list[Ablated], BaseException | None]:
     """The lines that were finished, and whatever stopped the rest."""
     lines: list[Ablated] = []
     # A backward pass is given for a submodule of the whole chain.
     job = replace(job, adaptive=replace(job.adaptive, backward={}), binarization=False)
     try:
-        for name, model in parts.ablated(chain):
+        for number, (name, model) in enumerate(parts.ablated(chain)):
             try:
-                report, stopped_by = job.run(model)
+                report, stopped_by = job.run(model, conduct.aside(f"ablation-{number}"))
             except InputError as error:  # such as a resize to the only size that the model takes
                 lines.append(Ablated(without=name, refused=str(error)))
                 continue

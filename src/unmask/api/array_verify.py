@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -41,14 +42,20 @@ def as_judged(report: Report, evidence: Evidence, model: Any, defenses: Sequence
     return parts.with_thresholds(defended(model, defenses, data, setup), report.layers)
 
 
-def replay_arrays(report: Report, evidence: Evidence, model: Any, data: Dataset, device: Any) -> list[str]:
+def reopened(
+    report: Report, evidence: Evidence, model: Any, data: Dataset, device: Any
+) -> AbstractContextManager[Case]:
     setup = replace(
         setup_of(report, device),
         bounds=evidence.bounds(),
         levels=report.threat.levels,
         dtype=DTYPES.get(report.subject.dtype),
     )
-    with open_case(model, data, THREATS[report.threat.name](report.threat.eps), setup) as case:
+    return open_case(model, data, THREATS[report.threat.name](report.threat.eps), setup)
+
+
+def replay_arrays(report: Report, evidence: Evidence, model: Any, data: Dataset, device: Any) -> list[str]:
+    with reopened(report, evidence, model, data, device) as case:
         replay = _ArrayReplay(case, report)
         if not replay.same_rows(case.rows_hash(), case.data_hash()):
             return replay.problems()

@@ -11,13 +11,14 @@ from torch import nn
 
 from unmask.api import figures
 from unmask.api.review import review
-from unmask.attacks import AutoAttack
+from unmask.attacks import AutoAttack, CoreV1
 from unmask.checks.codes import verdict
 from unmask.checks.statistics import mean_interval
 from unmask.defenses import parts
+from unmask.execution.runner import Execution
 from unmask.ledger.case import Case, Setup
 from unmask.ledger.results import Row
-from unmask.record import Cost, Effort, Expected, Hashes, Rejection, Repair, Subject, ThreatModel
+from unmask.record import Effort, Expected, Hashes, Rejection, Repair, Subject, ThreatModel
 from unmask.render.pictures import picture
 from unmask.schedule import adaptive
 from unmask.schedule.effort import RECIPE
@@ -30,11 +31,13 @@ from unmask.version import __version__
 
 def identity(run: Run, weights: str | None) -> dict[str, Any]:
     """The fields that say which audit this is. They are known before any search."""
-    case, attack = run.case, run.attack
+    case, attack = run.case, run.campaign.attack
     if attack is None:
-        recipe = f"{RECIPE}/{run.preset.name}"
+        recipe = f"{RECIPE}/{run.campaign.preset.name}"
     elif isinstance(attack, AutoAttack):
         recipe = "autoattack-standard"
+    elif isinstance(attack, CoreV1):
+        recipe = attack.name
     else:
         settings = ", ".join(f"{name}={value}" for name, value in attack.settings().items() if name != "rule")
         recipe = f"{attack.name}({settings})"
@@ -42,10 +45,10 @@ def identity(run: Run, weights: str | None) -> dict[str, Any]:
         "threat": _threat_model(case),
         "access": case.target.access,
         "setting": _setting(run),
-        "recipe": ", ".join([recipe, *["unrepaired"] * (not run.repair), *rejection_rules(case.setup)]),
+        "recipe": ", ".join([recipe, *["unrepaired"] * (not run.campaign.repair), *rejection_rules(case.setup)]),
         "hashes": Hashes(weights=weights, data=case.data_hash(), rows=case.rows_hash()),
         "seed": case.setup.seed,
-        "adaptive": adaptive.parts(run.adaptive) + ["surrogate"] * (run.surrogate is not None),
+        "adaptive": adaptive.parts(run.campaign.adaptive) + ["surrogate"] * (run.campaign.surrogate is not None),
     }
 
 
@@ -93,31 +96,30 @@ def subject(case: Case, model: str, data: str | None) -> Subject:
     )
 
 
-def outcome(run: Run, was_training: bool, seconds: float) -> dict[str, Any]:
-    case, rows, meter, judge = run.case, run.results.rows, run.case.target.meter, run.judged.target.meter
-    forward = meter.forward + judge.forward * (judge is not meter)
+def outcome(run: Run, execution: Execution, was_training: bool, seconds: float) -> dict[str, Any]:
+    case, rows, progress = run.case, run.results.rows, run.tally.progress
     threat, space = case.threat, case.space
-    findings, checks = review(run, was_training)
+    findings, checks = review(run, execution, was_training)
     budgets = figures.curve_budgets(rows, threat.eps, threat.diameter(space))
-    searched = {0, threat.eps / 2, threat.eps, 2 * threat.eps} if run.stopped_by is None else {0.0}
-    searched -= {threat.eps / 2, 2 * threat.eps} - {0} if run.journal.starved else set()
+    searched = {0, threat.eps / 2, threat.eps, 2 * threat.eps} if execution.stopped_by is None else {0.0}
+    searched -= {threat.eps / 2, 2 * threat.eps} - {0} if execution.journal.starved else set()
     return {
         **figures.headline(rows),
         "verdict": verdict(findings),
-        "complete": run.stopped_by is None,
+        "complete": execution.stopped_by is None,
         "expected": _expected(run),
         "findings": findings,
         "repair": _repair(run),
-        "binarization": run.binarization,
+        "binarization": run.tally.binarization,
         "rejection": _rejection(run),
         "served": run.frontage and run.frontage.served,
         "checks": checks,
         "curve": figures.curve(rows, budgets, [threat.limit(eps, space) for eps in budgets], searched),
-        "attacks": list(run.journal.runs.values()),
-        "effort": effort(run.preset.name, rows, run.progress.late, run.progress.sampled, run.progress.sample_fell),
-        "cost": Cost(forward=forward, backward=meter.backward, queries=judge.forward, seconds=round(seconds, 3)),
+        "attacks": list(execution.journal.runs.values()),
+        "effort": effort(run.campaign.preset.name, rows, progress.late, progress.sampled, progress.sample_fell),
+        "cost": execution.cost(seconds),
         **surroundings(str(case.device), case.target.batch_size),
-        "arithmetic": run.arithmetic,
+        "arithmetic": run.campaign.arithmetic,
         "gallery": [
             picture(row, x, example, space.shape, case.inputs.observed) for row, x, example in run.results.shown
         ],
@@ -159,7 +161,7 @@ def effort(level: str, rows: list[Row], late: int, sampled: int = 0, sample_brok
 
 
 def _expected(run: Run) -> Expected | None:
-    if not run.shares_right or not len(shares := torch.cat(run.shares_right)):
+    if not len(shares := torch.as_tensor(run.tally.arrays.get("shares right", []))):
         return None
     clean, attacked = shares.mean(0).tolist()
     deviations = shares.std(0, correction=int(len(shares) > 1)).tolist()
@@ -186,18 +188,14 @@ def rejection(target: Target, setup: Setup, rows: list[Row]) -> Rejection | None
 def _rejection(run: Run) -> Rejection | None:
     found, frontage = rejection(run.judged.target, run.judged.setup, run.results.rows), run.frontage
     if found is not None and frontage is not None:
-        found.broken_ignoring_detector = frontage.broken_ignoring_detector
+        found.broken_ignoring_detector = run.tally.counts.get("broken ignoring detector", 0)
         stages = parts.detectors(frontage.service.target.model)
         units = (stages[0].threshold or 0.0, stages[0].sign) if len(stages) == 1 else (0.0, 1)
-        found.thresholds = frontage.thresholds(*units)
+        found.thresholds = frontage.thresholds(run.tally, *units)
     return found
 
 
 def _repair(run: Run) -> Repair | None:
-    if run.diagnosis is None or not run.diagnosis.applied:
+    if (diagnosis := run.campaign.diagnosis) is None or not diagnosis.applied:
         return None
-    claim = run.claim
-    if claim is not None:
-        same_rows = run.results.rows[run.checked_from :][: claim.rows]
-        claim.audited_accuracy = sum(row.status == "robust" for row in same_rows) / claim.rows
-    return Repair(applied=run.diagnosis.applied, claim=claim, profiles=run.diagnosis.profiles)
+    return Repair(applied=diagnosis.applied, claim=run.tally.claim, profiles=diagnosis.profiles)

@@ -10,10 +10,11 @@ import torch
 
 from unmask.api import pilots
 from unmask.api.ablation import ablation, share_of_cap
-from unmask.api.job import Job, finished
+from unmask.api.conduct import Conduct
+from unmask.api.job import Job
 from unmask.api.report import Folder, Report
 from unmask.api.sources import data_from, defended, model_from
-from unmask.attacks import Attack
+from unmask.attacks import Attack, CoreV1
 from unmask.attacks.named import named
 from unmask.data.dataset import Rows
 from unmask.errors import InputError, unknown
@@ -31,7 +32,7 @@ from unmask.threats import Threat
 
 _ARRAYS_ONLY = (
     *("bounds", "levels", "target_class", "attack", "surrogate", "adaptive", "binarization", "served", "uploads"),
-    *("defenses", "ablate", "pilot", "daily_cap", "precision", "compile"),
+    *("defenses", "ablate", "pilot", "precision", "compile"),
 )
 
 
@@ -74,6 +75,8 @@ def audit(
     daily_cap: int | None = None,
     device: str | torch.device | None = None,
     batch_size: int | None = None,
+    ray: str | None = None,
+    workers: int | None = None,
     precision: str = "auto",
     compile: bool = False,
     out: Folder | None = None,
@@ -115,10 +118,12 @@ def audit(
         gradient: `(x, weights) -> gradient of sum(weights * model(x))` on NumPy arrays, for a function.
         keep_mode: leave modules in the mode that they are in, instead of eval.
         max_queries: a hard cap on the rows sent to the model. A run that meets it is returned as incomplete.
-        pilot, daily_cap: audit this many random rows, and price an attack and a full audit against that cap.
+        pilot: audit this many random rows, and price an attack and a full audit.
+        daily_cap: stop after sending this many rows to an endpoint, to go on later. A pilot is priced against it.
+        ray, workers: run the shards on the Ray cluster at this address, or `"local"`; at most this many at once.
         precision: of gradient searches: `"full"`, `"bfloat16"`, or `"auto"` for a fixed rule. The judge keeps full.
         compile: run searches through `torch.compile`.
-        out, overwrite: save to this folder, also when the run stops early.
+        out, overwrite: save to this folder as the audit goes. The same call goes on from where an earlier one stopped.
         progress: called with the rows finished, the rows in all, and the running search.
 
     Raises:
@@ -141,24 +146,23 @@ def audit(
         rejected_clean=rejected_clean, rejected_attack=rejected_attack, keep_mode=keep_mode, device=device,
         batch_size=batch_size, max_queries=max_queries, seed=seed,
     )  # fmt: skip
+    conduct = Conduct(
+        out=None if out is None else Path(out), overwrite=overwrite, progress=progress, ray=ray, workers=workers,
+        daily_cap=daily_cap if pilot is None else None,
+    )  # fmt: skip
     if isinstance(threat, TableThreat):
-        for name in _ARRAYS_ONLY:
-            if given[name] is not (default := _DEFAULTS[name]) and not (
-                isinstance(default, str) and given[name] == default
-            ):
-                raise InputError(f"{name} does not apply to a table, whose threat file says what counts: leave it out")
         from unmask.api.table_job import TableJob  # SciPy's solvers take a while to import
 
+        _refuse_for_tables(given)
         table = table_from(x, threat._contents)
         model, model_name = model_from(model, weights=weights, allow_pickle=allow_pickle)
-        report, stopped_by = TableJob(
+        table_job = TableJob(
             table=table, y=y, rows=rows, data_name=str(x) if isinstance(x, str | os.PathLike) else None,
-            model_name=model_name, threat=threat, setup=setup, plan=PLANS[effort], relax=relax,
-            left_out=list(left_out), progress=progress,
-        ).run(model, None if out is None else Path(out), overwrite=overwrite)  # fmt: skip
-        if out is not None:
-            report.save(out, overwrite=overwrite)
-        return finished(report, stopped_by)
+            model_name=model_name, threat=threat, setup=setup, plan=PLANS[effort if attack is None else attack.name],
+            relax=relax, left_out=list(left_out),
+        )  # fmt: skip
+        with conduct.begun(setup.max_queries) as conduct:
+            return conduct.finish(*table_job.run(model, conduct))
     data, data_name = data_from(x, y, rows)
     data, setup, trial = pilots.narrowed(data, setup, pilot, daily_cap)
     model, model_name = model_from(model, weights=weights, allow_pickle=allow_pickle)
@@ -171,17 +175,19 @@ def audit(
     job = Job(
         data=data, data_name=data_name, model_name=model_name, threat=threat, setup=setup, preset=PRESETS[effort],
         attack=attack, surrogate=other[0], adaptive=adaptive or Adaptive(), repair=repair, binarization=binarization,
-        precision=precision, compile=compile, progress=progress, service=service[0], service_name=service[1],
+        precision=precision, compile=compile, service=service[0], service_name=service[1],
         uploads=uploads, left_out=list(left_out), pilot=trial,
     )  # fmt: skip
-    report, stopped_by = job.run(model, None if out is None else Path(out), overwrite=overwrite)
-    if ablate and stopped_by is None:
-        if out is not None:
-            report.save(out, overwrite=overwrite)  # the further audits take as long again, each
-        report.ablation, stopped_by = ablation(job, model)
-    if out is not None:
-        report.save(out, overwrite=overwrite)
-    return finished(report, stopped_by)
+    with conduct.begun(setup.max_queries) as conduct:
+        report, stopped_by = job.run(model, conduct)
+        if ablate and stopped_by is None:
+            report.ablation, stopped_by = ablation(job, model, conduct)
+        return conduct.finish(report, stopped_by)
 
 
-_DEFAULTS: dict[str, Any] = audit.__kwdefaults__ or {}
+def _refuse_for_tables(given: dict[str, Any]) -> None:
+    for name in _ARRAYS_ONLY:
+        value, default = given[name], (audit.__kwdefaults__ or {})[name]
+        frozen = name == "attack" and getattr(value, "name", value) == CoreV1.name
+        if value is not default and not (isinstance(value, str) and value == default) and not frozen:
+            raise InputError(f"{name} does not apply to a table, whose threat file says what counts: leave it out")

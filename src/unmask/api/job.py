@@ -1,26 +1,31 @@
 """One audit's settings, checked and loaded, and the way from them to a report."""
 
+import hashlib
 import time
 from contextlib import ExitStack
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import nn
 
 from unmask.api import assemble, pilots
+from unmask.api.conduct import Conduct, remarks
 from unmask.api.evidence import spooled
 from unmask.api.opening import Opened, opened
-from unmask.api.report import Evidence, Report, claim_folder
+from unmask.api.report import Evidence, Report
 from unmask.attacks import Attack
 from unmask.data.dataset import Dataset
+from unmask.data.stored import Window
 from unmask.defenses import parts
-from unmask.errors import InputError, OutOfQueries
-from unmask.ledger.case import Case, Setup
+from unmask.errors import InputError
+from unmask.execution.cluster import Opener
+from unmask.ledger.case import Case, Recollection, Setup
 from unmask.schedule.adaptive import Adaptive
+from unmask.schedule.campaign import Campaign
 from unmask.schedule.effort import Preset
-from unmask.schedule.run import Listener, Run
+from unmask.schedule.run import Run
 from unmask.targets.base import Target
 from unmask.targets.state import borrowed
 from unmask.threats import Threat
@@ -41,65 +46,69 @@ class Job:
     binarization: bool
     precision: str
     compile: bool
-    progress: Listener | None
     service: Any
     service_name: str
     uploads: bool
     left_out: list[str]
     pilot: pilots.Trial | None
 
-    def run(
-        self, model: Any, out: Path | None = None, *, overwrite: bool = False
-    ) -> tuple[Report, BaseException | None]:
-        """The report, and whatever stopped it early. `out` is only checked, before any search begins."""
-        began, was_training = time.perf_counter(), _in_training(model)
+    def run(self, model: Any, conduct: Conduct) -> tuple[Report, BaseException | None]:
+        """The report, and whatever stopped it early."""
+        began, was_training, known = time.perf_counter(), _in_training(model), Recollection()
+        conduct.attach(model if self.service is None else self.service)
         with ExitStack() as stack:
-            models = opened(stack, model, self.service, self.data, self.threat, self.setup, uploads=self.uploads)
-            if self.attack is not None and (reason := self.attack.obstacle(models.case)):
-                raise InputError(reason)
-            surrogate = None if self.surrogate is None else _surrogate(models.case, self.surrogate, stack)
-            run = Run(
-                models.case, self.preset, self.attack, surrogate, self.adaptive, self.repair, self.binarization,
-                self.precision, self.compile, self.progress, models.frontage,
-            )  # fmt: skip
-            identity = assemble.identity(run, models.weights)
-            if out is not None:
-                claim_folder(out, identity, overwrite=overwrite)
-            run.execute()
-        if isinstance(run.stopped_by, InputError):
-            raise run.stopped_by
+            run, models = replace(self, setup=replace(conduct.here(self.setup), known=known))._open(model, stack)
+
+            def opener(device: str) -> Opener:
+                data = replace(self.data, x=Window(self.data.x.shape, self.data.x.dtype))
+                there = replace(self, data=data, setup=replace(self.setup, device=device, known=known.replayed()))
+                return partial(there._open_there, models.model)
+
+            identity, goals = assemble.identity(run, models.weights), run.case.goals
+            extras = {
+                "target classes": None if goals is None else hashlib.sha256(goals.tobytes()).hexdigest(),
+                "binarization": self.binarization,
+                "model": None if models.weights and self.service is None else self.model_name,
+            }
+            execution = conduct.execute(run, identity, extras, opener, self.setup.device)
         self._describe(run, models)
+        remarks(run.tally.sheet, execution)
         report = Report(
             **identity,
-            **assemble.outcome(run, was_training, time.perf_counter() - began),
+            **assemble.outcome(run, execution, was_training, time.perf_counter() - began),
             subject=assemble.subject(run.judged, self.service_name or self.model_name, self.data_name),
             layers=parts.layers(models.model),
             left_out=self.left_out,
             uploads=models.uploads,
-            pilot=self.pilot and pilots.priced(self.pilot, run),
+            pilot=self.pilot and pilots.priced(self.pilot, run, execution.total.queries),
         )
         report._evidence = _evidence(run)
-        return report, run.stopped_by
+        return report, execution.stopped_by
+
+    def _open(self, model: Any, stack: ExitStack) -> tuple[Run, Opened]:
+        models = opened(stack, model, self.service, self.data, self.threat, self.setup, uploads=self.uploads)
+        if self.attack is not None and (reason := self.attack.obstacle(models.case)):
+            raise InputError(reason)
+        surrogate = None if self.surrogate is None else _surrogate(models.case, self.surrogate, stack)
+        campaign = Campaign(
+            models.case, self.preset, self.attack, surrogate, self.adaptive, self.repair, self.binarization,
+            self.precision, self.compile,
+        )  # fmt: skip
+        return Run(campaign, models.frontage), models
+
+    def _open_there(self, model: Any, stack: ExitStack) -> Run:
+        return self._open(model, stack)[0]
 
     def _describe(self, run: Run, models: Opened) -> None:
-        if run.frontage is not None and run.frontage.served is not None:
-            run.frontage.served.wrapper = self.model_name
+        if run.frontage is not None and (served := run.frontage.served) is not None:
+            counts = {name: count for name, count in run.tally.counts.items() if name in type(served).model_fields}
+            run.frontage.served = served.model_copy(update={"wrapper": self.model_name, **counts})
         if absent := [layer.name for layer in parts.layers(models.model) if layer.runs == "training"]:
-            run.sheet.report(
-                "training-only-stage", f"Absent from this audit, as from the service: {', '.join(absent)}."
-            )
-        if models.calibrated_on:
-            message = (
-                f"A detector had no threshold, so it got one from {models.calibrated_on} of the audited clean rows."
-            )
-            run.sheet.report("threshold-calibrated", message)
-
-
-def finished(report: Report, stopped_by: BaseException | None) -> Report:
-    if stopped_by is not None and not isinstance(stopped_by, OutOfQueries):
-        stopped_by.partial_report = report  # type: ignore[attr-defined]
-        raise stopped_by
-    return report
+            message = f"Absent from this audit, as from the service: {', '.join(absent)}."
+            run.tally.sheet.report("training-only-stage", message)
+        if rows := models.calibrated_on:
+            message = f"A detector had no threshold, so it got one from {rows} of the audited clean rows."
+            run.tally.sheet.report("threshold-calibrated", message)
 
 
 def _in_training(model: Any) -> bool:

@@ -104,7 +104,7 @@ def _served(stack: ExitStack, wrapper: Case, model: Any, setup: Setup, detector:
     setup = replace(setup, classes=wrapper.classes.tolist(), output=None, output_entry=None, gradient=None)
     try:
         service = stack.enter_context(open_case(model, wrapper.inputs.data, wrapper.threat, setup, beside=wrapper))
-        rows, agreeing = _agreement(wrapper, service)
+        rows, agreeing = setup.once(lambda: _agreement(wrapper, service))
     except (InputError, ServiceError) as error:
         raise InputError(f"in the service, {error}") from None
     except OutOfQueries:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unmask.data.dataset import Dataset
-from unmask.errors import InputError, whole_number
+from unmask.errors import whole_number
 from unmask.ledger.case import Setup
 from unmask.record import Pilot
 from unmask.schedule.run import Run
@@ -24,8 +24,6 @@ def narrowed(
 ) -> tuple[Dataset, Setup, Trial | None]:
     """The pilot's rows. It spends at most one day's queries."""
     if rows is None:
-        if daily_cap is not None:
-            raise InputError("daily_cap is for a pilot: add --pilot 10, or limit a full audit with --max-queries")
         return data, setup, None
     count = min(whole_number("pilot", rows, 1), len(data))
     chosen = np.sort(np.random.default_rng(keyed_seed(setup.seed, "pilot")).choice(len(data), count, replace=False))
@@ -37,16 +35,16 @@ def narrowed(
     return Dataset(data.x[chosen], data.y[chosen], data.rows[chosen]), setup, Trial(len(data), daily_cap)
 
 
-def priced(trial: Trial, run: Run) -> Pilot:
-    rows, cap = run.results.rows, trial.daily_cap
+def priced(trial: Trial, run: Run, queries: int) -> Pilot:
+    rows, cap, at_budget = run.results.rows, trial.daily_cap, run.tally.counts.get("queries at budget", 0)
     successes = sum(row.status == "broken" for row in rows)
-    price = max(1, run.queries_at_budget / successes) if successes else None
-    audit_queries = round(run.judged.target.meter.forward * trial.of_rows / len(rows))
+    price = max(1, at_budget / successes) if successes else None
+    audit_queries = round(queries * trial.of_rows / len(rows))
     return Pilot(
         of_rows=trial.of_rows,
-        queries=run.queries_at_budget,
+        queries=at_budget,
         queries_per_success=price,
-        median_queries_to_break=statistics.median(run.queries_to_break) if run.queries_to_break else None,
+        median_queries_to_break=statistics.median(run.tally.queries_to_break) if run.tally.queries_to_break else None,
         audit_queries=audit_queries,
         daily_cap=cap,
         successes_per_day=cap / price if cap and price else None,

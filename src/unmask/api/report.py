@@ -14,9 +14,10 @@ from pydantic import BaseModel, PrivateAttr, ValidationError
 from unmask.api import evidence
 from unmask.api.evidence import Examples
 from unmask.api.table_evidence import Lines
-from unmask.data.files import make_folder
+from unmask.data.files import make_folder, on_disk
 from unmask.data.npz import Array
 from unmask.errors import InputError, first_line
+from unmask.execution.store import is_unfinished, locked
 from unmask.ledger.results import Row
 from unmask.record import SCHEMA_VERSION, Record
 from unmask.render.html import page
@@ -110,9 +111,20 @@ class Report(Record):
 
     def save(self, folder: Folder, *, overwrite: bool = False) -> None:
         """Write the report and its evidence. A folder that holds another audit is replaced only with `overwrite`."""
-        folder = Path(folder)
-        earlier = claim_folder(folder, {name: getattr(self, name) for name in IDENTITY}, overwrite=overwrite)
-        if earlier is not None and earlier.complete and not self.complete:
+        with locked(Path(folder)):
+            if not overwrite and is_unfinished(Path(folder)):
+                raise InputError(f"{folder} holds an unfinished audit: choose another folder, or use overwrite")
+            self._save(Path(folder), overwrite=overwrite)
+
+    def _save(self, folder: Path, *, overwrite: bool, own: bool = False, further: bool = False) -> None:
+        """`own` is a folder whose progress is this audit's, and `further` a round that holds earlier ones."""
+        try:
+            earlier = claim_folder(folder, {name: getattr(self, name) for name in IDENTITY}, overwrite=overwrite)
+        except InputError:
+            if not own:
+                raise
+            earlier = None  # a kill left half of the files, or the audit that was to be overwritten
+        if earlier is not None and earlier.complete and not self.complete and not further:
             raise InputError(f"{folder} holds this audit in full, which was kept: save the partial one elsewhere")
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
             draft = Path(name)
@@ -125,6 +137,7 @@ class Report(Record):
                 (folder / UPLOADS).replace(draft / "replaced")
             for file in (UPLOADS, *FILES):
                 if (draft / file).exists():
+                    on_disk(draft / file)
                     (draft / file).replace(folder / file)
                 else:
                     (folder / file).unlink(missing_ok=True)

@@ -8,6 +8,7 @@ from unmask.checks.sheet import Sheet
 from unmask.checks.statistics import binomial_tail
 from unmask.checks.symptoms import check_symptoms
 from unmask.errors import OutOfQueries, first_line
+from unmask.execution.runner import Execution
 from unmask.ledger.case import Setup
 from unmask.ledger.judge import DRAWS
 from unmask.ledger.results import Row
@@ -23,21 +24,21 @@ LEAST_QUERIES = {"scores": 500, "labels": 800}
 LOST_IN_TRANSFER = 0.1  # past this share, the wrapper is no guide to the service
 
 
-def review(run: Run, was_training: bool) -> tuple[list[Finding], list[Check]]:
-    sheet, diagnosis = run.sheet, run.diagnosis
+def review(run: Run, execution: Execution, was_training: bool) -> tuple[list[Finding], list[Check]]:
+    sheet, diagnosis = run.tally.sheet, run.campaign.diagnosis
     if diagnosis is not None and diagnosis.before is not None and diagnosis.after is not None:
         check_symptoms(sheet, diagnosis.before, diagnosis.after)
     _searches(run)
-    _rows(run)
+    _rows(run, execution)
     _effort(run)
     _setting(run, was_training)
     _service(run)
     if run.case.target.access != "gradients":
         checks = sheet.checklist("not applicable", "The model gives no gradients.")
-    elif run.distorted and run.stopped_by is None:
+    elif run.campaign.distorted and execution.stopped_by is None:
         checks = sheet.checklist("not applicable", "It needs an Lp threat.")
     else:
-        checks = sheet.checklist("not run", _why_not_run(run))
+        checks = sheet.checklist("not run", _why_not_run(run, execution))
     findings = [*(diagnosis.findings if diagnosis else []), *sheet.findings]
     named = {(found.file, found.line) for found in findings if found.file}
     findings += [
@@ -46,19 +47,23 @@ def review(run: Run, was_training: bool) -> tuple[list[Finding], list[Check]]:
     return by_severity(findings), checks
 
 
-def _why_not_run(run: Run) -> str:
-    if run.stopped_by is not None:
+def _why_not_run(run: Run, execution: Execution) -> str:
+    if execution.stopped_by is not None:
         return "The audit stopped early."
-    if run.diagnosis is None or not run.case.threat.eps:
+    if run.campaign.diagnosis is None or not run.case.threat.eps:
         return "There was nothing to attack."
-    return "No gradient arrives." if run.diagnosis.after and run.diagnosis.after.missing else "A named attack ran."
+    return (
+        "No gradient arrives."
+        if run.campaign.diagnosis.after and run.campaign.diagnosis.after.missing
+        else "A named attack ran."
+    )
 
 
 def _searches(run: Run) -> None:
-    sheet, progress = run.sheet, run.progress
-    if run.surrogate is None:
+    sheet, progress = run.tally.sheet, run.tally.progress
+    if run.campaign.surrogate is None:
         sheet.mark("gradients-beat-transfer", "not run", "Give a surrogate to run it.")
-    if not run.plant and not run.distorted:
+    if not run.campaign.plant and not run.campaign.distorted:
         sheet.mark("planted-example-found", "not run", "Ask for it with --binarization.")
     if progress.unbounded_tried:
         comparisons.check_unbounded(sheet, progress.unbounded_tried, progress.unbounded_failed)
@@ -73,12 +78,11 @@ def _searches(run: Run) -> None:
 def coverage(
     sheet: Sheet,
     rows: list[Row],
-    unusable: list[int],
-    narrow: list[int],
-    stopped_by: BaseException | None,
+    execution: Execution,
     cap: int | None,
 ) -> None:
     """The rows that the figures leave out, or may have wrong."""
+    unusable, narrow, stopped_by = execution.total.unusable, execution.total.narrow, execution.stopped_by
     unevaluated = sum(row.status == "unevaluated" for row in rows)
     if stopped_by is not None:
         why = f"max_queries {cap}" if isinstance(stopped_by, OutOfQueries) else first_line(stopped_by)
@@ -111,17 +115,17 @@ def readings(sheet: Sheet, target: ModelTarget, setup: Setup, *, random: bool) -
         sheet.report("output-entry", f"Entry {target.reader.entry!r} of the model's output was read as its scores.")
 
 
-def _rows(run: Run) -> None:
-    sheet, results, case = run.sheet, run.results, run.case
+def _rows(run: Run, execution: Execution) -> None:
+    sheet, results, case = run.tally.sheet, run.results, run.case
     evaluated = [row for row in results.rows if row.status != "unevaluated"]
     attacked = [row for row in evaluated if row.status != "clean_wrong"]
-    coverage(sheet, results.rows, results.unusable, results.narrow, run.stopped_by, case.setup.max_queries)
-    if attacked and run.stopped_by is None and not run.distorted:
+    coverage(sheet, results.rows, execution, case.setup.max_queries)
+    if attacked and execution.stopped_by is None and not run.campaign.distorted:
         without = sum(row.size is None for row in attacked)
         detail = f"For {without} of {len(attacked)} rows none was found at any budget. That is no proof of robustness."
         detail = detail if without else f"All {len(attacked)} rows have an example at some budget."
         sheet.judge("curve-reaches-zero", "curve-never-reaches-zero" if without else None, detail, without=without)
-    if attacked and len(evaluated) >= 10 and run.stopped_by is None:
+    if attacked and len(evaluated) >= 10 and execution.stopped_by is None:
         chance = 1 / len(case.classes)
         near = len(attacked) / len(evaluated) < chance + 0.05
         if near or binomial_tail(len(attacked), len(evaluated), chance) > 0.01:
@@ -137,11 +141,11 @@ def _effort(run: Run) -> None:
     access, rows = run.case.target.access, len(survivors)
     forward, backward = (statistics.median(getattr(row, name) for row in survivors) for name in ("forward", "backward"))
     least = LEAST_QUERIES["labels" if access == "labels" else "scores"]
-    if access != "gradients" and not run.case.setup.max_queries and run.attack is None:
+    if access != "gradients" and not run.case.setup.max_queries and run.campaign.attack is None:
         return  # on few features the default searches end when they have nothing left to try
     if backward < LEAST_GRADIENTS and forward < least:
         needs = f"{LEAST_GRADIENTS} gradients or {least} queries" if access == "gradients" else f"{least} queries"
-        run.sheet.report(
+        run.tally.sheet.report(
             "low-effort",
             f"The median of {rows} unbroken rows got {backward:g} gradients and {forward:g} queries; a verdict needs "
             f"{needs}. None found is not the same as none there.",
@@ -149,13 +153,15 @@ def _effort(run: Run) -> None:
 
 
 def _service(run: Run) -> None:
-    sheet, frontage = run.sheet, run.frontage
+    sheet, frontage = run.tally.sheet, run.frontage
     if why := run.case.target.traits.no_gradients:
         sheet.report("no-gradients", f"The model was attacked through its scores alone: {why}.")
     if frontage is None:
         return
-    if run.attack is not None and run.judged.target.shield is not None:
-        sheet.report("weak-attack", f"{run.attack.name} attacks the classifier alone, and ignores the detector.")
+    if run.campaign.attack is not None and run.judged.target.shield is not None:
+        sheet.report(
+            "weak-attack", f"{run.campaign.attack.name} attacks the classifier alone, and ignores the detector."
+        )
     if (served := frontage.served) is None:
         return
     if unsearched := served.searched_on_wrapper_only:
@@ -181,7 +187,7 @@ def _service(run: Run) -> None:
 
 
 def _setting(run: Run, was_training: bool) -> None:
-    sheet, case = run.sheet, run.case
+    sheet, case = run.tally.sheet, run.case
     space, (low, high) = case.space, case.inputs.observed
     bounded = bool((space.upper - space.lower).isfinite().all())
     if bounded and high - low < 0.02 * space.span and len(case.labels) * space.features >= 50:
@@ -189,23 +195,21 @@ def _setting(run: Run, was_training: bool) -> None:
         sheet.report(
             "sliver-of-bounds", f"The data range only from {low:.4g} to {high:.4g}, within bounds of {bounds}."
         )
-    if run.at_rest and isinstance(case.threat, Distortion):
-        wrong, rows = map(sum, zip(*run.at_rest, strict=True))
+    if (rows := run.tally.counts.get("tried at rest")) and isinstance(case.threat, Distortion):
+        wrong = run.tally.counts["wrong at rest"]
         sheet.report(
             "changes-at-size-zero",
             f"Even at size 0, {case.threat.name} {case.threat.at_rest}. That alone turns {wrong} of {rows} rows that "
             "were right. The curve's point at 0 is the untouched input.",
         )
-    if bounded and not run.distorted and case.threat.eps >= case.threat.diameter(space):
+    if bounded and not run.campaign.distorted and case.threat.eps >= case.threat.diameter(space):
         sheet.report("budget-covers-everything", f"A budget of {case.threat.eps:g} can turn any input into any other.")
     readings(sheet, case.target, case.setup, random=run.judged.target.random)
-    asked = {"precision": "bfloat16" * (run.precision == "bfloat16"), "compiled": "Compilation"}
-    for option, why in run.arithmetic.refused.items():
+    asked = {"precision": "bfloat16" * (run.campaign.precision == "bfloat16"), "compiled": "Compilation"}
+    for option, why in run.campaign.arithmetic.refused.items():
         if asked.get(option):
             sheet.report("option-dropped", f"{asked[option]} was not used: {why}.")
-    if run.refused_examples:
-        sheet.report(
-            "examples-refused", f"{run.refused_examples} given examples were over budget, out of bounds or harmless."
-        )
+    if refused := run.tally.counts.get("refused examples"):
+        sheet.report("examples-refused", f"{refused} given examples were over budget, out of bounds or harmless.")
     if was_training and not case.setup.keep_mode:
         sheet.report("eval-mode", "The model was in training mode. It was audited in eval mode.")

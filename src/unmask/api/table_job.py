@@ -2,38 +2,33 @@
 
 import hashlib
 import json
-import math
 import time
-from dataclasses import dataclass
-from pathlib import Path
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
 from torch import nn
 
 from unmask.api import assemble, figures, table_figures
-from unmask.api.report import Report, TableEvidence, claim_folder
+from unmask.api.conduct import Conduct
+from unmask.api.report import Report, TableEvidence
 from unmask.api.table_evidence import Lines
 from unmask.api.table_review import review_table
-from unmask.attacks.siege import Journal
-from unmask.checks.codes import by_severity, finding, verdict
+from unmask.attacks import CoreV1
+from unmask.checks.codes import verdict
 from unmask.data.dataset import Rows
 from unmask.data.table import Table
-from unmask.errors import InputError
-from unmask.ledger.case import Setup
-from unmask.ledger.results import Row
-from unmask.record import Cost, Finding, Hashes, Subject, ThreatModel
+from unmask.execution.cluster import Opener
+from unmask.ledger.case import Recollection, Setup
+from unmask.record import Hashes, Subject, ThreatModel
 from unmask.record.tables import TableFigures
-from unmask.schedule.run import Listener
 from unmask.tabular.case import TableCase, open_table
 from unmask.tabular.constraints import limit
 from unmask.tabular.plans import RECIPE, Plan
-from unmask.tabular.run import TableRun, TableShard
+from unmask.tabular.run import TableRun
 from unmask.tabular.threat_file import TableThreat, ThreatFile
 from unmask.targets.fingerprint import weights_hash
-
-CHECKED_OTHERS = 200
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,53 +43,46 @@ class TableJob:
     plan: Plan
     relax: bool
     left_out: list[str]
-    progress: Listener | None
 
-    def run(self, model: Any, out: Path | None, *, overwrite: bool) -> tuple[Report, BaseException | None]:
-        began, stated = time.perf_counter(), self.threat._contents
-        with open_table(model, self.table, self.y, stated, self.threat.eps, self.rows, self.setup) as case:
-            identity = self._identity(case, weights_hash(model))
-            if out is not None:
-                claim_folder(out, identity, overwrite=overwrite)
-            run, doubts = TableRun(case, self.plan, self.relax), _other_rows(case)
-            shards, stopped_by = self._shards(run)
-        if isinstance(stopped_by, InputError):
-            raise stopped_by
+    def run(self, model: Any, conduct: Conduct) -> tuple[Report, BaseException | None]:
+        began, known = time.perf_counter(), Recollection()
+        conduct.attach(model)
+        with ExitStack() as stack:
+            run = replace(self, setup=replace(conduct.here(self.setup), known=known))._open(model, stack)
+
+            def opener(device: str) -> Opener:
+                return partial(
+                    replace(self, setup=replace(self.setup, device=device, known=known.replayed()))._open, model
+                )
+
+            identity = self._identity(case := run.case, weights := weights_hash(model))
+            extras = {"relax": self.relax, "model": None if weights else self.model_name}
+            execution = conduct.execute(run, identity, extras, opener, self.setup.device)
+        shards, stopped_by = run.done, execution.stopped_by
         rows = [row for shard in shards for row in shard.rows]
-        rows += [
-            Row(int(row), case.class_name(label), "unevaluated")
-            for row, label in zip(case.rows[len(rows) :], case.labels[len(rows) :], strict=True)
-        ]
-        findings, checks = review_table(case, stated, shards, rows, stopped_by)
+        findings, checks = review_table(run, self.threat._contents, execution, rows)
         kinds: dict[str, str] = {column.name: column.kind for column in case.table.columns}
         broken, found = {row.row for row in rows if row.status == "broken"}, [s.examples for s in shards]
         examples, beyond = (
             Lines(kinds, {row: line for part in found for row, line in part.items() if (row in broken) == within})
             for within in (True, False)
         )
-        eps, meter, journal = case.eps, case.target.meter, Journal()
-        for search in (search for shard in shards for search in shard.runs):
-            journal.add(search)
+        eps = case.eps
         budgets = figures.curve_budgets(rows, eps, 2 * eps)
         report = Report(
             **identity,
             **figures.headline(rows),
-            **assemble.surroundings(str(case.target.like.device), case.target.batch_size),
+            **assemble.surroundings(str(case.device), case.target.batch_size),
             verdict=verdict(findings),
             complete=stopped_by is None,
-            findings=by_severity(findings + doubts),
+            findings=findings,
             checks=checks,
             curve=figures.curve(
                 rows, budgets, [*map(limit, budgets)], {0} if stopped_by else {0, eps / 2, eps, 2 * eps}
             ),
-            attacks=list(journal.runs.values()),
+            attacks=list(execution.journal.runs.values()),
             effort=assemble.effort(self.plan.name, [row for row in rows if not row.proof], sum(s.late for s in shards)),
-            cost=Cost(
-                forward=meter.forward,
-                backward=meter.backward,
-                queries=meter.forward,
-                seconds=round(time.perf_counter() - began, 3),
-            ),
+            cost=execution.cost(time.perf_counter() - began),
             subject=self._subject(case),
             rejection=assemble.rejection(case.target, case.setup, rows),
             left_out=self.left_out,
@@ -112,20 +100,10 @@ class TableJob:
         report._evidence = TableEvidence(lambda: examples, lambda: beyond, lambda: rows)
         return report, stopped_by
 
-    def _shards(self, run: TableRun) -> tuple[list[TableShard], BaseException | None]:
-        case, shards = run.case, list[TableShard]()
-        for rows in case.shards():
-
-            def announce(activity: str, done: int = rows.start) -> None:
-                if self.progress is not None:
-                    self.progress(done, len(case.rows), activity)
-
-            ceiling = case.target.meter.ceiling((rows.stop - rows.start) / (len(case.rows) - rows.start))
-            shard, stopped_by = run.shard(rows, Journal(announce), ceiling)
-            shards.append(shard)
-            if stopped_by is not None:
-                return shards, stopped_by
-        return shards, None
+    def _open(self, model: Any, stack: ExitStack) -> TableRun:
+        file, eps = self.threat._contents, self.threat.eps
+        case = stack.enter_context(open_table(model, self.table, self.y, file, eps, self.rows, self.setup))
+        return TableRun(case, self.plan, self.relax)
 
     def _identity(self, case: TableCase, weights: str | None) -> dict[str, Any]:
         threat = ThreatModel(
@@ -142,7 +120,12 @@ class TableJob:
             "threat": threat,
             "access": case.target.access,
             "setting": "endpoint" if case.target.traits.remote else "lab",
-            "recipe": ", ".join([f"{RECIPE}/{self.plan.name}", *assemble.rejection_rules(case.setup)]),
+            "recipe": ", ".join(
+                [
+                    self.plan.name if self.plan.name == CoreV1.name else f"{RECIPE}/{self.plan.name}",
+                    *assemble.rejection_rules(case.setup),
+                ]
+            ),
             "hashes": Hashes(weights=weights, data=case.data_hash(), rows=case.rows_hash()),
             "seed": case.setup.seed,
             "adaptive": [],
@@ -170,17 +153,3 @@ def threat_hash(file: ThreatFile) -> str:
 
 def _entries(file: ThreatFile) -> dict[str, Any]:
     return file.model_dump(exclude_defaults=True) | file.model_dump(include={"default_cost", "feature_space"})
-
-
-def _other_rows(case: TableCase) -> list[Finding]:
-    """A detector that flags everything cannot be evaded, which the attacked rows alone would not show."""
-    count = min(len(case.others), CHECKED_OTHERS, (case.setup.max_queries or math.inf) // 50)
-    if count < 10:
-        return []
-    rows = case.others[np.linspace(0, len(case.others) - 1, int(count)).astype(int)]
-    answers = case.target.scores(torch.from_numpy(case.table.values[rows])).argmax(1).numpy()
-    if (flagged := int(np.isin(answers, case.labels).sum())) <= len(rows) / 2:
-        return []
-    return [
-        finding("near-chance", f"The model gives an attacked class to {flagged} of {len(rows)} rows of other classes.")
-    ]

@@ -6,15 +6,17 @@ import statistics
 import numpy as np
 
 from unmask.api import review
+from unmask.api.conduct import remarks
 from unmask.checks.codes import by_severity
 from unmask.checks.sheet import TABLE_QUESTIONS, Sheet
 from unmask.data.cells import is_number
+from unmask.execution.runner import Execution
 from unmask.ledger.results import Row
 from unmask.record import Check, Finding
 from unmask.render.words import listed
 from unmask.tabular.case import TableCase
 from unmask.tabular.evaluation import evaluate
-from unmask.tabular.run import TableShard
+from unmask.tabular.run import TableRun, TableShard
 from unmask.tabular.threat_file import ThreatFile
 
 LEAST_QUERIES = 500  # for the median undecided row, under a cap
@@ -23,14 +25,18 @@ MISMATCH = 1e-3  # of a formula, beyond the rounding in a file
 
 
 def review_table(
-    case: TableCase, stated: ThreatFile, shards: list[TableShard], rows: list[Row], stopped_by: BaseException | None
+    run: TableRun, stated: ThreatFile, execution: Execution, rows: list[Row]
 ) -> tuple[list[Finding], list[Check]]:
-    sheet = Sheet(TABLE_QUESTIONS)
-    unusable, narrow = ([row for shard in shards for row in getattr(shard, key)] for key in ("unusable", "narrow"))
-    review.coverage(sheet, rows, unusable, narrow, stopped_by, case.setup.max_queries)
+    case, shards, sheet = run.case, run.done, Sheet(TABLE_QUESTIONS)
+    review.coverage(sheet, rows, execution, case.setup.max_queries)
+    remarks(sheet, execution)
+    if (flagged := run.others_flagged[0]) > (others := run.others_flagged[1]) / 2:
+        sheet.report(
+            "near-chance", f"The model gives an attacked class to {flagged} of {others} rows of other classes."
+        )
     review.readings(sheet, case.target, case.setup, random=case.target.random)
     _data(sheet, case, stated)
-    if stopped_by is None:
+    if execution.stopped_by is None:
         _searches(sheet, case, shards, rows)
     return by_severity(sheet.findings), sheet.checklist("not run", "The audit stopped early.")
 

@@ -4,14 +4,14 @@ import copy
 import os
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from unmask.api.sources import data_from, model_from
+from unmask.api.sources import data_from, defended, model_from
 from unmask.data.dataset import Rows
 from unmask.data.files import make_folder
 from unmask.defenses import AdversarialTraining, Chain, checkpoints, parts
@@ -31,6 +31,7 @@ def train(
     y: Any = None,
     *,
     threat: Threat | None = None,
+    defenses: Sequence[Any] | None = None,
     rows: Rows = None,
     bounds: Any = None,
     classes: Any = None,
@@ -51,8 +52,9 @@ def train(
             beside it, or loads the finished file.
         progress: called with the batches finished, the batches in all, and the latest loss and accuracy.
     """
-    given = model_from(model, weights=weights)[0]
-    trainer, data = _trainer(given, threat, settings), data_from(x, y, rows)[0]
+    given, data = model_from(model, weights=weights)[0], data_from(x, y, rows)[0]
+    given = defended(given, defenses, data, Setup(bounds=bounds)) if defenses else given
+    trainer = _trainer(given, threat, settings)
     if not isinstance(given.model if isinstance(given, Chain) else given, nn.Module):
         raise InputError(f"training needs a torch module, but the model is a {type(given).__name__}")
     setup = Setup(bounds=bounds, classes=classes, seed=seed, device=device, batch_size=trainer.batch_size)

@@ -13,7 +13,7 @@ from unmask.attacks.arena import Arena, Trial
 from unmask.attacks.softening import Widths
 from unmask.ledger.book import Ledger
 from unmask.record import AttackRun
-from unmask.targets.base import Access, Target
+from unmask.targets.base import Access, Target, View
 
 _COUNTS = ("rows", "broke", "forward", "backward")
 
@@ -76,6 +76,12 @@ class Siege:
     def beside(self, purpose: str, oracle: Target | None = None, ledger: Ledger | None = None) -> "Siege":
         """Searches that are reported apart, perhaps through another oracle or into another ledger."""
         return Siege(ledger or self.ledger, oracle or self.oracle, self.key, self.journal, purpose, self.calls)
+
+    def without_gradients(self) -> "Siege":
+        if self.oracle.access != "gradients":
+            return self
+        (view := View(self.oracle)).access = "scores"
+        return self.beside(self.purpose, view)
 
     def generator(self, name: str) -> torch.Generator:
         self.calls[name] += 1

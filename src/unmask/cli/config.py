@@ -1,5 +1,6 @@
 """A TOML file with the same names as the options of `unmask audit`."""
 
+import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,21 @@ _SWITCHES = (
     "relax",
 )
 _MODELS = ("model", "surrogate", "served")
-_TEXTS = (*_MODELS, "data", "weights", "threat", "effort", "attack", "access", "output", "device", "precision", "out")
+_TEXTS = (
+    *_MODELS,
+    "data",
+    "weights",
+    "threat",
+    "effort",
+    "attack",
+    "access",
+    "output",
+    "device",
+    "precision",
+    "out",
+    "ray",
+    "training_data",
+)
 
 
 def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
@@ -37,9 +52,20 @@ def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
             wanted = "true or false" if name in _SWITCHES else "text in quotes" if name in _TEXTS else "a value"
             raise InputError(f"{key} in {path} is {value!r}: give {wanted}")
         if name == "defenses":
-            value = _stages(value, path)
+            value = read_stages(value, path)
         options[name] = str(path.parent / value) if _is_path(name, value) else value
     return options
+
+
+def toml_text(options: dict[str, Any]) -> str:
+    def written(value: Any) -> str:
+        if isinstance(value, dict):
+            return "{ " + ", ".join(f"{json.dumps(key)} = {written(entry)}" for key, entry in value.items()) + " }"
+        if isinstance(value, list):
+            return f"[{', '.join(map(written, value))}]"
+        return repr(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
+
+    return "".join(f"{key} = {written(value)}\n" for key, value in options.items())
 
 
 def _is_path(name: str, value: Any) -> bool:
@@ -49,10 +75,12 @@ def _is_path(name: str, value: Any) -> bool:
         return bool(value.rpartition(":")[0].endswith(".py")) or names_a_file(value)
     if name == "threat":
         return names_a_threat_file(value)
-    return name in ("data", "out", "weights") or (name == "bounds" and str(value).lower().endswith(".npz"))
+    return name in ("data", "training_data", "out", "weights") or (
+        name == "bounds" and str(value).lower().endswith(".npz")
+    )
 
 
-def _stages(tables: Any, path: Path) -> list[Any]:
+def read_stages(tables: Any, path: Path) -> list[Any]:
     """Each table has a `type` and that stage's settings. A `function` is named like a model, and `x` like the data."""
     from unmask.api.sources import model_from
     from unmask.data.npz import Archive

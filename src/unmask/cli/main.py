@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 import unmask
-from unmask.cli import studies
+from unmask.cli import pipeline, studies
 from unmask.cli.options import (
     BAD_INPUT,
     DATA,
@@ -26,6 +26,7 @@ from unmask.cli.options import (
     Weights,
     option,
 )
+from unmask.data.files import is_full
 from unmask.errors import InputError, ServiceError, first_line
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -86,9 +87,13 @@ def audit(
     seed: Seed = None,
     max_queries: Annotated[int | None, option("A hard cap on the rows sent to the model.")] = None,
     pilot: Annotated[int | None, option("Audit this many random rows, and price a full audit.", "ROWS")] = None,
-    daily_cap: Annotated[int | None, option("The queries that the service allows a day, for --pilot.")] = None,
+    daily_cap: Annotated[int | None, option("The queries that the service allows a day: stop there.")] = None,
     device: Device = None,
     batch_size: Annotated[int | None, option("Rows in one call of the model.")] = None,
+    ray: Annotated[
+        str | None, option("Run the shards on this Ray cluster, or on a local one.", "ADDRESS|local")
+    ] = None,
+    workers: Annotated[int | None, option("The most shards that run on it at once.")] = None,
     precision: Annotated[str | None, option("Of searches: auto (the default), full or bfloat16.")] = None,
     compile: Annotated[bool | None, option("Run searches through torch.compile.")] = None,
     out: Annotated[str | None, option("The folder for the report; by default a new unmask-out.", "DIR")] = None,
@@ -184,8 +189,8 @@ def demo(
     raise typer.Exit(0 if (run_table_demo if table else run_demo)(out) else STOPPED_EARLY)
 
 
-app.command()(studies.train)
-app.command()(studies.uar)
+for command in (pipeline.gate, pipeline.compare, pipeline.plan, studies.train, studies.uar):
+    app.command()(command)
 
 
 def main() -> None:
@@ -196,13 +201,15 @@ def main() -> None:
     except (InputError, ServiceError) as error:
         _fail(str(error))
     except OSError as error:
-        _fail(f"{first_line(error)}: check the folder, and the space on its disk")
+        if is_full(error):
+            _fail(f"{first_line(error)}: make room, and the same command goes on from here", STOPPED_EARLY)
+        _fail(f"{first_line(error)}: check the folder")
     except Exception as error:
         if getattr(error, "exit_code", None) != BAD_INPUT:  # Typer's usage errors have no public base class
             raise
         _fail(f"{error.format_message()} See --help.")  # type: ignore[attr-defined]
 
 
-def _fail(message: str) -> None:
+def _fail(message: str, status: int = BAD_INPUT) -> None:
     print(f"unmask: {' '.join(message.split())}", file=sys.stderr)
-    sys.exit(BAD_INPUT)
+    sys.exit(status)

@@ -1,6 +1,8 @@
 """Run an audit from options as typed, with progress and a summary."""
 
+import hashlib
 import itertools
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -71,12 +73,19 @@ def run_audit(options: dict[str, Any]) -> bool:
             report = audit(**arguments, progress=progress)
         except (KeyboardInterrupt, Exception) as error:
             if not hasattr(error, "partial_report"):
+                if "out" not in options and isinstance(error, InputError):
+                    _remove_if_unused(arguments["out"])
                 raise
             report, stopped_by = error.partial_report, error
     print_summary(summary(report), f"Report: {Path(arguments['out']) / 'report.html'}")
     if report.complete and stopped_by is not None:
         print(f"The ablation was stopped by {first_line(stopped_by)}.", file=sys.stderr)
     return report.complete and stopped_by is None
+
+
+def _remove_if_unused(folder: Path) -> None:
+    if all(path.name == "progress" or path.name.startswith("command-") for path in folder.rglob("*")):
+        shutil.rmtree(folder)
 
 
 def run_verify(folder: Path, options: dict[str, Any]) -> Any:
@@ -92,6 +101,7 @@ def run_verify(folder: Path, options: dict[str, Any]) -> Any:
 def _arguments(options: dict[str, Any]) -> dict[str, Any]:
     from unmask.attacks.named import named
 
+    typed = repr(sorted(options.items()))
     options["threat"] = threat_from(options.get("threat", "linf"), options.pop("eps"))
     settings = {name: options.pop(name) for name in ("steps", "step_size", "restarts", "queries") if name in options}
     if "attack" in options:
@@ -101,4 +111,15 @@ def _arguments(options: dict[str, Any]) -> dict[str, Any]:
             f"--{next(iter(settings)).replace('_', '-')} sets up a named attack: add --attack, or use --effort"
         )
     options["x"] = options.pop("data")
-    return {"out": free_folder("unmask-out"), **options}
+    return {"out": options.get("out") or _default_folder(typed), **options}
+
+
+def _default_folder(typed: str) -> Path:
+    """The one where the same command was left unfinished, or else a new one."""
+    mark = Path("progress", f"command-{hashlib.sha256(typed.encode()).hexdigest()[:16]}")
+    folder = next(
+        (path for path in sorted(Path().glob("unmask-out*")) if (path / mark).exists()), free_folder("unmask-out")
+    )
+    (folder / mark).parent.mkdir(parents=True, exist_ok=True)
+    (folder / mark).touch()
+    return folder

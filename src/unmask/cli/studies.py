@@ -1,6 +1,5 @@
 """The commands for training and for UAR."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,11 +15,11 @@ Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a differen
 
 
 def train(
-    model: Annotated[str, typer.Argument(help="file.py:factory or a hub model; a torch module.", metavar="MODEL")],
-    data: Annotated[str, typer.Argument(help=DATA, metavar="DATA")],
-    eps: Annotated[str, option("The budget, such as 0.3; 0 is plain training.", "NUMBER")],
-    out: Annotated[Path, option("A .safetensors file, or a folder for model.safetensors.", "PATH")],
-    threat: Annotated[str, option("linf (the default), l2, l1, l0 or a distortion such as fog.")] = "linf",
+    model: Annotated[str | None, typer.Argument(help="file.py:factory or a hub model.", metavar="MODEL")] = None,
+    data: Annotated[str | None, typer.Argument(help=DATA, metavar="DATA")] = None,
+    threat: Annotated[str | None, option("linf (the default), l2, l1, l0 or a distortion such as fog.")] = None,
+    eps: Annotated[str | None, option("The budget, such as 0.3; 0 is plain training.", "NUMBER")] = None,
+    out: Annotated[Path | None, option("A .safetensors file, or a folder; by default unmask-trained.", "PATH")] = None,
     method: Annotated[str | None, option("pgd (the default), fast or trades.")] = None,
     epochs: Epochs = None,
     steps: Annotated[int | None, option("Of the attack on each batch; 10 by default.")] = None,
@@ -37,18 +36,27 @@ def train(
     seed: Seed = None,
     device: Device = None,
     overwrite: Overwrite = False,
+    config: Annotated[Path | None, option("An audit's TOML file, for its model, data and defences.", "FILE")] = None,
 ) -> None:
     """Train a model adversarially. The same command goes on after a break."""
-    options = values.parsed(locals())
+    options = {name: value for name, value in locals().items() if value is not None and name != "config"}
 
     from unmask.api.train import weights_file
+    from unmask.cli.config import read_config
+    from unmask.cli.main import AUDIT_OPTIONS
     from unmask.cli.running import progress_bar, threat_from
 
-    options["threat"] = threat_from(threat, options.pop("eps"))
+    saved = read_config(config, AUDIT_OPTIONS) if config else {}
+    options = values.parsed({"out": "unmask-trained", **{key: saved[key] for key in _SHARED & saved.keys()}, **options})
+    if missing := [name for name in ("model", "data", *["eps"] * ("defenses" not in options)) if name not in options]:
+        raise InputError(f"{missing[0]} is missing: run unmask train MODEL DATA --eps 0.3, or use --config")
+    if "eps" in options:
+        options["threat"] = threat_from(options.get("threat", "linf"), options.pop("eps"))
     with progress_bar("batches") as progress:
         _resumable(unmask.train, options.pop("model"), options.pop("data"), **options, progress=progress)
-    command = ["unmask", "audit", model, "TEST", "--weights", str(weights_file(out)), "--threat", threat, "--eps", eps]
-    print(f"Weights: {weights_file(out)}\nAudit them on other rows: {shlex.join(command)}")
+    print(
+        f"Weights: {weights_file(options['out'])}\nAudit the model with them (--weights) on rows that it has not seen."
+    )
 
 
 def uar(
@@ -109,6 +117,7 @@ def uar(
             print(f"Table: {options['out'] / 'ata.toml'}")
 
 
+_SHARED = {"model", "data", "rows", "bounds", "classes", "weights", "seed", "device", "defenses"}
 _SCORING = ("table", "allow_mismatch", "trained_against", "weights", "allow_pickle")
 _CALIBRATING = ("grid", "smallest", "epochs", "training_steps", "training_rows", "dry_run")
 

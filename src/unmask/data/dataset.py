@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from unmask.data.npz import Archive, Array
+from unmask.data.stored import rows_of
 from unmask.errors import DataMismatch, InputError
 
 Rows = slice | Sequence[int] | Array | None
@@ -16,7 +17,7 @@ Rows = slice | Sequence[int] | Array | None
 
 @dataclass(frozen=True)
 class Dataset:
-    x: Array
+    x: Any  # an array, or what stands for one on disk
     y: Array
     rows: Array  # each row's position in the data as a whole
 
@@ -38,7 +39,7 @@ class Dataset:
         x, y = archive.header("x"), archive.header("y")
         _check_layout(x.shape, x.dtype, y.shape)
         chosen = choose_rows(rows, x.shape[0])
-        return cls(archive.read("x", chosen), plain_labels(archive.read("y", chosen)), chosen)
+        return cls(rows_of(archive, "x", chosen), plain_labels(archive.read("y", chosen)), chosen)
 
 
 def as_array(values: Any, name: str) -> Array:

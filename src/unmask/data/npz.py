@@ -1,6 +1,7 @@
 """Read and write `.npz` archives a few rows at a time, never as pickles."""
 
 import math
+import struct
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,7 @@ from unmask.errors import InputError, first_line
 
 Array = NDArray[Any]
 
-PIECE_BYTES = 1 << 24
+PIECE_BYTES = 1 << 22
 
 
 class Header(NamedTuple):
@@ -79,15 +80,30 @@ class Archive:
         shape, _, dtype = self.header(name)
         if rows is None:
             rows = np.arange(shape[0] if shape else 0)
-        result = np.empty((len(rows), *shape[1:]), dtype.newbyteorder("="))
+        result, done = np.empty((len(rows), *shape[1:]), dtype.newbyteorder("=")), 0
+        for piece in self.chosen(name, rows):
+            result[done : (done := done + len(piece))] = piece
+        return result
+
+    def chosen(self, name: str, rows: Array) -> Iterator[Array]:
         start = 0
         for piece in self.pieces(name):
             first, last = np.searchsorted(rows, [start, start + len(piece)])
-            result[first:last] = piece[rows[first:last] - start]
+            yield piece[rows[first:last] - start]
             start += len(piece)
             if last == len(rows):
                 break
-        return result
+
+    def offset(self, name: str) -> int | None:
+        """Where the array's rows lie in the file, if they lie there as they would in memory."""
+        with self._open() as archive, self._member(name) as ((shape, fortran_order, dtype), member):
+            entry, header = archive.getinfo(f"{name}.npy"), member.tell()
+            whole = entry.file_size == header + math.prod(shape) * dtype.itemsize
+            if entry.compress_type != zipfile.ZIP_STORED or fortran_order or not dtype.isnative or not whole:
+                return None
+            with self.path.open("rb") as file:
+                file.seek(entry.header_offset + 26)  # to the lengths of the name and the extra field
+                return int(entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))) + header)
 
     @contextmanager
     def _open(self) -> Iterator[zipfile.ZipFile]:

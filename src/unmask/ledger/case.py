@@ -1,10 +1,10 @@
 """A model, its data and a threat, checked and ready to be attacked."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,8 +13,8 @@ from torch import Tensor
 from unmask.data.dataset import Dataset, as_array, plain_labels
 from unmask.data.npz import Array
 from unmask.errors import InputError, OutOfQueries, ServiceError, unknown, whole_number
-from unmask.ledger.space import Inputs, read_inputs
-from unmask.targets.base import Access, Meter
+from unmask.ledger.space import Inputs, input_space
+from unmask.targets.base import Access, Meter, out_of_memory
 from unmask.targets.connect import Hints, columns, connect
 from unmask.targets.model import GradientFunction, ModelTarget
 from unmask.targets.outputs import Form
@@ -27,6 +27,26 @@ SHARD_VALUES = 1 << 22  # caps the rows of a shard, and so working memory, for l
 BATCH_ROWS = 128
 BATCH_VALUES = 1 << 20
 PROBE_ROWS = 16
+
+
+Known = TypeVar("Known")
+
+
+@dataclass
+class Recollection:
+    """What opening an audit learnt from the data and the model. A worker is told the same, in the same order."""
+
+    facts: list[Any] = field(default_factory=list)
+    told: bool = False
+
+    def once(self, learn: Callable[[], Known]) -> Known:
+        if not self.told:
+            self.facts.append(learn())
+        fact: Known = self.facts.pop(0) if self.told else self.facts[-1]
+        return fact
+
+    def replayed(self) -> "Recollection":
+        return Recollection(list(self.facts), told=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +70,7 @@ class Setup:
     max_queries: int | None = None
     seed: int = 0
     dtype: torch.dtype | None = None  # of the inputs, where the model does not settle it
+    known: Recollection | None = None
 
     def __post_init__(self) -> None:
         for name, least in (("batch_size", 1), ("max_queries", 1), ("levels", 2), ("seed", 0)):
@@ -60,6 +81,15 @@ class Setup:
                 raise unknown(name, getattr(self, name), choices)
         if (self.rejected_clean, self.rejected_attack) == ("correct", "success"):
             raise InputError("a rejected row would be correct and broken at once: change one of the two rules")
+
+    def once(self, learn: Callable[[], Known]) -> Known:
+        return learn() if self.known is None else self.known.once(learn)
+
+    def connected(self, target: ModelTarget, connect: Callable[[], Array]) -> Array:
+        """The target's classes."""
+        classes, learnt = self.once(lambda: (connect(), target.learnt()))
+        vars(target).update(learnt)
+        return classes
 
     @property
     def hints(self) -> Hints:
@@ -93,6 +123,9 @@ class Case:
         """Even runs of rows that depend on the data's shape alone."""
         return even_shards(len(self.labels), max(1, min(SHARD_ROWS, SHARD_VALUES // self.space.features)))
 
+    def class_name(self, column: int) -> str:
+        return self.target.class_name(column, self.classes)
+
     def generator(self, *keys: object) -> torch.Generator:
         return torch.Generator(self.device).manual_seed(keyed_seed(self.setup.seed, *keys))
 
@@ -112,7 +145,7 @@ class Case:
         other = ModelTarget(
             model, self.space.shape, input_dtype(model, self.inputs.data), Meter(), self.target.batch_size
         )
-        _connect(other, self.inputs, Hints(classes=self.classes.tolist()))
+        self.setup.connected(other, lambda: _connect(other, self.inputs, Hints(classes=self.classes.tolist())))
         return other
 
 
@@ -132,7 +165,9 @@ def open_case(
     with borrowed(model, device, keep_mode=setup.keep_mode) as lent:
         seed_model(device, setup.seed)
         if beside is None:
-            inputs = read_inputs(data, setup.bounds, setup.levels, setup.dtype or input_dtype(model, data), device)
+            dtype, cpu = setup.dtype or input_dtype(model, data), torch.device("cpu")
+            space, divisor, observed = setup.once(lambda: input_space(data, setup.bounds, setup.levels, dtype, cpu))
+            inputs = Inputs(data, space.to(device), divisor, observed)
         else:
             inputs = beside.inputs
         space, meter = inputs.space, meter or Meter(setup.max_queries)
@@ -140,8 +175,8 @@ def open_case(
         usual = max(1, min(BATCH_ROWS, BATCH_VALUES // space.features)) * (4 if device.type == "cuda" else 1)
         target = ModelTarget(lent, space.shape, space.dtype, meter, setup.batch_size or usual)
         if traits.remote:
-            lent.charge, lent.bounds = target.meter.charge, space.extent
-        classes = _connect(target, inputs, setup.hints)
+            lent.meter, lent.bounds = target.meter, space.extent
+        classes = setup.connected(target, lambda: _connect(target, inputs, setup.hints))
         target.shield = target.reject_column if setup.rejected_attack == "failure" else None
         labels = columns(data.y, classes)
         if (labels == target.reject_column).any():
@@ -157,8 +192,14 @@ def input_dtype(model: Any, data: Dataset) -> torch.dtype:
 def _connect(target: ModelTarget, inputs: Inputs, hints: Hints) -> Array:
     limit = target.meter.limit
     x = inputs[: min(PROBE_ROWS, target.batch_size, max(1, limit // 40) if limit else PROBE_ROWS)]
-    with first_probes(limit):
-        return connect(target, x, inputs.data.y, far_points(inputs.space, x[:1]), hints)
+    while True:
+        try:
+            with first_probes(limit):
+                return connect(target, x, inputs.data.y, far_points(inputs.space, x[:1]), hints)
+        except Exception as error:
+            if isinstance(error, InputError) or len(x) == 1 or not out_of_memory(error):
+                raise
+            target.meter.most_rows, x = len(x) // 2, x[: len(x) // 2]
 
 
 @contextmanager

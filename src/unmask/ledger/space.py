@@ -33,6 +33,12 @@ class Inputs:
 
 
 def read_inputs(data: Dataset, bounds: Any, levels: int | None, dtype: torch.dtype, device: torch.device) -> Inputs:
+    return Inputs(data, *input_space(data, bounds, levels, dtype, device))
+
+
+def input_space(
+    data: Dataset, bounds: Any, levels: int | None, dtype: torch.dtype, device: torch.device
+) -> tuple[Space, int, tuple[float, float]]:
     shape = data.x.shape[1:]
     lower, upper = _bounds(bounds, shape)
     divisor = 255 if data.x.dtype == np.uint8 and upper.max() <= 1 else 1
@@ -60,7 +66,7 @@ def read_inputs(data: Dataset, bounds: Any, levels: int | None, dtype: torch.dty
     space = Space(shape, lower.to(device, working), upper.to(device, working), width.to(device, working), dtype, levels)
     if levels is not None:
         _check_grid(data, divisor, space)
-    return Inputs(data, space, divisor, (float(smallest.min()), float(largest.max())))
+    return space, divisor, (float(smallest.min()), float(largest.max()))
 
 
 def extent(bounds: Any, shape: tuple[int, ...]) -> tuple[float, float]:

@@ -1,8 +1,9 @@
 """An HTTP endpoint as a model: rows become requests, and replies become scores or labels."""
 
 import base64
+import hashlib
 import json
-from collections.abc import Callable
+import math
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,15 @@ import numpy as np
 from unmask.data.images import png
 from unmask.data.npz import Array
 from unmask.errors import InputError, ServiceError
+from unmask.models.answers import AnswerBook
 from unmask.models.endpoint_file import EndpointFile
 from unmask.models.secrets import Secrets
 from unmask.models.transport import Transport
+from unmask.targets.base import Meter
 from unmask.targets.outputs import Screened, screened_labels
 from unmask.targets.traits import Traits
+
+_NO_SCORES = "reply.scores does not lead to one number for each class: mend it"
 
 
 class Endpoint:
@@ -26,9 +31,11 @@ class Endpoint:
         self.traits = Traits(remote=True, uploads=file.request.format == "image", output=output)  # type: ignore[arg-type]
         self.classes_, self.feature_names_in_ = file.reply.classes, file.request.columns or None
         self.width = len(self.classes_ or ())  # of a row of scores, once known
-        # The target that calls it fills these in.
-        self.charge: Callable[[int], None] = lambda rows: None
-        self.bounds = (0.0, 1.0)
+        self.digest = hashlib.sha256(file.model_dump_json(include={"url", "request", "reply"}).encode()).hexdigest()
+        # The audit that calls it fills these in.
+        self.meter, self.bounds = Meter(), (0.0, 1.0)
+        self.book: AnswerBook | None = None
+        self.allowance = math.inf  # rows that may still be sent today
 
     @classmethod
     def from_file(cls, path: Path) -> "Endpoint":
@@ -39,22 +46,57 @@ class Endpoint:
             x = x.astype(object).where(x.notna(), None).to_numpy()
             if not all(isinstance(cell, str | int | None) or np.isfinite(cell) for cell in x.ravel()):
                 raise InputError("a row holds infinity, which JSON cannot carry: leave the row out")
-        step = self.request.batch or 1
-        pairs = [pair for start in range(0, len(x), step) for pair in self._ask(x[start : start + step])]
+        pairs = self._answers(x)
         answers, rejected = [answer for answer, _ in pairs], np.array([flag for _, flag in pairs])
         if self.reply.label is None:
             scores = self._scores(answers, rejected)
             return Screened(scores, rejected) if self.reply.rejects else scores
-        if any(not flag and not isinstance(answer, str | int | float) for answer, flag in pairs):
+        screened = screened_labels(answers, self.reply.reject_label, rejected)
+        return screened if self.reply.rejects else screened.output
+
+    def _answers(self, x: Array) -> list[tuple[Any, bool]]:
+        """From the book where it has them. An earlier round's answers do not count against this round's cap."""
+        book, pairs = self.book, dict[int, tuple[Any, bool]]()
+        for at, kept in enumerate(map(book.take, x)) if book is not None else ():
+            if kept is not None and book is not None:
+                pairs[at] = kept.value, kept.rejected
+                self.meter.forward -= kept.round < book.round
+        waiting = [at for at in range(len(x)) if at not in pairs]
+        while waiting:
+            asked = waiting[: int(max(1, min(self.request.batch or 1, self.allowance)))]
+            self._spend(len(asked))
+            answers = [(self._plain(answer, flag), flag) for answer, flag in self._ask(x[asked])]
+            if book is not None:
+                book.add(x[asked], answers)
+            pairs.update(zip(asked, answers, strict=True))
+            waiting = waiting[len(asked) :]
+        return [pairs[at] for at in range(len(x))]
+
+    def _spend(self, rows: int, *, again: bool = False) -> None:
+        if rows > self.allowance:
+            raise ServiceError("the daily cap is spent: the same command goes on from here")
+        self.meter.charge(rows * again)
+        self.allowance -= rows
+
+    def _plain(self, answer: Any, rejected: bool) -> Any:
+        """Numbers or a label, with nothing else of the reply, which may echo a secret."""
+        if self.reply.label is None:
+            try:
+                return None if answer is None else self._in_class_order(answer).tolist()
+            except (TypeError, ValueError, KeyError):
+                raise ServiceError(_NO_SCORES) from None
+        if not isinstance(answer, str | int | float):
+            if rejected:
+                return None
             raise ServiceError("reply.label does not lead to a name or a number: mend it")
         # A short value from the environment, such as a version, may well be part of a class's name.
-        names = [self.secrets.hidden(answer, shortest=8) if isinstance(answer, str) else answer for answer in answers]
-        screened = screened_labels(names, self.reply.reject_label, rejected)
-        return screened if self.reply.rejects else screened.output
+        return self.secrets.hidden(answer, shortest=8) if isinstance(answer, str) else answer
 
     def _ask(self, rows: Array) -> list[tuple[Any, bool]]:
         """Each row's answer, and whether it was rejected."""
-        contents = self.transport.post(self._body(rows), self.reply.reject_status, lambda: self.charge(len(rows)))
+        contents = self.transport.post(
+            self._body(rows), self.reply.reject_status, lambda: self._spend(len(rows), again=True)
+        )
         if contents is None:
             return [(None, True)]
         try:
@@ -101,14 +143,14 @@ class Endpoint:
 
     def _scores(self, answers: list[Any], rejected: Array) -> Array:
         try:
-            rows = {index: self._in_class_order(answer) for index, answer in enumerate(answers) if answer is not None}
+            rows = {index: np.array(answer, np.float32) for index, answer in enumerate(answers) if answer is not None}
             self.width = next((len(row) for row in rows.values()), self.width)
             if not self.width:
                 raise ServiceError("the endpoint rejects the first rows without scores: list reply.classes")
             undecided = np.full(self.width, 1 / max(2, self.width))
             return np.stack([rows.get(index, undecided) for index in range(len(rejected))])
-        except (TypeError, ValueError, KeyError):
-            raise ServiceError("reply.scores does not lead to one number for each class: mend it") from None
+        except ValueError:
+            raise ServiceError(_NO_SCORES) from None
 
     def _in_class_order(self, answer: Any) -> Array:
         """A list of numbers, an object of class names, or a list of {label, score}. A class left out scores 0."""

@@ -2,6 +2,8 @@
 
 import copy
 import os
+import tempfile
+import weakref
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -16,6 +18,8 @@ from unmask.models.factories import from_factory
 
 PICKLES = (".pkl", ".pickle", ".joblib", ".pt", ".pth")
 FILES = (".onnx", ".pt2", ".toml", ".json", ".ubj", ".txt", ".safetensors", *PICKLES)
+_UNPICKLABLE = (".onnx", ".pt2", ".toml", ".pt", ".pth")
+_FILES: dict[int, Path] = {}
 
 
 def names_a_file(spec: str) -> bool:
@@ -27,8 +31,25 @@ def load_model(given: Any, *, weights: Any = None, allow_pickle: bool = False) -
     if weights is not None:
         model = _with_weights(copy.deepcopy(model) if model is given else model, Path(weights))
     if isinstance(model, torch.export.ExportedProgram):
-        return exported.from_program(model)
+        model = exported.from_program(model)
+    if isinstance(given, str | os.PathLike) and weights is None and Path(given).suffix.lower() in _UNPICKLABLE:
+        _FILES[id(model)] = Path(given).resolve()
+        weakref.finalize(model, _FILES.pop, id(model), None)
     return boosted.from_booster(model) or model
+
+
+def file_behind(model: Any) -> Path | None:
+    """For a model that can be sent elsewhere only as its file."""
+    return _FILES.get(id(model))
+
+
+def from_contents(path: Path, contents: bytes) -> Any:
+    """The file itself where it can be seen, since it may name others beside it."""
+    if path.is_file() and path.read_bytes() == contents:
+        return load_model(path, allow_pickle=True)
+    with tempfile.TemporaryDirectory() as folder:
+        (copied := Path(folder, path.name)).write_bytes(contents)
+        return load_model(copied, allow_pickle=True)
 
 
 def _named(spec: str, allow_pickle: bool) -> Any:

@@ -1,15 +1,16 @@
 """Lay out the page's line charts for inline SVG. It scales with the page, and needs no plotting library's start-up."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import cycle, pairwise
 
-from unmask.record import Profile, Record, Threshold
+from unmask.record import CurvePoint, Profile, Record, Threshold
 from unmask.render import words
 
 WIDTH, HEIGHT = 520, 300
 LEFT, RIGHT, TOP, BOTTOM = 52, 504, 12, 254
+STYLES = ("found", "claimed", "third", "fourth", "fifth", "sixth")
 
 Point = tuple[float, float]
 
@@ -64,6 +65,14 @@ def _evasion_chart(record: Record) -> Chart | None:
     return _laid_out(
         Chart("Evasion against cost", "cost", "evaded (% of detected)", lines, [], [], eps), (0, end), (0, top)
     )
+
+
+def overlaid(curves: Mapping[str, list[CurvePoint]], eps: float) -> Chart:
+    end, lines = 2.06 * eps or 1.0, []
+    for (name, curve), style in zip(curves.items(), cycle(STYLES)):
+        points = [(point.eps, 100 * point.robust_accuracy) for point in curve]
+        lines += [Line(name, style, _stairs(points, end))] if points else []
+    return _laid_out(Chart("Accuracy against budget", "budget", "accuracy (%)", lines, [], [], eps), (0, end), (0, 100))
 
 
 def _stairs(points: list[Point], end: float) -> list[Point]:

@@ -15,7 +15,7 @@ def listed(rows: Sequence[int]) -> str:
 
 def budget(record: Record) -> str:
     threat = record.threat
-    symbol = THREATS[threat.name].symbol if threat.name in THREATS else threat.name
+    symbol = THREATS[threat.name].symbol if threat.name in THREATS else "a cost of"
     levels = threat.eps * 255
     in_levels = (
         threat.unit.startswith("the model's")

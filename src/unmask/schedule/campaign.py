@@ -8,16 +8,16 @@ from torch import Tensor
 
 from unmask.attacks import Attack
 from unmask.attacks.climb import Climb
-from unmask.attacks.siege import Journal, Siege
+from unmask.attacks.siege import Siege
 from unmask.checks.comparisons import Result, check_order, outdone
 from unmask.checks.sheet import Sheet
-from unmask.errors import InputError
+from unmask.errors import InputError, OutOfQueries
 from unmask.gradients.diagnosis import Diagnosis, diagnose, supplied_repairs
 from unmask.gradients.views import Averaged, Repaired, Transferred
 from unmask.ledger.book import Ledger
 from unmask.ledger.case import Case
 from unmask.ledger.judge import margin
-from unmask.record import Arithmetic, Binarization, Claim
+from unmask.record import Arithmetic
 from unmask.schedule import adaptive, sample
 from unmask.schedule.adaptive import Adaptive
 from unmask.schedule.binarization import binarization_test
@@ -27,6 +27,7 @@ from unmask.schedule.effort import Preset
 from unmask.schedule.pinned import PinnedSchedule, check_pinned
 from unmask.schedule.progress import Progress
 from unmask.schedule.stock import stock_claim
+from unmask.schedule.tally import Tally
 from unmask.schedule.with_gradients import GradientSchedule
 from unmask.schedule.without_gradients import QuerySchedule
 from unmask.targets.acceleration import accelerate, wanted_arithmetic
@@ -58,34 +59,34 @@ class Campaign:
             raise InputError("planted or given examples and reparameterisations need an Lp threat: leave them out")
         self.preset = self.preset.suited_to(self.case.space.features)
         self.supplied = supplied_repairs(self.case, self.adaptive.backward)
-        self.sheet, self.progress, self.journal = Sheet(), Progress(), Journal()
         self.diagnosis: Diagnosis | None = None
         self.arithmetic = Arithmetic()
-        self.claim: Claim | None = None
-        self.binarization: Binarization | None = None
 
     @property
     def has_gradients(self) -> bool:
         return self.diagnosis is not None and self.diagnosis.after is not None and not self.diagnosis.after.missing
 
-    def _before_diagnosis(self, siege: Siege) -> None:
-        """A tight cap could all go on the diagnosis, so a few plain steps take the rows that fall easily first."""
-        meter, eps, rows = self.case.target.meter, self.case.threat.eps, siege.ledger.standing(0)
-        if self.diagnosis or self.attack or meter.limit is None or self.case.target.access != "gradients" or not eps:
-            return
-        if (left := meter.limit - meter.forward) < TIGHT_CAP + 10 * len(rows):
-            rows = rows[: max(1, left // 8)]
-            with suppress(Exception):  # the diagnosis will say why no gradient arrives
-                siege.attempt(Climb(steps=max(1, min(8, left // (3 * len(rows)))), first_step=1), rows, eps)
+    def cap_is_tight(self, rows: int) -> bool:
+        meter = self.case.target.meter
+        return (
+            self.attack is None
+            and bool(self.case.threat.eps)
+            and meter.ceiling(1) - meter.forward < TIGHT_CAP + 10 * rows
+        )
 
-    def _oracle(self, ledger: Ledger, index: int) -> Target:
-        if self.diagnosis is None:
-            self.journal.announce("gradients")
-            rows = sample.sample_rows(Siege(ledger, self.case.target, (index,)), ledger.standing(0), 64)
-            x, labels = ledger.x[rows], ledger.labels[rows]
-            self.diagnosis = diagnose(self.case, x, labels, self.supplied, self.preset.draws, self.repair)
-            self._accelerate(self.diagnosis, x, labels)
-        return self.diagnosis.oracle
+    def plain_steps(self, siege: Siege) -> None:
+        """On about a third of the queries that are left."""
+        left = int(self.case.target.meter.ceiling(1)) - self.case.target.meter.forward
+        rows = siege.ledger.standing(0)[: max(1, left // 8)]
+        with suppress(Exception, OutOfQueries):  # the diagnosis will say why no gradient arrives
+            siege.attempt(
+                Climb(steps=max(1, min(8, left // (3 * len(rows)))), first_step=1), rows, self.case.threat.eps
+            )
+
+    def diagnose(self, x: Tensor, labels: Tensor) -> None:
+        diagnosis = diagnose(self.case, x, labels, self.supplied, self.preset.draws, self.repair)
+        self._accelerate(diagnosis, x, labels)
+        self.diagnosis = diagnosis
 
     def _accelerate(self, diagnosis: Diagnosis, x: Tensor, labels: Tensor) -> None:
         """Only a model that is called as it is: repairs are tied to the operations that were traced."""
@@ -104,7 +105,7 @@ class Campaign:
             why = "it needs a deterministic torch model whose gradient is sound as it is"
             self.arithmetic = Arithmetic(refused={name: why for name, given in asked.items() if given})
 
-    def _search(self, siege: Siege, progress: Progress, ceiling: float = math.inf) -> list[Schedule]:
+    def search(self, siege: Siege, progress: Progress, ceiling: float = math.inf) -> list[Schedule]:
         """Search at the audit's budget. The schedules that did can go on to the curve."""
         assert self.diagnosis is not None
         symptoms, schedules = self.diagnosis.after, list[Schedule]()
@@ -115,7 +116,7 @@ class Campaign:
 
         if self.attack is not None:
             if self.attack.access != "gradients" or self.has_gradients:  # else its rows stay unevaluated
-                run(PinnedSchedule(siege, self.attack))
+                run(PinnedSchedule(siege if self.has_gradients else siege.without_gradients(), self.attack))
             return schedules
         if self.has_gradients:
             run(by_gradients(siege, self.preset, progress))
@@ -123,7 +124,7 @@ class Campaign:
             run(by_queries(siege, self.preset, ceiling))
         return schedules
 
-    def _help_from_user(self, siege: Siege, first: bool) -> None:
+    def help_from_user(self, siege: Siege, sheet: Sheet | None) -> None:
         ledger, steps = siege.ledger, self.preset.main.rounds[-1][0]
         eps, oracle = self.case.threat.eps, siege.oracle
         if self.supplied and self.diagnosis and not self.diagnosis.repairs >= set(self.supplied):
@@ -132,34 +133,34 @@ class Campaign:
         adaptive.run_searches(siege.beside("adaptive", oracle), self.adaptive, steps)
         if self.case.target.access == "gradients":
             own = Result("the target's own searches", ledger.broken(eps)[ledger.open].tolist())
-            self._transfer(siege, transferred := ledger.blank(), ledger.standing(0))
-            if first and self.surrogate is not None and eps:
+            self.transfer(siege, transferred := ledger.blank(), ledger.standing(0))
+            if sheet is not None and self.surrogate is not None and eps:
                 theirs = Result("transfer", transferred.broken(eps)[ledger.open].tolist())
-                check_order(self.sheet, "gradients-beat-transfer", "gradients-outdone", own, theirs)
+                check_order(sheet, "gradients-beat-transfer", "gradients-outdone", own, theirs)
             ledger.absorb(transferred)
 
-    def _transfer(self, siege: Siege, ledger: Ledger, rows: Tensor) -> None:
+    def transfer(self, siege: Siege, ledger: Ledger, rows: Tensor) -> None:
         if self.surrogate is not None and (eps := self.case.threat.eps):
             transfer = siege.beside("transfer", Transferred(siege.oracle, self.surrogate), ledger)
             for search in (Climb(steps=20), Climb(steps=20, jitter=1.5, random_start=True)):
                 search.run(transfer, rows, eps)
 
-    def _check(self, siege: Siege) -> None:
+    def check(self, siege: Siege, tally: Tally) -> None:
         assert self.diagnosis is not None
         before, after, count = self.diagnosis.before, self.diagnosis.after, self.preset.checked_rows
         by_the_way = []
         if self.has_gradients and self.case.threat.eps:
-            by_the_way.append((check_distortion if self.distorted else sample.run_checklist)(siege, self.sheet, count))
+            by_the_way.append((check_distortion if self.distorted else sample.run_checklist)(siege, tally.sheet, count))
         if before is not None and self.diagnosis.masked:
-            self.claim, stock = stock_claim(siege, runs=not before.missing)
+            tally.claim, stock = stock_claim(siege, runs=not before.missing)
             by_the_way.append(stock)
         if self.attack is None:
             for ledger in by_the_way:
                 siege.ledger.absorb(ledger)
         elif self.case.threat.eps and not (after and after.missing):
-            check_pinned(siege, self.sheet, self.attack, count)
+            check_pinned(siege, tally.sheet, self.attack, count)
         if self.plant:
             rows = sample.sample_rows(siege, siege.ledger.standing(0), PLANTED_ROWS)
-            self.binarization = binarization_test(
-                siege, rows, lambda planted: self._search(planted, Progress()), self.sheet
+            tally.binarization = binarization_test(
+                siege, rows, lambda planted: self.search(planted, Progress()), tally.sheet
             )

@@ -13,6 +13,7 @@ from unmask.ledger.book import Ledger
 from unmask.ledger.case import Case
 from unmask.record import Finding, Served, Threshold
 from unmask.schedule.handover import Handover, Terms
+from unmask.schedule.tally import Tally
 from unmask.targets.base import Target, View
 
 FALSE_POSITIVE_RATES = (0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
@@ -27,11 +28,8 @@ class Frontage:
     foreign: bool = True  # it may decide by logic that neither the lab nor a detector has
 
     def __post_init__(self) -> None:
-        self.broken_ignoring_detector = 0
         self.findings: list[Finding] = []
         self._oracle: Target | None = None
-        # For each row: its clean suspicion, that of the calmest wrong point, and whether the classifier is right.
-        self._suspicions: list[Tensor] = []
 
     def examine_detector(self, x: Tensor, draws: int, repair: bool) -> None:
         """A detector can hide its gradient too, so it gets a diagnosis of its own."""
@@ -51,30 +49,33 @@ class Frontage:
         oracle = siege.oracle if terms.gradients else _answers_only(siege.oracle, lab.case)
         return Handover(siege.beside("attack", oracle, lab), service, terms, self._oracle, self.foreign)
 
-    def add(self, handover: Handover) -> None:
+    def note(self, handover: Handover, tally: Tally) -> None:
         lab, ledger = handover.lab.ledger, handover.ledger
         broken = ledger.broken(handover.eps)
-        self.broken_ignoring_detector += handover.broken_ignoring_detector
+        tally.count("broken ignoring detector", handover.broken_ignoring_detector)
         if handover.detector is not None:  # to reject a point that the classifier gets right is to catch nothing
             ledger.rejected &= lab.broken(handover.eps)
         if self.served is not None:
             # What the wrapper's own detector rejects has not broken the wrapper.
             fell = ledger.open & (lab.broken(handover.eps) if handover.detector is None else handover.calmest <= 0)
-            self.served.broken_on_wrapper += int(fell.sum())
-            self.served.broken_on_both += int((fell & broken).sum())
-            self.served.searched_on_wrapper_only += int((ledger.open & ~broken & ~handover.queried).sum())
-            self.served.broken_on_service_only += int((broken & ~fell & ~lab.clean_wrong).sum())
+            tally.count("broken_on_wrapper", fell.sum())
+            tally.count("broken_on_both", (fell & broken).sum())
+            tally.count("searched_on_wrapper_only", (ledger.open & ~broken & ~handover.queried).sum())
+            tally.count("broken_on_service_only", (broken & ~fell & ~lab.clean_wrong).sum())
         elif handover.detector is not None:
             # At the audited threshold the judge has the last word.
             calmest = torch.where(broken, handover.calmest.clamp(max=0), handover.calmest)
             calmest = torch.where(ledger.open & ~broken, calmest.clamp(min=1e-300), calmest)
-            self._suspicions.append(torch.stack([handover.clean_suspicion, calmest, ~lab.clean_wrong], 1).cpu())
+            # For each row: its clean suspicion, that of the calmest wrong point, and whether the classifier is right.
+            tally.arrays["suspicions"] = (
+                torch.stack([handover.clean_suspicion, calmest, ~lab.clean_wrong], 1).cpu().numpy()
+            )
 
-    def thresholds(self, threshold: float, sign: int) -> list[Threshold]:
+    def thresholds(self, tally: Tally, threshold: float, sign: int) -> list[Threshold]:
         """From lax to strict. `threshold` and `sign` turn suspicion into the detector's own units."""
-        if not self._suspicions or self.service.target.shield is None:
+        if "suspicions" not in tally.arrays or self.service.target.shield is None:
             return []
-        clean, calmest, right = torch.cat(self._suspicions).unbind(1)
+        clean, calmest, right = torch.as_tensor(tally.arrays["suspicions"]).unbind(1)
         falling = clean[clean.isfinite()].sort(descending=True).values.tolist()
         levels = {0.0, *(falling[int(rate * len(falling))] for rate in FALSE_POSITIVE_RATES if falling)}
         points = []

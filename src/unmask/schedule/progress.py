@@ -18,3 +18,7 @@ class Progress:
     def shares(self) -> tuple[int, int, int, int]:
         """Rows attacked, and those first broken by plain gradients, by Square and by smoothed gradients."""
         return self.attacked, self.broken_by["plain"], self.broken_by["square"], self.broken_by["smoothed"]
+
+    def add(self, other: "Progress") -> None:
+        for name, value in vars(other).items():
+            setattr(self, name, getattr(self, name) | value if name == "rough" else getattr(self, name) + value)

@@ -1,177 +1,115 @@
-"""One audit from start to end, shard by shard. Whatever stops it, what was found by then is kept."""
+"""One audit of arrays: a diagnosis, and then shards that can run in any order and anywhere."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from unmask.attacks.siege import Siege
-from unmask.errors import OutOfQueries
+from unmask.attacks.siege import Journal, Siege
+from unmask.data.npz import Array
+from unmask.data.stored import Window
 from unmask.ledger.book import Ledger
-from unmask.ledger.results import Results
+from unmask.ledger.results import Results, Row, unevaluated
 from unmask.schedule import adaptive
-from unmask.schedule.campaign import Campaign, Schedule
-from unmask.schedule.distorted import wrong_at_rest
-from unmask.schedule.expectation import expected_accuracy
+from unmask.schedule.campaign import Campaign
 from unmask.schedule.frontage import Frontage
-from unmask.schedule.handover import Terms, pass_on
-from unmask.schedule.progress import Progress
-from unmask.schedule.without_gradients import borrow_from_donors
-from unmask.targets.base import Meter
+from unmask.schedule.handover import pass_on
+from unmask.schedule.sample import sample_rows
+from unmask.schedule.shard_run import ShardRun, Standing
+from unmask.schedule.tally import Tally
+from unmask.targets.model import ModelTarget
 from unmask.targets.state import seed_model
 
-Listener = Callable[[int, int, str], None]  # rows finished, rows in all, what is running
-
-HELD_BACK = 4  # queries a row that a capped lab must leave, so that its examples can still be judged
+DIAGNOSED_ROWS = 64
 
 
-@dataclass
-class Shard:
-    """How far one ledger got."""
+class Sample(NamedTuple):
+    """What the diagnosis is made on."""
 
-    ledger: Ledger
-    searched: bool = False  # at the budget, to the end
-    schedules: list[Schedule] = field(default_factory=list)
-    hits: Ledger | None = None  # of target classes
-    strongest: Ledger | None = None  # for a random target, the changes that fool most draws
+    shard: int  # the first with a row to attack, which also gets the checklist
+    x: Array
+    labels: Array
+    for_detector: Array
 
 
 @dataclass
-class Run(Campaign):
-    listener: Listener | None = None
+class Run:
+    campaign: Campaign
     frontage: Frontage | None = None
 
+    result = Tally
+
     def __post_init__(self) -> None:
-        super().__post_init__()
-        self.journal.announce = self._announce
-        self.given_examples = adaptive.own_examples(self.adaptive, self.case)
+        self.case = self.campaign.case
         self.judged = self.case if self.frontage is None else self.frontage.service
-        self.results = Results(self.judged)
-        self.checked_from: int | None = None  # the first row of the shard that had the diagnosis and the checks
-        self.shares_right: list[Tensor] = []  # for a random target: (rows, 2), clean and attacked
-        self.refused_examples = 0
-        self.at_rest: list[tuple[int, int]] = []
-        self.queries_at_budget = 0
-        self.queries_to_break: list[int] = []
-        self.stopped_by: BaseException | None = None
+        self.given_examples = adaptive.own_examples(self.campaign.adaptive, self.case)
+        self.sample: Sample | None = None
+        self.head: dict[int, Tally] = {}  # what was found before the diagnosis
+        self.tally, self.results = Tally(), Results(self.judged)
 
-    def execute(self) -> None:
-        """Whatever stops the run is kept in `stopped_by`, and the rows finished by then are kept too."""
-        try:
-            for index, shard in enumerate(self.case.shards()):
-                self._shard(index, shard)
-        except (OutOfQueries, KeyboardInterrupt, Exception) as error:
-            self.stopped_by = error
-            self.results.leave_rest_unevaluated()
-        self._announce("report")
+    @property
+    def targets(self) -> tuple[ModelTarget, ModelTarget]:
+        return self.case.target, self.judged.target
 
-    def _announce(self, activity: str) -> None:
-        if self.listener is not None:
-            self.listener(len(self.results.rows), len(self.case.labels), activity)
+    def shards(self) -> list[slice]:
+        return self.case.shards()
 
-    def _shard(self, index: int, rows: slice) -> None:
-        seed_model(self.case.device, self.case.setup.seed, index)
-        ceiling = self._ceiling(self.judged.target.meter, rows)
-        shard = Shard(Ledger.opened(self.judged, rows))
-        try:
-            numbers = self.case.inputs.data.rows[rows]
-            self.refused_examples += adaptive.offer_examples(shard.ledger, numbers, *self.given_examples)
-            if self.frontage is not None:
-                self._through_frontage(self.frontage, index, rows, shard, ceiling)
-                return
-            siege = self._at_budget(index, rows, shard, ceiling)
-            self._beyond_budget(siege, rows, shard)
-            shard.strongest = self._expect(siege)
-        finally:
-            preferred = shard.hits or shard.strongest
-            self.results.add(rows, shard.ledger, searched=shard.searched, preferred=preferred, hits=shard.hits)
+    def prepare(self, journal: Journal) -> None:
+        if self.case.target.access != "gradients":
+            nothing = self.case.labels[:0]
+            self.adopt(Sample(0, nothing, nothing, nothing))
+            return
+        for index, rows in enumerate(self.shards()):
+            seed_model(self.case.device, self.case.setup.seed, index)
+            if not (ledger := Ledger.opened(self.case, rows)).open.any():
+                continue
+            self._head_start(index, ledger, journal)
+            journal.announce("gradients")
+            chosen = sample_rows(Siege(ledger, self.case.target, (index,)), ledger.standing(0), DIAGNOSED_ROWS)
+            parts = ledger.x[chosen], ledger.labels[chosen], ledger.x[:DIAGNOSED_ROWS]
+            self.adopt(Sample(index, *(part.cpu().numpy() for part in parts)))
+            return
 
-    def _at_budget(self, index: int, rows: slice, shard: Shard, ceiling: float) -> Siege:
-        case, ledger = self.case, shard.ledger
-        if case.goals is not None:
-            shard.hits = ledger.blank(torch.as_tensor(case.goals[rows], device=case.device))
-        if not ledger.open.any():
-            return Siege(ledger, case.target, (index,), self.journal)
-        self.checked_from = rows.start if self.checked_from is None else self.checked_from
-        self._before_diagnosis(Siege(ledger, case.target, (index,), self.journal))
-        siege = Siege(ledger, self._oracle(ledger, index), (index,), self.journal)
-        seed_model(case.device, case.setup.seed, index, "attack")
-        with self._priced():
-            if case.target.access != "gradients":  # transfer is then by far the cheapest search
-                self._transfer(siege, ledger, ledger.standing(0))
-            shard.schedules = self._search(siege, self.progress, ceiling)
-            self._help_from_user(siege, self.checked_from == rows.start)
-        shard.searched = True
-        if self.frontage is None:
-            self.queries_to_break += ledger.forward[ledger.broken(case.threat.eps)].tolist()
-        if shard.hits is not None and shard.hits.open.any():
-            self._search(siege.beside("targeted", ledger=shard.hits), Progress(), ceiling)
-            ledger.absorb(shard.hits)
-        return siege
+    def adopt(self, sample: Sample | None) -> None:
+        """Diagnose. A worker does so again from the same rows, since repairs are tied to its own copy of the model."""
+        self.sample, campaign = sample, self.campaign
+        if sample is None:
+            return
+        x, labels, for_detector = (torch.as_tensor(part, device=self.case.device) for part in sample[1:])
+        seed_model(self.case.device, self.case.setup.seed, "diagnosis")
+        campaign.diagnose(x, labels)
+        if self.frontage is not None and campaign.has_gradients:
+            self.frontage.examine_detector(for_detector, campaign.preset.draws, campaign.repair)
 
-    def _beyond_budget(self, siege: Siege, rows: slice, shard: Shard) -> None:
-        if self.checked_from == rows.start:
-            self._check(siege)
-        for schedule in shard.schedules:
-            schedule.curve()
-        self._ends_of_curve(siege)
+    def cargo(self, index: int) -> Array:
+        return self.case.inputs.data.x[self.shards()[index]]  # type: ignore[no-any-return]
 
-    def _through_frontage(self, frontage: Frontage, index: int, rows: slice, shard: Shard, ceiling: float) -> None:
-        """Attack the lab's model, and have the service judge after each stage."""
-        lab, meter = Shard(Ledger.opened(self.case, rows)), self.case.target.meter
-        try:
-            with meter.holding_back(HELD_BACK * len(lab.ledger.x)):
-                siege = self._at_budget(index, rows, lab, self._ceiling(meter, rows))
-                if self.has_gradients and lab.ledger.open.any():
-                    frontage.examine_detector(lab.ledger.x[:64], self.preset.draws, self.repair)
-            terms = Terms(self.preset, ceiling, gradients=self.has_gradients, searches=self.attack is None)
-            handover = frontage.handover(siege, lab.ledger, shard.ledger, terms)
-        except BaseException:
-            with suppress(Exception, OutOfQueries):
-                pass_on(lab.ledger, shard.ledger, lab.ledger.broken(self.case.threat.eps), self.case.threat.eps)
-            raise
-        try:
-            with self._priced():
-                handover.at_budget()
-            shard.searched = lab.searched or self.attack is None
-            if lab.hits is not None:
-                shard.hits = shard.ledger.blank(lab.hits.goals)
-                frontage.handover(siege, lab.hits, shard.hits, handover.terms).at_budget()
-                shard.ledger.absorb(shard.hits)
-            self._beyond_budget(siege, rows, lab)
-            handover.curve()
-            self._ends_of_curve(handover.service)
-            shard.strongest = self._expect(handover.service, handover.deepest)
-        finally:
-            if shard.searched:
-                frontage.add(handover)
+    def load(self, index: int, cargo: Any) -> None:
+        window: Window = self.case.inputs.data.x
+        window.rows, window.values = self.shards()[index], cargo
 
-    def _ends_of_curve(self, siege: Siege) -> None:
-        if self.distorted:
-            with suppress(OutOfQueries):
-                self.at_rest += filter(None, [wrong_at_rest(siege.ledger)])
-        elif self.attack is None:
-            with suppress(OutOfQueries):  # the curve then shows that it has not reached zero
-                borrow_from_donors(siege)
+    def attempt(self, index: int, round: int, carried: Tally | None, journal: Journal, result: Tally) -> None:
+        key, checks = (index, round) if round else (index,), self.sample is not None and self.sample.shard == index
+        shard = ShardRun(self.campaign, self.frontage, self.shards()[index], key, checks, journal, result)
+        shard.run(self.given_examples, carried)
 
-    @contextmanager
-    def _priced(self) -> Iterator[None]:
-        """Count the judged model's queries as those that an attacker would have to pay for."""
-        before = self.judged.target.meter.forward
-        try:
-            yield
-        finally:
-            self.queries_at_budget += self.judged.target.meter.forward - before
+    def unevaluated(self, index: int) -> list[Row]:
+        rows, case = self.shards()[index], self.judged
+        return unevaluated(case.inputs.data.rows[rows], case.labels[rows], case.class_name)
 
-    def _ceiling(self, meter: Meter, rows: slice) -> float:
-        """Each shard may spend its rows' share of the queries that are left."""
-        return meter.ceiling((rows.stop - rows.start) / (len(self.case.labels) - rows.start))
+    def absorb(self, index: int, result: Tally) -> None:
+        self.tally.add(result)
+        self.results.add(result.rows, result.arrays)
 
-    def _expect(self, siege: Siege, *proposed: Tensor) -> Ledger | None:
-        if not self.judged.target.random:
-            return None
-        shares, strongest = expected_accuracy(siege, self.preset.main.rounds[0][0], proposed)
-        self.shares_right.append(shares[~siege.ledger.unusable].cpu())
-        return strongest
+    def _head_start(self, index: int, ledger: Ledger, journal: Journal) -> None:
+        """For a run that ends in the diagnosis. Under a tight cap, plain steps first take the rows that fall easily."""
+        if not (tight := self.campaign.cap_is_tight(len(ledger.x))) and self.judged is not self.case:
+            return
+        own = self.head[index] = Tally()
+        shard = ShardRun(self.campaign, self.frontage, self.shards()[index], (index,), False, journal, own)
+        if tight:
+            self.campaign.plain_steps(Siege(ledger, self.case.target, (index,), journal))
+        if self.judged is not self.case:
+            lab, ledger = ledger, Ledger.opened(self.judged, shard.rows)
+            pass_on(lab, ledger, lab.broken(self.case.threat.eps), self.case.threat.eps)
+        shard.record(Standing(ledger))

@@ -31,7 +31,7 @@ def negative_transfer(models: list[ScoredModel]) -> list[Finding]:
             if score.uar < plain.uar and beats(int((gain < 0).sum()), int((gain > 0).sum())):
                 losses.append(f"{name} ({score.uar:.1f} against {plain.uar:.1f})")
         if losses:
-            message = f"{model.name} scores below the undefended {baseline.name} on {', '.join(losses)}."
+            message = f"{model.name} scores below the undefended model on {', '.join(losses)}."
             found.append(finding("negative-transfer", message))
     return found
 

@@ -45,6 +45,10 @@ class TableCase:
     def table(self) -> Table:
         return self.constraints.table
 
+    @property
+    def device(self) -> torch.device:
+        return self.target.like.device
+
     def shards(self) -> list[slice]:
         return even_shards(len(self.rows), max(1, min(SHARD_ROWS, 100 * SHARD_ROWS // len(self.table.columns))))
 
@@ -109,10 +113,11 @@ def open_table(
             lent, table, given_columns(table, model, withheld), Meter(setup.max_queries), setup.batch_size
         )
         if target.traits.remote:
-            lent.charge = target.meter.charge
+            lent.meter = target.meter
         if not {*constraints.free, *constraints.moving} & set(target.given):
             raise InputError("no column that the threat lets change reaches the model: check [features] and ignore")
-        classes = _connect(target, labels, selected, setup)
+        classes = setup.connected(target, lambda: _connect(target, labels, selected, setup))
+        target.supplied_gradient = setup.gradient and target.whole_rows(setup.gradient)
         goal = None if file.goal is None else int(columns(_alike([file.goal], classes), classes, "goal")[0])
         own = columns(_alike(labels[attacked].tolist(), classes), classes)
         others = np.setdiff1d(selected, attacked)

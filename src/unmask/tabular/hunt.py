@@ -26,11 +26,18 @@ class _Spent(Exception):
 
 class Hunt:
     def __init__(
-        self, case: TableCase, constraints: Constraints, shard: slice, journal: Journal, purpose: str = "attack"
+        self,
+        case: TableCase,
+        constraints: Constraints,
+        shard: slice,
+        journal: Journal,
+        purpose: str = "attack",
+        round: int = 0,
     ) -> None:
         self.case, self.journal, self.purpose, self.eps = case, journal, purpose, case.eps
         self.moves = Moves(constraints, case.table.values[case.rows[shard]])
-        self.labels, self.rng = case.labels[shard], case.rng(shard.start, purpose)
+        self.labels, self.rng = case.labels[shard], case.rng(shard.start, purpose, *[round] * bool(round))
+        self.round = round
         rows = len(self.labels)
         self.best, self.example = np.zeros((rows, self.moves.width)), self.moves.originals.copy()
         self.cost = np.full(rows, np.inf)

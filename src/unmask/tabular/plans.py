@@ -22,6 +22,7 @@ PLANS = {
     plan.name: plan
     for plan in (
         Plan("quick", 800, repeats=1, rounds=5, listed=4000, nodes=50, solves=1, boxes=8, leaves=1500),
+        Plan("core-v1", 1000, repeats=2, rounds=5, listed=5000, nodes=200, solves=4, boxes=16, leaves=3000),
         Plan("standard", 2000, repeats=3, rounds=7, listed=20_000, nodes=1000, solves=16, boxes=64, leaves=6000),
         Plan(
             "thorough", 12_000, repeats=6, rounds=8, listed=300_000, nodes=20_000, solves=200, boxes=2000, leaves=50_000

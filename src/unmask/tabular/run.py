@@ -3,44 +3,44 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
+from pydantic import Field
 
 from unmask.attacks.siege import Journal
 from unmask.data.npz import Array
-from unmask.errors import OutOfQueries, first_line
+from unmask.errors import ServiceError, first_line
 from unmask.ledger.judge import DRAWS
-from unmask.ledger.results import Outcome, Proof, Row, RowStatus
-from unmask.record import AttackRun
+from unmask.ledger.results import Outcome, Proof, Row, RowStatus, unevaluated
+from unmask.ledger.shards import ShardResult
 from unmask.tabular import schedule
 from unmask.tabular.case import TableCase
 from unmask.tabular.constraints import Constraints, differs, limit
 from unmask.tabular.exact.search import solve_rows
 from unmask.tabular.exact.splits import Splits
 from unmask.tabular.exact.trees import NotExact
+from unmask.tabular.frames import TableTarget
 from unmask.tabular.hunt import Hunt
 from unmask.tabular.judge import share_wrong
 from unmask.tabular.plans import Plan
 from unmask.tabular.relaxations import FEATURE_SPACE, relaxed
 from unmask.targets.state import seed_model
 
+CHECKED_OTHERS = 200
 
-@dataclass
-class TableShard:
-    """Plain values, so that it can be stored or sent."""
 
-    rows: list[Row] = field(default_factory=list)
-    examples: dict[int, list[str]] = field(default_factory=dict)  # by row, as written; within the budget or not
-    relaxed: dict[str, list[int]] = field(default_factory=dict)  # the rows evaded under each, if it was searched
-    refused: dict[str, str] = field(default_factory=dict)  # why a relaxation or the exact search could not run
-    runs: list[AttackRun] = field(default_factory=list)
-    narrow: list[int] = field(default_factory=list)
-    unusable: list[int] = field(default_factory=list)
-    refuted: list[int] = field(default_factory=list)  # rows with an evasion below their proved floor
+class TableShard(ShardResult):
+    examples: dict[int, list[str]] = Field(default_factory=dict)  # by row, as written; within the budget or not
+    relaxed: dict[str, list[int]] = Field(default_factory=dict)  # the rows evaded under each, if it was searched
+    refused: dict[str, str] = Field(default_factory=dict)  # why a relaxation or the exact search could not run
+    refuted: list[int] = Field(default_factory=list)  # rows with an evasion below their proved floor
     late: int = 0
-    forward: int = 0
-    backward: int = 0
+
+    def take_over(self, earlier: Self) -> None:
+        super().take_over(earlier)
+        self.examples = earlier.examples
 
 
 @dataclass
@@ -48,6 +48,42 @@ class TableRun:
     case: TableCase
     plan: Plan
     relax: bool
+    head: dict[int, TableShard] = field(default_factory=dict)
+    done: list[TableShard] = field(default_factory=list)
+    others_flagged: tuple[int, int] = (0, 0)  # of a sample of the rows of other classes
+
+    result, sample = TableShard, None
+
+    @property
+    def targets(self) -> tuple[TableTarget, TableTarget]:
+        return self.case.target, self.case.target
+
+    def shards(self) -> list[slice]:
+        return self.case.shards()
+
+    def prepare(self, journal: Journal) -> None:
+        """A detector that flags everything cannot be evaded, which the attacked rows alone would not show."""
+        case = self.case
+        if (count := int(min(len(case.others), CHECKED_OTHERS, (case.setup.max_queries or 1e9) // 50))) >= 10:
+            rows = case.others[np.linspace(0, len(case.others) - 1, count).astype(int)]
+            answers = case.target.scores(torch.from_numpy(case.table.values[rows])).argmax(1).numpy()
+            self.others_flagged = int(np.isin(answers, case.labels).sum()), count
+
+    def adopt(self, sample: None) -> None:
+        """A worker needs nothing from `prepare`."""
+
+    def cargo(self, index: int) -> None:
+        """A worker has the whole table."""
+
+    def load(self, index: int, cargo: None) -> None:
+        """See `cargo`."""
+
+    def unevaluated(self, index: int) -> list[Row]:
+        rows = self.shards()[index]
+        return unevaluated(self.case.rows[rows], self.case.labels[rows], self.case.class_name)
+
+    def absorb(self, index: int, result: TableShard) -> None:
+        self.done.append(result)
 
     @cached_property
     def relaxations(self) -> dict[str, Constraints | None]:
@@ -63,28 +99,36 @@ class TableRun:
         except NotExact as reason:
             return str(reason)
 
-    def shard(self, rows: slice, journal: Journal, ceiling: float) -> tuple[TableShard, BaseException | None]:
-        case, result, stopped_by = self.case, TableShard(), None
-        meter, hunt = case.target.meter, Hunt(case, case.constraints, rows, journal)
-        seed_model(torch.device("cpu"), case.setup.seed, rows.start)
-        forward, backward, hunt.ceiling, searched = meter.forward, meter.backward, ceiling, False
-        wrong = attacked = np.zeros(len(hunt.labels), bool)
-        clean = hunt.labels
+    def attempt(self, index: int, round: int, carried: TableShard | None, journal: Journal, result: TableShard) -> None:
+        case, rows = self.case, self.shards()[index]
+        hunt = Hunt(case, case.constraints, rows, journal, round=round)
+        seed_model(case.device, case.setup.seed, rows.start)
+        hunt.ceiling, (wrong, clean) = case.target.meter.ceiling(1), self._clean(hunt)
+        detected = np.flatnonzero(attacked := ~wrong & ~hunt.unusable)
         try:
-            wrong, clean = self._clean(hunt)
-            attacked = ~wrong & ~hunt.unusable
-            detected = np.flatnonzero(attacked)
-            result.late, searched = schedule.at_budget(hunt, detected, self.plan), True
+            if carried is not None:
+                self._restore(hunt, carried, attacked)
+            result.late, result.searched = schedule.at_budget(hunt, detected, self.plan), True
             schedule.towards_cheapest(hunt, detected, self.plan)
             self._exactly(hunt, detected, result)
             schedule.by_enumeration(hunt, detected, self.plan)
             self._relaxed(hunt, rows, detected, result)
-        except (OutOfQueries, KeyboardInterrupt, Exception) as error:
-            stopped_by = error
-        self._record(hunt, case.rows[rows], wrong, clean, attacked & searched, result)
-        result.runs = list(journal.runs.values())
-        result.forward, result.backward = meter.forward - forward, meter.backward - backward
-        return result, stopped_by
+        finally:
+            result.searched |= carried is not None and carried.searched
+            self._record(hunt, case.rows[rows], wrong, clean, attacked & result.searched, result)
+
+    def _restore(self, hunt: Hunt, earlier: TableShard, attacked: Array) -> None:
+        case = self.case
+        columns = {case.class_name(column): column for column in range(len(case.classes) + 2)}
+        for at, row in ((at, row) for at, row in enumerate(earlier.rows) if attacked[at]):
+            hunt.forward[at], hunt.backward[at] = row.forward, row.backward
+            hunt.floor[at] = {"safe": limit(case.eps), "cheapest": row.size, "": -np.inf}[row.proof]
+            if row.row in earlier.examples:
+                hunt.example[at] = case.table.parsed(earlier.examples[row.row], hunt.moves.originals[at])
+                lanes = np.array([at])
+                hunt.best[lanes] = hunt.moves.clipped(lanes, hunt.moves.towards(lanes, hunt.example[lanes]))
+                hunt.cost[at], hunt.answer[at] = row.size, columns[row.answer]
+                hunt.finder[at], hunt.breaker[at] = row.finder, row.broken_by
 
     def _clean(self, hunt: Hunt) -> tuple[Array, Array]:
         target = self.case.target
@@ -108,12 +152,14 @@ class TableRun:
         case, numbers, found = self.case, self.case.rows[shard], {}
         wanted = {name: constraints for name, constraints in self.relaxations.items() if constraints is not None}
         for done, (name, constraints) in enumerate(wanted.items()):
-            other = Hunt(case, constraints, shard, hunt.journal, name)
+            other = Hunt(case, constraints, shard, hunt.journal, name, hunt.round)
             other.ceiling = case.target.meter.forward + hunt.affordable(1, 0.9 / (len(wanted) - done))
             rows = detected if name == FEATURE_SPACE else detected[~hunt.broken[detected]]
             try:
                 schedule.under_relaxation(other, rows, self.plan)
-            except Exception as error:  # these rows are impossible, and it may say so
+            except Exception as error:  # these rows are impossible, and the model may say so
+                if type(error) is ServiceError or isinstance(error, OSError):
+                    raise
                 result.refused[name] = first_line(error)
                 continue
             if len(rows) and not (other.forward.any() or other.safe.any()):

@@ -5,12 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from unmask.errors import OutOfQueries
+from unmask.targets.replay import Answer, CallLog
 
 Access = Literal["labels", "scores", "gradients"]
 ACCESS_LEVELS: tuple[Access, ...] = ("labels", "scores", "gradients")
@@ -32,6 +34,21 @@ class Meter:
     backward: int = 0
     reserve: int = 0  # queries that searches must leave for the judge
     held_back: int = 0  # queries for a later stage
+    log: CallLog | None = None
+    most_rows: int | None = None  # in a batch, once memory has run out
+
+    @contextmanager
+    def from_zero(self, limit: int | None, log: CallLog | None) -> Iterator[None]:
+        """For one shard, whatever came before it."""
+        before = self.limit, self.forward, self.backward, self.log
+        self.limit, self.forward, self.backward, self.log = limit, 0, 0, log
+        try:
+            yield
+        finally:
+            self.limit, self.forward, self.backward, self.log = before
+
+    def logged(self, question: Tensor, ask: Callable[[], Answer], *, random: bool = False) -> Answer:
+        return ask() if self.log is None else self.log.answer(question, ask, self, random=random)
 
     @contextmanager
     def holding_back(self, queries: int) -> Iterator[None]:
@@ -73,12 +90,11 @@ class Target(ABC):
 
     def scores(self, x: Tensor) -> Tensor:
         with torch.no_grad():
-            return _joined([self.forward(x[part]).detach() for part in self._batches(x)])
+            return self._in_batches(x, lambda part: (self.forward(x[part]).detach(),))[0]
 
     def gradient(self, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
         """Scores, the objective's values and its gradient, which is zero where the graph is cut."""
-        results = [self._gradient(x[part], objective, part) for part in self._batches(x)]
-        scores, values, gradients = (_joined(list(column)) for column in zip(*results, strict=True))
+        scores, values, gradients = self._in_batches(x, lambda part: self._gradient(x[part], objective, part))
         return scores, values, gradients
 
     def facing(self, scores: Tensor, labels: Tensor) -> Tensor:
@@ -110,10 +126,21 @@ class Target(ABC):
                 (gradient,) = torch.autograd.grad(values.sum(), leaf, allow_unused=True)
         return scores.detach(), values.detach(), torch.zeros_like(x) if gradient is None else gradient
 
-    def _batches(self, x: Tensor) -> Iterator[slice]:
-        count = -(-len(x) // self.batch_size)
-        size = -(-len(x) // count)  # even batches: a last one of two rows costs nearly as much as a full one
-        return (slice(start, start + size) for start in range(0, len(x), size))
+    def _in_batches(self, x: Tensor, ask: Callable[[slice], Answer]) -> Answer:
+        meter, answers, start = self.meter, list[Answer](), 0
+        while start < len(x):
+            left = len(x) - start
+            # Even batches: a last one of two rows costs nearly as much as a full one.
+            size = -(-left // -(-left // min(self.batch_size, meter.most_rows or self.batch_size)))
+            part, before = slice(start, start + size), (meter.forward, meter.backward)
+            try:
+                answers.append(meter.logged(x[part], partial(ask, part), random=self.random))
+                start += size
+            except Exception as error:
+                if size == 1 or not out_of_memory(error):
+                    raise
+                meter.most_rows, (meter.forward, meter.backward) = size // 2, before
+        return tuple(_joined(list(column)) for column in zip(*answers, strict=True))
 
 
 class View(Target):
@@ -133,6 +160,13 @@ class View(Target):
 
     def gradient(self, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
         return self.base.gradient(x, objective)
+
+
+def out_of_memory(error: BaseException) -> bool:
+    said = isinstance(error, RuntimeError) and any(
+        words in str(error) for words in ("out of memory", "allocate memory")
+    )
+    return said or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def unusable(scores: Tensor) -> Tensor:

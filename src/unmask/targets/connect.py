@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from unmask.data.dataset import as_array, plain_labels
 from unmask.data.npz import Array
 from unmask.errors import DataMismatch, InputError, ServiceError, first_line, unknown
-from unmask.targets.base import ACCESS_LEVELS, Access, grants, typical_gap, unusable
+from unmask.targets.base import ACCESS_LEVELS, Access, grants, out_of_memory, typical_gap, unusable
 from unmask.targets.model import GradientFunction, ModelTarget
 from unmask.targets.outputs import FORMS, Form, Reader, Screened, choose_entry, entry_values, guess_form, unscreened
 from unmask.targets.traits import traits_of
@@ -72,6 +72,7 @@ def connect(target: ModelTarget, x: Tensor, y: Array, far: Tensor, hints: Hints)
     target.reader = Reader(form, entry, tuple(classes.tolist()), target.access == "labels" and form != "labels")
 
     scores = target.reader.scores(output, x).detach()
+    target.first_scores = scores.nan_to_num(0, 0, 0)[:8, :16].flatten().tolist()
     target.reject_column = scores.shape[1] - 1 if isinstance(output, Screened) else _reject_class(classes, hints)
     target.typical_gap = typical_gap(scores[:, :-1] if isinstance(output, Screened) else scores)
     target.typical_gap = 1.0 if target.reader.labels_only else target.typical_gap
@@ -139,6 +140,8 @@ def _first_answer(target: ModelTarget, x: Tensor) -> Any:
         except (InputError, ServiceError):
             raise
         except Exception as error:
+            if out_of_memory(error) and len(x) > 1:
+                raise
             errors.append(error)
     raise InputError(
         f"the model fails on a {str(target.dtype).removeprefix('torch.')} batch of shape {(len(x), *target.shape)} "

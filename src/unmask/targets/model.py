@@ -30,7 +30,13 @@ class ModelTarget(Target):
         self.reject_label: object = None  # an answer among the labels that is none
         self.takes_tensors = isinstance(model, nn.Module)
         self.needs_autograd = False  # some defences differentiate while they predict
+        self.first_scores: list[float] = []  # of a few clean rows
         self.supplied_gradient: GradientFunction | None = None
+
+    def learnt(self) -> dict[str, Any]:
+        """What probing found, which another copy of the model need not be asked again."""
+        own = ("model", "function", "meter", "batch_size", "supplied_gradient", "table", "like")
+        return {name: value for name, value in vars(self).items() if name not in own}
 
     def shaped(self, x: Tensor) -> Tensor:
         """A metered copy in the model's shape and format, which the model is free to overwrite."""

@@ -32,6 +32,9 @@ class Space:
         assert self.levels is not None
         return torch.where(self.width > 0, self.width, 1) / (self.levels - 1)
 
+    def to(self, device: torch.device) -> "Space":
+        return replace(self, lower=self.lower.to(device), upper=self.upper.to(device), width=self.width.to(device))
+
     def clip(self, x: Tensor) -> Tensor:
         return x.clamp(self.lower, self.upper)
 

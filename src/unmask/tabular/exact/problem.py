@@ -59,9 +59,12 @@ class Problem:
                 return True
         return self.program.impossible
 
-    def solve(self, most_nodes: int) -> Solved:
+    def build(self) -> None:
+        """The larger part of the program, which a hopeless box can do without."""
         self._trees()
         self._prices()
+
+    def solve(self, most_nodes: int) -> Solved:
         cost, scale = total(self.costs), self.radius or 1
         self.program.at_most(cost, self.radius * (1 - self.guard * (not self.moves.whole.all())))
         bound, solution = self.program.minimise(cost.times(1 / scale), most_nodes)

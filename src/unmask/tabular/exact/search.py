@@ -9,10 +9,12 @@ import itertools
 import math
 
 import numpy as np
+import torch
 
 from unmask.data.npz import Array
 from unmask.tabular.constraints import limit
 from unmask.tabular.exact.problem import Box, Problem, Subject
+from unmask.tabular.exact.program import Solved
 from unmask.tabular.exact.splits import Splits
 from unmask.tabular.hunt import Hunt
 from unmask.tabular.plans import Plan
@@ -82,13 +84,25 @@ class _RowSearch:
                 heapq.heappush(boxes, (bound, next(order), half))
         return min([least, *(bound for bound, _, _ in boxes)])
 
+    def _solve(self, problem: Problem) -> Solved:
+        """Through the shard's log, so that a resumed run does not solve it again."""
+
+        def ask() -> tuple[torch.Tensor, ...]:
+            bound, solution = problem.solve(self.plan.nodes)
+            return (torch.from_numpy(np.append(bound, [] if solution is None else solution)),)
+
+        problem.build()
+        question = np.concatenate([[self.row, problem.radius, problem.guard], problem.box.down, problem.box.up])
+        answer = self.hunt.case.target.meter.logged(torch.from_numpy(question), ask)[0].numpy()
+        return Solved(float(answer[0]), answer[1:] if len(answer) > 1 else None)
+
     def _solved(self, problem: Problem) -> float:
-        bound, solution = problem.solve(self.plan.nodes)
+        bound, solution = self._solve(problem)
         if solution is not None:
             self._offer(problem, solution)
             if self.hunt.cost[self.row] > bound * (1 + 10 * GUARD) and not problem.encoder.relaxed:
                 guarded = Problem(problem.subject, problem.box, problem.radius, GUARD)
-                if (solution := guarded.solve(self.plan.nodes).solution) is not None:
+                if (solution := self._solve(guarded).solution) is not None:
                     self._offer(guarded, solution)
         # A solution at the very edge of the budget must not pass for a proof.
         return bound if bound == math.inf else min(bound, math.nextafter(problem.radius, -1))

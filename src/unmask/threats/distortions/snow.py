@@ -76,7 +76,7 @@ def _blocks(variable: Tensor, space: Space) -> tuple[Tensor, Tensor]:
 
     def split(maps: Tensor) -> Tensor:
         maps = F.pad(maps, (0, -across % wide, 0, -down % tall))
-        return maps.unflatten(3, (-1, wide)).unflatten(2, (-1, tall)).transpose(3, 4).flatten(4)
+        return torch.unflatten(maps.unflatten(3, (-1, wide)), 2, (-1, tall)).transpose(3, 4).flatten(4)
 
     counts = split(variable.new_ones(1, 1, down, across)).sum(4, keepdim=True)
     return split(variable.reshape(len(variable), len(OFFSETS), down, across)), counts
@@ -84,7 +84,7 @@ def _blocks(variable: Tensor, space: Space) -> tuple[Tensor, Tensor]:
 
 def _entries(blocks: Tensor, space: Space) -> Tensor:
     down, across = _lattice(*shape_of(space)[1:])
-    maps = blocks.unflatten(4, (min(BLOCK, down), -1)).transpose(3, 4).flatten(4).flatten(2, 3)
+    maps = torch.unflatten(blocks, 4, (min(BLOCK, down), -1)).transpose(3, 4).flatten(4).flatten(2, 3)
     return maps[..., :down, :across].flatten(1)
 
 

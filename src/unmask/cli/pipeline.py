@@ -1,0 +1,64 @@
+"""The commands for a release pipeline."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import unmask
+from unmask.cli import values
+from unmask.cli.options import DATA, FAILED, AllowPickle, option
+from unmask.data.files import make_folder, write_whole
+
+
+def gate(
+    folder: Annotated[Path, typer.Argument(help="The folder that an audit wrote.", metavar="DIR")],
+    max_success_rate: Annotated[float | None, option("The largest share of right rows that may be broken.")] = None,
+    baseline: Annotated[Path | None, option("An audit of the same rows to be no worse than.", "DIR")] = None,
+    max_increase: Annotated[float, option("By how much the rate may pass the baseline's; 0 by default.")] = 0,
+    min_clean_accuracy: Annotated[float | None, option("Also require this clean accuracy.")] = None,
+    eps: Annotated[str | None, option("The budget that the audit must have had.", "NUMBER")] = None,
+    markdown: Annotated[Path | None, option("Write the decision for a pull request.", "FILE")] = None,
+    junit: Annotated[Path | None, option("Write it as JUnit XML.", "FILE")] = None,
+) -> None:
+    """Pass or fail a release on an audit's attack success rate."""
+    decision = unmask.gate(
+        folder, max_success_rate=max_success_rate, baseline=baseline, max_increase=max_increase,
+        min_clean_accuracy=min_clean_accuracy, eps=None if eps is None else values.number(eps, "eps"),
+    )  # fmt: skip
+    print(decision)
+    for path, contents in ((markdown, decision.markdown), (junit, decision.junit)):
+        if path is not None:
+            make_folder(path.parent)
+            write_whole(path, contents())
+    raise typer.Exit(0 if decision else FAILED)
+
+
+def compare(
+    folders: Annotated[list[Path], typer.Argument(help="Two or more audits of the same rows.", metavar="DIR...")],
+    model: Annotated[list[str] | None, option("To replay examples: each audit's model, in order.", "MODEL")] = None,
+    weights: Annotated[list[str] | None, option("And its safetensors file, if they have them.", "FILE")] = None,
+    data: Annotated[str | None, option(f"To replay examples. {DATA}", "DATA")] = None,
+    allow_pickle: AllowPickle = None,
+    out: Annotated[Path | None, option("The folder to write; by default a new unmask-comparison.", "DIR")] = None,
+) -> None:
+    """Put audits side by side, row by row."""
+    from unmask.cli.running import free_folder, print_summary
+    from unmask.render.comparison import summary
+
+    comparison = unmask.compare(
+        folders, models=model or (), x=data, weights=weights or (), allow_pickle=bool(allow_pickle)
+    )
+    comparison.save(out := out or free_folder("unmask-comparison"))
+    print_summary(summary(comparison), f"\nReport: {out / 'comparison.html'}")
+
+
+def plan(
+    config: Annotated[Path, typer.Argument(help="A TOML file with candidates, threats and a time.", metavar="CONFIG")],
+    out: Annotated[Path | None, option("The folder for its commands; by default a new unmask-plan.", "DIR")] = None,
+) -> None:
+    """Price several defences and threats from a pilot, and fit their audits into a time budget."""
+    from unmask.cli.planning import run_plan
+    from unmask.cli.running import free_folder
+
+    run_plan(config, out or free_folder("unmask-plan"))

@@ -1,0 +1,136 @@
+"""The progress of an unfinished audit, in its output folder."""
+
+import json
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, Field, ValidationError
+
+from unmask.data.files import make_folder, write_whole
+from unmask.errors import InputError
+from unmask.models.answers import AnswerBook
+
+PROGRESS = "progress"
+FORMAT_VERSION = 1
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """The system releases the lock when a process dies, however it does."""
+    make_folder(folder)
+    lock = FileLock(path := folder.resolve() / ".lock", blocking=False, is_singleton=True)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"another run is using {folder}: wait for it to end, or choose another folder") from None
+    try:
+        if lock.lock_counter == 1:
+            for draft in folder.glob(".saving-*"):
+                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+        yield
+    finally:
+        if lock.lock_counter == 1:
+            with suppress(OSError):
+                path.unlink()
+        lock.release()
+
+
+def is_unfinished(folder: Path) -> bool:
+    return ((folder.parent if folder.name == "report.json" else folder) / PROGRESS / "state.json").exists()
+
+
+class State(BaseModel):
+    format_version: int = FORMAT_VERSION
+    token: str = Field(default_factory=lambda: uuid.uuid4().hex)  # by which a worker knows that it sees this folder
+    identity: dict[str, Any] = {}
+    probes: list[float] = []  # the model's scores on the first rows, since its weights may not show
+    round: int = 0
+    cap: int | None = None
+    capped: bool = False  # this round has ended, for want of queries
+    earlier: dict[str, int] = {}  # the cost of the rounds before
+    spent: dict[str, int] = {}  # with this one
+
+
+class Store:
+    def __init__(self, folder: Path, cap: int | None, *, overwrite: bool) -> None:
+        self.folder, self.overwrite, self.state = folder, overwrite, State(cap=cap)
+        self.resumed = False
+        try:
+            fields = json.loads((folder / "state.json").read_bytes())
+            if (version := fields["format_version"]) != FORMAT_VERSION and not overwrite:
+                raise InputError(
+                    f"{folder} has format version {version!r}; this release reads {FORMAT_VERSION}: upgrade"
+                )
+            earlier = State.model_validate(fields)
+        except InputError:
+            raise
+        except (OSError, ValueError, KeyError, TypeError, ValidationError):
+            if folder.exists() and not overwrite and not all(map(_is_ours, folder.iterdir())):
+                raise InputError(f"{folder} holds files that are no audit's progress: choose another folder") from None
+            return
+        self.resumed, self.state = True, earlier
+        if earlier.capped or earlier.cap != cap:
+            update = {"round": earlier.round + 1, "cap": cap, "capped": False, "earlier": earlier.spent}
+            self.state = earlier.model_copy(update=update)
+
+    def nested(self, name: str) -> "Store":
+        return Store(self.folder / name, self.state.cap, overwrite=True)
+
+    def opening_answers(self, digest: str) -> AnswerBook:
+        make_folder(self.folder)
+        return AnswerBook(self.folder / f"answers-{digest[:16]}.jsonl", self.state.round)
+
+    def begin(self, identity: dict[str, Any], probes: list[float]) -> None:
+        """Go on only if the progress is this audit's."""
+        identity, own = json.loads(json.dumps(identity, default=lambda part: part.model_dump())), self.state
+        differing = [name for name, value in identity.items() if own.identity.get(name) != value]
+        count = min(len(probes), len(own.probes))
+        if not differing and not np.allclose(probes[:count], own.probes[:count], rtol=1e-3, atol=1e-4):
+            differing = ["the model's answers"]
+        if self.resumed and differing:
+            if not self.overwrite:
+                raise InputError(
+                    f"{self.folder.parent} holds an unfinished audit that differs in {', '.join(differing)}: "
+                    "choose another folder, or replace it with overwrite (--overwrite)"
+                )
+            self.clear()
+            self.resumed, self.state = False, State(cap=own.cap)
+        self.state.identity, self.state.probes = identity, probes
+        self.note()
+
+    def note(self, **changes: Any) -> None:
+        self.state = self.state.model_copy(update=changes)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        write_whole(self.folder / "state.json", self.state.model_dump_json())
+
+    def save(self, index: int, contents: bytes) -> None:
+        write_whole(self.folder / f"shard-{index}-{self.state.round}.npz", contents)
+
+    def load(self, index: int, *, earlier: bool = False) -> bytes | None:
+        """This round's, or the last that any round before it left."""
+        for number in reversed(range(self.state.round)) if earlier else [self.state.round]:
+            if (path := self.folder / f"shard-{index}-{number}.npz").exists():
+                return path.read_bytes()
+        return None
+
+    def tidy(self) -> None:
+        """After a run that was refused before it began."""
+        if not (self.folder / "state.json").exists():
+            self.clear()
+
+    def clear(self) -> None:
+        (self.folder / "state.json").unlink(missing_ok=True)  # first, so that half a folder is never resumed
+        for path in filter(_is_ours, self.folder.iterdir()) if self.folder.exists() else ():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        with suppress(OSError):
+            self.folder.rmdir()
+
+
+def _is_ours(path: Path) -> bool:
+    return path.name.startswith(("state.json", "shard-", "calls-", "answers-", "ablation-", "command-", ".saving-"))

@@ -1,0 +1,38 @@
+"""What `unmask plan` measured and proposes. Times are in seconds."""
+
+from unmask.record.base import Part
+
+
+class Price(Part):
+    """Of one candidate, over all threats."""
+
+    candidate: str
+    retrain: float | None  # None for a defence that is only attached
+    fixed: float  # of a sweep, whatever its rows
+    per_row: float  # at quick effort
+    skipped: str = ""  # why it is not in the plan
+
+
+class Phase(Part):
+    name: str
+    effort: str
+    rows: int
+    candidates: int
+    seconds: float
+
+
+class Applicable(Part):
+    attack: str
+    threats: list[str]  # under which it applies
+    reason: str  # why not under the others
+
+
+class PlanRecord(Part):
+    seconds: float  # the budget
+    pilot_seconds: float
+    access: str
+    threats: list[str]
+    prices: list[Price]
+    phases: list[Phase]
+    fits: bool
+    attacks: list[Applicable]

@@ -1,0 +1,116 @@
+"""Reports side by side, row by row."""
+
+import itertools
+import json
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from unmask.api.report import Folder, Report
+from unmask.api.transfer import fooled_rows
+from unmask.checks.statistics import binomial_tail
+from unmask.data.files import make_folder, write_whole
+from unmask.errors import InputError
+from unmask.record.comparison import ComparisonRecord, Pair, Side, Transfer
+from unmask.render import comparison as shown
+from unmask.render import words
+from unmask.render.terminal import as_plain_text
+from unmask.studies.pairing import ROWS, THREAT, differences
+
+
+class Comparison(ComparisonRecord):
+    """Its attributes are the keys of comparison.json."""
+
+    def __str__(self) -> str:
+        return as_plain_text(shown.summary(self))
+
+    def save(self, folder: Folder) -> None:
+        make_folder(home := Path(folder))
+        write_whole(home / "comparison.html", shown.page(self))
+        write_whole(home / "comparison.json", json.dumps(self.model_dump(), indent=1) + "\n")
+
+
+def compare(
+    reports: Sequence[Report | Folder] | Mapping[str, Report | Folder],
+    *,
+    models: Sequence[Any] = (),
+    x: Any = None,
+    y: Any = None,
+    weights: Sequence[Any] = (),
+    allow_pickle: bool = False,
+) -> Comparison:
+    """Each report beside the first. Given their models and the data, each one's examples are replayed on the others."""
+    named = _named(reports)
+    (first_name, first), *others = named.items()
+    cautions = [f"{name} is inconclusive." for name, report in named.items() if report.verdict == "inconclusive"]
+    for name, report in others:
+        if fatal := [kind for kind in differences(first, report) if kind in (ROWS, THREAT)]:
+            raise InputError(f"{name} has {' and '.join(fatal)} than {first_name}: audit both in the same way")
+        cautions += [f"{name} has {kind}, so the attacks may be what differs." for kind in differences(first, report)]
+    if (len(models), x is None) not in ((0, True), (len(named), False)) or len(weights) not in (0, len(models)):
+        raise InputError("to replay examples, give the data and a model for each report, in their order")
+    transfers = []
+    for (at, (target, report)), source in itertools.product(enumerate(named.items()), named) if models else ():
+        if source != target:
+            options = {"weights": weights[at] if weights else None, "allow_pickle": allow_pickle}
+            transfers.append(
+                _transfer(source, target, named, fooled_rows(named[source], report, models[at], x, y, **options))
+            )
+    cautions += [
+        f"Examples from {own.source} break {len(own.missed)} rows that the audit of {own.target} left standing."
+        for own in transfers
+        if own.missed
+    ]
+    return Comparison(
+        budget=words.budget(first),
+        eps=first.threat.eps,
+        sides=[
+            Side(name=name, model=report.subject.model, **report.model_dump(include=set(Side.model_fields)))
+            for name, report in named.items()
+        ],
+        pairs=[_pair(name, first, report) for name, report in others],
+        transfers=transfers,
+        cautions=cautions,
+    )
+
+
+def _named(reports: Any) -> dict[str, Report]:
+    if not isinstance(reports, Mapping | list | tuple) or len(reports) < 2:
+        raise InputError("a comparison needs two or more reports: give a list of them, or of their folders")
+    named: dict[str, Report] = {}
+    for at, (name, given) in enumerate(
+        reports.items() if isinstance(reports, Mapping) else ((None, r) for r in reports)
+    ):
+        name = str(name or (given.subject.model if isinstance(given, Report) else given))
+        named[f"{name} ({at + 1})" if name in named else name] = (
+            given if isinstance(given, Report) else Report.load(given)
+        )
+    return named
+
+
+def _pair(name: str, first: Report, other: Report) -> Pair:
+    if [row.row for row in first.rows] != [row.row for row in other.rows]:
+        raise InputError(f"rows.csv of {name} lists other rows than the first report's: restore the files")
+    pairs = [
+        pair for pair in zip(first.rows, other.rows, strict=True) if all(row.status != "unevaluated" for row in pair)
+    ]
+    gained = [own.row for before, own in pairs if own.status == "robust" != before.status]
+    lost = [own.row for before, own in pairs if before.status == "robust" != own.status]
+    both = [(before.size or 0, own.size or 0) for before, own in pairs if before.status == own.status == "broken"]
+    return Pair(
+        name=name,
+        rows=len(pairs),
+        gained=gained,
+        lost=lost,
+        p_value=min(1.0, 2 * binomial_tail(max(len(gained), len(lost)), len(gained) + len(lost), 0.5)),
+        both_broken=len(both),
+        median_sizes=(statistics.median(s for s, _ in both), statistics.median(s for _, s in both)) if both else None,
+    )
+
+
+def _transfer(source: str, target: str, named: dict[str, Report], fooled: dict[int, bool]) -> Transfer:
+    status = {row.row: row.status for row in named[target].rows}
+    tried = {row: wrong for row, wrong in fooled.items() if status[row] in ("broken", "robust")}
+    missed = [row for row, wrong in tried.items() if wrong and status[row] == "robust"]
+    return Transfer(source=source, target=target, examples=len(tried), fooled=sum(tried.values()), missed=missed)

@@ -1,0 +1,176 @@
+"""Spend a time budget on several defences and threats: a shallow screen of all, then deep audits of the best few."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from unmask.api.audit import audit
+from unmask.api.report import Report
+from unmask.api.sources import data_from, model_from
+from unmask.api.train import train
+from unmask.attacks.named import NAMED
+from unmask.data.dataset import Rows, choose_rows
+from unmask.defenses import AdversarialTraining, Chain
+from unmask.errors import InputError, whole_number
+from unmask.record.plan import Applicable, Phase, PlanRecord, Price
+from unmask.render import plan as shown
+from unmask.render.terminal import as_plain_text
+from unmask.tabular.case import table_from
+from unmask.tabular.threat_file import TableThreat
+from unmask.targets.base import grants
+from unmask.threats import DISTORTIONS, Threat
+
+BARE = "undefended"
+PILOT_ROWS, PILOT_BATCHES = 12, 6
+SCREEN_ROWS, LEAST_ROWS = 200, 30
+SCREEN_SHARE, TRAINING_SHARE = 0.3, 0.6  # the most of the time that each may take
+HARDENED = 3  # how much longer a sweep takes once rows survive, which a pilot before training cannot show
+
+
+class Plan(PlanRecord):
+    def __str__(self) -> str:
+        return as_plain_text(shown.summary(self))
+
+
+def plan(
+    model: Any,
+    x: Any,
+    y: Any = None,
+    *,
+    threats: Sequence[Threat | TableThreat],
+    candidates: Mapping[str, Sequence[Any]],
+    seconds: float,
+    training_data: Any = None,
+    shortlist: int = 2,
+    rows: Rows = None,
+    progress: Callable[[int, int, str], None] | None = None,
+    **options: Any,
+) -> Plan:
+    """Measure a pilot of each candidate, and fit a screen and deep audits into `seconds`.
+
+    Args:
+        candidates: lists of stages by name. The undefended model is always among them.
+        training_data: a file or `(x, y)`, for candidates with a trainer.
+        shortlist: the most candidates that get a deep audit.
+        options: those of `audit`, such as `access` and `bounds`.
+    """
+    if not isinstance(seconds, int | float) or not 0 < seconds < math.inf or not threats:
+        raise InputError("a plan needs a time above 0, and at least one threat")
+    began, shortlist = time.perf_counter(), whole_number("shortlist", shortlist, 1)
+    loading = {name: options.pop(name) for name in ("weights", "allow_pickle") if name in options}
+    tabular = next((threat for threat in threats if isinstance(threat, TableThreat)), None)
+    numbers = (
+        data_from(x, y, rows)[0].rows if tabular is None else choose_rows(rows, len(table_from(x, tabular._contents)))
+    )
+    few = numbers[np.linspace(0, len(numbers) - 1, min(len(numbers), PILOT_ROWS * (4 if tabular else 1))).astype(int)]
+    pilot = _Pilot(model_from(model, **loading)[0], x, y, few, threats, training_data, options)
+    everyone, prices = {BARE: [], **candidates}, list[Price]()
+    for name, stages in everyone.items():
+        if progress is not None:
+            progress(len(prices), len(everyone), f"pilot of {name}")
+        try:
+            prices.append(pilot.price(name, list(stages)))
+        except InputError as error:
+            if name == BARE:
+                raise
+            prices.append(Price(candidate=name, retrain=None, fixed=0, per_row=0, skipped=str(error)))
+    deep, access = pilot.price(BARE, [], "standard"), pilot.last_access
+    depth = max(2, deep.per_row / max(prices[0].per_row, 1e-9))
+    prices, phases = _fitted(prices, len(numbers), seconds, shortlist, depth)
+    return Plan(
+        seconds=seconds,
+        pilot_seconds=round(time.perf_counter() - began, 1),
+        access=access,
+        threats=[f"{threat.name} {threat.eps:.4g}" for threat in threats],
+        prices=prices,
+        phases=phases,
+        fits=sum(phase.seconds for phase in phases) <= seconds,
+        attacks=_applicable([threat.name for threat in threats], access),
+    )
+
+
+@dataclass
+class _Pilot:
+    model: Any
+    x: Any
+    y: Any
+    rows: Any
+    threats: Sequence[Threat | TableThreat]
+    training_data: Any
+    options: dict[str, Any]
+    last_access: str = ""
+
+    def price(self, name: str, stages: list[Any], effort: str = "quick") -> Price:
+        retrain = self._retrain(stages) if any(isinstance(stage, AdversarialTraining) for stage in stages) else None
+        options: dict[str, Any] = (
+            self.options | {"rows": self.rows, "effort": effort} | ({"defenses": stages} if stages else {})
+        )
+        reports = [audit(self.model, self.x, self.y, threat=threat, **options) for threat in self.threats]
+        fixed, per_row = np.sum([_split(report, len(self.rows)) for report in reports], 0).tolist()
+        self.last_access = reports[0].access
+        return Price(candidate=name, retrain=retrain, fixed=fixed, per_row=per_row * (HARDENED if retrain else 1))
+
+    def _retrain(self, stages: list[Any]) -> float:
+        """From the time of a few batches, after the first."""
+        if self.training_data is None:
+            raise InputError("it needs training_data")
+        given = self.training_data if isinstance(self.training_data, tuple) else (self.training_data, None)
+        data, ticks = data_from(given[0], given[1], None)[0], list[float]()
+        trainer = next(stage for stage in stages if isinstance(stage, AdversarialTraining))
+        batches, few = math.ceil(len(data) / trainer.batch_size), slice(PILOT_BATCHES * trainer.batch_size)
+        chain = Chain(self.model, [replace(stage, epochs=2) if stage is trainer else stage for stage in stages])
+        shared = {name: self.options[name] for name in ("bounds", "classes", "device") if name in self.options}
+        train(chain, data.x[few], data.y[few], **shared, progress=lambda *_: ticks.append(time.perf_counter()))
+        return (ticks[-1] - ticks[0]) / (len(ticks) - 1) * batches * trainer.epochs
+
+
+def _split(report: Report, rows: int) -> tuple[float, float]:
+    """The time that does not depend on the rows, and the time a row, by where the passes went."""
+    searches = sum(run.forward + 2 * run.backward for run in report.attacks if run.purpose not in ("check", "reversed"))
+    share = min(1, searches / max(1, report.cost.forward + 2 * report.cost.backward))
+    return report.cost.seconds * (1 - share), report.cost.seconds * share / rows
+
+
+def _fitted(
+    prices: list[Price], rows: int, seconds: float, shortlist: int, depth: float
+) -> tuple[list[Price], list[Phase]]:
+    training = 0.0
+    for price in sorted((price for price in prices if price.retrain), key=lambda price: price.retrain or 0):
+        if training + (price.retrain or 0) > TRAINING_SHARE * seconds:
+            price.skipped = "its retraining does not fit the time"
+        else:
+            training += price.retrain or 0
+    kept, left = [price for price in prices if not price.skipped], seconds - training
+
+    def phase(name: str, effort: str, among: list[Price], most: int, time: float, factor: float) -> Phase:
+        fixed, per_row = sum(price.fixed for price in among), factor * sum(price.per_row for price in among)
+        count = min(most, max(LEAST_ROWS, int((time - fixed) / max(per_row, 1e-9))))
+        return Phase(name=name, effort=effort, rows=count, candidates=len(among), seconds=fixed + count * per_row)
+
+    phases = [phase("screen", "quick", kept, min(rows, SCREEN_ROWS), SCREEN_SHARE * left, 1)]
+    dearest, left = sorted(kept, key=lambda price: -price.per_row), left - phases[0].seconds
+    for count in range(min(shortlist, len(kept)), 0, -1):  # which will make the list is not known yet
+        if (deep := phase("deep audits", "standard", dearest[:count], rows, left, depth)).rows >= phases[0].rows:
+            break
+    trainers = sum(price.retrain is not None for price in kept)
+    first = [Phase(name="retraining", effort="", rows=0, candidates=trainers, seconds=training)] * bool(trainers)
+    return prices, [*first, *phases, deep]
+
+
+def _applicable(threats: list[str], access: Any) -> list[Applicable]:
+    found, names = [], list(dict.fromkeys(threats))
+    for name, attack in NAMED.items():
+        under = [
+            threat for threat in names if threat in attack.norms or (threat == TableThreat.name and name == "core-v1")
+        ]
+        others = [threat for threat in names if threat not in under]
+        kind = "tables" if TableThreat.name in others else "distortions" if set(others) <= DISTORTIONS.keys() else ""
+        reason = f"it does not search {kind or 'under ' + ', '.join(others)}" if others else ""
+        if not grants(access, attack.access):
+            under, reason = [], f"it needs {attack.access}"
+        found.append(Applicable(attack=name, threats=under, reason=reason))
+    return found
