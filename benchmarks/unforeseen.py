@@ -1,4 +1,4 @@
-"""Distortions, UAR and a calibration: python -m benchmarks.unforeseen FOLDER [random uar others calibration sheet]
+"""Distortions, UAR and a calibration: python -m benchmarks.unforeseen FOLDER [random uar calibration sheet]
 
 UAR and the calibration keep their work in FOLDER, and go on from there.
 """
@@ -36,10 +36,6 @@ def published_table(folder: Path) -> None:
     print(unmask.uar(*network_and_rows(NETWORK, 0, 200), distortions=["linf"], out=folder / "linf"))
 
 
-def other_distortions(folder: Path) -> None:
-    print(unmask.uar(*network_and_rows(NETWORK, 0, 40), out=folder / "others"))
-
-
 def small_digits(name: str, count: int) -> tuple[torch.Tensor, torch.Tensor]:
     x, y = reference("networks").rows(name, 0, count)
     return nn.functional.interpolate(x, 16, mode="bilinear", antialias=True).clamp(0, 1), y
@@ -68,7 +64,7 @@ def sheet(folder: Path) -> None:
 
 if __name__ == "__main__":
     groups = {
-        "random": against_random, "uar": published_table, "others": other_distortions, "calibration": calibration,
+        "random": against_random, "uar": published_table, "calibration": calibration,
         "sheet": sheet,
     }  # fmt: skip
     if len(sys.argv) < 2 or set(sys.argv[2:]) - set(groups):

@@ -280,3 +280,16 @@ def test_a_supplied_gradient_is_checked(change, verdict, network, digits):
     assert (report.access, report.verdict, report.counts.robust <= 2) == ("gradients", verdict, True)
     if verdict == "masked":
         assert (report.repair.applied, blamed(report)) == (["negate the step"], {inspect.getsourcelines(gradient)[1]})
+
+
+@pytest.mark.parametrize("attack", [None, "core-v1"])
+@pytest.mark.parametrize("name", ["bare", *zoo.BEFORE, *zoo.AFTER])
+def test_the_gate_fails_a_weak_model_behind_each_mask(name, attack, network, digits):
+    masks = (
+        {"before": zoo.BEFORE[name]} if name in zoo.BEFORE else {"after": zoo.AFTER[name]} if name in zoo.AFTER else {}
+    )
+    report = audit(Wrapped(network, **masks), EPS, digits[0][:12], digits[1][:12], attack=attack)
+    failed = [
+        condition.name for condition in unmask.gate(report, max_success_rate=0.6).conditions if not condition.passed
+    ]
+    assert "success rate within the limit" in failed

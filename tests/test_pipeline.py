@@ -15,7 +15,7 @@ from exact import Calls, audit, r
 from test_training import MODEL
 
 import unmask
-from unmask.defenses import JPEG, AdversarialTraining
+from unmask.defenses import AdversarialTraining, BitDepth
 from unmask.record import Record
 
 ROOT = Path(__file__).parents[1]
@@ -112,7 +112,7 @@ def test_the_frozen_recipe_gives_what_it_always_has():
         for access in (None, "scores", "labels") if threat.name in ("linf", "l2") else (None,):
             result = unmask.attacks.CoreV1()(model, x, y, threat, access=access)
             found[f"{threat.name} {access}"] = int(result.success.sum())
-    assert found == {}
+    assert list(found.values()) == [34, 34, 34, 28, 20, 28, 28, 52, 30], found
 
 
 def test_a_comparison_is_paired_and_sizes_only_rows_that_both_lost(tmp_path):
@@ -140,9 +140,7 @@ def test_replayed_examples_show_rows_that_an_audit_missed():
 def test_the_command_compares_tables(command):
     pd.DataFrame({"n": [8, 9, 12, 20], "label": 1}).to_csv("data.csv", index=False)
     Path("threat.toml").write_text('label = "label"\n[features]\nn = { type = "integer", cost = 1 }')
-    Path("m.py").write_text(
-        "def old():\n    return lambda x: 1 * (x.n > 7)\ndef new():\n    return lambda x: 1 * (x.n > 5)"
-    )
+    Path("m.py").write_text("old = lambda: lambda x: 1 * (x.n > 7)\nnew = lambda: lambda x: 1 * (x.n > 5)")
     for name in ("old", "new"):
         command(
             "audit", f"m.py:{name}", "data.csv", "--threat", "threat.toml", "--eps", "3", "--no-relax", "--out", name
@@ -153,10 +151,12 @@ def test_the_command_compares_tables(command):
     assert (found["pairs"][0]["gained"], [own["fooled"] for own in found["transfers"]]) == ([1], [0, 1])
 
 
-def test_a_plan_prices_trainers_apart_and_fits_its_time(network, all_digits):
+def test_a_plan_prices_trainers_apart_and_fits_its_time(network, all_digits, monkeypatch):
+    monkeypatch.setattr("unmask.studies.plan.PILOT_ROWS", 2)
+
     def planned(seconds):
-        candidates = {"jpeg": [JPEG(75)], "hardened": [AdversarialTraining(unmask.Linf(0.1), epochs=1000)]}
-        options = {"threats": [unmask.Linf(0.1), unmask.Fog(1)], "training_data": all_digits, "access": "scores"}
+        candidates = {"coarse": [BitDepth(4)], "hardened": [AdversarialTraining(unmask.Linf(0.1), epochs=1000)]}
+        options = {"threats": [unmask.Linf(0.5), unmask.Gabor(2)], "training_data": all_digits, "access": "scores"}
         return unmask.plan(network, *all_digits, rows=slice(600), candidates=candidates, seconds=seconds, **options)
 
     ample = planned(1e7)

@@ -85,7 +85,7 @@ def test_the_same_command_goes_on_and_ends_alike(how, status, project, tmp_path)
     assert outcome(out) == outcome(folder / "whole")
     assert sent(count) < 0.5 * total  # the second shard too went on from its middle
     assert "resumed" in codes(unmask.Report.load(out))
-    assert sorted(os.listdir(out)) == sorted(os.listdir(folder / "whole"))
+    assert {path.name for path in out.iterdir()} == {path.name for path in (folder / "whole").iterdir()}
 
 
 @POSIX
@@ -161,7 +161,7 @@ def test_another_function_of_the_same_name_is_not_resumed(tmp_path):
 def test_the_command_finds_its_own_unfinished_folder(command):
     Path("model.py").write_text(
         "import os\ndef build():\n    def model(x):\n        calls.append(1)\n"
-        "        if len(calls) > 140 and os.path.exists('fail'):\n            raise KeyboardInterrupt\n"
+        "        if len(calls) > 200 and os.path.exists('fail'):\n            raise KeyboardInterrupt\n"
         "        return 0.8 - x.sum(1)\n    calls = []\n    return model"
     )
     np.savez("data.npz", x=CENTRE, y=ZERO)
@@ -174,6 +174,7 @@ def test_the_command_finds_its_own_unfinished_folder(command):
 
 
 ROWS = torch.tensor([[0.5, 0.5], [0.45, 0.4], [0.9, 0.8], [0.6, 0.55]]), ZERO.repeat(4)
+BRIEF = {"attack": unmask.attacks.Square(queries=60)}
 
 
 def asked(server):
@@ -182,12 +183,12 @@ def asked(server):
 
 def test_an_endpoint_with_a_daily_cap_is_asked_nothing_twice(tmp_path):
     with serving(tensors, tmp_path) as server:
-        whole, once, days = audit(server.file, 0.11, *ROWS), asked(server), 0
+        whole, once, days = audit(server.file, 0.11, *ROWS, **BRIEF), asked(server), 0
         server.seen.clear()
         while days := days + 1:
             before = asked(server).total()
             try:
-                report = audit(server.file, 0.11, *ROWS, out=tmp_path / "out", daily_cap=once.total() // 3)
+                report = audit(server.file, 0.11, *ROWS, out=tmp_path / "out", daily_cap=once.total() // 3, **BRIEF)
                 break
             except unmask.ServiceError:
                 assert asked(server).total() - before == once.total() // 3
@@ -200,8 +201,8 @@ def test_a_service_that_runs_out_is_taken_up_the_next_day(tmp_path):
 
     with serving(answer, tmp_path) as server:
         with pytest.raises(unmask.ServiceError, match="asks for a wait"):
-            audit(server.file, 0.11, *ROWS, out=tmp_path / "out")
-        report = audit(server.file, 0.11, *ROWS, out=tmp_path / "out")
+            audit(server.file, 0.11, *ROWS, out=tmp_path / "out", **BRIEF)
+        report = audit(server.file, 0.11, *ROWS, out=tmp_path / "out", **BRIEF)
         assert asked(server).total() == report.cost.queries + len(server.seen[80].json["instances"])
 
 

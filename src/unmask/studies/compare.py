@@ -51,7 +51,7 @@ def compare(
     if (len(models), x is None) not in ((0, True), (len(named), False)) or len(weights) not in (0, len(models)):
         raise InputError("to replay examples, give the data and a model for each report, in their order")
     transfers = []
-    for (at, (target, report)), source in itertools.product(enumerate(named.items()), named) if models else ():
+    for source, (at, (target, report)) in itertools.product(named, enumerate(named.items())) if models else ():
         if source != target:
             options = {"weights": weights[at] if weights else None, "allow_pickle": allow_pickle}
             transfers.append(
