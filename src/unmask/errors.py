@@ -15,6 +15,10 @@ class DataMismatch(InputError):
     """The data do not fit the rows, bounds, grid or classes that were stated. To `verify` they are other data."""
 
 
+class RowsRefused(InputError):
+    """The model fails on rows of this shape. It may take them with their axes in another order."""
+
+
 class ServiceError(RuntimeError):
     """An endpoint gave no usable answer. The rows finished before it did are kept."""
 

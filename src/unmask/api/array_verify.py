@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
@@ -15,10 +16,12 @@ from torch import Tensor
 from unmask.api.evidence import Examples
 from unmask.api.replay import Replay, is_within, setup_of
 from unmask.api.report import UPLOADS, Evidence, Report
-from unmask.api.sources import defended
+from unmask.api.sources import by_column, data_from, defended
 from unmask.data.dataset import Dataset
 from unmask.data.images import decodes_to
+from unmask.data.layouts import candidates
 from unmask.data.npz import Array
+from unmask.data.reading import laid_out
 from unmask.defenses import Chain, parts
 from unmask.errors import DataMismatch, InputError
 from unmask.ledger.case import Case, open_case
@@ -28,6 +31,23 @@ from unmask.threats import THREATS, Distortion
 
 DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 RENDERING = 1e-3  # of the range: how far other hardware may move a rendered pixel
+
+
+def data_of(report: Report, x: Any, y: Any, numbers: Array, model: Any) -> Dataset:
+    """Read as for the audit, wherever the same options apply to these data."""
+    stated, is_path = report.subject.reading, isinstance(x, str | os.PathLike)
+    is_folder = is_path and Path(x).is_dir()
+    same_kind = is_path and Path(x).suffix == Path(report.subject.data or "").suffix
+    options = {
+        "keys": stated.get("keys") if same_kind or not is_path else None,
+        "size": stated.get("size") if is_folder else None,
+    }
+    data = data_from(x, stated.get("labels") if y is None and same_kind else y, numbers, **options)[0]
+    layouts = [layout for layout in candidates(data.x.shape[1:]) if layout == stated.get("layout", layout)]
+    choices = [laid_out(data, layout) for layout in layouts]
+    choices.insert(len(choices) if "layout" in stated else 0, data)
+    data = next((own for own in choices if own.x.shape[1:] == report.subject.shape), data)
+    return data if isinstance(report.subject.classes[0], str) else by_column(data, model)
 
 
 def as_judged(report: Report, evidence: Evidence, model: Any, defenses: Sequence[Any] | None, data: Dataset) -> Any:

@@ -80,7 +80,7 @@ def _setting(run: Run) -> str:
     return "endpoint" if run.case.target.traits.remote else "lab"
 
 
-def subject(case: Case, model: str, data: str | None) -> Subject:
+def subject(case: Case, model: str, data: str | None, reading: dict[str, Any]) -> Subject:
     is_module = isinstance(case.target.model, nn.Module)
     return Subject(
         model=model,
@@ -93,6 +93,7 @@ def subject(case: Case, model: str, data: str | None) -> Subject:
         declared_output=case.setup.output,
         mode=("kept" if case.setup.keep_mode else "eval") if is_module else None,
         scaled_from_uint8=case.inputs.divisor != 1,
+        reading=reading,
     )
 
 

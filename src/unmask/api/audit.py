@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from unmask.api import pilots
@@ -13,7 +14,7 @@ from unmask.api.ablation import ablation, share_of_cap
 from unmask.api.conduct import Conduct
 from unmask.api.job import Job
 from unmask.api.report import Folder, Report
-from unmask.api.sources import data_from, defended, model_from
+from unmask.api.sources import by_column, data_from, defended, model_from
 from unmask.attacks import Attack, CoreV1
 from unmask.attacks.named import named
 from unmask.data.dataset import Rows
@@ -32,7 +33,7 @@ from unmask.threats import Threat
 
 _ARRAYS_ONLY = (
     *("bounds", "levels", "target_class", "attack", "surrogate", "adaptive", "binarization", "served", "uploads"),
-    *("defenses", "ablate", "pilot", "precision", "compile"),
+    *("defenses", "ablate", "pilot", "keys", "size", "layout", "precision", "compile"),
 )
 
 
@@ -46,6 +47,9 @@ def audit(
     levels: int | None = None,
     target_class: Any = None,
     rows: Rows = None,
+    keys: Sequence[str] | None = None,
+    size: int | Sequence[int] | None = None,
+    layout: str | None = None,
     effort: str = "standard",
     attack: Attack | str | None = None,
     surrogate: Any = None,
@@ -88,12 +92,13 @@ def audit(
     Args:
         model: a torch module, an estimator, a function from a NumPy batch to scores or labels, or a name:
             `file.py:factory`, a model file, a hub model or an endpoint file.
-        x, y: rows and labels, or the path of an `.npz` with both. For a table: a DataFrame or a table file.
+        x, y: rows and labels; or a file, folder, Dataset or DataLoader with both; for a table, a DataFrame or file.
         threat: a norm such as `Linf`, a distortion such as `Fog` or a `TableThreat`, each with its budget.
         bounds: `(lower, upper)`, as numbers or for each feature. The default is (0, 1), with uint8 scaled to fit.
         levels: keep examples on this many even levels between the bounds, such as 256.
         target_class: also try to reach this class: one, one for each row, `"next"` or `"random"`.
         rows: a slice or list of the rows to audit.
+        keys, size, layout: the arrays to read from a file, the size to give images or sounds, and how to move axes.
         effort: `"quick"`, `"standard"` or `"thorough"`.
         attack: run this one from `unmask.attacks`, or by its name, in place of the default searches.
         surrogate: a differentiable model to transfer examples from.
@@ -163,10 +168,18 @@ def audit(
         )  # fmt: skip
         with conduct.begun(setup.max_queries) as conduct:
             return conduct.finish(*table_job.run(model, conduct))
-    data, data_name = data_from(x, y, rows)
+    data, data_name = data_from(x, y, rows, keys=keys, size=size, layout=layout)
+    reading = {
+        "keys": keys,
+        "size": size,
+        "layout": layout,
+        "labels": str(y) if isinstance(y, str | os.PathLike) else None,
+    }
+    reading = {name: np.asarray(value).tolist() for name, value in reading.items() if value is not None}
+    setup = replace(setup, bounds=data.bounds) if bounds is None else setup
     data, setup, trial = pilots.narrowed(data, setup, pilot, daily_cap)
     model, model_name = model_from(model, weights=weights, allow_pickle=allow_pickle)
-    model = defended(model, defenses, data, setup)
+    model = defended(model, defenses, data := data if classes is not None else by_column(data, model), setup)
     other, service = (
         (None, "") if name is None else model_from(name, allow_pickle=allow_pickle) for name in (surrogate, served)
     )
@@ -176,10 +189,10 @@ def audit(
         data=data, data_name=data_name, model_name=model_name, threat=threat, setup=setup, preset=PRESETS[effort],
         attack=attack, surrogate=other[0], adaptive=adaptive or Adaptive(), repair=repair, binarization=binarization,
         precision=precision, compile=compile, service=service[0], service_name=service[1],
-        uploads=uploads, left_out=list(left_out), pilot=trial,
+        reading=reading, uploads=uploads, left_out=list(left_out), pilot=trial,
     )  # fmt: skip
     with conduct.begun(setup.max_queries) as conduct:
-        report, stopped_by = job.run(model, conduct)
+        job, report, stopped_by = job.run_in_any_layout(model, conduct)
         if ablate and stopped_by is None:
             report.ablation, stopped_by = ablation(job, model, conduct)
         return conduct.finish(report, stopped_by)

@@ -2,6 +2,7 @@
 
 import statistics
 
+from unmask.api.misreadings import likely_cause
 from unmask.checks import comparisons
 from unmask.checks.codes import by_severity
 from unmask.checks.sheet import Sheet
@@ -125,13 +126,27 @@ def _rows(run: Run, execution: Execution) -> None:
         detail = f"For {without} of {len(attacked)} rows none was found at any budget. That is no proof of robustness."
         detail = detail if without else f"All {len(attacked)} rows have an example at some budget."
         sheet.judge("curve-reaches-zero", "curve-never-reaches-zero" if without else None, detail, without=without)
-    if attacked and len(evaluated) >= 10 and execution.stopped_by is None:
-        chance = 1 / len(case.classes)
-        near = len(attacked) / len(evaluated) < chance + 0.05
-        if near or binomial_tail(len(attacked), len(evaluated), chance) > 0.01:
-            sheet.report(
-                "near-chance", f"Only {len(attacked)} of {len(evaluated)} clean rows are right; chance is {chance:.1%}."
-            )
+
+
+def check_accuracy(run: Run, execution: Execution) -> None:
+    """While the model is still open, since finding the cause asks it."""
+    case, statuses = run.judged, [row.status for row in run.results.rows]
+    rows, right = len(statuses) - statuses.count("unevaluated"), statuses.count("broken") + statuses.count("robust")
+    chance = 1 / len(case.classes)
+    if (
+        rows < 10
+        or execution.stopped_by
+        or (right / rows >= chance + 0.05 and binomial_tail(right, rows, chance) <= 0.01)
+    ):
+        return
+    before = case.target.meter.forward
+    cause = "" if case.target.traits.remote or case.setup.max_queries else likely_cause(case)
+    execution.total.forward += case.target.meter.forward - before
+    execution.total.queries += case.target.meter.forward - before
+    if right or cause:
+        run.tally.sheet.report(
+            "near-chance", f"Only {right} of {rows} clean rows are right; chance is {chance:.1%}.{cause}"
+        )
 
 
 def _effort(run: Run) -> None:

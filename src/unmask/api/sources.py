@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
 from unmask.data.dataset import Dataset, Rows
+from unmask.data.reading import read_data
 from unmask.defenses import Chain, parts
 from unmask.errors import InputError
 from unmask.ledger.case import Setup
@@ -50,11 +51,14 @@ def defended(model: Any, stages: Sequence[Any] | None, data: Dataset, setup: Set
     return parts.serving(model)
 
 
-def data_from(x: Any, y: Any, rows: Rows) -> tuple[Dataset, str | None]:
-    if isinstance(x, str | os.PathLike):
-        if y is not None:
-            raise InputError(f"{x} holds its own labels: leave y out")
-        return Dataset.from_file(Path(x), rows), str(x)
-    if y is None:
-        raise InputError("y is missing: give one label for each row")
-    return Dataset.from_arrays(x, y, rows), None
+def data_from(x: Any, y: Any, rows: Rows, **reading: Any) -> tuple[Dataset, str | None]:
+    """The data and their name for the report."""
+    return read_data(x, y, rows, **reading), str(x) if isinstance(x, str | os.PathLike) else None
+
+
+def by_column(data: Dataset, model: Any) -> Dataset:
+    """A hub model knows its classes by name too."""
+    known = getattr(model.model if isinstance(model, Chain) else model, "columns_by_name", None)
+    if known and data.y.dtype.kind == "U" and all(name in known for name in data.y.tolist()):
+        return replace(data, y=np.array([known[name] for name in data.y.tolist()]), folders=None)
+    return data

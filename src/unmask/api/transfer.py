@@ -5,10 +5,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from unmask.api.array_verify import as_judged, reopened
+from unmask.api.array_verify import as_judged, data_of, reopened
 from unmask.api.replay import setup_of
 from unmask.api.report import Evidence, Report, TableEvidence
-from unmask.api.sources import data_from, model_from
+from unmask.api.sources import model_from
 from unmask.errors import InputError
 from unmask.ledger.judge import DRAWS, answers, fooled_share
 from unmask.tabular.case import open_table, table_from
@@ -29,7 +29,7 @@ def fooled_rows(source: Report, target: Report, model: Any, x: Any, y: Any, **lo
             )
 
     if isinstance(evidence, Evidence):
-        model = as_judged(target, evidence, model, None, data := data_from(x, y, numbers)[0])
+        model = as_judged(target, evidence, model, None, data := data_of(target, x, y, numbers, model))
         with reopened(target, evidence, model, data, None) as case:
             check(model, case.data_hash())
             for rows, piece in source.examples.pieces():

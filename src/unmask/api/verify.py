@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from unmask.api.array_verify import as_judged, replay_arrays, replay_uploads
+from unmask.api.array_verify import as_judged, data_of, replay_arrays, replay_uploads
 from unmask.api.report import Evidence, Folder, Report
-from unmask.api.sources import data_from, model_from
+from unmask.api.sources import model_from
 from unmask.errors import DataMismatch, InputError, unknown
 from unmask.targets.fingerprint import weights_hash
 from unmask.threats import THREATS
@@ -67,7 +67,7 @@ def verify(
     model = model_from(model, weights=weights, allow_pickle=allow_pickle)[0]
     try:
         if isinstance(evidence, Evidence):
-            model = as_judged(report, evidence, model, defenses, data := data_from(x, y, numbers)[0])
+            model = as_judged(report, evidence, model, defenses, data := data_of(report, x, y, numbers, model))
             problems = _other_weights(report, model) or replay_arrays(report, evidence, model, data, device)
             problems = problems or (replay_uploads(evidence, Path(folder)) if report.uploads else [])
         else:

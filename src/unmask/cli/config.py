@@ -73,6 +73,8 @@ def _is_path(name: str, value: Any) -> bool:
         from unmask.models.loading import names_a_file
 
         return bool(value.rpartition(":")[0].endswith(".py")) or names_a_file(value)
+    if name in ("labels", "classes"):
+        return isinstance(value, str) and value.lower().endswith((".npy", ".csv", ".txt", ".xlsx"))
     if name == "threat":
         return names_a_threat_file(value)
     return name in ("data", "training_data", "out", "weights") or (

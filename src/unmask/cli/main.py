@@ -20,6 +20,7 @@ from unmask.cli.options import (
     Bounds,
     Classes,
     Device,
+    Labels,
     Rows,
     Seed,
     Served,
@@ -58,6 +59,10 @@ def audit(
     eps: Annotated[str | None, option("The budget, such as 8/255; for a table, the cost.", "NUMBER")] = None,
     rows: Rows = None,
     bounds: Bounds = None,
+    labels: Labels = None,
+    keys: Annotated[str | None, option("The arrays to read from DATA, such as x_test,y_test.")] = None,
+    size: Annotated[str | None, option("Resize and crop images to this, or pad sounds to it.", "HEIGHT,WIDTH")] = None,
+    layout: Annotated[str | None, option("Move the rows' axes, such as to channels-first.")] = None,
     levels: Annotated[int | None, option("Keep examples on a grid, such as 256 levels.")] = None,
     target_class: Annotated[str | None, option("Also aim at this class, or at next or random.")] = None,
     effort: Annotated[str | None, option("quick, standard (the default) or thorough.")] = None,
@@ -119,6 +124,7 @@ def verify(
     folder: Annotated[Path, typer.Argument(help="The folder that an audit wrote.", metavar="DIR")],
     model: Annotated[str | None, typer.Argument(help=MODEL, metavar="MODEL")] = None,
     data: Annotated[str | None, typer.Argument(help=DATA, metavar="DATA")] = None,
+    labels: Labels = None,
     served: Served = None,
     weights: Weights = None,
     allow_pickle: AllowPickle = None,
@@ -133,6 +139,7 @@ def verify(
 
     saved = read_config(config, AUDIT_OPTIONS) if config else {}
     given = {name: saved.get(name) if value is None else value for name, value in options.items()}
+    given["y"] = given.pop("labels")
     result = run_verify(folder, given | {"defenses": saved.get("defenses")})
     for problem in result.problems:
         print(f"FAILED: {problem}")

@@ -60,6 +60,10 @@ def names(value: Any) -> list[Any]:
 
 
 def labels(value: Any) -> list[Any]:
+    if isinstance(value, str) and value.lower().endswith(".txt"):
+        from unmask.data.grids import decoded
+
+        value = [line.strip() for line in decoded(Path(value).read_bytes()).splitlines() if line.strip()]
     numbers = [label(name) for name in names(value)]
     return numbers if all(isinstance(name, int) for name in numbers) else names(value)
 
@@ -72,8 +76,11 @@ def sizes(text: Any) -> dict[str, float]:
 _PARSERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["rows", "training_rows"], row_range),
     **dict.fromkeys(["target_class", "output_entry", "reject_label"], label),
-    **dict.fromkeys(["left_out", "distortions", "trained_against"], names),
+    **dict.fromkeys(["left_out", "distortions", "trained_against", "keys"], names),
     "bounds": bounds,
+    "size": lambda value: [
+        label(side) for side in names(str(value).replace("x", ",") if not isinstance(value, list) else value)
+    ],
     "classes": labels,
     "smallest": sizes,
     "step_size": lambda text: number(text, "step-size"),
@@ -84,4 +91,6 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
 def parsed(options: Mapping[str, Any]) -> dict[str, Any]:
     """Those that were given, as the library takes them."""
     given = {name: value for name, value in options.items() if value is not None}
+    if "labels" in given:
+        given["y"] = given.pop("labels")
     return given | {name: parse(given[name]) for name, parse in _PARSERS.items() if name in given}

@@ -1,18 +1,19 @@
 """The rows to audit, kept in the user's own number format until a shard needs them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from unmask.data.npz import Archive, Array
-from unmask.data.stored import rows_of
+from unmask.data.npz import Array
 from unmask.errors import DataMismatch, InputError
 
 Rows = slice | Sequence[int] | Array | None
+
+LARGEST_ROW = 1 << 27
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Dataset:
     x: Any  # an array, or what stands for one on disk
     y: Array
     rows: Array  # each row's position in the data as a whole
+    bounds: tuple[float, float] | None = None  # where the format says, and it is not 0 to 1
+    folders: list[str] | None = None  # the names of all class folders, in order
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -27,19 +30,11 @@ class Dataset:
     @classmethod
     def from_arrays(cls, x: Any, y: Any, rows: Rows = None) -> "Dataset":
         inputs, labels = as_array(x, "x"), as_array(y, "y")
-        _check_layout(inputs.shape, inputs.dtype, labels.shape)
+        check_layout(inputs.shape, inputs.dtype, labels.shape)
         chosen = choose_rows(rows, len(inputs))
         contiguous = chosen[-1] - chosen[0] + 1 == len(chosen)
         index = slice(chosen[0], chosen[-1] + 1) if contiguous else chosen  # a slice copies nothing
         return cls(inputs[index], plain_labels(labels[index]), chosen)
-
-    @classmethod
-    def from_file(cls, path: Path, rows: Rows = None) -> "Dataset":
-        archive = Archive(path)
-        x, y = archive.header("x"), archive.header("y")
-        _check_layout(x.shape, x.dtype, y.shape)
-        chosen = choose_rows(rows, x.shape[0])
-        return cls(rows_of(archive, "x", chosen), plain_labels(archive.read("y", chosen)), chosen)
 
 
 def as_array(values: Any, name: str) -> Array:
@@ -81,12 +76,14 @@ def plain_labels(y: Array) -> Array:
     return y.astype(np.int64) if y.dtype.kind in "biuf" else y.astype(str)
 
 
-def _check_layout(x: tuple[int, ...], dtype: np.dtype[Any], y: tuple[int, ...]) -> None:
+def check_layout(x: tuple[int, ...], dtype: np.dtype[Any], y: tuple[int, ...]) -> None:
     if dtype.kind not in "biuf":
         raise InputError(f"x holds {dtype} values: give real numbers")
     if len(x) < 2:
         raise InputError(f"x has shape {x}: its first axis must count rows, as in x[None] or x[:, None]")
     if 0 in x:
         raise InputError(f"x has shape {x}, so there is nothing to audit: give at least one row with one feature")
+    if math.prod(x[1:]) > LARGEST_ROW:
+        raise InputError(f"x has rows of shape {x[1:]}, of more than {LARGEST_ROW:,} values: make them smaller")
     if len(y) not in (1, 2) or y[0] != x[0]:
         raise InputError(f"x has {x[0]} rows but y has shape {y}: give one label for each row")

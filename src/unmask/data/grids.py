@@ -2,9 +2,11 @@
 
 import codecs
 import csv
+import gzip
 import io
 import re
 import zipfile
+import zlib
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,7 +29,9 @@ class Grid:
 def read_grids(path: Path) -> list[Grid]:
     try:
         with path.open("rb") as file:
-            raw = file.read(LARGEST_FILE + 1)
+            raw = (gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file).read(LARGEST_FILE + 1)  # noqa: SIM115
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is a damaged gzip file ({first_line(error)}): save it again") from error
     except OSError as error:
         raise InputError(f"cannot read {path} ({error.strerror}): check the path") from error
     if len(raw) > LARGEST_FILE:

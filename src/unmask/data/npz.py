@@ -18,6 +18,7 @@ from unmask.errors import InputError, first_line
 Array = NDArray[Any]
 
 PIECE_BYTES = 1 << 22
+ALWAYS_UNPACKED, MOST_EXPANSION = 1 << 28, 100
 
 
 class Header(NamedTuple):
@@ -128,4 +129,12 @@ class Archive:
             header = Header(*read_header(member))
             if header.dtype.hasobject:
                 raise InputError(f"{name!r} in {self.path} holds pickled objects: save numbers or plain strings")
+            entry, size = archive.getinfo(f"{name}.npy"), math.prod(header.shape) * header.dtype.itemsize
+            if size > max(ALWAYS_UNPACKED, MOST_EXPANSION * min(entry.compress_size, self.path.stat().st_size)):
+                raise InputError(
+                    f"{name!r} in {self.path} would unpack to {size:,} bytes, over {MOST_EXPANSION} times its size: "
+                    "if that is meant, save it with numpy.savez"
+                )
+            if size > entry.file_size:
+                raise InputError(f"{name!r} in {self.path} lacks some of its rows: save it again")
             yield header, member

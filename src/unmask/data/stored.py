@@ -33,6 +33,12 @@ class StoredRows:
             count += len(piece)
         return cls(file, 0, np.arange(count), shape, dtype)
 
+    def only(self, rows: Array) -> "StoredRows":
+        """From now on."""
+        self._places = self._places[rows]
+        self.shape = (len(rows), *self.shape[1:])
+        return self
+
     def __len__(self) -> int:
         return len(self._places)
 

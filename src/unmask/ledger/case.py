@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -176,7 +176,7 @@ def open_case(
         target = ModelTarget(lent, space.shape, space.dtype, meter, setup.batch_size or usual)
         if traits.remote:
             lent.meter, lent.bounds = target.meter, space.extent
-        classes = setup.connected(target, lambda: _connect(target, inputs, setup.hints))
+        classes = setup.connected(target, lambda: _connect(target, inputs, replace(setup.hints, folders=data.folders)))
         target.shield = target.reject_column if setup.rejected_attack == "failure" else None
         labels = columns(data.y, classes)
         if (labels == target.reject_column).any():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from unmask.errors import InputError
+from unmask.errors import RowsRefused
 
 
 def fitted(x: Tensor, shape: Sequence[int | None]) -> Tensor:
@@ -21,7 +21,9 @@ def fitted(x: Tensor, shape: Sequence[int | None]) -> Tensor:
         if ours == theirs or len(ours) == 1 or len(theirs) == 1:
             return x.reshape(len(x), *(size or 0 for size in shape))
     wanted = tuple("any" if size is None else size for size in shape)
-    raise InputError(f"the model takes rows of shape {wanted} but the data have {own}: reshape them or move their axes")
+    raise RowsRefused(
+        f"the model takes rows of shape {wanted} but the data have {own}: reshape them or move their axes"
+    )
 
 
 def in_batches(call: Callable[[Tensor], Any], x: Tensor, least: int, most: int | None) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from unmask.errors import InputError, first_line, imported
+from unmask.errors import InputError, RowsRefused, first_line, imported
 from unmask.targets.traits import sound
 
 _PILLOW_FILTERS = {0: "nearest-exact", 2: "bilinear", 3: "bicubic"}
@@ -32,13 +32,13 @@ class Photographic(nn.Module):
     ) -> None:
         super().__init__()
         self.network, self.size, self.crop, self.interpolation = network.eval(), size, crop, interpolation
-        self.halve = halve
+        self.halve, self.columns_by_name = halve, dict[str, int]()
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
 
     def forward(self, x: Tensor) -> Any:
         if x.ndim != 4 or x.shape[1] not in (1, 3):
-            raise InputError(f"the data have rows of shape {tuple(x.shape[1:])}: give (channels, height, width)")
+            raise RowsRefused(f"the data have rows of shape {tuple(x.shape[1:])}: give (channels, height, width)")
         own = list(x.shape[2:])
         size = [self.size * side // min(own) for side in own] if isinstance(self.size, int) else list(self.size or own)
         if size != own:
@@ -76,7 +76,7 @@ def _from_timm(name: str) -> Photographic:
     crop = settings["input_size"][1:]
     size = [int(side / settings["crop_pct"]) for side in crop]
     keeps_aspect = settings["crop_mode"] != "squash" and size[0] == size[1]
-    return Photographic(
+    model = Photographic(
         network,
         size[0] if keeps_aspect else size,
         crop,
@@ -85,6 +85,9 @@ def _from_timm(name: str) -> Photographic:
         settings["std"],
         round,
     )
+    if timm.data.infer_imagenet_subset(network) == "imagenet-1k":
+        model.columns_by_name = {name: at for at, name in enumerate(timm.data.ImageNetInfo().label_names())}
+    return model
 
 
 def _from_transformers(name: str) -> Photographic:
@@ -103,7 +106,7 @@ def _from_transformers(name: str) -> Photographic:
         raise InputError(f"hf:{name} has unusual preprocessing: put it in a module of your own, and name a factory")
     mean, std = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else ([0.0], [1.0])
     scale = 255 * (settings["rescale_factor"] if settings.get("do_rescale") else 1)
-    return Photographic(
+    model = Photographic(
         network.float(),
         size,
         [crop, crop] if isinstance(crop, int) else crop,
@@ -111,6 +114,9 @@ def _from_transformers(name: str) -> Photographic:
         [value / scale for value in mean],
         [value / scale for value in std],
     )
+    names = list(network.config.id2label.values())
+    model.columns_by_name = {name: int(at) for at, name in network.config.id2label.items() if names.count(name) == 1}
+    return model
 
 
 def _sides(size: Any) -> int | list[int]:

@@ -64,6 +64,7 @@ class Subject(Part):
     declared_output: Literal["logits", "probabilities", "labels"] | None = None  # before any postprocessor
     mode: Literal["eval", "kept"] | None  # None where the model is no torch module
     scaled_from_uint8: bool
+    reading: dict[str, Any] = {}  # the keys, size, layout and labels that the data were read with
 
 
 class Hashes(Part):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from unmask.data.dataset import as_array, plain_labels
 from unmask.data.npz import Array
-from unmask.errors import DataMismatch, InputError, ServiceError, first_line, unknown
+from unmask.errors import DataMismatch, InputError, RowsRefused, ServiceError, first_line, unknown
 from unmask.targets.base import ACCESS_LEVELS, Access, grants, out_of_memory, typical_gap, unusable
 from unmask.targets.model import GradientFunction, ModelTarget
 from unmask.targets.outputs import FORMS, Form, Reader, Screened, choose_entry, entry_values, guess_form, unscreened
@@ -30,6 +30,7 @@ class Hints:
     gradient: GradientFunction | None = None
     access: Access | None = None
     reject_label: Any = None
+    folders: Sequence[str] | None = None  # class folders, which name the columns if there are as many
     discrete: bool = False  # a point between two rows is no row
 
 
@@ -63,6 +64,8 @@ def connect(target: ModelTarget, x: Tensor, y: Array, far: Tensor, hints: Hints)
     entry = choose_entry(answer, None if declared else hints.entry, len(x), accuracy)
     values = entry_values(answer, entry, len(x))
     form = declared or hints.output or guess_form(values, elsewhere)
+    if classes is None and form != "labels" and hints.folders and len(hints.folders) == max(2, values.shape[1]):
+        classes = np.array(hints.folders)
     accepted = ~as_array(output.rejected, "rejected") if isinstance(output, Screened) else slice(None)
     classes = _label_classes(values[accepted], y, classes) if form == "labels" else _score_classes(values, classes)
     target.supplied_gradient = hints.gradient
@@ -143,7 +146,7 @@ def _first_answer(target: ModelTarget, x: Tensor) -> Any:
             if out_of_memory(error) and len(x) > 1:
                 raise
             errors.append(error)
-    raise InputError(
+    raise RowsRefused(
         f"the model fails on a {str(target.dtype).removeprefix('torch.')} batch of shape {(len(x), *target.shape)} "
         f"({first_line(errors[0])}): check that the data have the shape and axis order that it expects"
     ) from errors[0]

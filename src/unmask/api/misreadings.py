@@ -1,0 +1,60 @@
+"""Why a model is at chance on its data: try the usual slips on some rows, and see which one mends it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unmask.checks.statistics import binomial_tail
+from unmask.ledger.case import Case
+
+ROWS = 128
+IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+
+
+def likely_cause(case: Case) -> str:
+    """A sentence, or nothing. It asks the model, so it is not for one whose queries count."""
+    at = np.linspace(0, len(case.labels) - 1, min(len(case.labels), ROWS, case.shards()[0].stop)).astype(int)
+    x, labels = case.inputs[at].view(len(at), *case.space.shape), case.labels[at]
+    answers, chance = _answers(case, x), np.bincount(labels).max() / len(labels)
+    found = {"the labels are one too high or too low": max(np.mean(answers == labels + shift) for shift in (1, -1))}
+    for cause, change in _slips(x):
+        with suppress(Exception):  # it may refuse such rows
+            found[cause] = np.mean(_answers(case, change(x)) == labels)
+    cause, accuracy = max(found.items(), key=lambda pair: pair[1])
+    if accuracy > 0.5 and binomial_tail(round(accuracy * len(at)), len(at), chance) < 1e-3:
+        return f" Most likely {cause}: allowing for that, {accuracy:.0%} are right."
+    # Rows of one class that keep getting one other class, judged on pairs so that small classes prove nothing.
+    pairs = ~np.eye(len(at), dtype=bool)
+    together, alike = (labels[:, None] == labels) & pairs, answers[:, None] == answers
+    if (
+        together.sum() >= 40
+        and (~together & pairs).any()
+        and alike[together].mean() > 0.4 + alike[~together & pairs].mean()
+    ):
+        return " Most likely the classes are in another order, for each label keeps getting one other: give --classes."
+    return ""
+
+
+def _answers(case: Case, x: Tensor) -> np.ndarray:
+    return case.target.scores(x.reshape(len(x), -1)).argmax(1).cpu().numpy()
+
+
+def _slips(x: Tensor) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
+    yield "the model wants values up to 255 (--bounds 0,255)", lambda x: 255 * x
+    yield "the model wants values up to 1", lambda x: x / 255
+    yield "the model wants inputs on [-1, 1], which belongs inside it", lambda x: 2 * x - 1
+    yield "the model wants normalised inputs, which belongs inside it", lambda x: (x - x.mean()) / x.std()
+    yield "black and white are swapped", lambda x: x.max() - x
+    if x.ndim == 4 and x.shape[1] == 3:
+        mean, deviation = IMAGENET.to(x)[..., None, None]
+        yield "the model wants ImageNet's normalisation, which belongs inside it", lambda x: (x - mean) / deviation
+        yield "red and blue are swapped", lambda x: x.flip(1)
+        yield "the model wants channels last (--layout channels-last)", lambda x: x.movedim(1, 3)
+    if x.ndim == 4 and x.shape[3] == 3:
+        yield "red and blue are swapped", lambda x: x.flip(3)
+        yield "the model wants channels first (--layout channels-first)", lambda x: x.movedim(3, 1)
+    if x.ndim > 2 and x.shape[-1] == x.shape[-2]:
+        yield "height and width are swapped", lambda x: x.transpose(-1, -2)

@@ -1,0 +1,96 @@
+"""Rows and labels from .npz, .npy, safetensors and PyTorch files, under whatever names people give them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.lib import format as npy
+
+from unmask.data.dataset import Dataset, Rows, as_array, check_layout, choose_rows, plain_labels
+from unmask.data.npz import Archive, Array
+from unmask.data.stored import StoredRows, rows_of
+from unmask.errors import InputError, first_line, imported, unknown
+
+INPUTS = ("x", "images", "image", "inputs", "input", "data", "features", "pixel_values")
+LABELS = ("y", "labels", "label", "targets", "target")
+
+
+def chosen_keys(names: Sequence[str], keys: Sequence[str] | None, source: str, split: str = "test") -> tuple[str, str]:
+    """Of a file with several splits, it takes `split`."""
+    if keys is not None:
+        if isinstance(keys, str) or len(keys) != 2:
+            raise InputError(f"keys is {keys!r}: name the rows and then the labels, such as x_test,y_test")
+        for key in (key for key in keys if key not in names):
+            raise unknown(f"array in {source}:", key, names)
+        return keys[0], keys[1]
+    spelt = {name.lower().replace("_", ""): name for name in names}
+    for form in ("{}", "{}" + split, split + "{}"):
+        found = [
+            [spelt[key] for word in words if (key := form.format(word.replace("_", ""))) in spelt]
+            for words in (INPUTS, LABELS)
+        ]
+        if len(found[0]) == len(found[1]) == 1:
+            return found[0][0], found[1][0]
+    if list(names) == ["arr_0", "arr_1"]:
+        return "arr_0", "arr_1"
+    raise InputError(
+        f"{source} has no array 'x' and 'y', only {list(names)[:12]}: name the rows and the labels with --keys X,Y"
+    )
+
+
+def read_arrays(path: Path, y: Any, rows: Rows, keys: Sequence[str] | None, split: str) -> Dataset:
+    if (suffix := path.suffix.lower()) == ".npy":
+        if y is None:
+            raise InputError(f"{path} holds rows but no labels: give their file too (--labels)")
+        x, labels = _stored(path), _stored(Path(y))[:] if isinstance(y, str | Path) else as_array(y, "y")
+        check_layout(x.shape, x.dtype, labels.shape)
+        chosen = choose_rows(rows, len(x))
+        return Dataset(x.only(chosen) if isinstance(x, StoredRows) else x[chosen], plain_labels(labels[chosen]), chosen)
+    if y is not None:
+        raise InputError(f"{path} holds its own labels: leave y out")
+    if suffix in (".safetensors", ".pt", ".pth"):
+        tensors = _tensors(path)
+        x_key, y_key = chosen_keys(list(tensors), keys, str(path), split)
+        return Dataset.from_arrays(tensors[x_key], tensors[y_key], rows)
+    archive = Archive(path)
+    x_key, y_key = chosen_keys(archive.names, keys, str(path), split)
+    header = archive.header(x_key)
+    check_layout(header.shape, header.dtype, archive.header(y_key).shape)
+    chosen = choose_rows(rows, header.shape[0])
+    return Dataset(rows_of(archive, x_key, chosen), plain_labels(archive.read(y_key, chosen)), chosen)
+
+
+def _stored(path: Path) -> Array | StoredRows:
+    try:
+        with path.open("rb") as file:
+            read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+            (shape, fortran_order, dtype), offset = read_header(file), file.tell()
+        if dtype.hasobject or offset + math.prod(shape) * dtype.itemsize > path.stat().st_size or not shape:
+            raise ValueError("it holds pickled objects" if dtype.hasobject else "it lacks some of its rows")
+        if fortran_order or not dtype.isnative or 0 in shape:
+            return np.asarray(np.load(path), dtype.newbyteorder("="))
+        return StoredRows(path.open("rb"), offset, np.arange(shape[0]), shape[1:], dtype)
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(
+            f"{path} is not a readable .npy file ({first_line(error)}): write it with numpy.save"
+        ) from error
+
+
+def _tensors(path: Path) -> Mapping[str, Any]:
+    """PyTorch's safe reader runs no code."""
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return dict(imported("safetensors.torch").load_file(path))
+        contents = torch.load(path, "cpu", weights_only=True)
+        return (
+            dict(zip("xy", contents, strict=True))
+            if isinstance(contents, list | tuple)
+            else {str(k): v for k, v in contents.items()}
+        )
+    except Exception as error:  # each library has its own
+        raise InputError(
+            f"{path} holds no plain tensors ({first_line(error)[:120]}): save a dict with x and y"
+        ) from error

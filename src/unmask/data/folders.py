@@ -1,0 +1,175 @@
+"""Folders of images or sounds: one folder a class, or a table of files and labels."""
+
+import warnings
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from unmask.data.cells import folded
+from unmask.data.dataset import Dataset, Rows, choose_rows, plain_labels
+from unmask.data.layouts import Rearranged
+from unmask.data.npz import Array
+from unmask.data.stored import StoredRows
+from unmask.data.table_files import read_frame
+from unmask.errors import InputError, first_line, imported
+
+IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+FORMATS = ["PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM"]
+MOST_PIXELS = 50_000_000
+LARGEST_SOUND = 200_000_000  # bytes
+FILE_COLUMNS = ("file", "filename", "file_name", "path", "filepath", "image", "image_id", "id")
+LABEL_COLUMNS = ("label", "target", "y", "class", "class_id", "category")
+
+
+def read_folder(folder: Path, labels: Any, rows: Rows, size: Sequence[int] | None) -> Dataset:
+    """Rows count in the table's order, or else by class and name."""
+    tables = [path for path in sorted(folder.iterdir()) if path.name.lower() == "labels.csv"]
+    if labels is not None and not isinstance(labels, str | Path):
+        raise InputError(f"{folder} is labelled by its folders or by a table: give that table's path, or leave y out")
+    classes = None
+    if labels is not None or tables:
+        files, names = _listed(folder, Path(labels) if labels is not None else tables[0])
+    else:
+        classes = [path.name for path in sorted(folder.iterdir()) if path.is_dir() and not _hidden(path.name)]
+        files = [path for name in classes for path in _media(folder / name)]
+        names = np.array([path.relative_to(folder).parts[0] for path in files])
+        classes = [name for name in classes if name in names]
+    if not files:
+        raise InputError(
+            f"{folder} has no labelled images or WAV files: sort them into class folders, or add labels.csv"
+        )
+    if names.dtype.kind == "U" and all(name.isdecimal() and len(name) < 10 for name in names.tolist()):
+        names, classes = names.astype(np.int64), None
+    chosen, sounds = choose_rows(rows, len(files)), {path.suffix.lower() == ".wav" for path in files}
+    if len(sounds) > 1:
+        raise InputError(f"{folder} has both images and WAV files: list those to audit in labels.csv")
+    picked = [files[row] for row in chosen]
+    data = Dataset(None, plain_labels(names[chosen]), chosen, folders=classes)
+    return (
+        replace(data, x=_sounds(picked, size), bounds=(-1, 1))
+        if sounds.pop()
+        else replace(data, x=_images(picked, size))
+    )
+
+
+def _hidden(name: str) -> bool:
+    return name.startswith((".", "__"))
+
+
+def _media(folder: Path) -> list[Path]:
+    found = (path for path in sorted(folder.rglob("*")) if path.suffix.lower() in (*IMAGES, ".wav") and path.is_file())
+    return [path for path in found if not any(map(_hidden, path.relative_to(folder).parts))]
+
+
+def _listed(folder: Path, table: Path) -> tuple[list[Path], Array]:
+    frame = read_frame(table, FILE_COLUMNS)
+    own = {folded(name): name for name in frame.columns}
+    file, label = (next((own[name] for name in usual if name in own), None) for usual in (FILE_COLUMNS, LABEL_COLUMNS))
+    if file is None or label is None:
+        raise InputError(f"{table} has the columns {list(frame.columns)[:8]}: call two of them file and label")
+    if (empty := frame[[file, label]].isna().any(axis=1)).any():
+        raise InputError(f"row {empty.argmax()} of {table} lacks its file or its label: fill it in, or remove the row")
+    # Only files that are in the folder, so that a table can name nothing outside it.
+    known: dict[str, list[Path]] = {}
+    for path in _media(folder):
+        relative = path.relative_to(folder).as_posix()
+        for name in {relative, relative.lower(), path.name.lower(), path.stem.lower()}:
+            known.setdefault(name, []).append(path)
+    files = []
+    for name in (str(name).strip().replace("\\", "/").removeprefix("./") for name in frame[file]):
+        if len(matches := known.get(name) or known.get(name.lower(), [])) != 1:
+            raise InputError(f"{table} lists {name!r}, which fits {len(matches)} files in {folder}: mend that line")
+        files += matches
+    labels = plain_labels(frame[label].to_numpy())
+    return files, np.char.strip(labels) if labels.dtype.kind == "U" else labels
+
+
+def _alike(files: list[Path], rows: Iterator[Array]) -> StoredRows:
+    first = next(rows)
+
+    def pieces() -> Iterator[Array]:
+        yield first[None]
+        for path, row in zip(files[1:], rows, strict=True):
+            if row.shape != first.shape:
+                raise InputError(
+                    f"{path} has shape {row.shape} but {files[0]} has {first.shape}: give the size that the model "
+                    "takes (--size)"
+                )
+            yield row[None]
+
+    return StoredRows.of(pieces(), first.shape, first.dtype)
+
+
+def _images(files: list[Path], size: Sequence[int] | None) -> Any:
+    coloured = False
+
+    def rows() -> Iterator[Array]:
+        nonlocal coloured
+        for path in files:
+            pixels = _pixels(path, size)
+            coloured = coloured or bool((pixels != pixels[:1]).any())
+            yield pixels
+
+    stored = _alike(files, rows())
+    return stored if coloured else Rearranged(stored, "grey")
+
+
+def _pixels(path: Path, size: Sequence[int] | None) -> Array:
+    """Upright, on white where it is transparent, with three channels first."""
+    try:
+        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as opened:
+            if opened.width * opened.height > MOST_PIXELS:
+                raise Image.DecompressionBombError
+            image = ImageOps.exif_transpose(opened)
+            if image.mode.startswith(("I", "F")):
+                if image.mode == "F":
+                    raise ValueError("its pixels are floats")
+                image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+            if image.has_transparency_data:
+                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+            image = image.convert("RGB")
+    except Image.DecompressionBombError:
+        raise InputError(f"{path} has more than {MOST_PIXELS:,} pixels: make it smaller") from None
+    except (OSError, ValueError, SyntaxError) as error:
+        raise InputError(f"{path} is not a readable image ({first_line(error)}): mend or remove it") from error
+    if size is not None:
+        image = ImageOps.fit(image, (size[-1], size[0]), Image.Resampling.BICUBIC)
+    return np.asarray(image).transpose(2, 0, 1)
+
+
+def _sounds(files: list[Path], size: Sequence[int] | None) -> StoredRows:
+    first_rate = _samples(files[0])[0]
+
+    def rows() -> Iterator[Array]:
+        for path in files:
+            rate, samples = _samples(path)
+            if rate != first_rate:
+                raise InputError(f"{path} has {rate} samples a second but {files[0]} has {first_rate}: resample it")
+            if size is not None:
+                samples = np.pad(samples[: size[-1]], ((0, max(0, size[-1] - len(samples))), (0, 0)))
+            yield samples[:, 0] if samples.shape[1] == 1 else samples.T
+
+    return _alike(files, rows())
+
+
+def _samples(path: Path) -> tuple[int, Array]:
+    """On [-1, 1], with a column for each channel."""
+    if path.stat().st_size > LARGEST_SOUND:
+        raise InputError(f"{path} is larger than {LARGEST_SOUND:,} bytes: cut it shorter")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # about chunks of metadata
+            rate, samples = imported("scipy.io.wavfile").read(path)
+        samples = samples.reshape(len(samples), -1)
+    except Exception as error:  # a damaged header can raise nearly anything
+        raise InputError(
+            f"{path} is not a readable WAV file ({first_line(error)}): save it as PCM or floats"
+        ) from error
+    if samples.dtype.kind != "f":
+        samples = (samples.astype(np.float64) - 128 * (samples.dtype.kind == "u")) / 2 ** (
+            8 * samples.dtype.itemsize - 1
+        )
+    return rate, samples.astype(np.float32)

@@ -1,0 +1,68 @@
+"""Rows from a PyTorch Dataset or DataLoader. They are read once, into a temporary file."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils import data as torch_data
+
+from unmask.data.array_files import chosen_keys
+from unmask.data.dataset import Dataset, Rows, as_array, check_layout, choose_rows, plain_labels
+from unmask.data.npz import Array
+from unmask.data.stored import StoredRows
+from unmask.errors import InputError
+
+
+def is_loader(source: Any) -> bool:
+    return isinstance(source, torch_data.Dataset | torch_data.DataLoader)
+
+
+def read_loader(source: Any, rows: Rows, keys: Sequence[str] | None) -> Dataset:
+    chosen = None
+    if isinstance(source, torch_data.DataLoader):
+        batches = (_pair(batch, keys) for batch in _in_order(source))
+    else:
+        if not isinstance(source, torch_data.IterableDataset):
+            chosen = choose_rows(rows, len(source))
+        items = source if chosen is None else (source[row] for row in chosen.tolist())
+        batches = ((x[None], y[None]) for x, y in (_pair(item, keys) for item in items))
+    if (first := next(batches, None)) is None:
+        raise InputError("the data set is empty: give at least one row")
+    labels: list[Array] = []
+
+    def pieces() -> Iterator[Array]:
+        for x, y in itertools.chain([first], batches):
+            check_layout(x.shape, x.dtype, y.shape)
+            if x.shape[1:] != first[0].shape[1:] or x.dtype != first[0].dtype:
+                raise InputError(
+                    f"rows differ in type or shape, as {first[0].shape[1:]} and {x.shape[1:]}: make them alike"
+                )
+            labels.append(y)
+            yield x
+
+    stored = StoredRows.of(pieces(), first[0].shape[1:], first[0].dtype)
+    y = plain_labels(np.concatenate(labels))
+    if chosen is not None:
+        return Dataset(stored, y, chosen)
+    chosen = choose_rows(rows, len(stored))
+    return Dataset(stored.only(chosen), y[chosen], chosen)
+
+
+def _in_order(loader: Any) -> Any:
+    """A row's number must mean the same to `verify`, so a loader that shuffles is read without that."""
+    if isinstance(loader.sampler, torch_data.SubsetRandomSampler):
+        order: Any = sorted(loader.sampler.indices)
+    elif isinstance(loader.sampler, torch_data.RandomSampler | torch_data.WeightedRandomSampler):
+        order = None
+    else:
+        return loader
+    return torch_data.DataLoader(loader.dataset, loader.batch_size, sampler=order, collate_fn=loader.collate_fn)
+
+
+def _pair(item: Any, keys: Sequence[str] | None) -> tuple[Array, Array]:
+    if isinstance(item, Mapping):
+        item = [item[key] for key in chosen_keys(list(item), keys, "the data set")]
+    if not isinstance(item, list | tuple) or len(item) < 2:
+        raise InputError(f"the data set gives a {type(item).__name__}: it must give (x, y), or a dict with both")
+    return as_array(item[0], "x"), as_array(item[1], "y")
