@@ -76,6 +76,7 @@ def test_an_audit_that_shows_nothing_fails_any_limit(report, failure):
         ({"eps": 0.06}, "another threat"),
         ({"attack": "core-v1"}, r"another recipe \(core-v1, not default-v1/quick\)"),
         ({"access": "scores"}, "other access"),
+        ({"surrogate": line(0)}, "other adaptive attacks"),
     ],
 )
 def test_an_unlike_baseline_is_refused(options, message):
@@ -178,7 +179,8 @@ def test_the_commands_of_a_plan_run(command, all_digits, monkeypatch):
         'model = "net.py:build"\ndata = "data.npz"\ntraining_data = "data.npz"\nrows = "10:40"\ntime = "5h"\n'
         'threats = [{ threat = "linf", eps = "8/255" }]\n'
         '[[candidates]]\nname = "4 bits"\ndefenses = [{ type = "bit-depth", bits = 4 }]\n'
-        '[[candidates]]\nname = "PGD"\ndefenses = [{ type = "adversarial-training", eps = 0.1, learning_rate = 0.03 }]\n'
+        '[[candidates]]\nname = "PGD"\n'
+        'defenses = [{ type = "adversarial-training", eps = 0.1, learning_rate = 0.03 }]\n'
     )
     status, text, _ = command("plan", "plan.toml", "--out", "planned")
     assert (status, "deep audits" in text) == (0, True)

@@ -19,6 +19,7 @@ from service import serving, tensors
 import unmask
 from unmask.data.dataset import Dataset
 from unmask.data.stored import StoredRows
+from unmask.defenses import BitDepth
 from unmask.targets import replay
 
 # It counts the rows that it is sent, and past DIE of them does to its own process what HOW says.
@@ -158,6 +159,63 @@ def test_another_function_of_the_same_name_is_not_resumed(tmp_path):
         audit(lambda x: 0.9 - x.sum(1), 0.11, out=tmp_path, output="logits")
 
 
+def test_shards_without_their_state_are_not_taken_for_another_models(tmp_path):
+    def progress(done, total, activity):
+        if activity == "report":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        audit(Calls(lambda x: r(x + 0.4)), 0.11, out=tmp_path, progress=progress)
+    (tmp_path / "progress" / "state.json").unlink()  # as after a kill while the folder is cleared
+    assert audit(Calls(r), 0.11, out=tmp_path).counts.broken == 1
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ({"defenses": [BitDepth(1)]}, {"defenses": [BitDepth(1), BitDepth(2)]}),
+        ({"classes": [0, 1]}, {"classes": [1, 0]}),
+        ({"bounds": ([0, 0.5], [1, 1])}, {"bounds": ([0.5, 0], [1, 1])}),
+        ({"surrogate": torch.nn.Linear(2, 2)}, {"surrogate": torch.nn.Linear(2, 2)}),
+        tuple({"adaptive": unmask.Adaptive(examples=CENTRE - step)} for step in (0.01, 0.105)),
+    ],
+)
+def test_other_options_are_not_resumed(before, after, tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        audit(Calls(r), 0.11, out=tmp_path, progress=interrupted(1), **before)
+    with pytest.raises(unmask.InputError, match="unfinished audit that differs"):
+        audit(Calls(r), 0.11, out=tmp_path, **after)
+    assert "resumed" in codes(audit(Calls(r), 0.11, out=tmp_path, **before))
+
+
+def test_a_finished_audit_is_not_replaced_by_that_of_another_endpoint(tmp_path):
+    with serving(tensors, tmp_path) as one, serving(tensors, tmp_path) as other:
+        audit(one.file, 0.11, out=tmp_path / "service", **BRIEF)
+        with pytest.raises(unmask.InputError, match="differs in model"):
+            audit(other.file, 0.11, out=tmp_path / "service", **BRIEF)
+
+
+def test_no_round_of_a_cap_replaces_a_full_audit(tmp_path):
+    audit(Calls(r), 0.05, *ROWS, out=tmp_path)
+    for cap in (40, 50):
+        with pytest.raises(unmask.InputError, match="in full"):
+            audit(Calls(r), 0.05, *ROWS, out=tmp_path, max_queries=cap)
+    assert unmask.Report.load(tmp_path).complete
+
+
+def test_a_further_round_keeps_a_row_with_unusable_scores_unevaluated(tmp_path):
+    def progress(done, total, activity):
+        if activity == "report":
+            raise KeyboardInterrupt
+
+    model = Calls(lambda x: r(x) + 0 * (x[:, :1] - 0.49).sqrt())
+    with pytest.raises(KeyboardInterrupt):
+        audit(model, 0.05, out=tmp_path, access="scores", progress=progress)
+    with pytest.raises(KeyboardInterrupt) as stop:
+        audit(model, 0.05, out=tmp_path, access="scores", max_queries=9000, progress=interrupted(1))
+    assert stop.value.partial_report.rows[0].status == "unevaluated"
+
+
 def test_the_command_finds_its_own_unfinished_folder(command):
     Path("model.py").write_text(
         "import os\ndef build():\n    def model(x):\n        calls.append(1)\n"
@@ -193,6 +251,14 @@ def test_an_endpoint_with_a_daily_cap_is_asked_nothing_twice(tmp_path):
             except unmask.ServiceError:
                 assert asked(server).total() - before == once.total() // 3
         assert (days in (3, 4), asked(server), report.rows) == (True, once, whole.rows)
+
+
+def test_a_daily_cap_that_is_met_in_the_first_probes_keeps_their_answers(tmp_path):
+    with serving(tensors, tmp_path) as server:
+        for _ in range(2):
+            with pytest.raises(unmask.InputError, match="daily cap"):
+                audit(server.file, 0.11, *ROWS, out=tmp_path / "out", daily_cap=2, **BRIEF)
+        assert len(asked(server)) == 4
 
 
 def test_a_service_that_runs_out_is_taken_up_the_next_day(tmp_path):

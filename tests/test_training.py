@@ -75,6 +75,15 @@ def test_an_interrupted_training_ends_as_an_unbroken_one(rows, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["model.safetensors"]
 
 
+def test_a_finished_file_is_not_loaded_for_other_layers_or_classes(tmp_path):
+    x, layer = torch.rand(20, 4), torch.nn.Linear(4, 2)
+    y, options = (x[:, 0] > 0.5).long(), {"threat": unmask.Linf(0), "epochs": 1, "out": tmp_path}
+    unmask.train(torch.nn.Sequential(torch.nn.ReLU(), layer), x, y, **options)
+    for first, classes in ((torch.nn.Tanh(), None), (torch.nn.ReLU(), [1, 0])):
+        with pytest.raises(unmask.InputError, match="a training that differs"):
+            unmask.train(torch.nn.Sequential(first, layer), x, y, classes=classes, **options)
+
+
 def test_overfitting_to_one_step_sends_training_back_and_on_with_pgd(rows, monkeypatch):
     make, methods = Training._examples, []
 

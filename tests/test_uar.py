@@ -91,6 +91,12 @@ def test_outcomes_are_kept_and_do_not_depend_on_the_batch(table, network, digits
     assert unmask.uar(network, *digits, table=table, batch_size=7).models == first.models
 
 
+def test_the_same_weights_behind_other_preprocessing_get_their_own_outcomes(table, network, digits, tmp_path):
+    models = [torch.nn.Sequential(Calls(first), network) for first in (lambda x: x, lambda x: 1 - x)]
+    plain, inverted = unmask.uar(models, *digits, table=table, distortions=["linf"], out=tmp_path).models
+    assert inverted.clean_accuracy < 50 < plain.clean_accuracy
+
+
 def test_a_hidden_gradient_gains_no_score(table, network, digits):
     report = unmask.uar([network, Calls(lambda x: network((x * 255).round() / 255))], *digits, table=table)
     assert report.models[1].mean_uar == pytest.approx(report.models[0].mean_uar, abs=3)

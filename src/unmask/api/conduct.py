@@ -18,6 +18,8 @@ from unmask.execution.work import Work
 from unmask.ledger.case import Setup
 from unmask.targets.traits import traits_of
 
+_READING = ("output", "output_entry", "reject_label", "keep_mode")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Conduct:
@@ -60,6 +62,7 @@ class Conduct:
                     "daily_cap is for --pilot, or for an endpoint with --out and no --ray: use --max-queries"
                 )
             judge.allowance = whole_number("daily_cap", self.daily_cap, 1)
+            self.store.day_is_over = lambda: bool(judge.allowance < 1)
         if traits_of(judge).remote:
             judge.book = self.store and self.store.opening_answers(judge.digest)
 
@@ -70,9 +73,17 @@ class Conduct:
         (_, judge), store, elsewhere = work.targets, self.store, None
         if store is not None:
             if self.out is not None and not store.resumed:
-                claim_folder(self.out, identity, overwrite=self.overwrite)
+                earlier, name = claim_folder(self.out, identity, overwrite=self.overwrite), extras["model"]
+                # Without weights to tell them apart. A served audit has the wrapper's name here, not the service's.
+                if earlier is not None and earlier.setting != "served" and name not in (None, earlier.subject.model):
+                    raise InputError(
+                        f"{self.out} holds an audit that differs in model ({earlier.subject.model}): "
+                        "choose another folder, or replace it with overwrite (--overwrite)"
+                    )
             service = judge.model.digest if judge.traits.remote else None
-            store.begin(identity | extras | {"endpoint": service}, [] if judge.random else judge.first_scores)
+            reading = {name: str(getattr(work.case.setup, name)) for name in _READING}
+            extras = extras | reading | work.options() | {"endpoint": service, "classes": work.case.classes.tolist()}
+            store.begin(identity | extras, [] if judge.random else judge.first_scores)
         if self.ray is not None:
             on_gpus = work.case.device.type == "cuda" or str(device).startswith("cuda")
             elsewhere = Cluster(
@@ -91,9 +102,8 @@ class Conduct:
                 stopped_by is None and starved and bool(self.store.state.cap)
             )
             try:
-                report._save(
-                    self.out, overwrite=self.overwrite, own=self.store.resumed, further=self.store.state.round > 0
-                )
+                further = bool(self.store.state.earlier)  # an earlier round saved its report, so that is the one here
+                report._save(self.out, overwrite=self.overwrite, own=self.store.resumed, further=further)
                 if stopped_by is None and not capped:
                     self.store.clear()
                 else:

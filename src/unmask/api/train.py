@@ -68,7 +68,8 @@ def train(
         identity = {
             **trainer.settings(),
             **{"start": weights_hash(module), "data": case.data_hash(), "bounds": [*case.space.extent]},
-            **{"seed": seed, "stages": stages},
+            **{"seed": seed, "stages": stages, "classes": case.classes.tolist()},
+            "modules": [type(part).__name__ for part in module.modules()],
         }
         training = Training(case, trainer, module)
         result = _Keeper(training, identity, None if out is None else weights_file(out), progress).run(overwrite)

@@ -3,7 +3,7 @@
 import json
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -61,9 +61,12 @@ class Store:
     def __init__(self, folder: Path, cap: int | None, *, overwrite: bool) -> None:
         self.folder, self.overwrite, self.state = folder, overwrite, State(cap=cap)
         self.resumed = False
+        self.day_is_over: Callable[[], bool] = lambda: False
         try:
             fields = json.loads((folder / "state.json").read_bytes())
-            if (version := fields["format_version"]) != FORMAT_VERSION and not overwrite:
+            if (version := fields["format_version"]) != FORMAT_VERSION:
+                if overwrite:
+                    return
                 raise InputError(
                     f"{folder} has format version {version!r}; this release reads {FORMAT_VERSION}: upgrade"
                 )
@@ -84,7 +87,7 @@ class Store:
 
     def opening_answers(self, digest: str) -> AnswerBook:
         make_folder(self.folder)
-        return AnswerBook(self.folder / f"answers-{digest[:16]}.jsonl", self.state.round)
+        return AnswerBook(self.folder / f"answers-opening-{digest[:16]}.jsonl", self.state.round)
 
     def begin(self, identity: dict[str, Any], probes: list[float]) -> None:
         """Go on only if the progress is this audit's."""
@@ -101,6 +104,8 @@ class Store:
                 )
             self.clear()
             self.resumed, self.state = False, State(cap=own.cap)
+        elif not self.resumed:  # without a state, nothing says whose shards these are
+            self._remove(but=("command-", "answers-opening-"))
         self.state.identity, self.state.probes = identity, probes
         self.note()
 
@@ -120,16 +125,20 @@ class Store:
         return None
 
     def tidy(self) -> None:
-        """After a run that was refused before it began."""
-        if not (self.folder / "state.json").exists():
+        """After a run that was refused before it began. One that met its daily cap needs its answers tomorrow."""
+        if not (self.folder / "state.json").exists() and not self.day_is_over():
             self.clear()
 
     def clear(self) -> None:
-        (self.folder / "state.json").unlink(missing_ok=True)  # first, so that half a folder is never resumed
-        for path in filter(_is_ours, self.folder.iterdir()) if self.folder.exists() else ():
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        self._remove()
         with suppress(OSError):
             self.folder.rmdir()
+
+    def _remove(self, but: tuple[str, ...] = ()) -> None:
+        (self.folder / "state.json").unlink(missing_ok=True)  # first, so that half a folder is never resumed
+        for path in filter(_is_ours, self.folder.iterdir()) if self.folder.exists() else ():
+            if not path.name.startswith(but):
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
 
 def _is_ours(path: Path) -> bool:

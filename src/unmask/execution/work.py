@@ -33,6 +33,9 @@ class Work(Protocol):
     def head(self) -> dict[int, Any]:
         """Results that `prepare` has for some shards to start from."""
 
+    def options(self) -> dict[str, Any]:
+        """What a shard's result depends on, beyond the report's identity."""
+
     def shards(self) -> list[slice]: ...
     def prepare(self, journal: Journal) -> None: ...
     def adopt(self, sample: Any) -> None: ...

@@ -113,7 +113,7 @@ def restore(ledger: Ledger, shard: slice, rows: list[Row], arrays: dict[str, Arr
 
 
 def lines(
-    shard: slice, ledger: Ledger, *, searched: bool, preferred: Ledger | None, hits: Ledger | None
+    shard: slice, ledger: Ledger, *, searched: Tensor | bool, preferred: Ledger | None, hits: Ledger | None
 ) -> tuple[list[Row], dict[str, Array], list[int], list[int]]:
     """The rows, their examples, and the numbers of those that are unusable or were fooled too narrowly.
 

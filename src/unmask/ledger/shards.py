@@ -34,6 +34,7 @@ class ShardResult(BaseModel):
     def take_over(self, earlier: Self) -> None:
         """Where this round did not even get to the clean rows, what was known before still holds."""
         self.rows, self.searched, self._arrays = earlier.rows, earlier.searched, earlier.arrays
+        self.unusable, self.narrow = earlier.unusable, earlier.narrow
 
     def packed(self) -> bytes:
         record = np.frombuffer(self.model_dump_json().encode(), np.uint8)

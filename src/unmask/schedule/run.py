@@ -1,5 +1,6 @@
 """One audit of arrays: a diagnosis, and then shards that can run in any order and anywhere."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from unmask.schedule.handover import pass_on
 from unmask.schedule.sample import sample_rows
 from unmask.schedule.shard_run import ShardRun, Standing
 from unmask.schedule.tally import Tally
+from unmask.targets.fingerprint import weights_hash
 from unmask.targets.model import ModelTarget
 from unmask.targets.state import seed_model
 
@@ -50,6 +52,18 @@ class Run:
     @property
     def targets(self) -> tuple[ModelTarget, ModelTarget]:
         return self.case.target, self.judged.target
+
+    def options(self) -> dict[str, Any]:
+        case, surrogate = self.case, self.campaign.surrogate
+        served, model = self.frontage is not None and self.frontage.served is not None, case.target.model
+        return {
+            "bounds": _digest(case.space.lower.cpu().double().numpy(), case.space.upper.cpu().double().numpy()),
+            "given examples": _digest(*self.given_examples),
+            "modules": [type(part).__name__ for part in model.modules()] if isinstance(model, torch.nn.Module) else [],
+            "precision": self.campaign.precision,
+            "surrogate": weights_hash(surrogate.model) if isinstance(surrogate, ModelTarget) else None,
+            "wrapper": weights_hash(model) if served else None,
+        }
 
     def shards(self) -> list[slice]:
         return self.case.shards()
@@ -113,3 +127,7 @@ class Run:
             lab, ledger = ledger, Ledger.opened(self.judged, shard.rows)
             pass_on(lab, ledger, lab.broken(self.case.threat.eps), self.case.threat.eps)
         shard.record(Standing(ledger))
+
+
+def _digest(*arrays: Array) -> str:
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,6 +33,7 @@ class Standing:
 
     ledger: Ledger
     searched: bool = False  # at the budget, to the end
+    stood: Tensor | None = None  # the rows that an earlier round searched to the end
     schedules: list[Schedule] = field(default_factory=list)
     hits: Ledger | None = None  # of target classes
     strongest: Ledger | None = None  # for a random target, the changes that fool most draws
@@ -56,9 +58,13 @@ class ShardRun:
         seed_model(self.case.device, self.case.setup.seed, *self.key)
         ceiling, own = self.judged.target.meter.ceiling(1), Standing(Ledger.opened(self.judged, self.rows))
         try:
+            numbers = self.case.inputs.data.rows[self.rows]
             if carried is not None:
                 results.restore(own.ledger, self.rows, carried.rows, carried.arrays)
-            numbers = self.case.inputs.data.rows[self.rows]
+                flags = own.ledger.open.new_tensor
+                own.stood = flags([row.status == "robust" for row in carried.rows])
+                own.ledger.unusable |= flags(np.isin(numbers, carried.unusable))
+                own.ledger.narrow |= flags(np.isin(numbers, carried.narrow))
             self.tally.count("refused examples", adaptive.offer_examples(own.ledger, numbers, *given))
             if self.frontage is not None:
                 self._through_frontage(self.frontage, own, ceiling)
@@ -67,14 +73,14 @@ class ShardRun:
             self._beyond_budget(siege, own)
             own.strongest = self._expect(siege)
         finally:
-            own.searched |= carried is not None and carried.searched
             self.record(own)
 
     def record(self, own: Standing) -> None:
         tally, ledger = self.tally, own.ledger
         tally.searched = own.searched
+        searched = own.searched if own.stood is None else own.stood | own.searched
         tally.rows, arrays, tally.unusable, tally.narrow = results.lines(
-            self.rows, ledger, searched=own.searched, preferred=own.hits or own.strongest, hits=own.hits
+            self.rows, ledger, searched=searched, preferred=own.hits or own.strongest, hits=own.hits
         )
         tally.arrays.update(arrays)
         if tally.claim is not None:

@@ -71,6 +71,7 @@ class Examinee:
             )
         self.shape, self.data_hash = shape_of(case.space), case.data_hash()
         self.weights = weights_hash(case.target.model)
+        self.behaviour = _behaviour(case)
         self.oracle: Target = case.target
         self.findings: list[Finding] = []
 
@@ -86,7 +87,7 @@ class Examinee:
     def outcome(self, threat: Threat | None) -> Outcome:
         """None is no attack."""
         case, attack = self.case, threat and (threat.name, threat.eps, self.steps, self.oracle is self.case.target)
-        key = repr((VERSION, self.weights, self.data_hash, case.space.extent, case.setup.seed, attack))
+        key = repr((VERSION, self.weights, self.behaviour, self.data_hash, case.space.extent, case.setup.seed, attack))
         path = (
             self.cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
             if self.cache and self.weights
@@ -126,6 +127,15 @@ def examined(
         if not math.isfinite(sum(case.space.extent)):
             raise InputError("UAR needs the range from black to white: give finite bounds")
         yield Examinee(replace(case, threat=Linf(0.03 * case.space.span)), steps, cache, announce)
+
+
+def _behaviour(case: Case) -> str:
+    """The same weights can lie behind other preprocessing. Some of that shows only on inputs unlike the data."""
+    x, (low, high) = case.inputs[:1], case.space.extent
+    noise = torch.empty_like(x).uniform_(low, high, generator=case.generator("behaviour"))
+    seed_model(case.device, case.setup.seed, "behaviour")
+    scores = [case.target.scores(case.space.clip(x.lerp(noise, share))).tolist() for share in (0, 0.1, 1)]
+    return repr((scores, case.classes.tolist()))
 
 
 def as_text(right: Array) -> str:

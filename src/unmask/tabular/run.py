@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -57,6 +57,9 @@ class TableRun:
     @property
     def targets(self) -> tuple[TableTarget, TableTarget]:
         return self.case.target, self.case.target
+
+    def options(self) -> dict[str, Any]:
+        return {}
 
     def shards(self) -> list[slice]:
         return self.case.shards()
@@ -114,14 +117,15 @@ class TableRun:
             schedule.by_enumeration(hunt, detected, self.plan)
             self._relaxed(hunt, rows, detected, result)
         finally:
-            result.searched |= carried is not None and carried.searched
-            self._record(hunt, case.rows[rows], wrong, clean, attacked & result.searched, result)
+            stood = np.array(False if carried is None else [row.status == "robust" for row in carried.rows])
+            self._record(hunt, case.rows[rows], wrong, clean, attacked & (stood | result.searched), result)
 
     def _restore(self, hunt: Hunt, earlier: TableShard, attacked: Array) -> None:
         case = self.case
         columns = {case.class_name(column): column for column in range(len(case.classes) + 2)}
         for at, row in ((at, row) for at, row in enumerate(earlier.rows) if attacked[at]):
             hunt.forward[at], hunt.backward[at] = row.forward, row.backward
+            hunt.unusable[at], hunt.narrow[at] = row.row in earlier.unusable, row.row in earlier.narrow
             hunt.floor[at] = {"safe": limit(case.eps), "cheapest": row.size, "": -np.inf}[row.proof]
             if row.row in earlier.examples:
                 hunt.example[at] = case.table.parsed(earlier.examples[row.row], hunt.moves.originals[at])
