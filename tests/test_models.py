@@ -112,10 +112,11 @@ def test_onnx_inside_a_chain(tmp_path):
     assert distance(report) == pytest.approx(0.1, abs=1 / 255)
 
 
-def test_axes_are_never_swapped_on_a_guess(tmp_path):
+def test_axes_are_moved_only_where_the_graph_leaves_no_doubt(tmp_path):
     torch.onnx.export(nn.Sequential(nn.Flatten(), nn.Linear(48, 2)), (torch.rand(1, 3, 4, 4),), tmp_path / "m.onnx")
-    with pytest.raises(unmask.InputError, match=r"shape \(3, 4, 4\) but the data have \(4, 4, 3\)"):
-        audit(tmp_path / "m.onnx", 0.1, torch.rand(1, 4, 4, 3))
+    assert "assumption" in codes(audit(tmp_path / "m.onnx", 0.1, torch.rand(1, 4, 4, 3)))
+    with pytest.raises(unmask.InputError, match=r"shape \(3, 4, 4\) but the data have \(4, 3, 4\)"):
+        audit(tmp_path / "m.onnx", 0.1, torch.rand(1, 4, 3, 4))
 
 
 @pytest.mark.parametrize("shapes", [None, [{0: torch.export.Dim("rows", min=3, max=6)}], [{0: torch.export.Dim.AUTO}]])

@@ -17,7 +17,7 @@ from loans import loans, pipeline, threat
 from service import serving, tensors
 
 import unmask
-from unmask.data.dataset import Dataset
+from unmask.data.reading import read_data
 from unmask.data.stored import StoredRows
 from unmask.defenses import BitDepth
 from unmask.targets import replay
@@ -39,6 +39,7 @@ class Model(torch.nn.Sequential):
             if os.environ["HOW"] == "disk":
                 resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
             else:
+                signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts by ignoring it
                 os.kill(os.getpid(), getattr(signal, os.environ["HOW"]))
         return super().forward(x)
 
@@ -219,7 +220,7 @@ def test_a_further_round_keeps_a_row_with_unusable_scores_unevaluated(tmp_path):
 def test_the_command_finds_its_own_unfinished_folder(command):
     Path("model.py").write_text(
         "import os\ndef build():\n    def model(x):\n        calls.append(1)\n"
-        "        if len(calls) > 200 and os.path.exists('fail'):\n            raise KeyboardInterrupt\n"
+        "        if len(calls) > 400 and os.path.exists('fail'):\n            raise KeyboardInterrupt\n"
         "        return 0.8 - x.sum(1)\n    calls = []\n    return model"
     )
     np.savez("data.npz", x=CENTRE, y=ZERO)
@@ -256,7 +257,7 @@ def test_an_endpoint_with_a_daily_cap_is_asked_nothing_twice(tmp_path):
 def test_a_daily_cap_that_is_met_in_the_first_probes_keeps_their_answers(tmp_path):
     with serving(tensors, tmp_path) as server:
         for _ in range(2):
-            with pytest.raises(unmask.InputError, match="daily cap"):
+            with pytest.raises(unmask.ServiceError, match="daily cap"):
                 audit(server.file, 0.11, *ROWS, out=tmp_path / "out", daily_cap=2, **BRIEF)
         assert len(asked(server)) == 4
 
@@ -310,7 +311,7 @@ def test_a_large_file_stays_on_disk(save, tmp_path):
     x = np.random.default_rng(0).integers(0, 256, (3000, 4, 1000), np.uint8)
     save(tmp_path / "data.npz", y=np.arange(3000) % 2, x=x)
     rows = np.flatnonzero(np.arange(3000) % 7)
-    stored = Dataset.from_file(tmp_path / "data.npz", rows).x
+    stored = read_data(tmp_path / "data.npz", None, rows).x
     assert isinstance(stored, StoredRows)
     assert np.array_equal(stored[1000:1300], x[rows[1000:1300]])
     assert np.array_equal(stored[np.array([9, 2, 2, 2570])], x[rows[[9, 2, 2, 2570]]])

@@ -39,7 +39,7 @@ def audit(table, eps=5, model=flag, *, file=None, count=None, **options):
         ({"rulez": []}, "did you mean 'rules'"),
         ({"features": {}}, "lets nothing change"),
         ({"features": {"cuont": COUNT}}, "column in .features.: 'cuont': did you mean 'count'"),
-        ({"features": {"count": {"type": "int"}}}, "type for 'count'.*did you mean 'integer'"),
+        ({"features": {"count": {"type": "int"}}}, "count.type .*did you mean 'integer'"),
         ({"features": {"count": COUNT | {"cots": 1}}}, "key for 'count'.*did you mean 'cost'"),
         ({"features": {"count": COUNT | {"cost": -1}}}, "features.count.cost"),
         ({"features": {"count": COUNT | {"min": 2, "max": 1}}}, "features.count.*min must be at most max"),

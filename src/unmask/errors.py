@@ -15,7 +15,7 @@ class DataMismatch(InputError):
     """The data do not fit the rows, bounds, grid or classes that were stated. To `verify` they are other data."""
 
 
-class RowsRefused(InputError):
+class ShapeRefused(InputError):
     """The model fails on rows of this shape. It may take them with their axes in another order."""
 
 
@@ -23,8 +23,12 @@ class ServiceError(RuntimeError):
     """An endpoint gave no usable answer. The rows finished before it did are kept."""
 
 
-class RowRefused(ServiceError):
+class RequestRefused(ServiceError):
     """It is up, but will not take what it was sent."""
+
+
+class DayIsOver(ServiceError):
+    """The daily cap is spent."""
 
 
 class OutOfQueries(BaseException):

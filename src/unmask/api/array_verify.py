@@ -16,12 +16,13 @@ from torch import Tensor
 from unmask.api.evidence import Examples
 from unmask.api.replay import Replay, is_within, setup_of
 from unmask.api.report import UPLOADS, Evidence, Report
-from unmask.api.sources import by_column, data_from, defended
+from unmask.api.sources import as_model_knows, defended
 from unmask.data.dataset import Dataset
 from unmask.data.images import decodes_to
-from unmask.data.layouts import candidates
+from unmask.data.layouts import arrangements
+from unmask.data.loaders import is_loader
 from unmask.data.npz import Array
-from unmask.data.reading import laid_out
+from unmask.data.reading import read_data
 from unmask.defenses import Chain, parts
 from unmask.errors import DataMismatch, InputError
 from unmask.ledger.case import Case, open_case
@@ -34,20 +35,16 @@ RENDERING = 1e-3  # of the range: how far other hardware may move a rendered pix
 
 
 def data_of(report: Report, x: Any, y: Any, numbers: Array, model: Any) -> Dataset:
-    """Read as for the audit, wherever the same options apply to these data."""
-    stated, is_path = report.subject.reading, isinstance(x, str | os.PathLike)
-    is_folder = is_path and Path(x).is_dir()
-    same_kind = is_path and Path(x).suffix == Path(report.subject.data or "").suffix
-    options = {
-        "keys": stated.get("keys") if same_kind or not is_path else None,
-        "size": stated.get("size") if is_folder else None,
-    }
-    data = data_from(x, stated.get("labels") if y is None and same_kind else y, numbers, **options)[0]
-    layouts = [layout for layout in candidates(data.x.shape[1:]) if layout == stated.get("layout", layout)]
-    choices = [laid_out(data, layout) for layout in layouts]
-    choices.insert(len(choices) if "layout" in stated else 0, data)
-    data = next((own for own in choices if own.x.shape[1:] == report.subject.shape), data)
-    return data if isinstance(report.subject.classes[0], str) else by_column(data, model)
+    """Read as for the audit, wherever the same options apply: the same rows may now come in another form."""
+    stated, path = report.subject.reading, Path(x) if isinstance(x, str | os.PathLike) else None
+    same_kind = is_loader(x) if path is None else path.suffix == Path(report.subject.data or "").suffix
+    if same_kind:
+        y = stated.get("labels") if y is None else y
+    size = stated.get("size") if path is not None and path.is_dir() else None
+    data = read_data(x, y, numbers, keys=stated.get("keys") if same_kind else None, size=size)
+    fitting = [own for own in arrangements(data) if own.x.shape[1:] == report.subject.shape] or [data]
+    data = next((own for own in fitting if own.reading.get("layout") == stated.get("layout")), fitting[0])
+    return data if isinstance(report.subject.classes[0], str) else as_model_knows(data, model)
 
 
 def as_judged(report: Report, evidence: Evidence, model: Any, defenses: Sequence[Any] | None, data: Dataset) -> Any:
@@ -89,11 +86,11 @@ def replay_arrays(report: Report, evidence: Evidence, model: Any, data: Dataset,
 
 def replay_uploads(evidence: Evidence, folder: Path) -> list[str]:
     home = (folder.parent if folder.name == "report.json" else folder) / UPLOADS
-    lower, upper = evidence.bounds()
+    extent = evidence.extent()
 
     def matches(row: int, example: Array) -> bool:
         path = home / f"{row}.png"
-        return path.is_file() and decodes_to(path.read_bytes(), example, (float(lower.min()), float(upper.max())))
+        return path.is_file() and decodes_to(path.read_bytes(), example, extent)
 
     faulty = [row for row, example in evidence.examples() if not matches(row, example)]
     return [f"{UPLOADS}/ lacks a file that decodes to the example ({listed(faulty)})"] if faulty else []

@@ -80,11 +80,11 @@ def _setting(run: Run) -> str:
     return "endpoint" if run.case.target.traits.remote else "lab"
 
 
-def subject(case: Case, model: str, data: str | None, reading: dict[str, Any]) -> Subject:
+def subject(case: Case, model: str) -> Subject:
     is_module = isinstance(case.target.model, nn.Module)
     return Subject(
         model=model,
-        data=data,
+        data=case.inputs.data.name,
         shape=case.space.shape,
         dtype=str(case.space.dtype).removeprefix("torch."),
         classes=case.classes.tolist(),
@@ -93,7 +93,7 @@ def subject(case: Case, model: str, data: str | None, reading: dict[str, Any]) -
         declared_output=case.setup.output,
         mode=("kept" if case.setup.keep_mode else "eval") if is_module else None,
         scaled_from_uint8=case.inputs.divisor != 1,
-        reading=reading,
+        reading=case.inputs.data.reading,
     )
 
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from unmask.api import pilots
@@ -14,10 +13,12 @@ from unmask.api.ablation import ablation, share_of_cap
 from unmask.api.conduct import Conduct
 from unmask.api.job import Job
 from unmask.api.report import Folder, Report
-from unmask.api.sources import by_column, data_from, defended, model_from
+from unmask.api.sources import defended, model_from, suited
 from unmask.attacks import Attack, CoreV1
 from unmask.attacks.named import named
 from unmask.data.dataset import Rows
+from unmask.data.layouts import in_any_layout
+from unmask.data.reading import read_data
 from unmask.errors import InputError, unknown
 from unmask.ledger.case import Setup
 from unmask.schedule.adaptive import Adaptive
@@ -168,33 +169,26 @@ def audit(
         )  # fmt: skip
         with conduct.begun(setup.max_queries) as conduct:
             return conduct.finish(*table_job.run(model, conduct))
-    data, data_name = data_from(x, y, rows, keys=keys, size=size, layout=layout)
-    reading = {
-        "keys": keys,
-        "size": size,
-        "layout": layout,
-        "labels": str(y) if isinstance(y, str | os.PathLike) else None,
-    }
-    reading = {name: np.asarray(value).tolist() for name, value in reading.items() if value is not None}
-    setup = replace(setup, bounds=data.bounds) if bounds is None else setup
+    data = read_data(x, y, rows, keys=keys, size=size, layout=layout)
     data, setup, trial = pilots.narrowed(data, setup, pilot, daily_cap)
     model, model_name = model_from(model, weights=weights, allow_pickle=allow_pickle)
-    model = defended(model, defenses, data := data if classes is not None else by_column(data, model), setup)
+    data, setup = suited(data, model, setup)
+    model = defended(model, defenses, data, setup)
     other, service = (
         (None, "") if name is None else model_from(name, allow_pickle=allow_pickle) for name in (surrogate, served)
     )
     if ablate:
         setup = replace(setup, max_queries=share_of_cap(model, service[0], setup.max_queries))
     job = Job(
-        data=data, data_name=data_name, model_name=model_name, threat=threat, setup=setup, preset=PRESETS[effort],
+        data=data, model_name=model_name, threat=threat, setup=setup, preset=PRESETS[effort],
         attack=attack, surrogate=other[0], adaptive=adaptive or Adaptive(), repair=repair, binarization=binarization,
         precision=precision, compile=compile, service=service[0], service_name=service[1],
-        reading=reading, uploads=uploads, left_out=list(left_out), pilot=trial,
+        uploads=uploads, left_out=list(left_out), pilot=trial,
     )  # fmt: skip
     with conduct.begun(setup.max_queries) as conduct:
-        job, report, stopped_by = job.run_in_any_layout(model, conduct)
+        arranged, (report, stopped_by) = in_any_layout(data, lambda x: (x, replace(job, data=x).run(model, conduct)))
         if ablate and stopped_by is None:
-            report.ablation, stopped_by = ablation(job, model, conduct)
+            report.ablation, stopped_by = ablation(replace(job, data=arranged), model, conduct)
         return conduct.finish(report, stopped_by)
 
 

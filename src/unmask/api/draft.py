@@ -1,12 +1,12 @@
 """A first threat file for a table, for a person to finish."""
 
-import json
 import re
 from typing import Any
 
 import numpy as np
 
 from unmask.data.cells import folded
+from unmask.data.settings import toml_key, toml_value
 from unmask.data.table import Table
 from unmask.errors import InputError, unknown
 from unmask.tabular.case import labels_from, table_from
@@ -38,16 +38,16 @@ def draft_threat(table: Any, *, label: str | None = None, evade: Any = None) -> 
     rest = [at for at in range(len(data.columns)) if at != own and at not in ignored]
     groups = _one_hot_groups(data, rest)
     features = [
-        f"{_key(name)} = {_inline(type='one-hot', columns=[data.names[at] for at in columns], cost=1.0)}"
+        f"{toml_key(name)} = {_inline(type='one-hot', columns=[data.names[at] for at in columns], cost=1.0)}"
         for name, columns in groups.items()
     ]
     features += [_feature(data, at) for at in rest if not any(at in columns for columns in groups.values())]
     evaded = classes[str(evade)] if evade is not None else list(classes.values())[-1]
     lines = [
         PREFACE,
-        f"label = {_toml(data.names[own])}",
-        f"{'# ' * (evade is None)}evade = {_toml(evaded)}    # only rows of this class are attacked",
-        f"ignore = {_toml([data.names[at] for at in ignored])}    # not given to the model",
+        f"label = {toml_value(data.names[own])}",
+        f"{'# ' * (evade is None)}evade = {toml_value(evaded)}    # only rows of this class are attacked",
+        f"ignore = {toml_value([data.names[at] for at in ignored])}    # not given to the model",
         'rules = []    # such as "bytes >= 24 * packets"',
         "\n[features]",
         *features,
@@ -80,23 +80,15 @@ def _one_hot_groups(table: Table, among: list[int]) -> dict[str, list[int]]:
 def _feature(table: Table, at: int) -> str:
     column, values = table.columns[at], table.values[:, at]
     if len(seen := np.unique(values[np.isfinite(values)])) < 2:
-        return f"# {_key(column.name)} has one value only"
+        return f"# {toml_key(column.name)} has one value only"
     if column.kind == "text":
         listed = {"values": sorted(map(str, column.words))} if len(seen) <= MOST_LISTED else {}
-        return f"{_key(column.name)} = {_inline(type='category', **listed, cost=1.0)}"
+        return f"{toml_key(column.name)} = {_inline(type='category', **listed, cost=1.0)}"
     whole = bool((seen == seen.round()).all()) and np.abs(seen).max() < 1e15
     low, high = (int(end) if whole else float(end) for end in seen[[0, -1]])
     cost = float(f"{1 / deviation(values):.3g}")
-    return f"{_key(column.name)} = {_inline(type='integer' if whole else 'real', min=low, max=high, cost=cost)}"
+    return f"{toml_key(column.name)} = {_inline(type='integer' if whole else 'real', min=low, max=high, cost=cost)}"
 
 
 def _inline(**entries: Any) -> str:
-    return "{ " + ", ".join(f"{key} = {_toml(value)}" for key, value in entries.items()) + " }"
-
-
-def _key(name: str) -> str:
-    return name if re.fullmatch(r"[A-Za-z0-9_-]+", name) else _toml(name)
-
-
-def _toml(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return toml_value(entries)

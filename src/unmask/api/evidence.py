@@ -93,10 +93,10 @@ def write_examples(path: Path, examples: Examples) -> None:
     npz.write(path, {"row": Stream.of(examples.row), **streams})
 
 
-def write_uploads(folder: Path, examples: Examples, bounds: tuple[Array, Array]) -> None:
+def write_uploads(folder: Path, examples: Examples, extent: tuple[float, float]) -> None:
     folder.mkdir()
     for row, example in examples:
-        (folder / f"{row}.png").write_bytes(png(example, (float(bounds[0].min()), float(bounds[1].max()))))
+        (folder / f"{row}.png").write_bytes(png(example, extent))
 
 
 def read_bounds(path: Path) -> tuple[Array, Array]:

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,16 +13,14 @@ from torch import nn
 from unmask.api import assemble, pilots
 from unmask.api.conduct import Conduct, remarks
 from unmask.api.evidence import spooled
+from unmask.api.misreadings import check_accuracy
 from unmask.api.opening import Opened, opened
 from unmask.api.report import Evidence, Report
-from unmask.api.review import check_accuracy
 from unmask.attacks import Attack
 from unmask.data.dataset import Dataset
-from unmask.data.layouts import candidates
-from unmask.data.reading import laid_out
 from unmask.data.stored import Window
 from unmask.defenses import parts
-from unmask.errors import InputError, RowsRefused
+from unmask.errors import InputError
 from unmask.execution.cluster import Opener
 from unmask.ledger.case import Case, Recollection, Setup
 from unmask.schedule.adaptive import Adaptive
@@ -37,7 +35,6 @@ from unmask.threats import Threat
 @dataclass(frozen=True, kw_only=True)
 class Job:
     data: Dataset
-    data_name: str | None
     model_name: str
     threat: Threat
     setup: Setup
@@ -51,21 +48,9 @@ class Job:
     compile: bool
     service: Any
     service_name: str
-    reading: dict[str, Any]
     uploads: bool
     left_out: list[str]
     pilot: pilots.Trial | None
-
-    def run_in_any_layout(self, model: Any, conduct: Conduct) -> tuple["Job", Report, BaseException | None]:
-        """If the model refuses the rows as they are, their axes are moved. Returns the job that ran."""
-        try:
-            return self, *self.run(model, conduct)
-        except RowsRefused:
-            for layout in candidates(self.data.x.shape[1:]) if "layout" not in self.reading else ():
-                job = replace(self, data=laid_out(self.data, layout), reading=self.reading | {"layout": layout})
-                with suppress(RowsRefused):
-                    return job, *job.run(model, conduct)
-            raise
 
     def run(self, model: Any, conduct: Conduct) -> tuple[Report, BaseException | None]:
         """The report, and whatever stopped it early."""
@@ -92,7 +77,7 @@ class Job:
         report = Report(
             **identity,
             **assemble.outcome(run, execution, was_training, time.perf_counter() - began),
-            subject=assemble.subject(run.judged, self.service_name or self.model_name, self.data_name, self.reading),
+            subject=assemble.subject(run.judged, self.service_name or self.model_name),
             layers=parts.layers(models.model),
             left_out=self.left_out,
             uploads=models.uploads,
@@ -122,14 +107,12 @@ class Job:
         if absent := [layer.name for layer in parts.layers(models.model) if layer.runs == "training"]:
             message = f"Absent from this audit, as from the service: {', '.join(absent)}."
             run.tally.sheet.report("training-only-stage", message)
-        if layout := self.reading.get("layout"):
-            run.tally.sheet.report(
-                "assumption", f"The rows were given to the model as {layout}, in shape {run.case.space.shape}."
-            )
+        if layout := self.data.reading.get("layout"):
+            message = f"The rows were given to the model in the layout {layout}, with shape {run.case.space.shape}."
+            run.tally.sheet.report("assumption", message)
         if self.setup.classes is None and run.case.classes.tolist() == self.data.folders:
-            run.tally.sheet.report(
-                "assumption", "The class folders were taken as the model's classes, in sorted order."
-            )
+            message = "The class folders were taken as the model's classes, in sorted order."
+            run.tally.sheet.report("assumption", message)
         if rows := models.calibrated_on:
             message = f"A detector had no threshold, so it got one from {rows} of the audited clean rows."
             run.tally.sheet.report("threshold-calibrated", message)

@@ -1,4 +1,4 @@
-"""Why a model is at chance on its data: try the usual slips on some rows, and see which one mends it."""
+"""Whether a model is at chance on its data, and why: try the usual slips on some rows, and see which one mends it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -8,13 +8,36 @@ import torch
 from torch import Tensor
 
 from unmask.checks.statistics import binomial_tail
+from unmask.execution.runner import Execution
 from unmask.ledger.case import Case
+from unmask.schedule.run import Run
 
 ROWS = 128
+POOR = 0.5
 IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 
 
-def likely_cause(case: Case) -> str:
+def check_accuracy(run: Run, execution: Execution) -> None:
+    """While the model is still open, since finding the cause asks it."""
+    case, statuses = run.judged, [row.status for row in run.results.rows]
+    rows, right = len(statuses) - statuses.count("unevaluated"), statuses.count("broken") + statuses.count("robust")
+    if rows < 10 or execution.stopped_by is not None:
+        return
+    chance = 1 / len(case.classes)
+    # Among many classes, a model that gets the wrong scale or channels can stay far above chance.
+    near_chance = right / rows < chance + 0.05 or binomial_tail(right, rows, chance) > 0.01
+    if not near_chance and right / rows >= POOR:
+        return
+    before = case.target.meter.forward
+    cause = "" if case.target.traits.remote or case.setup.max_queries else _likely_cause(case, right / rows)
+    execution.total.forward += case.target.meter.forward - before
+    execution.total.queries += case.target.meter.forward - before
+    if cause or (right and near_chance):
+        message = f"Only {right} of {rows} clean rows are right; chance is {chance:.1%}.{cause}"
+        run.tally.sheet.report("near-chance", message)
+
+
+def _likely_cause(case: Case, accuracy_as_given: float) -> str:
     """A sentence, or nothing. It asks the model, so it is not for one whose queries count."""
     at = np.linspace(0, len(case.labels) - 1, min(len(case.labels), ROWS, case.shards()[0].stop)).astype(int)
     x, labels = case.inputs[at].view(len(at), *case.space.shape), case.labels[at]
@@ -24,16 +47,16 @@ def likely_cause(case: Case) -> str:
         with suppress(Exception):  # it may refuse such rows
             found[cause] = np.mean(_answers(case, change(x)) == labels)
     cause, accuracy = max(found.items(), key=lambda pair: pair[1])
-    if accuracy > 0.5 and binomial_tail(round(accuracy * len(at)), len(at), chance) < 1e-3:
+    if (
+        accuracy > max(POOR, accuracy_as_given + 0.2)
+        and binomial_tail(round(accuracy * len(at)), len(at), chance) < 1e-3
+    ):
         return f" Most likely {cause}: allowing for that, {accuracy:.0%} are right."
     # Rows of one class that keep getting one other class, judged on pairs so that small classes prove nothing.
     pairs = ~np.eye(len(at), dtype=bool)
     together, alike = (labels[:, None] == labels) & pairs, answers[:, None] == answers
-    if (
-        together.sum() >= 40
-        and (~together & pairs).any()
-        and alike[together].mean() > 0.4 + alike[~together & pairs].mean()
-    ):
+    apart = pairs & ~together
+    if together.sum() >= 40 and apart.any() and alike[together].mean() > 0.5 + alike[apart].mean():
         return " Most likely the classes are in another order, for each label keeps getting one other: give --classes."
     return ""
 

@@ -10,7 +10,7 @@ import numpy as np
 from unmask.data.dataset import Dataset
 from unmask.data.images import channel_axis
 from unmask.defenses import Chain, parts
-from unmask.errors import InputError, OutOfQueries, ServiceError
+from unmask.errors import DayIsOver, InputError, OutOfQueries, ServiceError
 from unmask.ledger.case import Case, Setup, input_dtype, open_case
 from unmask.ledger.judge import SCREEN_DRAWS, answers
 from unmask.ledger.space import read_inputs
@@ -105,6 +105,8 @@ def _served(stack: ExitStack, wrapper: Case, model: Any, setup: Setup, detector:
     try:
         service = stack.enter_context(open_case(model, wrapper.inputs.data, wrapper.threat, setup, beside=wrapper))
         rows, agreeing = setup.once(lambda: _agreement(wrapper, service))
+    except DayIsOver:
+        raise
     except (InputError, ServiceError) as error:
         raise InputError(f"in the service, {error}") from None
     except OutOfQueries:

@@ -32,7 +32,7 @@ def narrowed(
         setup = replace(setup, max_queries=min(daily_cap, setup.max_queries or daily_cap))
     if np.ndim(setup.target_class) and len(setup.target_class) == len(data):
         setup = replace(setup, target_class=np.asarray(setup.target_class)[chosen])
-    return replace(data, x=data.x[chosen], y=data.y[chosen], rows=data.rows[chosen]), setup, Trial(len(data), daily_cap)
+    return data.only(chosen), setup, Trial(len(data), daily_cap)
 
 
 def priced(trial: Trial, run: Run, queries: int) -> Pilot:

@@ -52,6 +52,10 @@ class Evidence:
             cache(lambda: evidence.read_bounds(home / "bounds.npz")),
         )
 
+    def extent(self) -> tuple[float, float]:
+        lower, upper = self.bounds()
+        return float(lower.min()), float(upper.max())
+
     def files(self) -> dict[str, Examples]:
         return {"examples.npz": self.examples(), "curve_examples.npz": self.curve_examples()}
 
@@ -60,7 +64,7 @@ class Evidence:
             evidence.write_examples(folder / name, examples)
         evidence.write_bounds(folder / "bounds.npz", self.bounds())
         if uploads:
-            evidence.write_uploads(folder / UPLOADS, self.examples(), self.bounds())
+            evidence.write_uploads(folder / UPLOADS, self.examples(), self.extent())
 
 
 @dataclass(frozen=True)

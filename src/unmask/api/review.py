@@ -2,11 +2,9 @@
 
 import statistics
 
-from unmask.api.misreadings import likely_cause
 from unmask.checks import comparisons
 from unmask.checks.codes import by_severity
 from unmask.checks.sheet import Sheet
-from unmask.checks.statistics import binomial_tail
 from unmask.checks.symptoms import check_symptoms
 from unmask.errors import OutOfQueries, first_line
 from unmask.execution.runner import Execution
@@ -128,27 +126,6 @@ def _rows(run: Run, execution: Execution) -> None:
         sheet.judge("curve-reaches-zero", "curve-never-reaches-zero" if without else None, detail, without=without)
 
 
-def check_accuracy(run: Run, execution: Execution) -> None:
-    """While the model is still open, since finding the cause asks it."""
-    case, statuses = run.judged, [row.status for row in run.results.rows]
-    rows, right = len(statuses) - statuses.count("unevaluated"), statuses.count("broken") + statuses.count("robust")
-    chance = 1 / len(case.classes)
-    if (
-        rows < 10
-        or execution.stopped_by
-        or (right / rows >= chance + 0.05 and binomial_tail(right, rows, chance) <= 0.01)
-    ):
-        return
-    before = case.target.meter.forward
-    cause = "" if case.target.traits.remote or case.setup.max_queries else likely_cause(case)
-    execution.total.forward += case.target.meter.forward - before
-    execution.total.queries += case.target.meter.forward - before
-    if right or cause:
-        run.tally.sheet.report(
-            "near-chance", f"Only {right} of {rows} clean rows are right; chance is {chance:.1%}.{cause}"
-        )
-
-
 def _effort(run: Run) -> None:
     survivors = [row for row in run.results.rows if row.status == "robust"]
     if not survivors or not run.case.threat.eps:
@@ -218,7 +195,9 @@ def _setting(run: Run, was_training: bool) -> None:
             "were right. The curve's point at 0 is the untouched input.",
         )
     if bounded and not run.campaign.distorted and case.threat.eps >= case.threat.diameter(space):
-        sheet.report("budget-covers-everything", f"A budget of {case.threat.eps:g} can turn any input into any other.")
+        eps = case.threat.eps
+        meant = f" Was {eps:g}/255 meant?" * (case.threat.name == "linf" and space.span <= 1 <= eps < 255)
+        sheet.report("budget-covers-everything", f"A budget of {eps:g} can turn any input into any other.{meant}")
     readings(sheet, case.target, case.setup, random=run.judged.target.random)
     asked = {"precision": "bfloat16" * (run.campaign.precision == "bfloat16"), "compiled": "Compilation"}
     for option, why in run.campaign.arithmetic.refused.items():

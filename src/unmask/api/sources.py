@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from unmask.data.dataset import Dataset, Rows
-from unmask.data.reading import read_data
+from unmask.data.dataset import Dataset
 from unmask.defenses import Chain, parts
 from unmask.errors import InputError
 from unmask.ledger.case import Setup
@@ -51,14 +50,15 @@ def defended(model: Any, stages: Sequence[Any] | None, data: Dataset, setup: Set
     return parts.serving(model)
 
 
-def data_from(x: Any, y: Any, rows: Rows, **reading: Any) -> tuple[Dataset, str | None]:
-    """The data and their name for the report."""
-    return read_data(x, y, rows, **reading), str(x) if isinstance(x, str | os.PathLike) else None
-
-
-def by_column(data: Dataset, model: Any) -> Dataset:
+def as_model_knows(data: Dataset, model: Any) -> Dataset:
     """A hub model knows its classes by name too."""
     known = getattr(model.model if isinstance(model, Chain) else model, "columns_by_name", None)
     if known and data.y.dtype.kind == "U" and all(name in known for name in data.y.tolist()):
         return replace(data, y=np.array([known[name] for name in data.y.tolist()]), folders=None)
     return data
+
+
+def suited(data: Dataset, model: Any, setup: Setup) -> tuple[Dataset, Setup]:
+    """With what the data's format and the model say about the options that were left out."""
+    bounds = data.bounds if setup.bounds is None else setup.bounds
+    return as_model_knows(data, model) if setup.classes is None else data, replace(setup, bounds=bounds)

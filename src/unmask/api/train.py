@@ -5,15 +5,19 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from unmask.api.sources import data_from, defended, model_from
+from unmask.api.sources import defended, model_from, suited
 from unmask.data.dataset import Rows
 from unmask.data.files import make_folder
+from unmask.data.layouts import in_any_layout
+from unmask.data.reading import read_data
 from unmask.defenses import AdversarialTraining, Chain, checkpoints, parts
 from unmask.defenses.training import Snapshot, Training
 from unmask.errors import InputError
@@ -33,6 +37,9 @@ def train(
     threat: Threat | None = None,
     defenses: Sequence[Any] | None = None,
     rows: Rows = None,
+    keys: Sequence[str] | None = None,
+    size: int | Sequence[int] | None = None,
+    layout: str | None = None,
     bounds: Any = None,
     classes: Any = None,
     weights: str | os.PathLike[str] | None = None,
@@ -52,16 +59,19 @@ def train(
             beside it, or loads the finished file.
         progress: called with the batches finished, the batches in all, and the latest loss and accuracy.
     """
-    given, data = model_from(model, weights=weights)[0], data_from(x, y, rows)[0]
-    given = defended(given, defenses, data, Setup(bounds=bounds)) if defenses else given
+    given = model_from(model, weights=weights)[0]
+    data = read_data(x, y, rows, keys=keys, size=size, layout=layout, split="train")
+    data, setup = suited(data, given, Setup(bounds=bounds, classes=classes, seed=seed, device=device))
+    given = defended(given, defenses, data, setup) if defenses else given
     trainer = _trainer(given, threat, settings)
     if not isinstance(given.model if isinstance(given, Chain) else given, nn.Module):
         raise InputError(f"training needs a torch module, but the model is a {type(given).__name__}")
-    setup = Setup(bounds=bounds, classes=classes, seed=seed, device=device, batch_size=trainer.batch_size)
+    setup = replace(setup, batch_size=trainer.batch_size)
     with torch.inference_mode(False):
         trained: nn.Module = copy.deepcopy(given).to(choose_device(given, device))
     module, learner = (trained.model, parts.InTraining(trained)) if isinstance(trained, Chain) else (trained, trained)
-    with open_case(learner, data, trainer.against, setup) as case:
+    with ExitStack() as stack:
+        case = in_any_layout(data, lambda x: stack.enter_context(open_case(learner, x, trainer.against, setup)))
         if case.target.access != "gradients":
             raise InputError("training needs a model that returns scores with gradients")
         stages = [layer.model_dump() for layer in parts.layers(given) if layer.kind == "preprocessor"]

@@ -46,9 +46,6 @@ def fooled_rows(source: Report, target: Report, model: Any, x: Any, y: Any, **lo
         if cells:
             changed = np.array([own.table.parsed(texts, own.table.values[row]) for row, texts in cells.items()])
             classes, draws = own.labels[np.searchsorted(numbers, list(cells))], DRAWS if own.target.random else 1
-            fooled.update(
-                zip(
-                    cells, (share_wrong(own, changed, classes, draws, own.target.shield)[0] > 0.5).tolist(), strict=True
-                )
-            )
+            shares = share_wrong(own, changed, classes, draws, own.target.shield)[0]
+            fooled.update(zip(cells, (shares > 0.5).tolist(), strict=True))
     return fooled

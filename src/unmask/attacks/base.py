@@ -12,8 +12,8 @@ from torch import Tensor
 
 from unmask.attacks.arena import Arena
 from unmask.attacks.siege import Siege
-from unmask.data.dataset import Dataset
 from unmask.data.npz import Array
+from unmask.data.reading import read_data
 from unmask.errors import InputError, OutOfQueries, whole_number
 from unmask.ledger.book import Ledger
 from unmask.ledger.case import Case, Setup, open_case
@@ -60,7 +60,7 @@ class Attack(ABC):
 
         Without `stop_early` a row gets every step, and its example is the one that fooled the model most.
         """
-        with open_case(model, Dataset.from_arrays(x, y), threat, Setup(**options)) as case:
+        with open_case(model, read_data(x, y, None), threat, Setup(**options)) as case:
             if reason := self.obstacle(case):
                 raise InputError(reason)
             try:

@@ -53,13 +53,17 @@ def dlr(scores: Tensor, aim: Aim) -> Tensor:
 LOSSES: dict[str, Loss] = {"ce": cross_entropy, "dlr": dlr, "targeted": dlr, "margin": margin_loss, "soft": soft_margin}
 
 
+def required_parameters(function: Callable[..., Tensor]) -> int:
+    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    return sum(parameter.default is parameter.empty for parameter in parameters)
+
+
 def resolve(loss: str | UserLoss, shape: tuple[int, ...]) -> Loss:
     if not callable(loss):
         if loss not in LOSSES:
             raise unknown("loss", loss, LOSSES)
         return LOSSES[loss]
-    parameters = inspect.signature(getattr(loss, "forward", loss)).parameters.values()
-    wants_inputs = sum(parameter.default is parameter.empty for parameter in parameters) == 4
+    wants_inputs = required_parameters(loss) == 4
 
     def user_loss(scores: Tensor, aim: Aim) -> Tensor:
         inputs = [x.reshape(-1, *shape) for x in (aim.x_adv, aim.x)] if wants_inputs else []

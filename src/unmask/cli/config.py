@@ -1,6 +1,5 @@
 """A TOML file with the same names as the options of `unmask audit`."""
 
-import json
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -57,29 +56,24 @@ def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
     return options
 
 
-def toml_text(options: dict[str, Any]) -> str:
-    def written(value: Any) -> str:
-        if isinstance(value, dict):
-            return "{ " + ", ".join(f"{json.dumps(key)} = {written(entry)}" for key, entry in value.items()) + " }"
-        if isinstance(value, list):
-            return f"[{', '.join(map(written, value))}]"
-        return repr(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False)
-
-    return "".join(f"{key} = {written(value)}\n" for key, value in options.items())
-
-
 def _is_path(name: str, value: Any) -> bool:
     if name in (*_MODELS, "function"):
         from unmask.models.loading import names_a_file
 
         return bool(value.rpartition(":")[0].endswith(".py")) or names_a_file(value)
     if name in ("labels", "classes"):
-        return isinstance(value, str) and value.lower().endswith((".npy", ".csv", ".txt", ".xlsx"))
+        return isinstance(value, str) and value.lower().endswith((".npy", ".csv", ".tsv", ".txt", ".xlsx"))
     if name == "threat":
         return names_a_threat_file(value)
     return name in ("data", "training_data", "out", "weights") or (
         name == "bounds" and str(value).lower().endswith(".npz")
     )
+
+
+def _training_rows(archive: Any) -> Any:
+    from unmask.data.array_files import chosen_keys
+
+    return archive.read("x" if "x" in archive.names else chosen_keys(archive.names, None, archive.path, "train")[0])
 
 
 def read_stages(tables: Any, path: Path) -> list[Any]:
@@ -99,6 +93,6 @@ def read_stages(tables: Any, path: Path) -> list[Any]:
             factory = str(path.parent / factory) if _is_path("function", factory) else factory
             settings["function"] = model_from(factory)[0]
         if isinstance(settings.get("x"), str):
-            settings["x"] = Archive(path.parent / settings["x"]).read("x")
+            settings["x"] = _training_rows(Archive(path.parent / settings["x"]))
         stages.append(stage_from(str(table["type"]).lower().replace("_", "-"), settings))
     return stages

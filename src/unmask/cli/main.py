@@ -20,15 +20,18 @@ from unmask.cli.options import (
     Bounds,
     Classes,
     Device,
+    Keys,
     Labels,
+    Layout,
     Rows,
     Seed,
     Served,
+    Size,
     Weights,
     option,
 )
 from unmask.data.files import is_full
-from unmask.errors import InputError, ServiceError, first_line
+from unmask.errors import DayIsOver, InputError, ServiceError, first_line
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -60,9 +63,9 @@ def audit(
     rows: Rows = None,
     bounds: Bounds = None,
     labels: Labels = None,
-    keys: Annotated[str | None, option("The arrays to read from DATA, such as x_test,y_test.")] = None,
-    size: Annotated[str | None, option("Resize and crop images to this, or pad sounds to it.", "HEIGHT,WIDTH")] = None,
-    layout: Annotated[str | None, option("Move the rows' axes, such as to channels-first.")] = None,
+    keys: Keys = None,
+    size: Size = None,
+    layout: Layout = None,
     levels: Annotated[int | None, option("Keep examples on a grid, such as 256 levels.")] = None,
     target_class: Annotated[str | None, option("Also aim at this class, or at next or random.")] = None,
     effort: Annotated[str | None, option("quick, standard (the default) or thorough.")] = None,
@@ -206,7 +209,7 @@ def main() -> None:
     try:
         sys.exit(app(prog_name="unmask", args=sys.argv[1:] or ["--help"], standalone_mode=False) or 0)
     except (InputError, ServiceError) as error:
-        _fail(str(error))
+        _fail(str(error), STOPPED_EARLY if isinstance(error, DayIsOver) else BAD_INPUT)
     except OSError as error:
         if is_full(error):
             _fail(f"{first_line(error)}: make room, and the same command goes on from here", STOPPED_EARLY)

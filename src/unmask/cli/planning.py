@@ -7,26 +7,17 @@ from typing import Any
 
 import unmask
 from unmask.cli import values
-from unmask.cli.config import read_config, read_stages, toml_text
+from unmask.cli.config import read_config, read_stages
 from unmask.cli.running import print_summary, progress_bar, threat_from
 from unmask.data.files import make_folder, write_whole
+from unmask.data.settings import toml_lines
 from unmask.errors import InputError, unknown
 from unmask.record.plan import PlanRecord
 from unmask.render.plan import summary
 
 SHARED = (
-    "model",
-    "data",
-    "rows",
-    "bounds",
-    "levels",
-    "classes",
-    "weights",
-    "allow_pickle",
-    "access",
-    "output",
-    "device",
-    "seed",
+    *("model", "data", "labels", "keys", "size", "layout", "rows", "bounds", "levels", "classes"),
+    *("weights", "allow_pickle", "access", "output", "device", "seed"),
 )
 OWN = ("time", "threats", "candidates", "training_data", "shortlist")
 UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
@@ -96,10 +87,8 @@ def _script(
     out: Path,
 ) -> str:
     """It also writes each candidate's config beside it."""
-    names, start = (
-        [price.candidate for price in plan.prices if not price.skipped],
-        values.row_range(options.get("rows", ":")).start or 0,
-    )
+    names = [price.candidate for price in plan.prices if not price.skipped]
+    start = values.row_range(options.get("rows", ":")).start or 0
     lines = ["#!/bin/sh", "# Each command goes on from where it stopped.", "set -e", f"cd {shlex.quote(str(out))}"]
     for price in (price for price in plan.prices if not price.skipped):
         own = {**options, "defenses": stages.get(price.candidate, [])}
@@ -107,11 +96,13 @@ def _script(
             weights = f"{_slug(price.candidate)}.safetensors"
             write_whole(
                 out / (training := f"{_slug(price.candidate)}-training.toml"),
-                toml_text({**own, "data": training_data, "rows": ":"}),
+                toml_lines(
+                    {key: own[key] for key in own if key not in ("labels", "keys", "rows")} | {"data": training_data}
+                ),
             )
             lines.append(f"unmask train --config {training} --out {weights}")
             own["weights"] = weights
-        write_whole(out / f"{_slug(price.candidate)}.toml", toml_text(own))
+        write_whole(out / f"{_slug(price.candidate)}.toml", toml_lines(own))
     for phase, folder, lead in zip(plan.phases[-2:], ("screen", "deep"), ("", "# "), strict=True):
         lines += [
             "",
@@ -121,19 +112,9 @@ def _script(
         for number, (threat, eps) in enumerate(threats, 1):
             folders = {name: f"{folder}/{_slug(name)}-{number}" for name in names}
             for name in names:
-                words = [
-                    "--threat",
-                    threat,
-                    "--eps",
-                    str(eps),
-                    "--rows",
-                    f"{start}:{start + phase.rows}",
-                    "--effort",
-                    phase.effort,
-                ]
-                lines.append(
-                    f"{lead}unmask audit --config {_slug(name)}.toml {shlex.join(words)} --out {folders[name]}"
-                )
+                rows = f"{start}:{start + phase.rows}"
+                words = shlex.join(["--threat", threat, "--eps", str(eps), "--rows", rows, "--effort", phase.effort])
+                lines.append(f"{lead}unmask audit --config {_slug(name)}.toml {words} --out {folders[name]}")
             if len(names) > 1 and not lead:
                 lines.append(f"unmask compare {' '.join(folders.values())} --out {folder}/comparison-{number}")
     return "\n".join([*lines, ""])

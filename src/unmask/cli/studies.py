@@ -7,7 +7,22 @@ import typer
 
 import unmask
 from unmask.cli import values
-from unmask.cli.options import DATA, MODEL, STOPPED_EARLY, AllowPickle, Bounds, Classes, Device, Rows, Seed, option
+from unmask.cli.options import (
+    DATA,
+    MODEL,
+    STOPPED_EARLY,
+    AllowPickle,
+    Bounds,
+    Classes,
+    Device,
+    Keys,
+    Labels,
+    Layout,
+    Rows,
+    Seed,
+    Size,
+    option,
+)
 from unmask.errors import InputError
 
 Epochs = Annotated[int | None, option("10 by default.")]
@@ -31,6 +46,10 @@ def train(
     random_sizes: Annotated[bool | None, option("Scale each row's budget by a uniform draw.")] = None,
     weights: Annotated[str | None, option("A safetensors file to start from.", "FILE")] = None,
     rows: Rows = None,
+    labels: Labels = None,
+    keys: Keys = None,
+    size: Size = None,
+    layout: Layout = None,
     bounds: Bounds = None,
     classes: Classes = None,
     seed: Seed = None,
@@ -79,6 +98,10 @@ def uar(
     training_rows: Rows = None,
     dry_run: Annotated[bool | None, option("To calibrate: only state the cost, and draw the sizes.")] = None,
     rows: Rows = None,
+    labels: Labels = None,
+    keys: Keys = None,
+    size: Size = None,
+    layout: Layout = None,
     bounds: Bounds = None,
     classes: Classes = None,
     seed: Seed = None,
@@ -95,7 +118,8 @@ def uar(
     del options["models"], options["data"]
     for name in _SCORING if calibrate else _CALIBRATING:
         if options.pop(name, None):
-            raise InputError(f"--{name.replace('_', '-')} {'does not go with' if calibrate else 'needs'} --calibrate")
+            flag = "labels" if name == "y" else name.replace("_", "-")
+            raise InputError(f"--{flag} {'does not go with' if calibrate else 'needs'} --calibrate")
     with progress_bar("steps of the plan") as progress:
         if calibrate is None:
             report = _resumable(unmask.uar, models, data, **options, progress=progress)
@@ -117,8 +141,9 @@ def uar(
             print(f"Table: {options['out'] / 'ata.toml'}")
 
 
-_SHARED = {"model", "data", "rows", "bounds", "classes", "weights", "seed", "device", "defenses"}
-_SCORING = ("table", "allow_mismatch", "trained_against", "weights", "allow_pickle")
+_SHARED = {"model", "data", "labels", "keys", "size", "layout", "rows"}
+_SHARED |= {"bounds", "classes", "weights", "seed", "device", "defenses"}
+_SCORING = ("table", "allow_mismatch", "trained_against", "weights", "allow_pickle", "y", "keys")
 _CALIBRATING = ("grid", "smallest", "epochs", "training_steps", "training_rows", "dry_run")
 
 

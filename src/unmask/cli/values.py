@@ -61,11 +61,15 @@ def names(value: Any) -> list[Any]:
 
 def labels(value: Any) -> list[Any]:
     if isinstance(value, str) and value.lower().endswith(".txt"):
-        from unmask.data.grids import decoded
+        from unmask.data.settings import read_text
 
-        value = [line.strip() for line in decoded(Path(value).read_bytes()).splitlines() if line.strip()]
+        value = [line.strip() for line in read_text(Path(value)).splitlines() if line.strip()]
     numbers = [label(name) for name in names(value)]
     return numbers if all(isinstance(name, int) for name in numbers) else names(value)
+
+
+def sides(value: Any) -> list[Any]:
+    return [label(side) for side in names(value if isinstance(value, list) else str(value).replace("x", ","))]
 
 
 def sizes(text: Any) -> dict[str, float]:
@@ -78,9 +82,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(["target_class", "output_entry", "reject_label"], label),
     **dict.fromkeys(["left_out", "distortions", "trained_against", "keys"], names),
     "bounds": bounds,
-    "size": lambda value: [
-        label(side) for side in names(str(value).replace("x", ",") if not isinstance(value, list) else value)
-    ],
+    "size": sides,
     "classes": labels,
     "smallest": sizes,
     "step_size": lambda text: number(text, "step-size"),

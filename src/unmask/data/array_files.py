@@ -1,16 +1,15 @@
 """Rows and labels from .npz, .npy, safetensors and PyTorch files, under whatever names people give them."""
 
-import math
+import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.lib import format as npy
 
 from unmask.data.dataset import Dataset, Rows, as_array, check_layout, choose_rows, plain_labels
-from unmask.data.npz import Archive, Array
+from unmask.data.npz import ALWAYS_UNPACKED, MOST_EXPANSION, Archive, Array, Header
 from unmask.data.stored import StoredRows, rows_of
 from unmask.errors import InputError, first_line, imported, unknown
 
@@ -42,9 +41,11 @@ def chosen_keys(names: Sequence[str], keys: Sequence[str] | None, source: str, s
 
 
 def read_arrays(path: Path, y: Any, rows: Rows, keys: Sequence[str] | None, split: str) -> Dataset:
+    if not path.exists():
+        raise InputError(f"{path} does not exist: check the path")
     if (suffix := path.suffix.lower()) == ".npy":
         if y is None:
-            raise InputError(f"{path} holds rows but no labels: give their file too (--labels)")
+            raise InputError(f"{path} holds rows but no labels: give their .npy file too (--labels)")
         x, labels = _stored(path), _stored(Path(y))[:] if isinstance(y, str | Path) else as_array(y, "y")
         check_layout(x.shape, x.dtype, labels.shape)
         chosen = choose_rows(rows, len(x))
@@ -66,9 +67,9 @@ def read_arrays(path: Path, y: Any, rows: Rows, keys: Sequence[str] | None, spli
 def _stored(path: Path) -> Array | StoredRows:
     try:
         with path.open("rb") as file:
-            read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-            (shape, fortran_order, dtype), offset = read_header(file), file.tell()
-        if dtype.hasobject or offset + math.prod(shape) * dtype.itemsize > path.stat().st_size or not shape:
+            header, offset = Header.read(file), file.tell()
+        shape, fortran_order, dtype = header
+        if dtype.hasobject or offset + header.size > path.stat().st_size or not shape or not dtype.itemsize:
             raise ValueError("it holds pickled objects" if dtype.hasobject else "it lacks some of its rows")
         if fortran_order or not dtype.isnative or 0 in shape:
             return np.asarray(np.load(path), dtype.newbyteorder("="))
@@ -84,12 +85,13 @@ def _tensors(path: Path) -> Mapping[str, Any]:
     try:
         if path.suffix.lower() == ".safetensors":
             return dict(imported("safetensors.torch").load_file(path))
+        with zipfile.ZipFile(path) as archive:
+            unpacked = sum(member.file_size for member in archive.infolist())
+        if unpacked > max(ALWAYS_UNPACKED, MOST_EXPANSION * path.stat().st_size):
+            raise ValueError(f"it would unpack to {unpacked:,} bytes")
         contents = torch.load(path, "cpu", weights_only=True)
-        return (
-            dict(zip("xy", contents, strict=True))
-            if isinstance(contents, list | tuple)
-            else {str(k): v for k, v in contents.items()}
-        )
+        pairs = zip("xy", contents, strict=True) if isinstance(contents, list | tuple) else contents.items()
+        return {str(name): tensor for name, tensor in pairs}
     except Exception as error:  # each library has its own
         raise InputError(
             f"{path} holds no plain tensors ({first_line(error)[:120]}): save a dict with x and y"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -23,9 +23,15 @@ class Dataset:
     rows: Array  # each row's position in the data as a whole
     bounds: tuple[float, float] | None = None  # where the format says, and it is not 0 to 1
     folders: list[str] | None = None  # the names of all class folders, in order
+    grey: bool = False  # it has three channels that are alike
+    name: str | None = None  # of its file or folder
+    reading: dict[str, Any] = field(default_factory=dict)  # the options that it was read with
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    def only(self, positions: Array) -> "Dataset":
+        return replace(self, x=self.x[positions], y=self.y[positions], rows=self.rows[positions])
 
     @classmethod
     def from_arrays(cls, x: Any, y: Any, rows: Rows = None) -> "Dataset":
@@ -74,6 +80,10 @@ def plain_labels(y: Array) -> Array:
     if y.dtype.kind == "f" and not (whole := np.isfinite(y) & (y == y.round())).all():
         raise InputError(f"y holds {y[~whole][0]}, which is no class label: give whole numbers or names")
     return y.astype(np.int64) if y.dtype.kind in "biuf" else y.astype(str)
+
+
+def stripped(labels: Array) -> Array:
+    return np.char.strip(labels) if labels.dtype.kind == "U" else labels
 
 
 def check_layout(x: tuple[int, ...], dtype: np.dtype[Any], y: tuple[int, ...]) -> None:

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from unmask.data.cells import folded
-from unmask.data.dataset import Dataset, Rows, choose_rows, plain_labels
+from unmask.data.dataset import Dataset, Rows, choose_rows, plain_labels, stripped
 from unmask.data.layouts import Rearranged
 from unmask.data.npz import Array
 from unmask.data.stored import StoredRows
@@ -21,6 +20,7 @@ IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff", ".p
 FORMATS = ["PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM"]
 MOST_PIXELS = 50_000_000
 LARGEST_SOUND = 200_000_000  # bytes
+SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "images"}
 FILE_COLUMNS = ("file", "filename", "file_name", "path", "filepath", "image", "image_id", "id")
 LABEL_COLUMNS = ("label", "target", "y", "class", "class_id", "category")
 
@@ -38,6 +38,8 @@ def read_folder(folder: Path, labels: Any, rows: Rows, size: Sequence[int] | Non
         files = [path for name in classes for path in _media(folder / name)]
         names = np.array([path.relative_to(folder).parts[0] for path in files])
         classes = [name for name in classes if name in names]
+        if classes and {name.lower() for name in classes} <= SPLITS:
+            raise InputError(f"{folder} holds the splits {', '.join(classes)}, not classes: name one of those folders")
     if not files:
         raise InputError(
             f"{folder} has no labelled images or WAV files: sort them into class folders, or add labels.csv"
@@ -47,13 +49,11 @@ def read_folder(folder: Path, labels: Any, rows: Rows, size: Sequence[int] | Non
     chosen, sounds = choose_rows(rows, len(files)), {path.suffix.lower() == ".wav" for path in files}
     if len(sounds) > 1:
         raise InputError(f"{folder} has both images and WAV files: list those to audit in labels.csv")
-    picked = [files[row] for row in chosen]
-    data = Dataset(None, plain_labels(names[chosen]), chosen, folders=classes)
-    return (
-        replace(data, x=_sounds(picked, size), bounds=(-1, 1))
-        if sounds.pop()
-        else replace(data, x=_images(picked, size))
-    )
+    picked, y = [files[row] for row in chosen], plain_labels(names[chosen])
+    if sounds.pop():
+        return Dataset(_sounds(picked, size), y, chosen, bounds=(-1, 1), folders=classes)
+    images, grey = _images(picked, size)
+    return Dataset(images, y, chosen, folders=classes, grey=grey)
 
 
 def _hidden(name: str) -> bool:
@@ -84,8 +84,7 @@ def _listed(folder: Path, table: Path) -> tuple[list[Path], Array]:
         if len(matches := known.get(name) or known.get(name.lower(), [])) != 1:
             raise InputError(f"{table} lists {name!r}, which fits {len(matches)} files in {folder}: mend that line")
         files += matches
-    labels = plain_labels(frame[label].to_numpy())
-    return files, np.char.strip(labels) if labels.dtype.kind == "U" else labels
+    return files, stripped(plain_labels(frame[label].to_numpy()))
 
 
 def _alike(files: list[Path], rows: Iterator[Array]) -> StoredRows:
@@ -104,22 +103,25 @@ def _alike(files: list[Path], rows: Iterator[Array]) -> StoredRows:
     return StoredRows.of(pieces(), first.shape, first.dtype)
 
 
-def _images(files: list[Path], size: Sequence[int] | None) -> Any:
-    coloured = False
+def _images(files: list[Path], size: Sequence[int] | None) -> tuple[Any, bool]:
+    """And whether their three channels are alike. Only grey files get one: colour gives an attacker more room."""
+    if size is not None and size[0] * size[-1] > MOST_PIXELS:
+        raise InputError(f"a size of {size[0]} gives more than {MOST_PIXELS:,} pixels: choose a smaller one")
+    alike = stored_grey = True
 
     def rows() -> Iterator[Array]:
-        nonlocal coloured
+        nonlocal alike, stored_grey
         for path in files:
-            pixels = _pixels(path, size)
-            coloured = coloured or bool((pixels != pixels[:1]).any())
+            pixels, is_grey = _pixels(path, size)
+            alike, stored_grey = alike and bool((pixels == pixels[:1]).all()), stored_grey and is_grey
             yield pixels
 
     stored = _alike(files, rows())
-    return stored if coloured else Rearranged(stored, "grey")
+    return (Rearranged(stored, "grey"), False) if stored_grey else (stored, alike)
 
 
-def _pixels(path: Path, size: Sequence[int] | None) -> Array:
-    """Upright, on white where it is transparent, with three channels first."""
+def _pixels(path: Path, size: Sequence[int] | None) -> tuple[Array, bool]:
+    """Upright, on white where it is transparent, with three channels first; and whether the file is grey."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as opened:
             if opened.width * opened.height > MOST_PIXELS:
@@ -129,16 +131,17 @@ def _pixels(path: Path, size: Sequence[int] | None) -> Array:
                 if image.mode == "F":
                     raise ValueError("its pixels are floats")
                 image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
+            is_grey = image.mode in ("1", "L", "LA")
             if image.has_transparency_data:
                 image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
             image = image.convert("RGB")
     except Image.DecompressionBombError:
         raise InputError(f"{path} has more than {MOST_PIXELS:,} pixels: make it smaller") from None
-    except (OSError, ValueError, SyntaxError) as error:
+    except Exception as error:  # each decoder has its own
         raise InputError(f"{path} is not a readable image ({first_line(error)}): mend or remove it") from error
     if size is not None:
         image = ImageOps.fit(image, (size[-1], size[0]), Image.Resampling.BICUBIC)
-    return np.asarray(image).transpose(2, 0, 1)
+    return np.asarray(image).transpose(2, 0, 1), is_grey
 
 
 def _sounds(files: list[Path], size: Sequence[int] | None) -> StoredRows:
@@ -169,7 +172,6 @@ def _samples(path: Path) -> tuple[int, Array]:
             f"{path} is not a readable WAV file ({first_line(error)}): save it as PCM or floats"
         ) from error
     if samples.dtype.kind != "f":
-        samples = (samples.astype(np.float64) - 128 * (samples.dtype.kind == "u")) / 2 ** (
-            8 * samples.dtype.itemsize - 1
-        )
+        silence, full_scale = 128 * (samples.dtype.kind == "u"), 2 ** (8 * samples.dtype.itemsize - 1)
+        samples = (samples.astype(np.float64) - silence) / full_scale
     return rate, samples.astype(np.float32)

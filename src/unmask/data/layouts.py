@@ -1,11 +1,16 @@
 """The same images with their axes as a model wants them."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
 
+from unmask.data.dataset import Dataset
 from unmask.data.npz import Array
+from unmask.errors import ShapeRefused, unknown
+
+Result = TypeVar("Result")
 
 LAYOUTS: dict[str, Callable[[Array], Array]] = {
     "channels-first": lambda x: np.moveaxis(x, -1, 1),
@@ -18,14 +23,43 @@ LAYOUTS: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def candidates(shape: tuple[int, ...]) -> list[str]:
+def candidates(data: Dataset) -> list[str]:
     """Those that lose nothing, the likeliest first."""
-    if len(shape) < 3:
-        return ["channel-added", *["channel-added-last"] * (len(shape) == 2)]
-    if len(shape) > 3:
-        return []
-    first = ["channels-last", *["colour", "channel-dropped"] * (shape[0] == 1)] * (shape[0] in (1, 3))
-    return ["channels-first"] * (shape[2] in (1, 3)) + first
+    shape = data.x.shape[1:]
+    if len(shape) != 3:
+        return {1: ["channel-added"], 2: ["channel-added", "channel-added-last"]}.get(len(shape), [])
+    fitting = {
+        "channels-first": shape[2] in (1, 3),
+        "grey": data.grey,
+        "channels-last": shape[0] in (1, 3),
+        "colour": shape[0] == 1,
+        "channel-dropped": shape[0] == 1 or data.grey,
+    }
+    return [layout for layout, fits in fitting.items() if fits]
+
+
+def laid_out(data: Dataset, layout: str) -> Dataset:
+    if layout not in (fitting := candidates(data)):
+        raise unknown(f"layout for rows of shape {data.x.shape[1:]}:", layout, fitting or ["none"])
+    return replace(data, x=Rearranged(data.x, layout), grey=False, reading=data.reading | {"layout": layout})
+
+
+def arrangements(data: Dataset) -> Iterator[Dataset]:
+    """The data as they are, and then in every other layout, unless one was chosen."""
+    yield data
+    if "layout" not in data.reading:
+        yield from (laid_out(data, layout) for layout in candidates(data))
+
+
+def in_any_layout(data: Dataset, attempt: Callable[[Dataset], Result]) -> Result:
+    """With the first arrangement that the model does not refuse."""
+    refusals = []
+    for arranged in arrangements(data):
+        try:
+            return attempt(arranged)
+        except ShapeRefused as refusal:
+            refusals.append(refusal)
+    raise refusals[0]
 
 
 class Rearranged:

@@ -26,6 +26,22 @@ class Header(NamedTuple):
     fortran_order: bool
     dtype: np.dtype[Any]
 
+    @classmethod
+    def read(cls, file: IO[bytes]) -> "Header":
+        try:
+            read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+            header = cls(*read_header(file))
+        except Exception as error:  # NumPy gives it to Python's own parser
+            raise ValueError(f"its header is damaged: {first_line(error)[:100]}") from error
+        if min(header.shape, default=0) < 0:
+            raise ValueError("its shape is negative")
+        return header
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape) * self.dtype.itemsize
+
 
 class Stream(NamedTuple):
     """An array to be written, given as consecutive blocks of rows."""
@@ -115,7 +131,7 @@ class Archive:
             raise
         except FileNotFoundError:
             raise InputError(f"{self.path} does not exist: check the path") from None
-        except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as error:
+        except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, struct.error) as error:
             raise InputError(
                 f"{self.path} is not a readable .npz file ({first_line(error)}): write it with numpy.savez"
             ) from error
@@ -125,16 +141,16 @@ class Archive:
         if name not in self.names:
             raise InputError(f"{self.path} has no array {name!r}, only {self.names}: save it under that name")
         with self._open() as archive, archive.open(f"{name}.npy") as member:
-            read_header = npy.read_array_header_1_0 if npy.read_magic(member) == (1, 0) else npy.read_array_header_2_0
-            header = Header(*read_header(member))
+            header = Header.read(member)
             if header.dtype.hasobject:
                 raise InputError(f"{name!r} in {self.path} holds pickled objects: save numbers or plain strings")
-            entry, size = archive.getinfo(f"{name}.npy"), math.prod(header.shape) * header.dtype.itemsize
+            entry, size = archive.getinfo(f"{name}.npy"), header.size
+            size = size or 8 * max(header.shape, default=0)  # rows without values still get numbers
             if size > max(ALWAYS_UNPACKED, MOST_EXPANSION * min(entry.compress_size, self.path.stat().st_size)):
                 raise InputError(
                     f"{name!r} in {self.path} would unpack to {size:,} bytes, over {MOST_EXPANSION} times its size: "
                     "if that is meant, save it with numpy.savez"
                 )
-            if size > entry.file_size:
+            if header.size > entry.file_size:
                 raise InputError(f"{name!r} in {self.path} lacks some of its rows: save it again")
             yield header, member

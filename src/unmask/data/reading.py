@@ -1,5 +1,6 @@
 """Tell what kind of data an argument is, and read it."""
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,12 +11,12 @@ import numpy as np
 
 from unmask.data.array_files import read_arrays
 from unmask.data.dataset import Dataset, Rows
-from unmask.data.folders import read_folder
-from unmask.data.layouts import Rearranged, candidates
+from unmask.data.folders import MOST_PIXELS, read_folder
+from unmask.data.layouts import laid_out
 from unmask.data.loaders import is_loader, read_loader
 from unmask.data.table import Table
 from unmask.data.table_files import SUFFIXES, read_frame
-from unmask.errors import InputError, unknown, whole_number
+from unmask.errors import InputError, whole_number
 
 
 def read_data(
@@ -28,12 +29,18 @@ def read_data(
     layout: str | None = None,
     split: str = "test",
 ) -> Dataset:
+    """`split` is the one to take from a file that has several."""
+    if isinstance(x, Dataset):
+        return x
     path = Path(x) if isinstance(x, str | os.PathLike) else None
-    if size is not None and (path is None or not path.is_dir()):
+    is_folder = path is not None and path.is_dir()
+    is_archive = path is not None and not is_folder and path.suffix.lower() not in (*SUFFIXES, ".npy")
+    if size is not None and not is_folder:
         raise InputError("size is for a folder of images or sounds: leave it out")
-    if path is not None and path.is_dir():
-        sides = None if size is None else [whole_number("size", side, 1) for side in np.atleast_1d(size).tolist()]
-        data = read_folder(path, y, rows, sides)
+    if keys is not None and not is_archive and not is_loader(x):
+        raise InputError("keys is for a file or a data set with several arrays: leave it out")
+    if path is not None and is_folder:
+        data = read_folder(path, y, rows, None if size is None else _sides(size))
     elif path is not None and path.suffix.lower() not in SUFFIXES:
         data = read_arrays(path, y, rows, keys, split)
     elif path is not None or (hasattr(x, "columns") and isinstance(y, str)):
@@ -44,20 +51,31 @@ def read_data(
         raise InputError("y is missing: give one label for each row")
     else:
         data = Dataset.from_arrays(x, y, rows)
+    options = {"keys": keys, "size": size, "labels": str(y) if isinstance(y, str | os.PathLike) else None}
+    reading = {name: np.asarray(value).tolist() for name, value in options.items() if value is not None}
+    data = replace(data, name=str(x) if path else None, reading=reading)
     return data if layout is None else laid_out(data, layout)
 
 
-def laid_out(data: Dataset, layout: str) -> Dataset:
-    if layout not in (fitting := candidates(data.x.shape[1:])):
-        raise unknown(f"layout for rows of shape {data.x.shape[1:]}:", layout, fitting or ["none"])
-    return replace(data, x=Rearranged(data.x, layout))
+def read_pair(source: Any, rows: Rows, **options: Any) -> Dataset:
+    """From `(x, y)`, or from whatever holds both."""
+    x, y = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
+    return read_data(x, y, rows, **options)
+
+
+def _sides(size: int | Sequence[int]) -> list[int]:
+    sides = [whole_number("size", side, 1) for side in np.atleast_1d(size).tolist()]
+    if len(sides) not in (1, 2) or math.prod(sides) > MOST_PIXELS:
+        raise InputError(f"size is {size!r}: give one length, or a height and a width, of {MOST_PIXELS:,} at most")
+    return sides
 
 
 def _numbers(table: Table, label: Any, rows: Rows) -> Dataset:
     """A table as an array, for a norm."""
     if not isinstance(label, str):
         raise InputError(
-            "a table needs a threat file (see unmask draft), or under a norm its column of labels (--labels)"
+            "a table needs a threat file (see unmask draft), or under a norm its column of labels (--labels); "
+            "if it lists images, name their folder"
         )
     own = table.position(label, "labels")
     others = [at for at in range(len(table.columns)) if at != own]

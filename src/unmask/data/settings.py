@@ -1,19 +1,80 @@
-"""TOML files, however an editor saved them."""
+"""TOML files, however an editor saved them, and what to say about a mistake in one."""
 
+import json
 import tomllib
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
+
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from unmask.data.grids import decoded
-from unmask.errors import InputError
+from unmask.errors import InputError, unknown
+
+LARGEST_SETTINGS = 5_000_000  # bytes
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(LARGEST_SETTINGS + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path} ({error.strerror}): check the path") from error
+    if len(raw) > LARGEST_SETTINGS:
+        raise InputError(f"{path} is larger than {LARGEST_SETTINGS:,} bytes: check that it is the right file")
+    return decoded(raw)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        return tomllib.loads(decoded(path.read_bytes()))
-    except OSError as error:
-        raise InputError(f"cannot read {path} ({error.strerror}): check the path") from error
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid TOML ({error}): put fractions and ranges in quotes, and use / in paths"
         ) from None
+
+
+def toml_value(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{toml_key(key)} = {toml_value(entry)}" for key, entry in value.items()) + " }"
+    if isinstance(value, list):
+        return f"[{', '.join(map(toml_value, value))}]"
+    return repr(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def toml_key(name: str) -> str:
+    return name if name.isascii() and name.replace("-", "").replace("_", "").isalnum() else toml_value(name)
+
+
+def toml_lines(entries: dict[str, Any]) -> str:
+    return "".join(f"{toml_key(key)} = {toml_value(value)}\n" for key, value in entries.items())
+
+
+def explained(error: ValidationError, kind: type[Section], source: object) -> InputError:
+    """It quotes no free value, since the file may hold a secret. Raise it from None."""
+    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
+    section, place = _located(kind, [str(part) for part in problem["loc"]])
+    where = f" for {place[-2]!r}" if len(place) > 1 else ""
+    if problem["type"] == "extra_forbidden":
+        return unknown(f"key{where} in {source}:", place[-1], section.model_fields)
+    message = problem["msg"].removeprefix("Value error, ")
+    if problem["type"] == "literal_error":
+        choices = get_args(section.model_fields[place[-1]].annotation)
+        message = str(unknown("", problem["input"], choices)).rpartition(": ")[2]
+    return InputError(f"{'.'.join(place) or 'a setting'} in {source} is wrong: {message}")
+
+
+def _located(kind: type[Section], path: Sequence[str]) -> tuple[type[Section], list[str]]:
+    """The innermost section on the path, and the path as far as its key."""
+    if len(path) > 1 and path[0] in kind.model_fields:
+        annotation = kind.model_fields[path[0]].annotation
+        inner, depth = (get_args(annotation)[-1], 2) if get_args(annotation) else (annotation, 1)
+        if isinstance(inner, type) and issubclass(inner, Section):
+            section, rest = _located(inner, path[depth:])
+            return section, [*path[:depth], *rest]
+    return kind, list(path[:1])

@@ -75,11 +75,8 @@ class Chain(nn.Module):
             columns = zip(
                 *(self._detector_scores(stages, self._inputs(stages, part)) for part in x.split(64)), strict=True
             )
-        fitted = {}
-        for stage, parts in zip(self._only(DetectingStage, stages), columns, strict=True):
-            if stage.threshold is None:
-                fitted[id(stage)] = replace(stage, threshold=_threshold(stage, torch.cat(parts)))
-        return self._with([fitted.get(id(stage), stage) for stage in self.stages])
+        pairs = zip(self._only(DetectingStage, stages), columns, strict=True)
+        return self._with_thresholds(_threshold(stage, torch.cat(scores)) for stage, scores in pairs)
 
     @property
     def classes_(self) -> Any:
@@ -89,18 +86,27 @@ class Chain(nn.Module):
     def traits(self) -> Traits:
         inner, stages = traits_of(self.model), self._of("inference")
         access: Access = inner.access if self._core.differentiates(self.model) else "scores"
-        settings = [(stage.name, stage.settings()) for stage in stages]
         functions = [stage.function for stage in stages if hasattr(stage, "function")]
-        contents = json.dumps([weights_hash(self.model), weights_hash(self.helpers), settings])
         return replace(
             inner,
             access="labels" if self._only(LabelOnly, stages) else access,
             output="probabilities" if self._only(OutputStage, stages) else inner.output,
-            digest=hashlib.sha256(contents.encode()).hexdigest(),
+            digest=self._digest,
             approximate_gradient=any(map(_rounds, stages)),
             # A plain function may hold tensors that nothing can move.
             movable=inner.movable and all(isinstance(part, nn.Module) for part in (self.model, *functions)),
         )
+
+    def _digest(self) -> str:
+        settings = [(stage.name, stage.settings()) for stage in self._of("inference")]
+        contents = json.dumps([weights_hash(self.model), weights_hash(self.helpers), settings])
+        return hashlib.sha256(contents.encode()).hexdigest()
+
+    def _with_thresholds(self, thresholds: Iterable[Any]) -> "Chain":
+        """The detectors of inference take them in order, unless they have their own."""
+        pairs = zip(self._only(DetectingStage, self._of("inference")), thresholds, strict=False)
+        fitted = {id(stage): replace(stage, threshold=value) for stage, value in pairs if stage.threshold is None}
+        return self._with([fitted.get(id(stage), stage) for stage in self.stages])
 
     def _of(self, phase: str) -> list[Stage]:
         return [stage for stage in self.stages if stage.runs in (phase, "both")]

@@ -1,7 +1,7 @@
 """A chain as an audit sees it: its layers, and its classifier and detectors as models of their own."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import MISSING, fields, replace
+from dataclasses import MISSING, fields
 from typing import Any
 
 from torch import Tensor, nn
@@ -99,12 +99,7 @@ def with_thresholds(model: Any, recorded: Sequence[Layer]) -> Any:
     if not isinstance(model, Chain):
         return model
     served = (layer for layer in recorded if layer.kind == "detector" and layer.runs != "training")
-    fitted = {
-        id(stage): replace(stage, threshold=layer.settings.get("threshold"))  # type: ignore[call-arg]
-        for stage, layer in zip(detectors(model), served, strict=False)
-        if stage.threshold is None
-    }
-    return model._with([fitted.get(id(stage), stage) for stage in model.stages])
+    return model._with_thresholds(layer.settings.get("threshold") for layer in served)
 
 
 def stage_from(name: Any, settings: Mapping[str, Any]) -> Stage:

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from unmask.data.images import Bounds
 from unmask.defenses import jpeg
 from unmask.defenses.stage import InputStage, called
-from unmask.errors import InputError, whole_number
+from unmask.errors import InputError, ShapeRefused, whole_number
 from unmask.targets.traits import sound
 
 
@@ -123,7 +123,7 @@ def _planes(x: Tensor, stage: str, *, colour: bool = False) -> Tensor:
     planes = x[:, None] if x.ndim == 3 else x
     channels_last = x.ndim == 4 and x.shape[3] in (1, 3) and x.shape[1] > 4
     if planes.ndim != 4 or channels_last or (colour and planes.shape[1] not in (1, 3)):
-        raise InputError(f"{stage} got rows of shape {tuple(x.shape[1:])}: give images as (channels, height, width)")
+        raise ShapeRefused(f"{stage} got rows of shape {tuple(x.shape[1:])}: give images as (channels, height, width)")
     return planes
 
 

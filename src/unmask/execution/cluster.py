@@ -74,7 +74,10 @@ class Cluster:
                     continue
                 announce(f"{len(flying)} shards on Ray")
                 for ready in ray.wait(list(flying), timeout=1)[0]:
-                    contents, stopped_by = ray.get(ready)
+                    try:
+                        contents, stopped_by = ray.get(ready)
+                    except ray.exceptions.RayTaskError as error:  # in opening the audit there
+                        raise error.cause from error
                     yield flying.pop(ready), work.result.unpacked(contents), stopped_by
         finally:
             for running in flying:

@@ -37,7 +37,7 @@ class Execution:
         self.shards, self.round = self.work.shards(), self.store.state.round if self.store else 0
         self.journal, self.total = Journal(self._announce), ShardResult()
         self.waiting: dict[int, ShardResult] = {}  # for their turn, since results are added in order
-        self.absorbed = self.finished_rows = self.resumed_rows = 0
+        self.absorbed = self.finished_rows = 0
         self.capped = False
 
     def run(self) -> None:
@@ -76,7 +76,6 @@ class Execution:
         total = self.shards[-1].stop
         for index, rows in enumerate(self.shards):
             if (stored := self._stored(index)) is not None and stored.ending != "stopped":
-                self.resumed_rows += rows.stop - rows.start
                 self._add(index, stored)
                 continue
             quota = None if left is None else left * rows.stop // total - left * rows.start // total

@@ -1,6 +1,5 @@
 """Other ways to take a target's gradient. Searches query these; the judge never does."""
 
-import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from unmask.attacks.losses import required_parameters
 from unmask.gradients.functions import intercepted
 from unmask.gradients.repairer import Repairer
 from unmask.gradients.surrogates import graft
@@ -97,8 +97,7 @@ def _without(hooks: dict[int, Any], number: int) -> Iterator[None]:
 @contextmanager
 def _with_backward(module: nn.Module, given: Callable[..., Tensor]) -> Iterator[None]:
     """`given` is a differentiable stand-in for the module, or `(input, output's gradient) -> input's gradient`."""
-    parameters = inspect.signature(getattr(given, "forward", given)).parameters.values()
-    explicit = sum(parameter.default is parameter.empty for parameter in parameters) == 2
+    explicit = required_parameters(given) == 2
     inputs: list[Tensor] = []
 
     def before(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:

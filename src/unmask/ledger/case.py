@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unmask.data.dataset import Dataset, as_array, plain_labels
 from unmask.data.npz import Array
-from unmask.errors import InputError, OutOfQueries, ServiceError, unknown, whole_number
+from unmask.errors import DayIsOver, InputError, OutOfQueries, ServiceError, unknown, whole_number
 from unmask.ledger.space import Inputs, input_space
 from unmask.targets.base import Access, Meter, out_of_memory
 from unmask.targets.connect import Hints, columns, connect
@@ -138,7 +138,7 @@ class Case:
         return digest.hexdigest()
 
     def rows_hash(self) -> str:
-        return hashlib.sha256(self.inputs.data.rows.astype("<i8").tobytes()).hexdigest()
+        return hash_of_rows(self.inputs.data.rows)
 
     def connect_other(self, model: Any) -> ModelTarget:
         """Another model on the same inputs, with its own meter. It must be borrowed already."""
@@ -147,6 +147,10 @@ class Case:
         )
         self.setup.connected(other, lambda: _connect(other, self.inputs, Hints(classes=self.classes.tolist())))
         return other
+
+
+def hash_of_rows(numbers: Array) -> str:
+    return hashlib.sha256(numbers.astype("<i8").tobytes()).hexdigest()
 
 
 def even_shards(rows: int, most: int) -> list[slice]:
@@ -207,6 +211,8 @@ def first_probes(limit: int | None) -> Iterator[None]:
     """Nothing has been found yet, so whatever stops them is bad input."""
     try:
         yield
+    except DayIsOver:
+        raise
     except ServiceError as error:
         raise InputError(str(error)) from None
     except OutOfQueries:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map
 
-from unmask.errors import RowsRefused
+from unmask.errors import ShapeRefused
 
 
 def fitted(x: Tensor, shape: Sequence[int | None]) -> Tensor:
@@ -21,7 +21,7 @@ def fitted(x: Tensor, shape: Sequence[int | None]) -> Tensor:
         if ours == theirs or len(ours) == 1 or len(theirs) == 1:
             return x.reshape(len(x), *(size or 0 for size in shape))
     wanted = tuple("any" if size is None else size for size in shape)
-    raise RowsRefused(
+    raise ShapeRefused(
         f"the model takes rows of shape {wanted} but the data have {own}: reshape them or move their axes"
     )
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,8 @@ class Boosted:
         if not objective.startswith(("binary", "multi", "cross_entropy", "reg:logistic")):
             raise InputError(f"the booster's objective is {objective!r}: give a classifier")
         self.booster, self.feature_names_in_ = booster, names
-        self.margins, self.traits = margins, Traits(output="logits", digest=hashlib.sha256(contents).hexdigest())
+        digest = hashlib.sha256(contents).hexdigest()
+        self.margins, self.traits = margins, Traits(output="logits", digest=partial(str, digest))
 
     def predict(self, x: Any) -> Any:
         return self.margins(x.reshape(len(x), -1) if isinstance(x, np.ndarray) else x)

@@ -11,7 +11,7 @@ import numpy as np
 
 from unmask.data.images import png
 from unmask.data.npz import Array
-from unmask.errors import InputError, ServiceError
+from unmask.errors import DayIsOver, InputError, ServiceError
 from unmask.models.answers import AnswerBook
 from unmask.models.endpoint_file import EndpointFile
 from unmask.models.secrets import Secrets
@@ -74,7 +74,7 @@ class Endpoint:
 
     def _spend(self, rows: int, *, again: bool = False) -> None:
         if rows > self.allowance:
-            raise ServiceError("the daily cap is spent: the same command goes on from here")
+            raise DayIsOver("the daily cap is spent: the same command goes on from here")
         self.meter.charge(rows * again)
         self.allowance -= rows
 

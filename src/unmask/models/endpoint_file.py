@@ -3,14 +3,13 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 
-from unmask.data.settings import read_toml
-from unmask.errors import InputError, unknown
+from unmask.data.settings import Section, explained, read_toml
 
 
-class _Table(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+class _Table(Section):
+    model_config = ConfigDict(allow_inf_nan=False)
 
 
 class Request(_Table):
@@ -81,11 +80,5 @@ class EndpointFile(_Table):
         try:
             return cls.model_validate(read_toml(path))
         except ValidationError as error:
-            # No value is quoted, and no cause is chained: the file may hold a secret.
-            problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-        place = [str(part) for part in problem["loc"]]
-        if problem["type"] == "extra_forbidden":
-            table: Any = cls.model_fields[place[0]].annotation if len(place) > 1 else cls
-            raise unknown(f"key in {path}:", place[-1], table.model_fields)
-        message = problem["msg"].removeprefix("Value error, ")
-        raise InputError(f"{path} is no endpoint file as it stands: {'.'.join(place[:2]) or 'reply'}: {message}")
+            refusal = explained(error, cls, path)
+        raise refusal  # out here, so that it does not hold on to the file's values

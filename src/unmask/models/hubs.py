@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from unmask.errors import InputError, RowsRefused, first_line, imported
+from unmask.errors import InputError, ShapeRefused, first_line, imported
 from unmask.targets.traits import sound
 
 _PILLOW_FILTERS = {0: "nearest-exact", 2: "bilinear", 3: "bicubic"}
@@ -38,7 +38,7 @@ class Photographic(nn.Module):
 
     def forward(self, x: Tensor) -> Any:
         if x.ndim != 4 or x.shape[1] not in (1, 3):
-            raise RowsRefused(f"the data have rows of shape {tuple(x.shape[1:])}: give (channels, height, width)")
+            raise ShapeRefused(f"the data have rows of shape {tuple(x.shape[1:])}: give (channels, height, width)")
         own = list(x.shape[2:])
         size = [self.size * side // min(own) for side in own] if isinstance(self.size, int) else list(self.size or own)
         if size != own:

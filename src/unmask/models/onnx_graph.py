@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +38,7 @@ class Runtime:
         self.input, self.dtype = inputs[0].name, _TYPES[inputs[0].type]
         self.outputs = [entry.name for entry in self.session.get_outputs()]
         self.batch, *self.shape = (size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape)
-        self.traits = Traits(digest=digest)
+        self.traits = Traits(digest=partial(str, digest))
         self.classes_: list[Any] | None = None
         self._read_as_estimator()
 

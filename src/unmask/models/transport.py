@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from unmask.errors import InputError, RowRefused, ServiceError, first_line
+from unmask.errors import InputError, RequestRefused, ServiceError, first_line
 from unmask.models.endpoint_file import EndpointFile
 from unmask.models.secrets import Secrets
 
@@ -84,7 +84,7 @@ class Transport:
         if 300 <= response.status_code < 400:
             raise ServiceError(f"the endpoint redirects ({status}), which is never followed: give the final address")
         mend = "check the headers" if response.status_code in (401, 403) else "check the url and [request]"
-        kind = RowRefused if response.status_code in (400, 422) else ServiceError
+        kind = RequestRefused if response.status_code in (400, 422) else ServiceError
         raise kind(f"the endpoint answers with {status}: {mend}, or list it in reply.reject_status")
 
 

@@ -1,5 +1,6 @@
 """What `unmask plan` measured and proposes. Times are in seconds."""
 
+from unmask.record import SCHEMA_VERSION
 from unmask.record.base import Part
 
 
@@ -28,6 +29,7 @@ class Applicable(Part):
 
 
 class PlanRecord(Part):
+    schema_version: int = SCHEMA_VERSION
     seconds: float  # the budget
     pilot_seconds: float
     access: str

@@ -38,7 +38,7 @@ class Frontage:
             diagnosis = diagnose(case, x, x.new_zeros(len(x), dtype=torch.long), [], draws, repair)
             self._oracle, self.findings = diagnosis.oracle, diagnosis.findings
             if diagnosis.after is None or not diagnosis.after.descends:
-                step = min(0.25, case.threat.per_feature(case.space) / case.space.span) / 2
+                step = case.threat.smoothing_step(case.space)
                 self._oracle = Estimated(case.target, case.space, step, DETECTOR_PROBES, case.generator("detector"))
 
     def handover(self, siege: Siege, lab: Ledger, ledger: Ledger, terms: Terms) -> Handover:

@@ -107,7 +107,7 @@ class QuerySchedule:
             and self._affordable(self.rows, self.full, 0.3) == self.full >= 300
             and len(rows := self._standing())
         ):
-            step = min(0.25, self.case.threat.per_feature(space) / space.span) / 2
+            step = self.case.threat.smoothing_step(space)
             oracle = Estimated(siege.oracle, space, step, SMOOTHING_PROBES, siege.generator("differences"))
             siege.beside("smoothed differences", oracle).attempt(
                 Climb(steps=self.full // 150, jitter=0.01), rows, self.eps

@@ -1,15 +1,14 @@
 """ATA tables: for each distortion, six sizes and the best accuracy that training against it reaches at each."""
 
-import json
 import os
 from collections.abc import Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 
-from unmask.data.settings import read_toml
+from unmask.data.settings import Section, explained, read_toml, toml_lines
 from unmask.errors import InputError, unknown
 from unmask.threats import THREATS, Distortion, Threat
 
@@ -19,8 +18,8 @@ SCORED = [name for name in THREATS if name != "l0"]
 PUBLISHED = {path.stem: path for path in sorted(Path(__file__).with_name("published").glob("*.toml"))}
 
 
-class _Part(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+class _Part(Section):
+    model_config = ConfigDict(allow_inf_nan=False)
 
 
 class Reference(_Part):
@@ -61,20 +60,14 @@ class AtaTable(_Part):
         try:
             table = cls.model_validate({"name": path.name, **entries})
         except ValidationError as error:
-            problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-            place = [str(part) for part in problem["loc"]]
-            if problem["type"] == "extra_forbidden":
-                raise unknown(f"key in {path}:", place[-1], (Reference if place[1:] else cls).model_fields) from None
-            message = problem["msg"].removeprefix("Value error, ")
-            raise InputError(f"{'.'.join(place)} in {path} is wrong: {message}") from None
+            raise explained(error, cls, path) from None
         checked(list(table.distortions), SCORED)
         return table
 
     def text(self) -> str:
-        entries = self.model_dump(exclude={"distortions"})
-        lines = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in entries.items()]
-        rows = [f"{name} = {{ sizes = {own.sizes}, ata = {own.ata} }}" for name, own in self.distortions.items()]
-        return "\n".join([*lines, "", "[distortions]", *rows, ""])
+        entries = self.model_dump()
+        distortions = entries.pop("distortions")
+        return f"{toml_lines(entries)}\n[distortions]\n{toml_lines(distortions)}"
 
     def threats(self, name: str, span: float) -> list[Threat]:
         """For inputs whose range is `span`."""

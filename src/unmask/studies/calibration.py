@@ -16,15 +16,16 @@ import torch
 from scipy.optimize import linear_sum_assignment
 
 from unmask.api.report import Folder
-from unmask.api.sources import data_from, model_from
+from unmask.api.sources import model_from, suited
 from unmask.api.train import train
 from unmask.data.dataset import Dataset, Rows
 from unmask.data.files import make_folder, write_whole
+from unmask.data.reading import read_pair
 from unmask.errors import InputError, whole_number
 from unmask.ledger.case import Setup
 from unmask.render import uar as shown
 from unmask.studies.ata import SCORED, SIZES, AtaTable, Reference, checked, sized
-from unmask.studies.protocol import Examinee, examined
+from unmask.studies.protocol import Examinee, accepted, examined
 from unmask.studies.transfer import UNDEFENDED
 from unmask.studies.uar import Entrant, Progress, Scoring, UarReport
 from unmask.threats import Linf, Threat
@@ -56,6 +57,8 @@ def calibrate(
     training: Mapping[str, Any] | None = None,
     training_rows: Rows = None,
     rows: Rows = None,
+    size: int | Sequence[int] | None = None,
+    layout: str | None = None,
     bounds: Any = None,
     classes: Sequence[Any] | None = None,
     seed: int = 0,
@@ -80,11 +83,13 @@ def calibrate(
     for name in smallest or ():
         checked([name], names)
     grid, steps = whole_number("grid", grid, SIZES), whole_number("steps", steps, 1)
-    (learnt, _), (data, data_name) = _read(training_data, training_rows), _read(test_data, rows)
-    setup = Setup(bounds=bounds, classes=classes, seed=seed, device=device)
+    model, setup = model_from(model)[0], Setup(bounds=bounds, classes=classes, seed=seed, device=device)
+    learnt = read_pair(training_data, training_rows, size=size, layout=layout, split="train")
+    data, setup = suited(read_pair(test_data, rows, size=size, layout=layout), model, setup)
+    data = accepted(model, data, setup)
     settings = {"epochs": 10, "steps": 10, "random_targets": True, "random_sizes": True, **(training or {})}
     make_folder(folder / "trials")
-    work = _Work(model_from(model)[0], learnt, data, setup, steps, settings, folder, overwrite, progress)
+    work = _Work(model, learnt, data, setup, steps, settings, folder, overwrite, progress)
     with examined(work.model, data, setup, PILOT_STEPS, None, lambda _: None) as pilot:
         firsts = _smallest_sizes(pilot.shape) | dict(smallest or {})
         if not all(isinstance(size, int | float) and 0 < size < math.inf for size in firsts.values()):
@@ -102,7 +107,7 @@ def calibrate(
     ata = {name: work.ata(threats[name]) for name in names}
     ranks = chosen_ranks(ata, clean)
     table = AtaTable(
-        name=f"calibration on {Path(data_name).name if data_name else 'arrays'}",
+        name=f"calibration on {Path(data.name or 'arrays').name}",
         shape=list(pilot.shape),
         classes=len(pilot.case.classes),
         steps=steps,
@@ -115,7 +120,7 @@ def calibrate(
     write_whole(path, table.text())
     entrants = [Entrant("undefended", plain, UNDEFENDED)]
     entrants += [work.best(threats[name], [threats[name][rank] for rank in ranks[name]]) for name in names]
-    report = Scoring(data, data_name, setup, folder, progress).run(entrants, table, None, None)
+    report = Scoring(data, setup, folder, progress).run(entrants, table, None, None)
     report.save(folder, overwrite=overwrite)
     return Calibration(cost, path, report)
 
@@ -131,10 +136,6 @@ def chosen_ranks(ata: Mapping[str, Sequence[float]], clean: float) -> dict[str, 
         ties = 1e-6 * np.abs(np.arange(first, first + SIZES)[:, None] - np.arange(len(own)))
         ranks[name] = sorted(linear_sum_assignment(np.abs(wanted[:, None] - np.array(own)) + ties)[1].tolist())
     return ranks
-
-
-def _read(given: Any, rows: Rows) -> tuple[Dataset, str | None]:
-    return data_from(given[0], given[-1], rows) if isinstance(given, tuple) else data_from(given, None, rows)
 
 
 def _reference(name: str, sizes: list[float], ata: list[float], ranks: list[int]) -> Reference:
@@ -189,7 +190,7 @@ class _Work:
         self._tell(f"training against {threat.name} {threat.eps:.4g}")
         setup = self.setup
         return train(
-            self.model, self.learnt.x, self.learnt.y, threat=threat, bounds=setup.bounds, classes=setup.classes,
+            self.model, self.learnt, threat=threat, bounds=setup.bounds, classes=setup.classes,
             seed=setup.seed, device=setup.device, out=self._file(threat), overwrite=self.overwrite, **self.settings,
         )  # fmt: skip
 

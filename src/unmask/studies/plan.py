@@ -10,10 +10,12 @@ import numpy as np
 
 from unmask.api.audit import audit
 from unmask.api.report import Report
-from unmask.api.sources import data_from, model_from
+from unmask.api.sources import model_from
 from unmask.api.train import train
 from unmask.attacks.named import NAMED
-from unmask.data.dataset import Rows, choose_rows
+from unmask.data.dataset import Dataset, Rows, choose_rows
+from unmask.data.npz import Array
+from unmask.data.reading import read_data, read_pair
 from unmask.defenses import AdversarialTraining, Chain
 from unmask.errors import InputError, whole_number
 from unmask.record.plan import Applicable, Phase, PlanRecord, Price
@@ -63,11 +65,16 @@ def plan(
     began, shortlist = time.perf_counter(), whole_number("shortlist", shortlist, 1)
     loading = {name: options.pop(name) for name in ("weights", "allow_pickle") if name in options}
     tabular = next((threat for threat in threats if isinstance(threat, TableThreat)), None)
-    numbers = (
-        data_from(x, y, rows)[0].rows if tabular is None else choose_rows(rows, len(table_from(x, tabular._contents)))
-    )
-    few = numbers[np.linspace(0, len(numbers) - 1, min(len(numbers), PILOT_ROWS * (4 if tabular else 1))).astype(int)]
-    pilot = _Pilot(model_from(model, **loading)[0], x, y, few, threats, training_data, options)
+    reading = {name: options.pop(name) for name in ("size", "layout") if name in options}
+    few: dict[str, Any]
+    if tabular is None:
+        data = read_data(x, y, rows, keys=options.pop("keys", None), **reading)
+        total, few = len(data), {"x": data.only(_spread(len(data), PILOT_ROWS))}
+    else:
+        numbers = choose_rows(rows, len(table_from(x, tabular._contents)))
+        total, few = len(numbers), {"x": x, "y": y, "rows": numbers[_spread(len(numbers), 4 * PILOT_ROWS)]}
+    learnt = None if training_data is None else read_pair(training_data, None, split="train", **reading)
+    pilot = _Pilot(model_from(model, **loading)[0], few, threats, learnt, options)
     everyone, prices = {BARE: [], **candidates}, list[Price]()
     for name, stages in everyone.items():
         if progress is not None:
@@ -80,7 +87,7 @@ def plan(
             prices.append(Price(candidate=name, retrain=None, fixed=0, per_row=0, skipped=str(error)))
     deep, access = pilot.price(BARE, [], "standard"), pilot.last_access
     depth = max(2, deep.per_row / max(prices[0].per_row, 1e-9))
-    prices, phases = _fitted(prices, len(numbers), seconds, shortlist, depth)
+    prices, phases = _fitted(prices, total, seconds, shortlist, depth)
     return Plan(
         seconds=seconds,
         pilot_seconds=round(time.perf_counter() - began, 1),
@@ -96,36 +103,36 @@ def plan(
 @dataclass
 class _Pilot:
     model: Any
-    x: Any
-    y: Any
-    rows: Any
+    few: dict[str, Any]  # the arguments of `audit` that give its rows
     threats: Sequence[Threat | TableThreat]
-    training_data: Any
+    learnt: Dataset | None
     options: dict[str, Any]
     last_access: str = ""
 
     def price(self, name: str, stages: list[Any], effort: str = "quick") -> Price:
         retrain = self._retrain(stages) if any(isinstance(stage, AdversarialTraining) for stage in stages) else None
-        options: dict[str, Any] = (
-            self.options | {"rows": self.rows, "effort": effort} | ({"defenses": stages} if stages else {})
-        )
-        reports = [audit(self.model, self.x, self.y, threat=threat, **options) for threat in self.threats]
-        fixed, per_row = np.sum([_split(report, len(self.rows)) for report in reports], 0).tolist()
+        options: dict[str, Any] = self.options | self.few | {"effort": effort, "defenses": stages or None}
+        reports = [audit(self.model, threat=threat, **options) for threat in self.threats]
+        rows = len(self.few.get("rows", self.few["x"]))
+        fixed, per_row = np.sum([_split(report, rows) for report in reports], 0).tolist()
         self.last_access = reports[0].access
         return Price(candidate=name, retrain=retrain, fixed=fixed, per_row=per_row * (HARDENED if retrain else 1))
 
     def _retrain(self, stages: list[Any]) -> float:
         """From the time of a few batches, after the first."""
-        if self.training_data is None:
+        if (data := self.learnt) is None:
             raise InputError("it needs training_data")
-        given = self.training_data if isinstance(self.training_data, tuple) else (self.training_data, None)
-        data, ticks = data_from(given[0], given[1], None)[0], list[float]()
+        ticks = list[float]()
         trainer = next(stage for stage in stages if isinstance(stage, AdversarialTraining))
-        batches, few = math.ceil(len(data) / trainer.batch_size), slice(PILOT_BATCHES * trainer.batch_size)
+        batches, few = math.ceil(len(data) / trainer.batch_size), _spread(len(data), PILOT_BATCHES * trainer.batch_size)
         chain = Chain(self.model, [replace(stage, epochs=2) if stage is trainer else stage for stage in stages])
         shared = {name: self.options[name] for name in ("bounds", "classes", "device") if name in self.options}
-        train(chain, data.x[few], data.y[few], **shared, progress=lambda *_: ticks.append(time.perf_counter()))
+        train(chain, data.only(few), **shared, progress=lambda *_: ticks.append(time.perf_counter()))
         return (ticks[-1] - ticks[0]) / (len(ticks) - 1) * batches * trainer.epochs
+
+
+def _spread(total: int, most: int) -> Array:
+    return np.linspace(0, total - 1, min(total, most)).astype(int)
 
 
 def _split(report: Report, rows: int) -> tuple[float, float]:

@@ -24,6 +24,7 @@ from unmask.checks.sheet import Sheet
 from unmask.checks.symptoms import check_symptoms
 from unmask.data.dataset import Dataset
 from unmask.data.files import write_whole
+from unmask.data.layouts import in_any_layout
 from unmask.data.npz import Array
 from unmask.errors import InputError
 from unmask.gradients.diagnosis import diagnose
@@ -127,6 +128,16 @@ def examined(
         if not math.isfinite(sum(case.space.extent)):
             raise InputError("UAR needs the range from black to white: give finite bounds")
         yield Examinee(replace(case, threat=Linf(0.03 * case.space.span)), steps, cache, announce)
+
+
+def accepted(model: Any, data: Dataset, setup: Setup) -> Dataset:
+    """In a layout that the model takes."""
+
+    def attempt(arranged: Dataset) -> Dataset:
+        with open_case(model, arranged, Linf(1), setup):
+            return arranged
+
+    return in_any_layout(data, attempt)
 
 
 def _behaviour(case: Case) -> str:

@@ -12,11 +12,12 @@ import torch
 
 from unmask.api.assemble import versions
 from unmask.api.report import Folder, read_record
-from unmask.api.sources import data_from, model_from
+from unmask.api.sources import model_from, suited
 from unmask.checks.codes import by_severity, finding
 from unmask.checks.statistics import mean_interval
 from unmask.data.dataset import Dataset, Rows
 from unmask.data.files import make_folder, write_whole
+from unmask.data.reading import read_data
 from unmask.defenses import checkpoints
 from unmask.errors import InputError, whole_number
 from unmask.ledger.case import Setup
@@ -26,7 +27,7 @@ from unmask.render import uar as shown
 from unmask.render.terminal import as_plain_text
 from unmask.studies import protocol, transfer
 from unmask.studies.ata import PUBLISHED, SIZES, AtaTable, Reference, checked
-from unmask.studies.protocol import Examinee, Outcome, as_text, examined
+from unmask.studies.protocol import Examinee, Outcome, accepted, as_text, examined
 
 Progress = Callable[[int, int, str], None]
 
@@ -83,6 +84,9 @@ def uar(
     weights: Sequence[str | os.PathLike[str]] | str | os.PathLike[str] = (),
     allow_pickle: bool = False,
     rows: Rows = None,
+    keys: Sequence[str] | None = None,
+    size: int | Sequence[int] | None = None,
+    layout: str | None = None,
     bounds: Any = None,
     classes: Sequence[Any] | None = None,
     seed: int = 0,
@@ -103,12 +107,13 @@ def uar(
         weights: a safetensors file for each model, or several for one architecture.
         out: save here. Each attack's outcome is kept as it ends, so the same call goes on after a break.
     """
-    data, data_name = data_from(x, y, rows)
+    data = read_data(x, y, rows, keys=keys, size=size, layout=layout)
     entrants = _entrants(models, weights, trained_against, allow_pickle)
     setup = Setup(bounds=bounds, classes=classes, seed=seed, device=device, batch_size=batch_size)
+    data, setup = suited(data, entrants[0].model, setup)
     reference = None if table is None else AtaTable.read(table)
     steps = steps if steps is None else whole_number("steps", steps, 1)
-    scoring = Scoring(data, data_name, setup, None if out is None else Path(out), progress)
+    scoring = Scoring(accepted(entrants[0].model, data, setup), setup, None if out is None else Path(out), progress)
     if out is not None and not overwrite and (Path(out) / "uar.json").exists():
         scoring.earlier = UarReport.load(out)
     report = scoring.run(entrants, reference, distortions, steps, allow_mismatch=allow_mismatch)
@@ -120,7 +125,6 @@ def uar(
 @dataclass
 class Scoring:
     data: Dataset
-    data_name: str | None
     setup: Setup
     out: Path | None
     progress: Progress | None
@@ -170,7 +174,7 @@ class Scoring:
         findings += [*transfer.negative_transfer(scored), *transfer.narrow_ranges(scales, scored)]
         return UarReport(
             table=table.name, comparable=comparable, recipe=protocol.VERSION, steps=examinee.steps, rows=len(self.data),
-            data=self.data_name, data_hash=examinee.data_hash, seed=self.setup.seed, picture=clean.picture,
+            data=self.data.name, data_hash=examinee.data_hash, seed=self.setup.seed, picture=clean.picture,
             scales=scales, models=scored, findings=by_severity(findings), versions=versions(),
         )  # fmt: skip
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from unmask.data.dataset import Rows, as_array, choose_rows, plain_labels
+from unmask.data.dataset import Rows, as_array, choose_rows, plain_labels, stripped
 from unmask.data.npz import Array
 from unmask.data.table import Table
 from unmask.data.table_files import read_frame
 from unmask.errors import DataMismatch, InputError, unknown
-from unmask.ledger.case import PROBE_ROWS, Setup, even_shards, first_probes
+from unmask.ledger.case import PROBE_ROWS, Setup, even_shards, first_probes, hash_of_rows
 from unmask.tabular.constraints import Constraints
 from unmask.tabular.frames import TableTarget, given_columns, respelt
 from unmask.tabular.threat_file import ThreatFile
@@ -65,7 +65,7 @@ class TableCase:
         return hashlib.sha256((self.table.digest(self.rows) + labels).encode()).hexdigest()
 
     def rows_hash(self) -> str:
-        return hashlib.sha256(self.rows.astype("<i8").tobytes()).hexdigest()
+        return hash_of_rows(self.rows)
 
     def class_name(self, column: int) -> str:
         return self.target.class_name(column, self.classes)
@@ -92,14 +92,15 @@ def labels_from(table: Table, file: ThreatFile, y: Any) -> Array:
     column = table.columns[at := table.position(file.label, "label")]
     if len(empty := np.flatnonzero(np.isnan(table.values[:, at]))):
         raise InputError(f"row {empty[0]} has no label in {column.name!r}: fill it in, or remove the row")
-    labels = plain_labels(np.asarray(column.series(table.values[:, at])))
-    return np.char.strip(labels) if labels.dtype.kind == "U" else labels
+    return stripped(plain_labels(np.asarray(column.series(table.values[:, at]))))
 
 
 @contextmanager
 def open_table(
     model: Any, table: Table, y: Any, file: ThreatFile, eps: float, rows: Rows, setup: Setup
 ) -> Iterator[TableCase]:
+    if isinstance(y, str):
+        file, y = file.model_copy(update={"label": y}), None
     if y is not None and file.label is not None and table.find(file.label) is None:
         file = file.model_copy(update={"label": None})
     labels, selected = labels_from(table, file, y), choose_rows(rows, len(table))

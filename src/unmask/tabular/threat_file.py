@@ -6,13 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from unmask.data.cells import folded
-from unmask.data.settings import read_toml
-from unmask.errors import InputError, unknown
+from unmask.data.settings import Section, explained, read_toml
+from unmask.errors import InputError
 from unmask.tabular.expressions import CONDITIONS, Node, parse
 from unmask.threats.base import budget
 
@@ -20,8 +20,8 @@ Value = bool | int | float | str
 NUMERIC = ("integer", "real")
 
 
-class _Part(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True)
+class _Part(Section):
+    model_config = ConfigDict(frozen=True)
 
 
 class Feature(_Part):
@@ -65,7 +65,7 @@ class ThreatFile(_Part):
         try:
             file = cls.model_validate(dict(entries))
         except ValidationError as error:
-            raise _explained(error, source) from None
+            raise explained(error, cls, source) from None
         if not file.features:
             raise InputError(f"{source} lets nothing change: list the columns that can under [features]")
         file.parsed_rules(), file.parsed_derived()
@@ -90,19 +90,6 @@ class ThreatFile(_Part):
             return {name: trees[name] for name in TopologicalSorter(reads).static_order()}
         except CycleError as error:
             raise InputError(f"derived columns form a cycle, {' → '.join(error.args[1])}: break it") from None
-
-
-def _explained(error: ValidationError, source: str) -> InputError:
-    problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
-    place = [str(part) for part in problem["loc"]]
-    if problem["type"] == "extra_forbidden":
-        where = f" for {place[1]!r}" if len(place) > 1 else ""
-        return unknown(f"key{where} in {source}:", place[-1], (Feature if where else ThreatFile).model_fields)
-    if problem["type"] == "literal_error":
-        choices = get_args(Feature.model_fields[place[-1]].annotation)
-        return unknown(f"{place[-1]} for {place[1]!r} in {source}:", problem["input"], choices)
-    message = problem["msg"].removeprefix("Value error, ")
-    return InputError(f"{'.'.join(place[: 3 if place[0] == 'features' else 2])} in {source} is wrong: {message}")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from unmask.data.dataset import as_array, plain_labels
 from unmask.data.npz import Array
-from unmask.errors import DataMismatch, InputError, RowsRefused, ServiceError, first_line, unknown
+from unmask.errors import DataMismatch, InputError, ServiceError, ShapeRefused, first_line, unknown
 from unmask.targets.base import ACCESS_LEVELS, Access, grants, out_of_memory, typical_gap, unusable
 from unmask.targets.model import GradientFunction, ModelTarget
 from unmask.targets.outputs import FORMS, Form, Reader, Screened, choose_entry, entry_values, guess_form, unscreened
@@ -89,15 +89,15 @@ def connect(target: ModelTarget, x: Tensor, y: Array, far: Tensor, hints: Hints)
 
 def columns(y: Array, classes: Array, what: str = "label") -> Array:
     """The output column of each label."""
-    position = {name: column for column, name in enumerate(classes.tolist())}
-    strangers = [name for name in np.unique(y).tolist() if name not in position]
+    position = {str(name): column for column, name in enumerate(classes.tolist())}  # "7" is the class 7
+    strangers = [name for name in np.unique(y).tolist() if str(name) not in position]
     if strangers:
         shown = str(classes.tolist()) if len(classes) <= 10 else f"{classes[0]} to {classes[-1]}"
         raise DataMismatch(
             f"{what} {strangers[0]!r} is not among the model's classes {shown}: "
             "mend it, or list the class of each output column with classes (--classes)"
         )
-    return np.array([position[name] for name in y.tolist()], np.int64)
+    return np.array([position[str(name)] for name in y.tolist()], np.int64)
 
 
 def _is_labels(output: Any, rows: int) -> bool:
@@ -146,7 +146,7 @@ def _first_answer(target: ModelTarget, x: Tensor) -> Any:
             if out_of_memory(error) and len(x) > 1:
                 raise
             errors.append(error)
-    raise RowsRefused(
+    raise ShapeRefused(
         f"the model fails on a {str(target.dtype).removeprefix('torch.')} batch of shape {(len(x), *target.shape)} "
         f"({first_line(errors[0])}): check that the data have the shape and axis order that it expects"
     ) from errors[0]

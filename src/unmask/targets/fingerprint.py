@@ -15,7 +15,7 @@ from unmask.targets.traits import traits_of
 def weights_hash(model: Any) -> str | None:
     """SHA-256 of a module's parameters and buffers or an estimator's arrays. None for a function: it shows none."""
     if (traits := traits_of(model)).digest is not None or traits.remote:
-        return traits.digest
+        return traits.digest and traits.digest()
     if isinstance(model, nn.Module):
         # Quantised layers keep their weights out of parameters().
         packed = [value for value in model.state_dict().values() if not isinstance(value, Tensor) or value.is_quantized]

@@ -15,7 +15,7 @@ from unmask.targets.outputs import Form
 class Traits:
     access: Access = "gradients"  # the most that it gives
     output: Form | None = None
-    digest: str | None = None  # of its weights, where those are not torch parameters or arrays
+    digest: Callable[[], str] | None = None  # hashes its weights, where those are not torch parameters or arrays
     movable: bool = True  # to another device than it is on
     remote: bool = False
     uploads: bool = False  # it is sent 8-bit image files

@@ -100,6 +100,10 @@ class Threat(ABC):
         """The change of a typical feature when the budget is spent."""
         return self.eps / math.pow(space.features, 1 / self.order)
 
+    def smoothing_step(self, space: Space) -> float:
+        """For differences that see past steps and ripples, as a share of the input's range."""
+        return min(0.25, self.per_feature(space) / space.span) / 2
+
     def diameter(self, space: Space) -> float:
         """A budget that reaches every input from every other."""
         return float(self.size(space.width[None].double()))
