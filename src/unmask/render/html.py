@@ -6,7 +6,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from unmask.checks.codes import CODES
 from unmask.record import Record
-from unmask.render import charts, table_words, words
+from unmask.render import brief, charts, table_words, words
 from unmask.render.findings import place
 
 _TEMPLATES = Environment(
@@ -27,6 +27,7 @@ def page(record: Record) -> str:
         "report.html.jinja",
         record=record,
         words=words,
+        brief=brief.of_audit(record),
         cell=table_words.cell,
         curve=charts.curve_chart(record),
         thresholds=charts.threshold_chart(record.rejection.thresholds if record.rejection else []),

@@ -23,7 +23,9 @@ def percent(share: float | None) -> str:
 
 
 def number(value: float | None) -> str:
-    return "undefined" if value is None else f"{value:.4g}"
+    if value is None:
+        return "undefined"
+    return f"{value:,.0f}" if 9999 < abs(value) < 1e9 else f"{value:.4g}"
 
 
 def share(name: str, count: int, total: int, of: str, interval: Interval | None) -> Figure:

@@ -10,9 +10,10 @@ from rich.padding import Padding
 from rich.text import Text
 
 from unmask.record.uar import UarRecord
+from unmask.render.brief import of_uar
 from unmask.render.findings import finding_text
 from unmask.render.html import rendered
-from unmask.render.phrases import Table
+from unmask.render.phrases import Table, number
 from unmask.render.terminal import grid
 
 Sheet = Mapping[str, Sequence[tuple[str, str]]]  # for each line, its captions and PNG files in base 64
@@ -70,7 +71,7 @@ def summary(record: UarRecord) -> RenderableType:
 
 def page(record: UarRecord) -> str:
     return rendered(
-        "uar.html.jinja", record=record, about=about(record), tables=tables(record), caveat=CAVEAT, heat=_heat
+        "uar.html.jinja", record=record, about=about(record), tables=tables(record), caveat=CAVEAT, heat=_heat, brief=of_uar(record), number=number
     )
 
 
@@ -84,7 +85,7 @@ def sheet_of(record: UarRecord) -> Sheet:
     return {
         name: [
             ("untouched", record.picture),
-            *((f"{size:.3g}", png) for size, png in zip(scale.sizes, scale.pictures, strict=True)),
+            *((number(size), png) for size, png in zip(scale.sizes, scale.pictures, strict=True)),
         ]
         for name, scale in record.scales.items()
     }
