@@ -1,6 +1,7 @@
 """The docs' examples run, and their tables match the product."""
 
 import re
+import runpy
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ from unmask.checks.codes import CODES
 from unmask.record import Record
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "ARCHITECTURE.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def text(name):
@@ -25,6 +26,18 @@ def test_examples_run_and_links_resolve(page, tmp_path, monkeypatch):
         (script := tmp_path / f"example_{number}.py").write_text(example, encoding="utf-8")
         exec(compile(example, str(script), "exec"), {"__name__": "example"})
     assert all((page.parent / link).exists() for link in re.findall(r"\]\((?!http)([^)#]+)", content))
+
+
+def test_the_reference_is_current():
+    assert text("api.md") == runpy.run_path(str(ROOT / "scripts" / "reference"))["page"](), "run scripts/reference"
+
+
+def test_the_architecture_names_real_files_and_the_readme_every_page():
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "ARCHITECTURE.md").read_text(encoding="utf-8"))
+    assert paths
+    assert [path for path in paths if not any((base / path).exists() for base in (ROOT, ROOT / "src/unmask"))] == []
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"{page.relative_to(ROOT).as_posix()})" not in readme] == []
 
 
 def test_every_code_has_its_severity_and_mend():

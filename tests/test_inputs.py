@@ -133,6 +133,29 @@ def test_grey_images_suit_a_grey_or_a_colour_model(tmp_path):
     assert alike(run(folder), run(GREY.repeat(3, 1), Y))
 
 
+def test_a_folder_of_splits_is_not_taken_for_classes(tmp_path):
+    for split in ("train", "test"):
+        (tmp_path / split / "ant").mkdir(parents=True)
+        Image.new("RGB", (10, 8)).save(tmp_path / split / "ant" / "a.png")
+    with pytest.raises(unmask.InputError, match="holds the splits test, train"):
+        run(tmp_path)
+
+
+def test_training_takes_the_training_split_in_any_layout(tmp_path):
+    np.savez(tmp_path / "a.npz", x_train=X.transpose(0, 2, 3, 1), y_train=Y, x_test=X[:2], y_test=Y[:2])
+    options = {"threat": unmask.Linf(0), "epochs": 1}
+    from_file, from_arrays = (
+        unmask.train(small(), tmp_path / "a.npz", **options),
+        unmask.train(small(), X, Y, **options),
+    )
+    assert torch.allclose(from_file[2].weight, from_arrays[2].weight, atol=1e-5)
+    assert not torch.allclose(from_file[2].weight, small()[2].weight, atol=1e-5)
+
+
+def test_labels_that_are_digits_as_text_are_column_numbers(clean):
+    assert alike(run(X, Y.astype(str)), clean)
+
+
 def test_folders_that_are_only_some_of_the_classes(tmp_path):
     model, expected = small(classes=12), run(X, np.array([1, 10, 2])[Y], small(classes=12))
     numbered = run(folder_of(tmp_path / "numbered", names=[1, 10, 2]), model=model)

@@ -2,7 +2,6 @@
 
 import json
 import shlex
-import shutil
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -19,7 +18,6 @@ from unmask.defenses import AdversarialTraining, BitDepth
 from unmask.record import Record
 
 ROOT = Path(__file__).parents[1]
-STORED = ROOT / "tests" / "stored"
 
 
 def line(shift):
@@ -194,31 +192,3 @@ def test_the_published_schema_is_that_of_the_record():
     schema = json.loads((ROOT / "docs" / "report.schema.json").read_text())
     assert {key: value for key, value in schema.items() if key != "$schema"} == Record.model_json_schema()
     jsonschema.validate(json.loads(rows_audit().model_dump_json()), schema)
-
-
-def flagged(rows):
-    return (rows["count"] > 7.5).astype(int)
-
-
-GREY = torch.linspace(0.3, 0.48, 4).view(4, 1, 1, 1).expand(4, 1, 4, 4)
-VERSION_1 = {
-    "linf": (line(0), X[:8], Y[:8]),
-    "gabor": (Calls(lambda x: (x.mean((1, 2, 3)) - 0.5) * 20), GREY, [0] * 4),
-    "table": (flagged, pd.DataFrame({"count": [10, 30, 2], "note": ["=a", "b", ""], "label": 1}), None),
-}
-
-
-@pytest.mark.parametrize("name", VERSION_1)
-def test_a_version_1_folder_opens_whole(name, tmp_path):
-    fields = json.loads((folder := STORED / name).joinpath("report.json").read_text())
-    jsonschema.validate(fields, json.loads((ROOT / "docs" / "report.schema.json").read_text()))
-    report = unmask.Report.load(folder)
-    assert json.loads(report.model_dump_json(exclude_unset=True)) == fields
-    assert len(report.examples) == report.counts.broken > 0
-    assert unmask.verify(folder, *VERSION_1[name])
-    assert unmask.gate(folder, baseline=folder)
-
-    shutil.copytree(folder, tmp_path / "newer")
-    (tmp_path / "newer" / "report.json").write_text(json.dumps(fields | {"schema_version": 2}))
-    with pytest.raises(unmask.InputError, match="schema version 2; this release reads 1: upgrade"):
-        unmask.gate(tmp_path / "newer", max_success_rate=1)

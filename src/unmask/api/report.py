@@ -148,6 +148,7 @@ class Report(Record):
 
     @classmethod
     def load(cls, folder: Folder) -> "Report":
+        """Read a folder that an audit wrote. Its evidence is read when it is first used."""
         home = Path(folder).resolve()
         home = home.parent if home.name == "report.json" else home
         report = read_record(cls, home, "report.json")

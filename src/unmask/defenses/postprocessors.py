@@ -12,6 +12,8 @@ from unmask.defenses.stage import OutputStage, called
 
 @dataclass(frozen=True)
 class Rounding(OutputStage):
+    """Round each probability."""
+
     name = "rounding"
 
     decimals: int = 2
@@ -52,6 +54,8 @@ class LabelOnly(OutputStage):
 
 @dataclass(frozen=True)
 class ScoreNoise(OutputStage):
+    """Add Gaussian noise to the probabilities."""
+
     name = "score-noise"
 
     sigma: float

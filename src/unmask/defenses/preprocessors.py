@@ -37,6 +37,8 @@ class JPEG(InputStage):
 
 @dataclass(frozen=True)
 class BitDepth(InputStage):
+    """Round to 2 ** `bits` even levels between the bounds."""
+
     name, steps = "bit-depth", True
 
     bits: int = 4

@@ -105,7 +105,7 @@ def _next_step(record: Record) -> str:
         return "Check that the threat file allows all that an attacker can do, and harden the features most used."
     if record.effort.level == "quick":
         return "Audit at standard effort before you quote this, and quote it as an upper bound."
-    adapt = " If the model has a defence, attack it with an attack made for it." * (not record.adaptive)
+    adapt = " If the model has a defence, also write an attack tailored to it." * (not record.adaptive)
     return f"Quote it as an upper bound.{adapt}"
 
 

@@ -71,7 +71,14 @@ def summary(record: UarRecord) -> RenderableType:
 
 def page(record: UarRecord) -> str:
     return rendered(
-        "uar.html.jinja", record=record, about=about(record), tables=tables(record), caveat=CAVEAT, heat=_heat, brief=of_uar(record), number=number
+        "uar.html.jinja",
+        record=record,
+        about=about(record),
+        tables=tables(record),
+        caveat=CAVEAT,
+        heat=_heat,
+        brief=of_uar(record),
+        number=number,
     )
 
 

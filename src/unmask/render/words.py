@@ -7,6 +7,8 @@ from unmask.render import table_words
 from unmask.render.phrases import Figure, Table, number, percent, share, within
 from unmask.threats import THREATS
 
+NOT_TAILORED = "No attack was tailored to this defence"
+
 
 def listed(rows: Sequence[int]) -> str:
     more = f" and {len(rows) - 5} more" if len(rows) > 5 else ""
@@ -96,10 +98,8 @@ def caveat(record: Record) -> str:
         return (
             "An undecided row may have an evasion too, and a proof holds only for the changes that the threat allows."
         )
-    made = "An attack made for this defence was run: " + ", ".join(record.adaptive)
-    return (
-        f"Attacks give an upper bound on robustness. {made if record.adaptive else 'None was made for this defence'}."
-    )
+    tailored = f"Tailored to this defence: {', '.join(record.adaptive)}" if record.adaptive else NOT_TAILORED
+    return f"Attacks give an upper bound on robustness. {tailored}."
 
 
 def figures(record: Record) -> list[Figure]:

@@ -25,10 +25,11 @@ from unmask.ledger.case import Case
 class Adaptive:
     """Your knowledge of a defence. Each part adds searches to the audit; none replaces any.
 
-    loss: `(scores, labels)` or `(scores, labels, x_adv, x)` to one value a row, to be maximised.
-    backward: a submodule's name to a differentiable stand-in for it, or to `(x, gradient) -> gradient`.
-    reparameterise: a differentiable map from inputs to inputs. The search moves its argument.
-    examples: `(rows, x_adv)` found elsewhere, or one `x_adv` for each audited row.
+    Args:
+        loss: `(scores, labels)` or `(scores, labels, x_adv, x)` to one value a row, to be maximised.
+        backward: a submodule's name to a differentiable stand-in for it, or to `(x, gradient) -> gradient`.
+        reparameterise: a differentiable map from inputs to inputs. The search moves its argument.
+        examples: `(rows, x_adv)` found elsewhere, or one `x_adv` for each audited row.
     """
 
     loss: UserLoss | None = None

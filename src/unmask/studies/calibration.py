@@ -24,6 +24,7 @@ from unmask.data.reading import read_pair
 from unmask.errors import InputError, whole_number
 from unmask.ledger.case import Setup
 from unmask.render import uar as shown
+from unmask.render.phrases import number
 from unmask.studies.ata import SCORED, SIZES, AtaTable, Reference, checked, sized
 from unmask.studies.protocol import Examinee, accepted, examined
 from unmask.studies.transfer import UNDEFENDED
@@ -175,7 +176,7 @@ class _Work:
         each = grid * training + len(self.data) * self.steps * (grid**2 + SIZES * len(threats))
         for name, sizes in threats.items():
             began = time.perf_counter()
-            lines[name] = [(f"{threat.eps:.3g}", pilot.outcome(threat).picture) for threat in sizes]
+            lines[name] = [(number(threat.eps), pilot.outcome(threat).picture) for threat in sizes]
             seconds += each * (time.perf_counter() - began) / (grid * (PILOT_STEPS + 0.5) * len(few.labels))
             passes += each
         write_whole(self.folder / "grid_sheet.png", shown.contact_sheet(lines))

@@ -54,6 +54,7 @@ class UarReport(UarRecord):
 
     @classmethod
     def load(cls, folder: Folder) -> "UarReport":
+        """Read a folder that `save` wrote."""
         return read_record(cls, Path(folder), "uar.json")
 
     def _extends(self, earlier: "UarReport") -> bool:

@@ -1,0 +1,136 @@
+"""What users wrote or stored under an earlier release still works. Add to tests/stored, but never edit it."""
+
+import inspect
+import json
+import shutil
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import jsonschema
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+import typer
+from exact import Calls, audit, codes
+from service import serving, tensors
+from test_pipeline import X, Y, line
+
+import unmask
+from unmask.checks.codes import CODES
+from unmask.cli.main import app
+
+ROOT = Path(__file__).parents[1]
+STORED = ROOT / "tests" / "stored"
+SETTINGS = STORED / "settings"
+PROMISED = json.loads((STORED / "interface.json").read_text())
+
+
+def signatures():
+    for module in (unmask, unmask.attacks, unmask.defenses):
+        for name in module.__all__:
+            target = getattr(module, name)
+            if callable(target) and name not in ("InputError", "ServiceError", "Report", "UarReport", "AttackResult"):
+                yield f"{module.__name__}.{name}", inspect.signature(target).parameters.values()
+
+
+def interface():
+    """Each line is one promise: an argument with its place and default, an option, or a finding's code."""
+    found = {"codes": sorted(CODES)}
+    for name, parameters in signatures():
+        found[name] = [
+            f"{at}:" * (own.kind is own.POSITIONAL_OR_KEYWORD)
+            + own.name
+            + ("" if own.default is own.empty else "=" if callable(own.default) else f"={own.default!r}")
+            for at, own in enumerate(parameters)
+        ]
+    for name, command in typer.main.get_command(app).commands.items():
+        found[f"unmask {name}"] = [flag for own in command.params for flag in own.opts + own.secondary_opts]
+    return found
+
+
+def test_the_interface_only_grows():
+    now = interface()
+    assert [(name, part) for name, parts in PROMISED.items() for part in parts if part not in now[name]] == []
+    required = [(name, part) for name in dict(signatures()).keys() & PROMISED for part in now[name] if "=" not in part]
+    assert [(name, part) for name, part in required if part not in PROMISED[name]] == []
+
+
+def test_all_of_the_interface_is_promised():
+    assert {name: sorted(parts) for name, parts in interface().items()} == {
+        name: sorted(parts) for name, parts in PROMISED.items()
+    }, "add what is new to tests/stored/interface.json"
+
+
+def flagged(rows):
+    return (rows["count"] > 7.5).astype(int)
+
+
+GREY = torch.linspace(0.3, 0.48, 4).view(4, 1, 1, 1).expand(4, 1, 4, 4)
+VERSION_1 = {
+    "linf": (line(0), X[:8], Y[:8]),
+    "gabor": (Calls(lambda x: (x.mean((1, 2, 3)) - 0.5) * 20), GREY, [0] * 4),
+    "table": (flagged, pd.DataFrame({"count": [10, 30, 2], "note": ["=a", "b", ""], "label": 1}), None),
+}
+
+
+@pytest.mark.parametrize("name", VERSION_1)
+def test_a_version_1_folder_opens_whole(name, tmp_path):
+    fields = json.loads((folder := STORED / name).joinpath("report.json").read_text())
+    jsonschema.validate(fields, json.loads((ROOT / "docs" / "report.schema.json").read_text()))
+    report = unmask.Report.load(folder)
+    assert json.loads(report.model_dump_json(exclude_unset=True)) == fields
+    assert len(report.examples) == report.counts.broken > 0
+    assert unmask.verify(folder, *VERSION_1[name])
+    assert unmask.gate(folder, baseline=folder)
+
+    shutil.copytree(folder, tmp_path / "newer")
+    (tmp_path / "newer" / "report.json").write_text(json.dumps(fields | {"schema_version": 2}))
+    with pytest.raises(unmask.InputError, match="schema version 2; this release reads 1: upgrade"):
+        unmask.gate(tmp_path / "newer", max_success_rate=1)
+
+
+MANY = X.repeat(26, 1), Y * 26  # two shards
+
+
+def test_an_unfinished_audit_goes_on(tmp_path):
+    shutil.copytree(STORED / "unfinished", out := tmp_path / "out")
+    report = audit(line(0), 0.05, *MANY, attack="core-v1", out=out)
+    assert "resumed" in codes(report)
+    assert (report.complete, report.counts.broken) == (True, 5 * 26)
+
+
+def test_an_ata_table_and_its_scores():
+    model, x, y = VERSION_1["gabor"]
+    stored = unmask.UarReport.load(STORED / "uar")
+    assert json.loads(stored.model_dump_json(exclude_unset=True)) == json.loads((STORED / "uar/uar.json").read_text())
+    for report in (stored, unmask.uar(model, x, y, table=SETTINGS / "ata.toml")):
+        assert report.models[0].scores["linf"].accuracies == [100, 75, 75, 50, 25, 0]
+        assert report.models[0].mean_uar == pytest.approx(100 * 325 / 400)
+
+
+def test_a_threat_file():
+    row = {"id": 1, "count": 10, "share": 0.5, "kind": "a", "plan_a": 1, "plan_b": 0, "twice": 20, "label": 1}
+    threat = unmask.TableThreat(SETTINGS / "threat.toml", 5)
+    report = unmask.audit(flagged, pd.DataFrame([row]), threat=threat, effort="quick", relax=False)
+    assert (report.rows[0].size, report.examples["twice"].tolist()) == (3.5, [14])
+
+
+def test_configs(command):
+    shutil.copytree(SETTINGS, ".", dirs_exist_ok=True)
+    Path("model.py").write_text("from test_pipeline import line\n\ndef build():\n    return line(0)\n")
+    np.savez("rows.npz", x=X, y=Y)
+    assert command("audit", "--config", "audit.toml", "--out", "out")[0] == 0
+    report = unmask.Report.load("out")
+    assert (report.counts.broken, report.counts.robust, report.seed, report.left_out) == (5, 5, 1, ["rate limiter"])
+    assert command("plan", "plan.toml", "--out", "plan")[0] == 0
+    assert "rounded" in Path("plan/plan.sh").read_text()
+
+
+def test_an_endpoint_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("API_TOKEN", "open sesame")
+    with serving(tensors, tmp_path) as service:
+        port = str(urlsplit(service.url).port)
+        Path(service.file).write_text((SETTINGS / "endpoint.toml").read_text().replace("PORT", port))
+        assert audit(service.file, 0.05, X[3:7], Y[3:7]).counts.broken == 2
+    assert service.seen[0].headers["Authorization"] == "Bearer open sesame"
