@@ -165,6 +165,15 @@ def test_folders_that_are_only_some_of_the_classes(tmp_path):
     assert alike(run(named, model=model, classes=["x", "ant", "cat", *"defghij", "bee", "y"]), expected)
 
 
+def test_accents_as_macos_stores_them(clean, tmp_path):
+    folder = folder_of(tmp_path / "data", names=["ant", "be\u0301e", "cat"])
+    typed = ["ant", "b\u00e9e", "cat"]
+    assert alike(run(folder, classes=typed), clean)
+    lines = [f"{typed[label]}/{at}.png,{label}" for at, label in enumerate(Y)]
+    (folder / "labels.csv").write_text("\n".join(["file,label", *lines]), encoding="utf-8")
+    assert run(folder).hashes == clean.hashes
+
+
 def test_a_table_of_labels_and_mixed_sizes(clean, tmp_path):
     folder = folder_of(tmp_path / "data")
     lines = [f"{NAMES[label]}\\{at}.png;{label}" for at, label in enumerate(Y)]

@@ -88,6 +88,11 @@ def _could_run(text: str) -> bool:
     return text[:1] in tuple("=+-@") and bool(text.strip("=+-@")) and not is_number(text)
 
 
+def composed(name: object) -> str:
+    """macOS keeps an accent in a file's name apart from its letter, where a person types the two as one."""
+    return unicodedata.normalize("NFC", str(name))
+
+
 def folded(name: object) -> str:
     """A header without what people vary in it: case, spaces and underscores."""
-    return re.sub(r"[\s_]+", "_", str(name).strip().casefold())
+    return re.sub(r"[\s_]+", "_", composed(name).strip().casefold())

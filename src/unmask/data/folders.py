@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps
 
-from unmask.data.cells import folded
+from unmask.data.cells import composed, folded
 from unmask.data.dataset import Dataset, Rows, choose_rows, plain_labels, stripped
 from unmask.data.layouts import Rearranged
 from unmask.data.npz import Array
@@ -77,10 +77,10 @@ def _listed(folder: Path, table: Path) -> tuple[list[Path], Array]:
     known: dict[str, list[Path]] = {}
     for path in _media(folder):
         relative = path.relative_to(folder).as_posix()
-        for name in {relative, relative.lower(), path.name.lower(), path.stem.lower()}:
+        for name in set(map(composed, (relative, relative.lower(), path.name.lower(), path.stem.lower()))):
             known.setdefault(name, []).append(path)
     files = []
-    for name in (str(name).strip().replace("\\", "/").removeprefix("./") for name in frame[file]):
+    for name in (composed(name).strip().replace("\\", "/").removeprefix("./") for name in frame[file]):
         if len(matches := known.get(name) or known.get(name.lower(), [])) != 1:
             raise InputError(f"{table} lists {name!r}, which fits {len(matches)} files in {folder}: mend that line")
         files += matches

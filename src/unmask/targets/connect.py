@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from unmask.data.cells import composed
 from unmask.data.dataset import as_array, plain_labels
 from unmask.data.npz import Array
 from unmask.errors import DataMismatch, InputError, ServiceError, ShapeRefused, first_line, unknown
@@ -89,15 +90,15 @@ def connect(target: ModelTarget, x: Tensor, y: Array, far: Tensor, hints: Hints)
 
 def columns(y: Array, classes: Array, what: str = "label") -> Array:
     """The output column of each label."""
-    position = {str(name): column for column, name in enumerate(classes.tolist())}  # "7" is the class 7
-    strangers = [name for name in np.unique(y).tolist() if str(name) not in position]
+    position = {composed(name): column for column, name in enumerate(classes.tolist())}  # "7" is the class 7
+    strangers = [name for name in np.unique(y).tolist() if composed(name) not in position]
     if strangers:
         shown = str(classes.tolist()) if len(classes) <= 10 else f"{classes[0]} to {classes[-1]}"
         raise DataMismatch(
             f"{what} {strangers[0]!r} is not among the model's classes {shown}: "
             "mend it, or list the class of each output column with classes (--classes)"
         )
-    return np.array([position[str(name)] for name in y.tolist()], np.int64)
+    return np.array([position[composed(name)] for name in y.tolist()], np.int64)
 
 
 def _is_labels(output: Any, rows: int) -> bool:
