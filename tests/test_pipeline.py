@@ -164,8 +164,8 @@ def test_a_plan_prices_trainers_apart_and_fits_its_time(network, all_digits, mon
         ("retraining", 1, 0), ("screen", 3, 200), ("deep audits", 2, 600)
     ]  # fmt: skip
     attacks = {own.attack: (own.threats, own.reason) for own in ample.attacks}
-    assert attacks["pgd"] == ([], "it needs gradients")
-    assert attacks["square"] == (["linf"], "it does not search distortions")
+    assert attacks["pgd"] == ([], "gradients are needed")
+    assert attacks["square"] == (["linf"], "not made for distortions")
     short = planned(0.01)
     assert (short.fits, "does not fit" in short.prices[2].skipped, short.phases[0].rows) == (False, True, 30)
 

@@ -108,7 +108,7 @@ def audit(
     overwrite: Annotated[bool | None, option("Replace a different audit in that folder.")] = None,
     config: Annotated[Path | None, option("A TOML file with these options. Those given here win.", "FILE")] = None,
 ) -> None:
-    """Attack a model, check and repair its gradients, and write a report with evidence."""
+    """Attack a model, repair its gradients, and report with evidence."""
     options = {name: value for name, value in locals().items() if name != "config"}
 
     from unmask.cli.config import read_config
@@ -134,7 +134,7 @@ def verify(
     device: Device = None,
     config: Annotated[Path | None, option("The audit's TOML file, for its model, data and defences.", "FILE")] = None,
 ) -> None:
-    """Replay the evidence of a report, and check its figures against it."""
+    """Replay a report's evidence, and check its figures against it."""
     options = {name: value for name, value in locals().items() if name not in ("folder", "config")}
 
     from unmask.cli.config import read_config

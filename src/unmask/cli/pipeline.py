@@ -57,7 +57,7 @@ def plan(
     config: Annotated[Path, typer.Argument(help="A TOML file with candidates, threats and a time.", metavar="CONFIG")],
     out: Annotated[Path | None, option("The folder for its commands; by default a new unmask-plan.", "DIR")] = None,
 ) -> None:
-    """Price several defences and threats from a pilot, and fit their audits into a time budget."""
+    """Fit audits of several defences and threats into a time budget."""
     from unmask.cli.planning import run_plan
     from unmask.cli.running import free_folder
 

@@ -176,8 +176,8 @@ def _applicable(threats: list[str], access: Any) -> list[Applicable]:
         ]
         others = [threat for threat in names if threat not in under]
         kind = "tables" if TableThreat.name in others else "distortions" if set(others) <= DISTORTIONS.keys() else ""
-        reason = f"it does not search {kind or 'under ' + ', '.join(others)}" if others else ""
+        reason = f"not made for {kind or ', '.join(others)}" if others else ""
         if not grants(access, attack.access):
-            under, reason = [], f"it needs {attack.access}"
+            under, reason = [], f"{attack.access} are needed"
         found.append(Applicable(attack=name, threats=under, reason=reason))
     return found
