@@ -36,7 +36,7 @@ def test_the_needle_is_not_found_unaided():
 def test_each_kind_of_help_goes_through_the_judge_into_the_report(name, value, tmp_path):
     report = audit(Calls(haystack), 0.05, GREY, adaptive=Adaptive(**{name: value}), out=tmp_path)
     assert (report.counts.broken, report.adaptive) == (1, [name])
-    assert "An attack made for this defence was run" in (tmp_path / "report.html").read_text()
+    assert f"Tailored to this defence: {name}." in (tmp_path / "report.html").read_text()
     assert unmask.verify(tmp_path, Calls(haystack), GREY, [0])
 
 
