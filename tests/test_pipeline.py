@@ -111,7 +111,9 @@ def test_the_frozen_recipe_gives_what_it_always_has():
         for access in (None, "scores", "labels") if threat.name in ("linf", "l2") else (None,):
             result = unmask.attacks.CoreV1()(model, x, y, threat, access=access)
             found[f"{threat.name} {access}"] = int(result.success.sum())
-    assert list(found.values()) == [34, 34, 34, 28, 20, 28, 28, 52, 30], found
+    # Under L2 the path of a search turns on rounding, which differs between processors.
+    l2 = [pytest.approx(count, abs=2) for count in (28, 20, 28)]
+    assert list(found.values()) == [34, 34, 34, *l2, 28, 52, 30], found
 
 
 def test_a_comparison_is_paired_and_sizes_only_rows_that_both_lost(tmp_path):
