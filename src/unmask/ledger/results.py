@@ -4,7 +4,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from unmask.threats import Distortion
 RowStatus = Literal["clean_wrong", "broken", "robust", "unevaluated"]
 Outcome = Literal["correct", "wrong", "rejected", ""]
 Proof = Literal["safe", "cheapest", ""]
+Flags = TypeVar("Flags", Array, Tensor)
 
 WITHIN, BEYOND = "examples", "curve examples"
 SHOWN = 6
@@ -92,6 +93,12 @@ class Results:
         self.rows += rows
 
 
+def statuses(clean_wrong: Flags, broken: Flags, robust: Flags) -> list[RowStatus]:
+    """From flags that exclude one another. A row with none of them is unevaluated."""
+    names: tuple[RowStatus, ...] = ("unevaluated", "clean_wrong", "broken", "robust")
+    return [names[code] for code in (1 * clean_wrong + 2 * broken + 3 * robust).tolist()]
+
+
 def unevaluated(numbers: Array, labels: Array, name: Callable[[int], str]) -> list[Row]:
     return [Row(number, name(label), "unevaluated") for number, label in zip(numbers.tolist(), labels, strict=True)]
 
@@ -134,8 +141,7 @@ def lines(
         arrays |= {f"{name} hidden": own[kept].cpu().numpy()} if isinstance(case.threat, Distortion) else {}
     unusable = numbers[(ledger.unusable & ~broken & ~ledger.clean_wrong).cpu().numpy()].tolist()
 
-    statuses: tuple[RowStatus, ...] = ("unevaluated", "clean_wrong", "broken", "robust")
-    status = (1 * ledger.clean_wrong + 2 * broken + 3 * robust).tolist()
+    status = statuses(ledger.clean_wrong, broken, robust)
     answer = torch.where(swapped, preferred.answer, ledger.answer).tolist()
     sizes, forward, backward = ledger.size.tolist(), ledger.forward.tolist(), ledger.backward.tolist()
     aimed, hit = ([], []) if hits is None else (hits.open.tolist(), hits.broken(eps).tolist())
@@ -145,7 +151,7 @@ def lines(
         row = Row(
             row=int(numbers[index]),
             label=case.class_name(case.labels[position]),
-            status=statuses[status[index]],
+            status=status[index],
             size=sizes[index] if found else None,
             finder=ledger.finder[index],
             broken_by=ledger.breaker[index],

@@ -13,7 +13,7 @@ from unmask.attacks.siege import Journal
 from unmask.data.npz import Array
 from unmask.errors import ServiceError, first_line
 from unmask.ledger.judge import DRAWS
-from unmask.ledger.results import Outcome, Proof, Row, RowStatus, unevaluated
+from unmask.ledger.results import Outcome, Proof, Row, statuses, unevaluated
 from unmask.ledger.shards import ShardResult
 from unmask.tabular import schedule
 from unmask.tabular.case import TableCase
@@ -192,15 +192,15 @@ class TableRun:
         robust = (
             ~wrong & ~broken & ~hunt.unusable & (safe | (searched & ((hunt.forward > 0) | (hunt.ceiling == math.inf))))
         )
-        statuses: tuple[RowStatus, ...] = ("unevaluated", "clean_wrong", "broken", "robust")
-        for at, code in enumerate((1 * wrong + 2 * broken + 3 * robust).tolist()):
+        for at, status in enumerate(statuses(wrong, broken, robust)):
             found = math.isfinite(hunt.cost[at])
             proof: Proof = "safe" if safe[at] and robust[at] else "cheapest" if broken[at] and cheapest[at] else ""
-            before, after = self._outcomes(hunt, at, bool(wrong[at]), int(clean[at])) if code else ("", "")
+            judged = status != "unevaluated"
+            before, after = self._outcomes(hunt, at, bool(wrong[at]), int(clean[at])) if judged else ("", "")
             row = Row(
                 row=int(numbers[at]),
                 label=case.class_name(hunt.labels[at]),
-                status=statuses[code],
+                status=status,
                 size=0.0 if wrong[at] else float(hunt.cost[at]) if found else None,
                 finder=hunt.finder[at],
                 broken_by=hunt.breaker[at],
