@@ -13,6 +13,7 @@ import pytest
 import torch
 import typer
 from exact import Calls, audit, codes
+from safetensors.torch import save_file
 from service import serving, tensors
 from test_pipeline import X, Y, line
 
@@ -98,6 +99,19 @@ def test_an_unfinished_audit_goes_on(tmp_path):
     report = audit(line(0), 0.05, *MANY, attack="core-v1", out=out)
     assert "resumed" in codes(report)
     assert (report.complete, report.counts.broken) == (True, 5 * 26)
+
+
+def test_an_unfinished_training_goes_on(tmp_path):
+    """The repository holds no weights, so only the checkpoint's layout is stored, and ones fill it."""
+    stored = json.loads((STORED / "training" / "checkpoint.json").read_text())
+    ones = {name: torch.ones(shape) for name, shape in stored["shapes"].items()}
+    save_file(ones, tmp_path / "model.checkpoint.safetensors", {"unmask": json.dumps(stored["unmask"])})
+    model, seen = torch.nn.Linear(X.shape[1], 2), []
+    model.load_state_dict({name: torch.zeros_like(value) for name, value in model.state_dict().items()})
+    options = {"epochs": 2, "out": tmp_path, "progress": lambda done, *_: seen.append(done)}
+    trained = unmask.train(model, X, Y, threat=unmask.Linf(0.05), **options)
+    assert seen == [2]
+    assert torch.allclose(trained.weight, ones["model.weight"], atol=0.01)
 
 
 def test_an_ata_table_and_its_scores():
