@@ -1,5 +1,6 @@
 """Put the record of a run together."""
 
+import hashlib
 import math
 import platform
 import statistics
@@ -135,6 +136,8 @@ def _threat_model(case: Case) -> ThreatModel:
     unit = f"the model's input units, {scale}" + " (uint8 divided by 255)" * (case.inputs.divisor != 1)
     if isinstance(case.threat, Distortion) and not case.threat.in_pixel_units:
         unit = case.threat.unit
+    details = [side.float().cpu().numpy() + 0 for side in (space.lower, space.upper)] * per_feature  # -0 is 0
+    details += [] if case.goals is None else [case.goals.astype(np.int64)]
     return ThreatModel(
         name=case.threat.name,
         eps=case.threat.eps,
@@ -143,6 +146,7 @@ def _threat_model(case: Case) -> ThreatModel:
         levels=space.levels,
         targeted=case.goals is not None,
         unit="changed features" if case.threat.name == "l0" else unit,
+        digest=hashlib.sha256(b"".join(part.tobytes() for part in details)).hexdigest() if details else None,
     )
 
 

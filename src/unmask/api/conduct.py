@@ -16,6 +16,7 @@ from unmask.execution.runner import Execution, Listener
 from unmask.execution.store import PROGRESS, Store, locked
 from unmask.execution.work import Work
 from unmask.ledger.case import Setup
+from unmask.targets.fingerprint import parameters_of
 from unmask.targets.traits import traits_of
 
 _READING = ("output", "output_entry", "reject_label", "keep_mode")
@@ -73,17 +74,11 @@ class Conduct:
         (_, judge), store, elsewhere = work.targets, self.store, None
         if store is not None:
             if self.out is not None and not store.resumed:
-                earlier, name = claim_folder(self.out, identity, overwrite=self.overwrite), extras["model"]
-                # Without weights to tell them apart. A served audit has the wrapper's name here, not the service's.
-                if earlier is not None and earlier.setting != "served" and name not in (None, earlier.subject.model):
-                    raise InputError(
-                        f"{self.out} holds an audit that differs in model ({earlier.subject.model}): "
-                        "choose another folder, or replace it with overwrite (--overwrite)"
-                    )
+                claim_folder(self.out, identity, extras["model"], overwrite=self.overwrite)
             service = judge.model.digest if judge.traits.remote else None
             reading = {name: str(getattr(work.case.setup, name)) for name in _READING}
             extras = extras | reading | work.options() | {"endpoint": service, "classes": work.case.classes.tolist()}
-            store.begin(identity | extras, [] if judge.random else judge.first_scores)
+            store.begin(identity | extras | {"parameters": parameters_of(judge.model)}, judge.repeatable_scores)
         if self.ray is not None:
             on_gpus = work.case.device.type == "cuda" or str(device).startswith("cuda")
             elsewhere = Cluster(

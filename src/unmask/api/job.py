@@ -1,6 +1,5 @@
 """One audit's settings, checked and loaded, and the way from them to a report."""
 
-import hashlib
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -64,11 +63,11 @@ class Job:
                 there = replace(self, data=data, setup=replace(self.setup, device=device, known=known.replayed()))
                 return partial(there._open_there, models.model)
 
-            identity, goals = assemble.identity(run, models.weights), run.case.goals
+            identity = assemble.identity(run, models.weights)
             extras = {
-                "target classes": None if goals is None else hashlib.sha256(goals.tobytes()).hexdigest(),
                 "binarization": self.binarization,
-                "model": None if models.weights and self.service is None else self.model_name,
+                "model": self.service_name or self.model_name,
+                "wrapper's name": None if self.service is None else self.model_name,
             }
             execution = conduct.execute(run, identity, extras, opener, self.setup.device)
             check_accuracy(run, execution)

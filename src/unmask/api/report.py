@@ -23,10 +23,9 @@ from unmask.record import SCHEMA_VERSION, Record
 from unmask.render.html import page
 from unmask.render.terminal import as_plain_text, summary
 
-FILES = (
-    *("examples.npz", "curve_examples.npz", "bounds.npz", "examples.csv", "curve_examples.csv"),
-    *("rows.csv", "report.html", "report.json"),
-)
+ARRAY_FILES = ("examples.npz", "curve_examples.npz", "bounds.npz")
+TABLE_FILES = ("examples.csv", "curve_examples.csv")
+FILES = (*ARRAY_FILES, *TABLE_FILES, "rows.csv", "report.html", "report.json")
 UPLOADS = "uploaded"
 IDENTITY = ("threat", "access", "setting", "recipe", "hashes", "seed", "adaptive")
 
@@ -122,13 +121,14 @@ class Report(Record):
 
     def _save(self, folder: Path, *, overwrite: bool, own: bool = False, further: bool = False) -> None:
         """`own` is a folder whose progress is this audit's, and `further` a round that holds earlier ones."""
+        identity = {name: getattr(self, name) for name in IDENTITY}
         try:
-            earlier = claim_folder(folder, {name: getattr(self, name) for name in IDENTITY}, overwrite=overwrite)
+            earlier = claim_folder(folder, identity, self.subject.model, overwrite=overwrite)
         except InputError:
             if not own:
                 raise
             earlier = None  # a kill left half of the files, or the audit that was to be overwritten
-        if earlier is not None and earlier.complete and not self.complete and not further:
+        if earlier is not None and _extent(earlier) > _extent(self) and not further:
             raise InputError(f"{folder} holds this audit in full, which was kept: save the partial one elsewhere")
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
             draft = Path(name)
@@ -137,13 +137,14 @@ class Report(Record):
             (draft / "report.html").write_text(page(self), encoding="utf-8")
             (draft / "report.json").write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
             # Nothing is replaced until everything is written, and report.json comes last.
-            if (folder / UPLOADS).exists():
+            stale = _written_to(folder)
+            if (folder / UPLOADS).exists() and (self.uploads or UPLOADS in stale):
                 (folder / UPLOADS).replace(draft / "replaced")
             for file in (UPLOADS, *FILES):
                 if (draft / file).exists():
                     on_disk(draft / file)
                     (draft / file).replace(folder / file)
-                else:
+                elif file in stale:
                     (folder / file).unlink(missing_ok=True)
 
     @classmethod
@@ -154,6 +155,19 @@ class Report(Record):
         report = read_record(cls, home, "report.json")
         report._evidence = TableEvidence.at(home, report.table.columns) if report.table else Evidence.at(home)
         return report
+
+
+def _extent(report: Report) -> tuple[bool, bool]:
+    return report.complete, report.complete and all(found.code != "low-effort" for found in report.findings)
+
+
+def _written_to(folder: Path) -> list[str]:
+    """The evidence of the report that is there. Any other file is the user's, whatever its name."""
+    try:
+        earlier = Report.load(folder)
+    except InputError:
+        return []
+    return [*(TABLE_FILES if earlier.table else ARRAY_FILES), *[UPLOADS] * earlier.uploads]
 
 
 def read_record(kind: type[Stored], folder: Path, name: str) -> Stored:
@@ -175,7 +189,7 @@ def read_record(kind: type[Stored], folder: Path, name: str) -> Stored:
         raise InputError(f"{path} is damaged at {key} ({problem['msg']}): restore the file") from error
 
 
-def claim_folder(folder: Path, identity: Mapping[str, Any], *, overwrite: bool) -> Report | None:
+def claim_folder(folder: Path, identity: Mapping[str, Any], model: str, *, overwrite: bool) -> Report | None:
     """Make sure that the audit can be saved here. Returns any earlier run of the same audit that is to be kept."""
     make_folder(folder)
     present = [name for name in (*FILES, UPLOADS) if (folder / name).exists()]
@@ -188,4 +202,6 @@ def claim_folder(folder: Path, identity: Mapping[str, Any], *, overwrite: bool) 
         raise InputError(f"{folder} already holds {present[0]}: {mend}") from None
     if differing := [name for name in IDENTITY if getattr(earlier, name) != identity[name]]:
         raise InputError(f"{folder} holds an audit that differs in {', '.join(differing)}: {mend}")
+    if earlier.subject.model != model:  # the same weights can lie behind other code
+        raise InputError(f"{folder} holds an audit that differs in model ({earlier.subject.model}): {mend}")
     return earlier

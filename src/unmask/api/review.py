@@ -20,6 +20,7 @@ from unmask.threats import Distortion
 # For the median row that was not broken. Gradient access may meet either its own or that of scores.
 LEAST_GRADIENTS = 10
 LEAST_QUERIES = {"scores": 500, "labels": 800}
+MOST_NARROW = 0.05  # past this share of the attacked rows, those left uncounted make the figure wrong
 LOST_IN_TRANSFER = 0.1  # past this share, the wrapper is no guide to the service
 
 
@@ -99,7 +100,9 @@ def coverage(
             "Such a row is neither broken nor robust.",
         )
     if narrow:
-        sheet.report("narrow-examples", f"An example fooled the model too narrowly to replay for {listed(narrow)}.")
+        attacked = sum(row.status in ("broken", "robust") for row in rows)
+        code = "many-narrow-examples" if len(narrow) > max(2, MOST_NARROW * attacked) else "narrow-examples"
+        sheet.report(code, f"An example fooled the model too narrowly to replay for {listed(narrow)}.")
     if all(row.status == "clean_wrong" for row in rows):
         sheet.report("nothing-to-attack", f"All {len(rows)} evaluated rows are wrong before any attack.")
 
@@ -198,6 +201,10 @@ def _setting(run: Run, was_training: bool) -> None:
         eps = case.threat.eps
         meant = f" Was {eps:g}/255 meant?" * (case.threat.name == "linf" and space.span <= 1 <= eps < 255)
         sheet.report("budget-covers-everything", f"A budget of {eps:g} can turn any input into any other.{meant}")
+    if bounded and space.span == 255 and case.threat.name == "linf" and 0 < (eps := case.threat.eps) < 0.5:
+        sheet.report(
+            "budget-below-one-level", f"A budget of {eps:.3g} changes no 8-bit value. Was {255 * eps:g} meant?"
+        )
     readings(sheet, case.target, case.setup, random=run.judged.target.random)
     asked = {"precision": "bfloat16" * (run.campaign.precision == "bfloat16"), "compiled": "Compilation"}
     for option, why in run.campaign.arithmetic.refused.items():

@@ -55,8 +55,8 @@ class TableJob:
                     replace(self, setup=replace(self.setup, device=device, known=known.replayed()))._open, model
                 )
 
-            identity = self._identity(case := run.case, weights := weights_hash(model))
-            extras = {"relax": self.relax, "model": None if weights else self.model_name}
+            identity = self._identity(case := run.case, weights_hash(model))
+            extras = {"relax": self.relax, "model": self.model_name}
             execution = conduct.execute(run, identity, extras, opener, self.setup.device)
         shards, stopped_by = run.done, execution.stopped_by
         rows = [row for shard in shards for row in shard.rows]

@@ -22,7 +22,7 @@ from unmask.defenses import AdversarialTraining, Chain, checkpoints, parts
 from unmask.defenses.training import Snapshot, Training
 from unmask.errors import InputError
 from unmask.ledger.case import Setup, open_case
-from unmask.targets.fingerprint import weights_hash
+from unmask.targets.fingerprint import answers_agree, weights_hash
 from unmask.targets.state import choose_device
 from unmask.threats import Threat
 
@@ -112,6 +112,7 @@ class _Keeper:
     ) -> None:
         self.training, self.identity, self.path, self.progress = training, identity, path, progress
         self.checkpoint = path and path.with_suffix(".checkpoint.safetensors")
+        self.probes = training.case.target.repeatable_scores  # the same layers can be wired in another way
         self.unsaved: Snapshot | None = None
         self.saved_at = time.monotonic()
 
@@ -131,7 +132,7 @@ class _Keeper:
         last = self.training.snapshot()
         result = {name[6:]: value for name, value in last.tensors.items() if name.startswith("model.")}
         if self.path is not None and self.checkpoint is not None:
-            checkpoints.save(self.path, result, {"training": self.identity, "log": last.log})
+            checkpoints.save(self.path, result, {"training": self.identity, "probes": self.probes, "log": last.log})
             self.checkpoint.unlink(missing_ok=True)
         return result
 
@@ -141,7 +142,10 @@ class _Keeper:
             return {}
         try:
             earlier = (notes := checkpoints.notes_of(path)).get("training", {})
-            if differing := [key for key, value in self.identity.items() if earlier.get(key) != value]:
+            differing = [key for key, value in self.identity.items() if earlier.get(key) != value]
+            if not differing and not answers_agree(self.probes, notes.get("probes", [])):
+                differing = ["the model's answers"]
+            if differing:
                 what = f"a training that differs in {', '.join(differing)}" if earlier else "other weights"
                 raise InputError(
                     f"{path} holds {what}: choose another name, or replace it with overwrite (--overwrite)"
@@ -163,6 +167,6 @@ class _Keeper:
 
     def _save(self) -> None:
         if self.checkpoint is not None and (last := self.unsaved) is not None:
-            notes = {"training": self.identity, "step": last.step, "method": last.method, "log": last.log}
-            checkpoints.save(self.checkpoint, last.tensors, notes)
+            notes = {"step": last.step, "method": last.method, "log": last.log}
+            checkpoints.save(self.checkpoint, last.tensors, {"training": self.identity, "probes": self.probes, **notes})
         self.unsaved, self.saved_at = None, time.monotonic()

@@ -2,7 +2,7 @@
 
 import json
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from unmask.data.grids import decoded
 from unmask.errors import InputError, unknown
 
+FORMAT_VERSION = 1
 LARGEST_SETTINGS = 5_000_000  # bytes
 
 
@@ -32,11 +33,21 @@ def read_text(path: Path) -> str:
 def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
-        return tomllib.loads(text)
+        entries = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid TOML ({error}): put fractions and ranges in quotes, and use / in paths"
         ) from None
+    return unversioned(entries, path)
+
+
+def unversioned(entries: Mapping[str, Any], source: object) -> dict[str, Any]:
+    """The entries without `format_version`, which is 1 where a file has none."""
+    if (version := entries.get("format_version", 1)) != FORMAT_VERSION:
+        raise InputError(
+            f"{source} has format version {version!r}; this release reads {FORMAT_VERSION}: upgrade unmask"
+        )
+    return {key: value for key, value in entries.items() if key != "format_version"}
 
 
 def toml_value(value: Any) -> str:

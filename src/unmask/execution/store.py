@@ -8,13 +8,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
 from unmask.data.files import make_folder, write_whole
 from unmask.errors import InputError
 from unmask.models.answers import AnswerBook
+from unmask.targets.fingerprint import answers_agree
 
 PROGRESS = "progress"
 FORMAT_VERSION = 1
@@ -93,8 +93,7 @@ class Store:
         """Go on only if the progress is this audit's."""
         identity, own = json.loads(json.dumps(identity, default=lambda part: part.model_dump())), self.state
         differing = [name for name, value in identity.items() if own.identity.get(name) != value]
-        count = min(len(probes), len(own.probes))
-        if not differing and not np.allclose(probes[:count], own.probes[:count], rtol=1e-3, atol=1e-4):
+        if not differing and not answers_agree(probes, own.probes):
             differing = ["the model's answers"]
         if self.resumed and differing:
             if not self.overwrite:

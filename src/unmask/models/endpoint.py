@@ -14,7 +14,7 @@ from unmask.data.npz import Array
 from unmask.errors import DayIsOver, InputError, ServiceError
 from unmask.models.answers import AnswerBook
 from unmask.models.endpoint_file import EndpointFile
-from unmask.models.secrets import Secrets
+from unmask.models.secrets import Secrets, is_credential, without_credentials
 from unmask.models.transport import Transport
 from unmask.targets.base import Meter
 from unmask.targets.outputs import Screened, screened_labels
@@ -31,7 +31,7 @@ class Endpoint:
         self.traits = Traits(remote=True, uploads=file.request.format == "image", output=output)  # type: ignore[arg-type]
         self.classes_, self.feature_names_in_ = file.reply.classes, file.request.columns or None
         self.width = len(self.classes_ or ())  # of a row of scores, once known
-        self.digest = hashlib.sha256(file.model_dump_json(include={"url", "request", "reply"}).encode()).hexdigest()
+        self.digest = _digest(file)
         # The audit that calls it fills these in.
         self.meter, self.bounds = Meter(), (0.0, 1.0)
         self.book: AnswerBook | None = None
@@ -161,6 +161,13 @@ class Endpoint:
                 raise ServiceError("the reply names its scores: list every name in reply.classes")
             answer = [answer.get(str(name), 0) for name in self.classes_]
         return np.array(answer, np.float32).reshape(-1)
+
+
+def _digest(file: EndpointFile) -> str:
+    """Of what may choose the model. A key can be replaced between one day's run and the next."""
+    headers = {name: value for name, value in file.headers.items() if not is_credential(name)}
+    entries = file.model_dump(include={"url", "request", "reply"}) | {"headers": headers}
+    return hashlib.sha256(without_credentials(json.dumps(entries, default=str)).encode()).hexdigest()
 
 
 def _at(value: Any, path: list[str]) -> Any:

@@ -11,6 +11,7 @@ from urllib.parse import quote
 from unmask.errors import InputError
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
+_CREDENTIAL = re.compile("auth|key|token|secret|pass|cookie|session|sig|cred", re.IGNORECASE)
 _LOGGERS = ("httpx", "httpcore.connection", "httpcore.http11")  # they log each address, and headers
 
 
@@ -43,6 +44,15 @@ class Secrets:
             raise InputError(f"the endpoint file needs the environment variable {match[1]}: set it")
         self._names |= dict.fromkeys([secret, quote(secret), quote(secret, ""), repr(secret)[1:-1]], match[0])
         return secret
+
+
+def is_credential(name: str) -> bool:
+    return bool(_CREDENTIAL.search(name))
+
+
+def without_credentials(text: str) -> str:
+    """With the other variables filled in. It is for hashing, as one of those may be secret too."""
+    return _VARIABLE.sub(lambda found: found[0] if is_credential(found[1]) else os.environ.get(found[1], ""), text)
 
 
 def _nothing(record: logging.LogRecord) -> bool:

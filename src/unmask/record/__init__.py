@@ -48,7 +48,7 @@ class ThreatModel(Part):
     levels: int | None
     targeted: bool
     unit: str
-    digest: str | None = None  # of a table's threat file
+    digest: str | None = None  # of a table's threat file, or of the bounds for each feature and the target classes
 
 
 class Subject(Part):

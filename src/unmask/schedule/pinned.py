@@ -9,10 +9,12 @@ from unmask.attacks.siege import Siege
 from unmask.checks import comparisons
 from unmask.checks.sheet import Sheet
 from unmask.checks.statistics import beats
-from unmask.schedule.choice import by_gradients
+from unmask.schedule.choice import by_gradients, by_queries
 from unmask.schedule.effort import PRESETS
 from unmask.schedule.progress import Progress
 from unmask.schedule.sample import sample_rows
+
+SHARE_OF_CAP = 0.2  # of the queries that are left, since the curve comes after the check
 
 
 @dataclass
@@ -64,10 +66,13 @@ def check_pinned(siege: Siege, sheet: Sheet, attack: Attack, count: int) -> None
         comparisons.check_more_effort(
             sheet, name, f"Twice the {setting}", len(rows), int(doubled.ledger.broken(eps).sum())
         )
-    if len(rows) and siege.oracle.access == "gradients":
-        schedule = by_gradients(scratch("check"), PRESETS["quick"], Progress())
-        schedule.at_budget()
-        if fell := int(schedule.ledger.broken(eps).sum()):
+    if len(rows):
+        default, quick = scratch("check"), PRESETS["quick"]
+        if siege.oracle.access == "gradients":
+            by_gradients(default, quick, Progress()).at_budget()
+        else:
+            by_queries(default, quick, ledger.case.target.meter.ceiling(SHARE_OF_CAP)).at_budget()
+        if fell := int(default.ledger.broken(eps).sum()):
             code = "weak-attack" if beats(fell, 0) or fell > len(rows) / 4 else "rows-missed"
             sheet.report(
                 code, f"The default searches break {fell} of {len(rows)} sampled rows that {attack.name} left."

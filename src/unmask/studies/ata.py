@@ -8,11 +8,10 @@ from typing import Annotated, Self
 
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
-from unmask.data.settings import Section, explained, read_toml, toml_lines
+from unmask.data.settings import FORMAT_VERSION, Section, explained, read_toml, toml_lines
 from unmask.errors import InputError, unknown
 from unmask.threats import THREATS, Distortion, Threat
 
-FORMAT_VERSION = 1
 SIZES = 6
 SCORED = [name for name in THREATS if name != "l0"]
 PUBLISHED = {path.stem: path for path in sorted(Path(__file__).with_name("published").glob("*.toml"))}
@@ -53,10 +52,6 @@ class AtaTable(_Part):
         if not Path(source).suffix and str(source).lower().replace("-", "") not in PUBLISHED:
             raise unknown("table", source, PUBLISHED)
         entries = read_toml(path := PUBLISHED.get(str(source).lower().replace("-", ""), Path(source)))
-        if (version := entries.get("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise InputError(
-                f"{path} has format version {version!r}; this release reads {FORMAT_VERSION}: upgrade unmask"
-            )
         try:
             table = cls.model_validate({"name": path.name, **entries})
         except ValidationError as error:

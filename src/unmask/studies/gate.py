@@ -103,6 +103,8 @@ def _loaded(given: Report | Folder) -> tuple[Report, list[Condition]]:
     if counts.evaluated != counts.clean_wrong + attacked or report.attack_success_rate != (rate and float(rate)):
         raise InputError("the counts in report.json disagree with one another: restore the file")
     state = "A run in this folder has not ended" if running else f"{counts.unevaluated} rows are unevaluated"
+    if report.pilot is not None and report.pilot.of_rows > counts.evaluated:
+        finished, state = False, f"It is a pilot, which evaluated {counts.evaluated} of {report.pilot.of_rows} rows"
     conclusive = "inconclusive" not in (report.verdict, verdict(report.findings))
     return report, [
         Condition("finished", finished, f"All {counts.evaluated} rows were evaluated." if finished else f"{state}."),

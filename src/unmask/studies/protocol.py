@@ -20,6 +20,7 @@ from unmask.attacks.arena import Arena
 from unmask.attacks.ascent import Rule, annealed, ascend
 from unmask.attacks.frank_wolfe import FrankWolfe, towards_corners
 from unmask.attacks.losses import cross_entropy
+from unmask.checks.codes import finding
 from unmask.checks.sheet import Sheet
 from unmask.checks.symptoms import check_symptoms
 from unmask.data.dataset import Dataset
@@ -30,6 +31,7 @@ from unmask.errors import InputError
 from unmask.gradients.diagnosis import diagnose
 from unmask.ledger.book import Ledger
 from unmask.ledger.case import Case, Setup, open_case
+from unmask.ledger.judge import answers
 from unmask.record import Finding
 from unmask.render.pictures import png_of
 from unmask.targets.base import Target
@@ -45,6 +47,7 @@ DRAWS = 16
 class Outcome(NamedTuple):
     right: Array  # for each row
     picture: str  # the first row's last step, as a PNG file in base 64
+    unusable: int  # rows whose scores ended as NaN or infinite; they are not right
 
 
 def rule_for(threat: Threat, steps: int) -> Rule:
@@ -87,6 +90,14 @@ class Examinee:
 
     def outcome(self, threat: Threat | None) -> Outcome:
         """None is no attack."""
+        outcome = self._kept_or_measured(threat)
+        if outcome.unusable and all(found.code != "non-finite-scores" for found in self.findings):
+            where = "without an attack" if threat is None else f"under {threat.name} {threat.eps:.4g}"
+            message = f"Scores are NaN or infinite for {outcome.unusable} rows {where}. Such rows count as wrong."
+            self.findings.append(finding("non-finite-scores", message))
+        return outcome
+
+    def _kept_or_measured(self, threat: Threat | None) -> Outcome:
         case, attack = self.case, threat and (threat.name, threat.eps, self.steps, self.oracle is self.case.target)
         key = repr((VERSION, self.weights, self.behaviour, self.data_hash, case.space.extent, case.setup.seed, attack))
         path = (
@@ -98,9 +109,10 @@ class Examinee:
             return kept
         self.announce("clean" if threat is None else f"{threat.name} {threat.eps:.4g}")
         parts = [self._shard(threat, index, shard) for index, shard in enumerate(case.shards())]
-        outcome = Outcome(np.concatenate([part.right for part in parts]), parts[0].picture)
+        right = np.concatenate([part.right for part in parts])
+        outcome = Outcome(right, parts[0].picture, sum(part.unusable for part in parts))
         if path is not None:
-            write_whole(path, json.dumps({"right": as_text(outcome.right), "picture": outcome.picture}))
+            write_whole(path, json.dumps(outcome._asdict() | {"right": as_text(right)}))
         return outcome
 
     def _shard(self, threat: Threat | None, index: int, shard: slice) -> Outcome:
@@ -117,7 +129,8 @@ class Examinee:
             x = threat.render(ascend(arena, cross_entropy, rule, start, self.steps, look_at_end=False).delta, region)
         low, high = case.space.extent
         picture = png_of(((x[0] - low) / (high - low)).cpu().numpy(), case.space.shape)
-        return Outcome((case.target.scores(x).argmax(1) == labels).cpu().numpy(), picture)
+        answered = answers(case.target, x, 1)[0]
+        return Outcome((answered == labels).cpu().numpy(), picture, int((answered < 0).sum()))
 
 
 @contextmanager
@@ -160,7 +173,7 @@ def as_flags(text: str) -> Array:
 def _kept(path: Path, rows: int) -> Outcome | None:
     try:
         entries = json.loads(path.read_bytes())
-        outcome = Outcome(as_flags(entries["right"]), str(entries["picture"]))
+        outcome = Outcome(as_flags(entries["right"]), str(entries["picture"]), int(entries["unusable"]))
     except (OSError, ValueError, KeyError, TypeError):
         return None
     return outcome if len(outcome.right) == rows else None

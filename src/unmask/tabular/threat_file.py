@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from unmask.data.cells import folded
-from unmask.data.settings import Section, explained, read_toml
+from unmask.data.settings import Section, explained, read_toml, unversioned
 from unmask.errors import InputError
 from unmask.tabular.expressions import CONDITIONS, Node, parse
 from unmask.threats.base import budget
@@ -107,7 +107,7 @@ class TableThreat:
 
     def __post_init__(self) -> None:
         if isinstance(self.file, Mapping):
-            contents = ThreatFile.checked(self.file, "the threat")
+            contents = ThreatFile.checked(unversioned(self.file, "the threat"), "the threat")
         elif isinstance(self.file, str | os.PathLike):
             contents = ThreatFile.checked(read_toml(Path(self.file)), str(self.file))
         else:

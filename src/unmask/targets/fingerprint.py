@@ -1,7 +1,7 @@
-"""A hash of a model's weights."""
+"""What tells one model from another: its weights, its parameters and its answers."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,22 @@ def weights_hash(model: Any) -> str | None:
     for content in contents:
         digest.update(content)
     return digest.hexdigest()
+
+
+def parameters_of(model: Any) -> dict[str, str] | None:
+    """An estimator's plain settings, also within a chain. Some change its answers but none of its arrays."""
+    estimator = model if hasattr(model, "get_params") else getattr(model, "model", None)
+    try:
+        settings = dict(estimator.get_params())  # type: ignore[union-attr]
+    except (AttributeError, TypeError, ValueError):
+        return None
+    return {name: repr(value) for name, value in settings.items() if isinstance(value, int | float | str | None)}
+
+
+def answers_agree(one: Sequence[float], other: Sequence[float]) -> bool:
+    """As far as both go, and but for the rounding of another device."""
+    count = min(len(one), len(other))
+    return bool(np.allclose(one[:count], other[:count], rtol=1e-3, atol=1e-4))
 
 
 def _arrays(value: Any, seen: set[int], depth: int = 0) -> Iterator[bytes]:

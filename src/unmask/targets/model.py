@@ -33,6 +33,10 @@ class ModelTarget(Target):
         self.first_scores: list[float] = []  # of a few clean rows
         self.supplied_gradient: GradientFunction | None = None
 
+    @property
+    def repeatable_scores(self) -> list[float]:
+        return [] if self.random else self.first_scores
+
     def learnt(self) -> dict[str, Any]:
         """What probing found, which another copy of the model need not be asked again."""
         own = ("model", "function", "meter", "batch_size", "supplied_gradient", "table", "like")
