@@ -256,3 +256,18 @@ def test_the_service_judges_what_is_found_on_its_wrapper(tmp_path):
     assert [row.size for row in report.rows] == pytest.approx([0.115, 0.065, 0.515], abs=2e-3)
     assert report.served.broken_on_both == report.counts.broken == 2
     assert "wrapper-differs" not in codes(report)
+
+
+def test_an_endpoint_is_known_by_what_chooses_its_model_and_not_by_its_key(tmp_path, monkeypatch):
+    def digest(version="1", token="a", header="x", key="k"):
+        monkeypatch.setenv("VERSION", version)
+        monkeypatch.setenv("TOKEN", token)
+        (path := tmp_path / "endpoint.toml").write_text(
+            'format_version = 1\nurl = "http://127.0.0.1/${VERSION}?t=${TOKEN}"\n'
+            f'headers = {{ X-Model = "{header}", X-Api-Key = "{key}" }}\n'
+            'request = { format = "tensor" }\nreply = { scores = "" }'
+        )
+        return Endpoint.from_file(path).digest
+
+    assert digest() == digest(token="b", key="l")
+    assert len({digest(), digest(version="2"), digest(header="y")}) == 3

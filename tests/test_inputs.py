@@ -17,7 +17,7 @@ from PIL import Image
 from safetensors.numpy import save_file
 from scipy.io import wavfile
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 import unmask
 from unmask.data.reading import read_data
@@ -51,6 +51,7 @@ def clean():
     [
         ("a.npz", lambda path: np.savez(path, images=X, labels=Y[:, None])),
         ("a.npz", lambda path: np.savez(path, x_train=X[:2], y_train=Y[:2], X_test=X, y_test=np.eye(3)[Y])),
+        ("a.npz", lambda path: np.savez(path, x=X[:2], y=Y[:2], x_test=X, y_test=Y)),
         ("a.npz", lambda path: np.savez_compressed(path, X.transpose(0, 2, 3, 1), Y)),
         ("a.npz", lambda path: np.savez(path, x=(X / np.float32(255)).astype(np.float64), y=Y)),
         ("a.safetensors", lambda path: save_file({"pixel_values": X, "label": Y}, path)),
@@ -87,7 +88,11 @@ def test_grey_gets_the_axis_that_the_model_needs():
     "source",
     [
         lambda rows: rows,
+        list,
         lambda rows: DataLoader(rows, 4, shuffle=True),
+        lambda rows: DataLoader(rows, 4, drop_last=True),
+        lambda rows: DataLoader(rows, None),
+        lambda rows: DataLoader(rows, batch_sampler=BatchSampler(RandomSampler(rows), 4, drop_last=True)),
         lambda rows: DataLoader([{"image": x, "label": y} for x, y in rows], 4),
     ],
 )
@@ -190,6 +195,38 @@ def test_a_table_of_labels_and_mixed_sizes(clean, tmp_path):
         run(folder)
 
 
+def test_labels_may_list_whole_paths_but_not_disagree(clean, tmp_path):
+    files = sorted((folder := folder_of(tmp_path / "data")).rglob("*.png"))
+    pd.DataFrame({"path": files, "label": Y}).to_csv(folder / "labels.csv", index=False)
+    assert run(folder).hashes == clean.hashes
+    pd.DataFrame({"path": [*files, "0.png"], "label": [*Y, 1]}).to_csv(folder / "labels.csv", index=False)
+    with pytest.raises(unmask.InputError, match=r"labels 0\.png both 0 and 1"):
+        run(folder)
+
+
+def test_class_folders_with_leading_zeros(clean, tmp_path):
+    names = ["001", "002", "003"]
+    assert alike(run(folder_of(tmp_path, names=names), classes=names), clean)
+
+
+def test_pictures_that_are_left_out_or_nearly_black_get_a_note(tmp_path):
+    folder = folder_of(tmp_path, GREY, save=lambda image, file: image.save(file.with_suffix(".jfif"), "JPEG"))
+    Image.fromarray(GREY[0, 0].astype(np.uint16) * 16).save(folder / "ant" / "deep.png")
+    (folder / "ant" / "photo.HEIC").touch()
+    report = run(folder, model=small(1))
+    notes = " ".join(found.message for found in report.findings)
+    assert (len(report.rows), "photo.HEIC were left out" in notes, "deep.png use at most 12" in notes) == (
+        7,
+        True,
+        True,
+    )
+
+
+def test_a_budget_for_the_unit_range_on_bytes_gets_a_warning():
+    assert "budget-below-one-level" in codes(run(X, Y, bounds=(0, 255)))
+    assert "budget-below-one-level" not in codes(run(X, Y))
+
+
 def test_wav_folders(tmp_path):
     sounds = np.random.default_rng(0).integers(-(2**15), 2**15, (4, 50), np.int16)
     for at, samples in enumerate([sounds[0], sounds[1].astype(np.int32) << 16, sounds[2] / 2**15, sounds[3]]):
@@ -202,10 +239,13 @@ def test_wav_folders(tmp_path):
     wavfile.write(tmp_path / "1" / "4.wav", 16_000, sounds[0])
     with pytest.raises(unmask.InputError, match="16000 samples a second"):
         run(tmp_path, model=model)
+    (tmp_path / "1" / "4.wav").write_bytes((tmp_path / "0" / "0.WAV").read_bytes()[:100])
+    with pytest.raises(unmask.InputError, match="cut short"):
+        run(tmp_path, model=model, size=50)
 
 
 def test_a_table_under_a_norm_needs_its_labels_named(tmp_path):
-    pd.DataFrame({"a": [0.5], "kind": [0], "b": [0.5]}).to_csv(path := tmp_path / "rows.csv", index=False)
+    pd.DataFrame({"a": [0.5], "kind": [0], "b": [0.5]}, index=[7]).to_csv(path := tmp_path / "rows.csv")
     with pytest.raises(unmask.InputError, match=r"threat file.*--labels"):
         run(path)
     assert audit(lambda x: 0.8 - x.sum(1), 0.11, path, "Kind", output="logits").counts.broken == 1

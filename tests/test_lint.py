@@ -170,6 +170,12 @@ LAYOUTS = {
     "markdown": "# Results\n\n| Method | No attack | FGSM | PGD-20 |\n|:--|--:|--:|--:|\n"
     "| [Ours](x.pdf) | 93.1 ± 0.2 | 70.0 | **95.5** |\n",
     "latex": LATEX,
+    "commas in prose": f"Results under PGD, FGSM and no attack\nNorm:,Linf,,\n{joined(WIDE)}\n* mean of 3, see text",
+    "plain accuracy": joined(WIDE).replace("No attack", "Test acc"),
+    "without attack": joined(WIDE).replace("No attack", "w/o attack (mean ± std)"),
+    "turned, with a margin": joined(("", *row) for row in zip(*WIDE, strict=True)).replace("Method", ""),
+    "one row of fractions": joined([*WIDE[:2], ["Ours", "0.931", "0.7", "0.955"]]),
+    "blank for clean": "defence,attack,steps,accuracy\nOurs,,,93.1\n,FGSM,1,70\n,PGD,10,60\n,,20,95.5",
 }
 EXPECTED = ["attack-raises-accuracy", "iterative-weaker-than-single-step"]
 
@@ -212,6 +218,7 @@ def test_a_workbook(tmp_path):
         ("", "no accuracies"),
         ("a,b\n1,2", "no accuracies"),
         ("model,attack,success rate\nOurs,PGD,12", "Success and error rates are not read"),
+        ("Attack success rate (%)\nMethod,FGSM,PGD\nOurs,40,55", "Success and error rates are not read"),
         ("attack,accuracy\nPGD,high", "line 2 has 'high'"),
         ("attack,accuracy\nPGD,931", "above 100%"),
         ("attack,eps,accuracy\nPGD,small,50", "where a budget belongs"),

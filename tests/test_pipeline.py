@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from exact import Calls, audit, r
+from exact import Calls, audit, codes, r
 from test_training import MODEL
 
 import unmask
@@ -194,3 +194,40 @@ def test_the_published_schema_is_that_of_the_record():
     schema = json.loads((ROOT / "docs" / "report.schema.json").read_text())
     assert {key: value for key, value in schema.items() if key != "$schema"} == Record.model_json_schema()
     jsonschema.validate(json.loads(rows_audit().model_dump_json()), schema)
+
+
+def test_a_named_attack_without_gradients_is_checked_too():
+    weights = np.random.default_rng(0).choice([-1, 1], 100)
+    x = np.full((10, 100), 0.5, np.float32)  # at L∞ 0.02, which random signs do not come near
+
+    def scores(rows):
+        return np.stack([0 * rows[:, 0], (rows - 0.5) @ weights - 2], 1)
+
+    report = audit(scores, 0.03, x, [0] * 10, attack=unmask.attacks.Noise(queries=1000))
+    assert (report.counts.robust, "weak-attack" in codes(report)) == (10, True)
+    assert not unmask.gate(report, max_success_rate=0.25)
+
+
+def test_a_pilot_does_not_pass_for_the_audit():
+    assert "pilot, which evaluated 2 of 20" in repr(decision := unmask.gate(rows_audit(pilot=2), max_success_rate=1))
+    assert not decision
+
+
+def test_rows_that_are_fooled_but_do_not_replay_cannot_pass_for_robust():
+    report = audit(Calls(lambda x: r(x) + 1e5), 0.1, X, Y)
+    assert "many-narrow-examples" in codes(report)
+    assert not unmask.gate(report, max_success_rate=1)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"bounds": ([0, 0.3], 1)}, {"bounds": ([0.3, 0], 1)}),
+        ({"target_class": 1}, {"target_class": [1] * 19 + [0]}),
+    ],
+)
+def test_a_baseline_needs_the_same_bounds_and_targets(ours, theirs):
+    report = rows_audit(**ours)
+    assert unmask.gate(report, baseline=rows_audit(**ours))
+    with pytest.raises(unmask.InputError, match="another threat"):
+        unmask.gate(report, baseline=rows_audit(**theirs))

@@ -315,3 +315,46 @@ def test_a_large_file_stays_on_disk(save, tmp_path):
     assert isinstance(stored, StoredRows)
     assert np.array_equal(stored[1000:1300], x[rows[1000:1300]])
     assert np.array_equal(stored[np.array([9, 2, 2, 2570])], x[rows[[9, 2, 2, 2570]]])
+
+
+class Cut:
+    def __init__(self, at):
+        self.at = at
+
+    def get_params(self):
+        return {"at": self.at}
+
+    def predict(self, x):
+        return (x[:, 0] > self.at).astype(int)
+
+
+class OtherCut(Cut):
+    pass
+
+
+@pytest.mark.parametrize("defenses", [None, [BitDepth(8)]])
+@pytest.mark.parametrize(("other", "difference"), [(Cut(0.22), "parameters"), (OtherCut(0.5), "model")])
+def test_a_model_that_answers_the_first_rows_alike_is_still_another(other, difference, defenses, tmp_path):
+    rows, options = (np.array([[0.2, 0.5], [0.8, 0.5]]), [0, 1]), {"out": tmp_path, "defenses": defenses}
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        audit(Cut(0.5), 0.1, *rows, progress=interrupt, **options)
+    with pytest.raises(unmask.InputError, match=f"unfinished audit that differs in {difference}"):
+        audit(other, 0.1, *rows, **options)
+
+
+def test_saving_leaves_other_files_and_a_fuller_audit(tmp_path):
+    def model(x):
+        return r(torch.as_tensor(x)).numpy()
+
+    audit(model, 0.05, out=tmp_path)
+    (tmp_path / "uploaded").mkdir()
+    (tmp_path / "examples.csv").touch()
+    audit(model, 0.05, out=tmp_path, overwrite=True)
+    assert ((tmp_path / "uploaded").exists(), (tmp_path / "examples.csv").exists()) == (True, True)
+    with pytest.raises(unmask.InputError, match="holds this audit in full"):
+        audit(model, 0.05, out=tmp_path, max_queries=300)
+    assert unmask.Report.load(tmp_path).verdict == "consistent"

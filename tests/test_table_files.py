@@ -16,9 +16,9 @@ from unmask.data.table_files import read_frame
 
 @pytest.fixture
 def read(tmp_path):
-    def columns(contents, text=()):
+    def columns(contents, text=(), **options):
         (path := tmp_path / "table.csv").write_bytes(contents.encode() if isinstance(contents, str) else contents)
-        frame = read_frame(path, text)
+        frame = read_frame(path, text, **options)
         return frame.astype(object).where(frame.notna(), None).to_dict("list")
 
     return columns
@@ -33,6 +33,7 @@ def read(tmp_path):
         "sep=;\na;b\n1.234,5;é\n-2;y\n",
         'Export\n\na,b\n"1,234.5",é\n-2,y\n',
         'a, b\n1 234.500, "é"\n-2, "y"\n',
+        "a, b\n1234.5, é\n-2, y\n",
         "a|b\n1234.5|é\n-2|y\n".encode("utf-16"),
         "a,b\n1234.5,é\n-2,y\n".encode("cp1252"),
         gzip.compress("a,b\n1234.5,é\n-2,y\n".encode(), mtime=0),
@@ -60,7 +61,7 @@ def test_what_a_column_holds(cells, values, read):
 
 
 def test_only_columns_of_numbers_settle_the_decimal_mark(read):
-    assert read("a;b\n1.234;Smith, J\n")["a"] == [1.234]
+    assert read("a|b\n1.234|Smith, J\n")["a"] == [1.234]
     assert read('a,b\n1.234,"1,2"\n2.500,none at all\n')["a"] == [1.234, 2.5]
     assert read('a,b\n1.234,"1,2"\n', text=["B"]) == {"a": [1.234], "b": ["1,2"]}
     assert read("a;b;c\n1.234;0,5;192.168.100.147\n") == {"a": [1234], "b": [0.5], "c": ["192.168.100.147"]}
@@ -74,6 +75,9 @@ def test_only_columns_of_numbers_settle_the_decimal_mark(read):
         ("a,b\n1,2\n3\n", "line 3 .* has 1 cells"),
         ('a,b\n1,x\n2,"y\n3,z\n', "quote in line 3 .* is never closed"),
         ('a,b\n"1,234",1\n', "decimals or thousands"),
+        ("a;b\n1.234;1\n", "point may mark decimals or thousands"),
+        ("a\tb\n1.200\t1\n900\t1\n", "point may mark decimals or thousands"),
+        ("a;b\n1,200;1\n900;1\n", "comma may mark decimals or thousands"),
         ("1,1\n2,3\n", "begins with numbers"),
         (b"a,b\n\0\1", "is not text"),
         (b"PAR1 and no more", "not a readable Parquet"),
@@ -84,6 +88,33 @@ def test_only_columns_of_numbers_settle_the_decimal_mark(read):
 def test_a_bad_file_is_refused(contents, message, read):
     with pytest.raises(InputError, match=message):
         read(contents)
+
+
+def test_a_stated_decimal_mark_settles_the_doubt(read):
+    assert read("a;b\n1.200;1\n900;1\n", decimal=",")["a"] == [1200, 900]
+    assert read("a;b\n1.200;1\n900;1\n", decimal=".")["a"] == [1.2, 900]
+    assert read('a,b\n"1,200",1\n', decimal=".")["a"] == [1200]
+
+
+def test_a_title_of_several_cells_is_no_header(read):
+    assert read("Export,January,by hand,\na,b,c,d\n1,2,3,4\n") == {"a": [1], "b": [2], "c": [3], "d": [4]}
+
+
+def test_sheets_that_could_be_meant_and_formulas_without_results(tmp_path):
+    def save(**sheets):
+        with pd.ExcelWriter(path := tmp_path / "book.xlsx") as book:
+            for name, columns in sheets.items():
+                pd.DataFrame(columns).to_excel(book, sheet_name=name, index=False)
+        return path
+
+    assert read_frame(save(notes={"text": ["hello"]}, rows={"a": [1, 2]}))["a"].tolist() == [1, 2]
+    with pytest.raises(InputError, match='sheets test, train: write sheet = "test"'):
+        read_frame(path := save(test={"a": [1]}, train={"a": [2, 3]}))
+    assert read_frame(path, sheet="test")["a"].tolist() == [1]
+    with pytest.raises(InputError, match="did you mean 'train'"):
+        read_frame(path, sheet="trian")
+    with pytest.raises(InputError, match=r"column 'b' is empty.*formulas without results"):
+        read_frame(save(rows={"a": [1], "b": ["=A2*2"]}))
 
 
 def test_three_formats_give_one_table(tmp_path):
@@ -112,7 +143,7 @@ def test_random_tables_read_back_and_damaged_ones_do_not_crash(seed, read, tmp_p
         with (path := tmp_path / "whole.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file, delimiter=rng.choice(",;\t|")).writerows([columns, *zip(*columns.values(), strict=True)])
         contents = path.read_bytes()
-        assert read(contents) == columns
+        assert read(contents, decimal=".") == columns
         damaged = bytearray(contents[: rng.randint(1, len(contents))])
         damaged[rng.randrange(len(damaged))] = rng.choice(b'",; .\n\0\xff')
         with contextlib.suppress(InputError):

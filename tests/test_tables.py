@@ -37,6 +37,9 @@ def audit(table, eps=5, model=flag, *, file=None, count=None, **options):
     ("file", "message"),
     [
         ({"rulez": []}, "did you mean 'rules'"),
+        ({"format_version": 2}, "format version 2; this release reads 1: upgrade"),
+        ({"decimal": "comma"}, "decimal .*choose one of"),
+        ({"features": {"count": COUNT, "rules": ["count > 1"]}}, "move it above"),
         ({"features": {}}, "lets nothing change"),
         ({"features": {"cuont": COUNT}}, "column in .features.: 'cuont': did you mean 'count'"),
         ({"features": {"count": {"type": "int"}}}, "count.type .*did you mean 'integer'"),
@@ -359,3 +362,24 @@ def test_only_an_ignored_column_may_hold_lists():
 
 def test_a_sample_shortens_numbers_but_not_text():
     assert [*map(cell, ["0.3333333333333333", "1.10", ""])] == ["0.3333333", "1.10", "empty"]
+
+
+def test_an_index_and_other_spellings_of_headers_change_nothing(tmp_path):
+    counts(10, 30, age=1).rename(columns=str.upper).to_csv(path := tmp_path / "rows.csv")
+    for model in (flag, lambda rows: (np.asarray(rows)[:, 0] > 7.5).astype(int)):
+        report = audit(path, model=model, out=tmp_path / "out", overwrite=True)
+        assert [row.size for row in report.rows] == [3, 23]
+        assert any("taken for an index" in found.message for found in report.findings)
+        assert unmask.verify(tmp_path / "out", model, path)
+
+
+def test_the_threat_file_says_how_the_table_was_saved(tmp_path):
+    (path := tmp_path / "rows.csv").write_text("count;size;label\n10;1.200;1\n30;900;1\n")
+    report = audit(path, file={"decimal": ",", "format_version": 1}, out=tmp_path / "out")
+    assert unmask.gate(report, baseline=audit(counts(10, 30, size=[1200, 900])))
+    assert unmask.verify(tmp_path / "out", flag, path)
+
+
+def test_a_failing_model_names_the_cell_that_is_no_number():
+    with pytest.raises(unmask.InputError, match="age is mostly numbers, but was read as text because of '-'"):
+        audit(counts(*range(12), age=[*map(str, range(11)), "-"]), model=lambda rows: rows["age"] / 2)

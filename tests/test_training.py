@@ -160,3 +160,11 @@ def test_the_experiment_on_non_robust_features_runs(all_digits):
     x, y = (part.numpy() for part in all_digits)
     real, moved, control = experiment(x[300:], y[300:], x[:300], y[:300], threat=unmask.L2(3), epochs=3).values()
     assert (real[1] > 0.8, moved[0] == control[0] > 500, moved[1] > control[1] + 0.2) == (True, True, True)
+
+
+def test_a_finished_file_is_not_loaded_for_the_same_layers_wired_otherwise(tmp_path):
+    x, layer = torch.rand(20, 4), torch.nn.Linear(4, 2)
+    y, options = (x[:, 0] > 0.5).long(), {"threat": unmask.Linf(0), "epochs": 1, "out": tmp_path}
+    unmask.train(nn.Sequential(nn.Hardtanh(0, 1), layer), x, y, **options)
+    with pytest.raises(unmask.InputError, match="differs in the model's answers"):
+        unmask.train(nn.Sequential(nn.Hardtanh(0, 0.1), layer), x, y, **options)

@@ -187,3 +187,14 @@ def test_the_command_scores_weights_and_calibrates(command, table, all_digits):
     status, text, _ = command(*scoring, "--calibrate", "data.npz", "--smallest", "linf=2/255", "--dry-run")
     assert (status, "56 reference models" in text) == (0, True)
     assert "needs --calibrate" in command(*scoring, "--grid", "6")[2]
+
+
+def test_scores_that_are_not_finite_are_not_right(tmp_path):
+    def scores(x):
+        z = (x.mean((1, 2, 3)) - 0.5) * 20
+        return torch.stack([0 * z, z], 1) + torch.where(z > 0, torch.nan, 0)[:, None]
+
+    x, table = torch.full((2, 1, 4, 4), 0.45), Path(__file__).parent / "stored" / "settings" / "ata.toml"
+    for _ in range(2):  # the second reads the kept trials
+        report = unmask.uar(Calls(scores), x, [0, 0], table=table, out=tmp_path)
+        assert (report.models[0].scores["linf"].accuracies[-1], "non-finite-scores" in codes(report)) == (0, True)

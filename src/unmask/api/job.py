@@ -106,6 +106,8 @@ class Job:
         if absent := [layer.name for layer in parts.layers(models.model) if layer.runs == "training"]:
             message = f"Absent from this audit, as from the service: {', '.join(absent)}."
             run.tally.sheet.report("training-only-stage", message)
+        for assumption in self.data.assumptions:
+            run.tally.sheet.report("assumption", assumption)
         if layout := self.data.reading.get("layout"):
             message = f"The rows were given to the model in the layout {layout}, with shape {run.case.space.shape}."
             run.tally.sheet.report("assumption", message)

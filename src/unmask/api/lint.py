@@ -41,7 +41,7 @@ def lint(
     notes: list[str] = []
     for number, grid in enumerate(read_grids(path)):
         claims, skipped = read_claims(grid)
-        if claims and skipped:
+        if skipped:
             notes.append(f"These columns were not read as accuracies: {', '.join(skipped)}.")
         for claim in claims:
             claim = replace(claim, dataset=claim.dataset or dataset or "")

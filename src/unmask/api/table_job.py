@@ -148,7 +148,9 @@ class TableJob:
 
 
 def threat_hash(file: ThreatFile) -> str:
-    return hashlib.sha256(json.dumps(_entries(file), sort_keys=True).encode()).hexdigest()
+    """How the data were saved is no part of the threat."""
+    entries = _entries(file.model_copy(update={"decimal": None, "sheet": None}))
+    return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()
 
 
 def _entries(file: ThreatFile) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from unmask.api import review
 from unmask.api.conduct import remarks
 from unmask.checks.codes import by_severity
 from unmask.checks.sheet import TABLE_QUESTIONS, Sheet
-from unmask.data.cells import is_number
+from unmask.data.table import INDEX_LEFT_OUT
 from unmask.execution.runner import Execution
 from unmask.ledger.results import Row
 from unmask.record import Check, Finding
@@ -72,10 +72,10 @@ def _data(sheet: Sheet, case: TableCase, stated: ThreatFile) -> None:
         for column in (case.table.columns[at] for at in case.target.given)
         if any(re.fullmatch(r"\s.*|.*\s|0\d+", str(word)) for word in column.words)
     ]
-    for column in (case.table.columns[at] for at in case.target.given if case.table.columns[at].dtype is None):
-        odd = [word for word in column.words[:1000] if not is_number(word)]
-        if 0 < len(odd) <= len(column.words[:1000]) / 10:
-            sheet.report("assumption", f"{column.name} is mostly numbers, but was read as text because of {odd[0]!r}.")
+    for remark in case.target.read_as_text():
+        sheet.report("assumption", f"{remark}.")
+    if case.table.has_index and 0 not in case.target.given:
+        sheet.report("assumption", INDEX_LEFT_OUT)
     if padded:
         sheet.report(
             "assumption", f"The model was given {', '.join(padded)} as text, with its spaces or leading zeros."

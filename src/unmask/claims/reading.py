@@ -4,7 +4,8 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
+from statistics import multimode
 
 from unmask.claims.vocabulary import Family, column_role, dataset_in, lowered, mentions, norm_in, settings_in
 from unmask.data.grids import Grid
@@ -15,6 +16,7 @@ _VALUE = re.compile(
     r"[<>~≈≤≥' ]*\+?(\d+(?:[.,]\d*)?(?:e[-+]?\d+)?|[.,]\d+) ?(%?) ?(?:(?:±|\+/?-|pm).*|[(\[].*|[*†‡§]*)", re.IGNORECASE
 )
 _NOT_ACCURACY = r"success|asr|error|err|time|params?|flops|drop|gap|avg|average|mean|queries|distortion"
+_RATES = r"(success|error) rates?|asr"
 
 Cell = tuple[int, str]  # its line in the file, and its text
 
@@ -45,8 +47,10 @@ class Claim:
 
 def read_claims(grid: Grid) -> tuple[list[Claim], list[str]]:
     """The claims, and the headings of columns that were passed over."""
-    rows = [[(number, cell) for cell in cells] for number, cells in grid.lines if any(cells)]
-    start = next((index for index, row in enumerate(rows) if _is_heading(row)), None)
+    lines = [(number, cells) for number, cells in grid.lines if any(cells)]
+    margin = min((next(at for at, cell in enumerate(cells) if cell) for _, cells in lines), default=0)
+    rows = _prose_joined([[(number, cell) for cell in cells[margin:]] for number, cells in lines])
+    start = next((index for index, pair in enumerate(pairwise(rows)) if _is_heading(*pair)), None)
     if start is None:
         return [], []
     above, body = rows[:start], rows[start + 1 :]
@@ -65,15 +69,32 @@ def read_claims(grid: Grid) -> tuple[list[Claim], list[str]]:
         raise InputError(
             f'line {line} has more cells than the heading: quote cells that hold the separator, such as "93,1"'
         )
+    if mentions(_RATES, title) and not mentions(r"acc\w*", " ".join([title, *headings])):
+        return [], [heading for heading in headings if heading and not column_role(heading)]
     roles = [column_role(heading) for heading in headings]
     records, skipped = _layout(headings, roles, body)
-    return _scaled([claim for record in records if (claim := _claim(record, title))]), skipped
+    claims = _scaled([claim for record in records if (claim := _claim(record, title))])
+    return claims, skipped if claims else []
 
 
-def _is_heading(row: list[Cell]) -> bool:
+def _prose_joined(rows: list[list[Cell]]) -> list[list[Cell]]:
+    """A title or a footnote is one cell again, where its commas cut it up."""
+    width, joined = max(multimode(map(len, rows)), default=0), []
+    for row, below in zip_longest(rows, rows[1:]):
+        texts = [text for _, text in row if text]
+        apart = len(row) < width or (below is not None and column_role(below[0][1]) is not None)
+        unbroken = all(text for _, text in row[: len(texts)]) and not any(map(_VALUE.fullmatch, texts))
+        wordy = not column_role(texts[0]) and any(len(text.split()) > 2 for text in texts)
+        is_prose = (apart and unbroken and wordy) or (texts[0].endswith(":") and len(texts) == 2 < width)
+        joined.append([(row[0][0], " ".join(texts))] if is_prose else row)
+    return joined
+
+
+def _is_heading(row: list[Cell], below: list[Cell]) -> bool:
     texts = [text for _, text in row if text]
     telling = [text for text in texts if len(text) < 60 and (column_role(text) or settings_in(text).family)]
-    return len(set(texts)) > 1 and bool(telling) and not any(_VALUE.fullmatch(text) for text in texts)
+    corner = not row[0][1] and settings_in(below[0][1]).family and any(_VALUE.fullmatch(text) for _, text in below)
+    return bool(corner or (len(set(texts)) > 1 and telling)) and not any(_VALUE.fullmatch(text) for text in texts)
 
 
 def _spans_columns(row: list[Cell]) -> bool:
@@ -108,7 +129,7 @@ def _layout(
 
     def holds_accuracy(index: int) -> bool:
         heading, settings = headings[index], settings_in(headings[index])
-        if mentions(_NOT_ACCURACY, heading):
+        if mentions(_NOT_ACCURACY, re.sub(r"(?i)\(mean\b", "", heading)):
             return False
         if "attack" in roles and not long:
             return any(_VALUE.fullmatch(row[index][1]) for row in body if index < len(row))
@@ -121,11 +142,16 @@ def _layout(
         )
 
     columns = [index for index in free if holds_accuracy(index)]
+    families = {settings_in(headings[index]).family for index in columns} - {None}
+    plain = [index for index in columns if roles[index] and not mentions("robust|adv\\w*|attack", headings[index])]
+    clean = plain[0] if len(plain) == 1 and families and "clean" not in families and "attack" not in roles else None
     records = []
     for labels, row in _labelled_rows(roles, body):
         for index in (index for index in columns if index < len(row)):
             heading, record = (row[index][0], headings[index]), {**labels, "accuracy": row[index]}
-            if "attack" in roles and not long and not (dataset_in(heading[1]) or settings_in(heading[1]).eps):
+            if index == clean:  # "Accuracy" beside columns of attacks
+                record["attack"] = heading[0], f"{heading[1]}, no attack"
+            elif "attack" in roles and not long and not (dataset_in(heading[1]) or settings_in(heading[1]).eps):
                 record["defence"] = heading
             elif "attack" not in roles or settings_in(heading[1]).family:
                 record["attack"] = heading
@@ -138,6 +164,7 @@ def _layout(
 def _labelled_rows(roles: list[str | None], body: list[list[Cell]]) -> Iterator[tuple[dict[str, Cell], list[Cell]]]:
     """A blank defence or data set repeats the one above, and a line with one text starts a section."""
     carried: dict[str, Cell] = {}
+    above: dict[str, Cell] = {}
     for row in body:
         texts = {text for _, text in row if text}
         if len(texts) == 1 and not _VALUE.fullmatch(text := texts.pop()):
@@ -160,7 +187,19 @@ def _labelled_rows(roles: list[str | None], body: list[list[Cell]]) -> Iterator[
         if any(column_role(text) == role for role, (_, text) in labels.items() if role in ("defence", "attack")):
             continue  # the heading again
         carried |= {role: labels[role] for role in ("defence", "variant", "dataset") if role in labels}
-        yield carried | labels, row
+        labels = carried | labels
+        if {"attack", "accuracy"} <= {*roles} and "attack" not in labels:
+            labels |= _blank_attack(labels, above, row[0][0])
+        yield (above := labels), row
+
+
+def _blank_attack(labels: dict[str, Cell], above: dict[str, Cell], line: int) -> dict[str, Cell]:
+    """Without settings it is no attack. With some it repeats the attack above, as a merged cell does."""
+    if not labels.keys() & {"eps", "steps", "norm"}:
+        return {"attack": (line, "no attack")}
+    defence, earlier = (own.get("defence", (0, ""))[1] for own in (labels, above))
+    attack = above.get("attack", (0, "none"))[1]
+    return {"attack": (line, attack)} if defence == earlier and settings_in(attack).family != "clean" else {}
 
 
 def _claim(record: dict[str, Cell], title: str) -> Claim | None:
@@ -225,11 +264,15 @@ def _count(record: dict[str, Cell], role: str) -> int | None:
 
 
 def _scaled(claims: list[Claim]) -> list[Claim]:
-    """Cells without a percent sign are fractions only if none of them is above 1."""
-    in_percent = any(claim.accuracy > 1 and "%" not in claim.text for claim in claims)
+    """Cells without a percent sign are fractions if none is above 1: in the table, or beside one clean accuracy."""
+    large = {claim.defence for claim in claims if claim.accuracy > 1 and "%" not in claim.text}
+    fractions = {claim.defence for claim in claims if claim.family == "clean" and claim.accuracy <= 1} - large
     for claim in claims:
         if claim.accuracy > 100:
             raise InputError(f"line {claim.line} has the accuracy {claim.text!r}, which is above 100%: correct it")
     return [
-        replace(claim, accuracy=claim.accuracy / (100 if in_percent or "%" in claim.text else 1)) for claim in claims
+        replace(claim, accuracy=claim.accuracy / 100)
+        if "%" in claim.text or (large and claim.defence not in fractions)
+        else claim
+        for claim in claims
     ]

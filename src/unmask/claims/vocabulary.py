@@ -28,7 +28,8 @@ BLACK_BOX: tuple[Family, ...] = ("scores", "labels", "transfer", "noise")
 # The first that matches wins. They see lower case, with a space for each run of anything but letters.
 _FAMILIES: dict[Family, str] = {
     "certified": r"certif\w*|verified|provable|ibp|crown",
-    "clean": r"no attack|clean|natural|nat|benign|none|unattacked|without attack|^(standard|std|original)( acc\w*)?$",
+    "clean": r"(no|w o|without) (attacks?|perturbations?)|clean|natural|nat|benign|none|unattacked|unperturbed"
+    r"|^(standard|std|original)( acc\w*)?$",
     "scores": r"square|spsa|nes|zoo|simba|n ?attack|bandits?|signhunter|one pixel",
     "labels": r"hop ?skip ?jump|hsja?|rays|boundary|sign ?opt|label only|decision based",
     "transfer": r"transfer\w*|black ?box|surrogate",

@@ -19,6 +19,7 @@ _SWITCHES = (
     "allow_pickle",
     "relax",
 )
+_CALLED = {"epsilon": "eps", "budget": "eps", "norm": "threat", "dataset": "data"}
 _MODELS = ("model", "surrogate", "served")
 _TEXTS = (
     *_MODELS,
@@ -44,12 +45,16 @@ def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
     for key, value in entries.items():
         name = key.replace("-", "_")
         if name not in known:
-            raise unknown(f"key in {path}:", key, known)
+            if (meant := _CALLED.get(name)) in known:
+                raise InputError(f"unknown key in {path}: {key!r}: did you mean {meant!r}?")
+            raise unknown(f"key in {path}:", key, sorted(known))
         if name in options:
             raise InputError(f"{path} sets {name} twice: keep one")
         if isinstance(value, bool) != (name in _SWITCHES) or (name in _TEXTS and not isinstance(value, str)):
             wanted = "true or false" if name in _SWITCHES else "text in quotes" if name in _TEXTS else "a value"
             raise InputError(f"{key} in {path} is {value!r}: give {wanted}")
+        if name in _TEXTS and any(character < " " for character in value):
+            raise InputError(f"{key} in {path} is {value!r}, as a backslash starts an escape: use / in paths")
         if name == "defenses":
             value = read_stages(value, path)
         options[name] = str(path.parent / value) if _is_path(name, value) else value

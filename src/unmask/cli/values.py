@@ -64,6 +64,8 @@ def labels(value: Any) -> list[Any]:
         from unmask.data.settings import read_text
 
         value = [line.strip() for line in read_text(Path(value)).splitlines() if line.strip()]
+    elif isinstance(value, str) and value.lower().endswith((".csv", ".tsv", ".json", ".npy", ".xlsx")):
+        raise InputError(f"classes is {value}: give a .txt file with a name on each line, or names with commas between")
     numbers = [label(name) for name in names(value)]
     return numbers if all(isinstance(name, int) for name in numbers) else names(value)
 

@@ -1,5 +1,6 @@
 """Rows and labels from .npz, .npy, safetensors and PyTorch files, under whatever names people give them."""
 
+import pickle
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -26,7 +27,7 @@ def chosen_keys(names: Sequence[str], keys: Sequence[str] | None, source: str, s
             raise unknown(f"array in {source}:", key, names)
         return keys[0], keys[1]
     spelt = {name.lower().replace("_", ""): name for name in names}
-    for form in ("{}", "{}" + split, split + "{}"):
+    for form in ("{}" + split, split + "{}", "{}"):
         found = [
             [spelt[key] for word in words if (key := form.format(word.replace("_", ""))) in spelt]
             for words in (INPUTS, LABELS)
@@ -44,8 +45,8 @@ def read_arrays(path: Path, y: Any, rows: Rows, keys: Sequence[str] | None, spli
     if not path.exists():
         raise InputError(f"{path} does not exist: check the path")
     if (suffix := path.suffix.lower()) == ".npy":
-        if y is None:
-            raise InputError(f"{path} holds rows but no labels: give their .npy file too (--labels)")
+        if y is None or (isinstance(y, str | Path) and Path(y).suffix.lower() != ".npy"):
+            raise InputError(f"{path} holds rows but no labels: give those as a .npy file too (--labels)")
         x, labels = _stored(path), _stored(Path(y))[:] if isinstance(y, str | Path) else as_array(y, "y")
         check_layout(x.shape, x.dtype, labels.shape)
         chosen = choose_rows(rows, len(x))
@@ -92,6 +93,10 @@ def _tensors(path: Path) -> Mapping[str, Any]:
         contents = torch.load(path, "cpu", weights_only=True)
         pairs = zip("xy", contents, strict=True) if isinstance(contents, list | tuple) else contents.items()
         return {str(name): tensor for name, tensor in pairs}
+    except pickle.UnpicklingError as error:
+        raise InputError(
+            f"{path} holds more than tensors, such as NumPy arrays: save x and y as tensors, or with numpy.savez"
+        ) from error
     except Exception as error:  # each library has its own
         raise InputError(
             f"{path} holds no plain tensors ({first_line(error)[:120]}): save a dict with x and y"

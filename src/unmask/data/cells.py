@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -41,11 +41,7 @@ def numbers(cells: Sequence[str], column: str, *, decimal_comma: bool | None) ->
                 break
     if len(readings) > 1 and not np.array_equal(readings[0], readings[-1], equal_nan=True):
         if decimal_comma is None:
-            example = next(cell for cell in present if "," in cell)
-            raise InputError(
-                f"column {column!r} has numbers like {example!r}, whose comma may mark decimals or thousands: "
-                "save the table without thousands separators, with decimal points or with semicolons"
-            )
+            raise _doubt(column, present, ",")
         readings = readings[-1:] if decimal_comma else readings
     if not readings or any(isinstance(value, int) and abs(value) >= EXACT for value in readings[0]):
         return None
@@ -56,14 +52,34 @@ def is_number(cell: object) -> bool:
     return bool(_PLAIN.fullmatch(str(cell).strip().lower()))
 
 
-def decimal_mark(cells: Sequence[str]) -> str:
-    """The one that a column of numbers must have, or "?" if its commas could be either. Text says nothing."""
-    present = [cell for cell in map(_tidied, cells) if cell not in MISSING]
-    comma = all(map(_COMMA.fullmatch, present))
-    point = all(_PLAIN.fullmatch(cell) or _GROUPED.fullmatch(cell) for cell in present)
-    if comma and any("," in cell for cell in present):
-        return "?" if point else ","
-    return "." if point and not comma else ""
+def has_decimal_commas(columns: Mapping[str, Sequence[str]], delimiter: str | None) -> bool | None:
+    """What a file's columns of numbers show. None where they disagree, or show nothing."""
+    marks, doubtful = set[str](), list[tuple[str, list[str], str]]()
+    for name, cells in columns.items():
+        present = [cell for cell in map(_tidied, cells) if cell not in MISSING]
+        comma = all(map(_COMMA.fullmatch, present))
+        point = all(_PLAIN.fullmatch(cell) or _GROUPED.fullmatch(cell) for cell in present)
+        mark = next((mark for mark in ",." if any(mark in cell for cell in present)), None)
+        if comma and point and mark:
+            doubtful.append((name, present, mark))
+        elif point != comma and (point or mark == ","):
+            marks.add("," if comma else ".")
+    if marks or not doubtful:
+        return "," in marks if len(marks) == 1 else None
+    for name, present, mark in doubtful if delimiter not in (",", None) else ():
+        # Semicolons go with decimal commas. And nothing that writes 900 as it is pads 1.2 to 1.200.
+        padded = any(mark in cell and cell[-1] == "0" for cell in present) and any(map(str.isdecimal, present))
+        if padded or (mark, delimiter) == (".", ";"):
+            raise _doubt(name, present, mark)
+    return delimiter == ";" or None
+
+
+def _doubt(column: str, cells: Sequence[str], mark: str) -> InputError:
+    example = next(cell for cell in cells if mark in cell)
+    return InputError(
+        f"column {column!r} has numbers like {example!r}, whose {'comma' if mark == ',' else 'point'} may mark "
+        'decimals or thousands: write decimal = "." or "," in the threat file, or save the table as Parquet or XLSX'
+    )
 
 
 def _tidied(cell: str) -> str:

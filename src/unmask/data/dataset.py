@@ -26,6 +26,7 @@ class Dataset:
     grey: bool = False  # it has three channels that are alike
     name: str | None = None  # of its file or folder
     reading: dict[str, Any] = field(default_factory=dict)  # the options that it was read with
+    assumptions: list[str] = field(default_factory=list)  # for the report's notes
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -110,6 +110,8 @@ def workbook(path: Path, most_bytes: int, most_cells: int, *, tidy: bool = True)
 
     try:
         with zipfile.ZipFile(path) as archive:
+            if "[Content_Types].xml" not in archive.namelist():
+                raise InputError(f"{path} is a zip archive, and no workbook: unpack it")
             if sum(member.file_size for member in archive.infolist()) > most_bytes:
                 raise InputError(f"{path} unpacks to more than {most_bytes:,} bytes: save the table alone, as CSV")
         book = load_workbook(io.BytesIO(path.read_bytes()), read_only=True, data_only=True)
@@ -128,6 +130,13 @@ def workbook(path: Path, most_bytes: int, most_cells: int, *, tidy: bool = True)
     except Exception as error:  # openpyxl raises whatever its XML and zip layers do
         raise InputError(f"{path} is not a readable XLSX file ({first_line(error)}): save it again") from error
     return grids
+
+
+def has_uncomputed_formulas(path: Path) -> bool:
+    """Libraries write formulas without their results, which then read as empty cells."""
+    with zipfile.ZipFile(path) as archive:
+        sheets = (archive.read(name) for name in archive.namelist() if name.startswith("xl/worksheets/"))
+        return any(re.search(rb'(?<!t="str")><f>[^<]*</f>(<v ?/>|<v></v>)?</c>', sheet) for sheet in sheets)
 
 
 def _shown(value: object, number_format: str | None) -> str:

@@ -15,13 +15,20 @@ from unmask.errors import InputError
 
 
 def is_loader(source: Any) -> bool:
-    return isinstance(source, torch_data.Dataset | torch_data.DataLoader)
+    """To PyTorch, anything with a length and items is a data set."""
+    if isinstance(source, torch_data.Dataset | torch_data.DataLoader):
+        return True
+    try:
+        return len(source) > 0 and isinstance(source[0], tuple | Mapping)
+    except (TypeError, LookupError):
+        return False
 
 
 def read_loader(source: Any, rows: Rows, keys: Sequence[str] | None) -> Dataset:
     chosen = None
     if isinstance(source, torch_data.DataLoader):
-        batches = (_pair(batch, keys) for batch in _in_order(source))
+        pairs = (_pair(batch, keys) for batch in _in_order(source))
+        batches = ((x, y) if y.ndim else (x[None], y[None]) for x, y in pairs)
     else:
         if not isinstance(source, torch_data.IterableDataset):
             chosen = choose_rows(rows, len(source))
@@ -50,14 +57,17 @@ def read_loader(source: Any, rows: Rows, keys: Sequence[str] | None) -> Dataset:
 
 
 def _in_order(loader: Any) -> Any:
-    """A row's number must mean the same to `verify`, so a loader that shuffles is read without that."""
-    if isinstance(loader.sampler, torch_data.SubsetRandomSampler):
-        order: Any = sorted(loader.sampler.indices)
-    elif isinstance(loader.sampler, torch_data.RandomSampler | torch_data.WeightedRandomSampler):
+    """A row's number must mean the same to `verify`, so a loader is read without shuffling or dropping rows."""
+    batching = loader.batch_sampler if isinstance(loader.batch_sampler, torch_data.BatchSampler) else loader
+    if isinstance(batching.sampler, torch_data.SubsetRandomSampler):
+        order: Any = sorted(batching.sampler.indices)
+    elif isinstance(batching.sampler, torch_data.RandomSampler | torch_data.WeightedRandomSampler):
         order = None
+    elif batching.drop_last:
+        order = None if isinstance(loader.dataset, torch_data.IterableDataset) else batching.sampler
     else:
         return loader
-    return torch_data.DataLoader(loader.dataset, loader.batch_size, sampler=order, collate_fn=loader.collate_fn)
+    return torch_data.DataLoader(loader.dataset, batching.batch_size, sampler=order, collate_fn=loader.collate_fn)
 
 
 def _pair(item: Any, keys: Sequence[str] | None) -> tuple[Array, Array]:

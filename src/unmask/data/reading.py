@@ -14,7 +14,7 @@ from unmask.data.dataset import Dataset, Rows
 from unmask.data.folders import MOST_PIXELS, read_folder
 from unmask.data.layouts import laid_out
 from unmask.data.loaders import is_loader, read_loader
-from unmask.data.table import Table
+from unmask.data.table import INDEX_LEFT_OUT, Table
 from unmask.data.table_files import SUFFIXES, read_frame
 from unmask.errors import InputError, whole_number
 
@@ -45,7 +45,7 @@ def read_data(
         data = read_arrays(path, y, rows, keys, split)
     elif path is not None or (hasattr(x, "columns") and isinstance(y, str)):
         data = _numbers(Table.from_frame(x if path is None else read_frame(path)), y, rows)
-    elif is_loader(x) and y is None:
+    elif y is None and is_loader(x):
         data = read_loader(x, rows, keys)
     elif y is None:
         raise InputError("y is missing: give one label for each row")
@@ -78,9 +78,9 @@ def _numbers(table: Table, label: Any, rows: Rows) -> Dataset:
             "if it lists images, name their folder"
         )
     own = table.position(label, "labels")
-    others = [at for at in range(len(table.columns)) if at != own]
+    others = [at for at in range(len(table.columns)) if at != own and (at or not table.has_index)]
     if text := [table.names[at] for at in others if table.columns[at].kind == "text"]:
         raise InputError(f"column {text[0]!r} holds text, which has no norm: use a threat file (see unmask draft)")
-    return Dataset.from_arrays(
-        table.values[:, others], np.asarray(table.columns[own].series(table.values[:, own])), rows
-    )
+    labels = np.asarray(table.columns[own].series(table.values[:, own]))
+    data = Dataset.from_arrays(table.values[:, others], labels, rows)
+    return replace(data, assumptions=[INDEX_LEFT_OUT] * table.has_index)

@@ -1,6 +1,7 @@
 """TOML files, however an editor saved them, and what to say about a mistake in one."""
 
 import json
+import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -75,8 +76,10 @@ def explained(error: ValidationError, kind: type[Section], source: object) -> In
         return unknown(f"key{where} in {source}:", place[-1], section.model_fields)
     message = problem["msg"].removeprefix("Value error, ")
     if problem["type"] == "literal_error":
-        choices = get_args(section.model_fields[place[-1]].annotation)
+        choices = re.findall("'([^']*)'", problem["ctx"]["expected"])
         message = str(unknown("", problem["input"], choices)).rpartition(": ")[2]
+    elif len(place) > 1 and place[-1] in kind.model_fields and problem["type"] in ("model_type", "string_type"):
+        message = f"if it is the setting {place[-1]}, move it above the first line in brackets"
     return InputError(f"{'.'.join(place) or 'a setting'} in {source} is wrong: {message}")
 
 

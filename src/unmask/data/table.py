@@ -8,11 +8,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from unmask.data.cells import EXACT, folded
+from unmask.data.cells import EXACT, folded, is_number
 from unmask.data.npz import Array
 from unmask.errors import InputError, imported, unknown
 
 Kind = Literal["integer", "real", "boolean", "text"]
+
+INDEX_LEFT_OUT = (
+    "The first column has no name and no value twice, so it was taken for an index and kept from the model."
+)
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,12 @@ class Column:
         if self.kind == "boolean" and value in (0, 1):
             return str(bool(value))
         return str(int(value)) if self.kind == "integer" and value.is_integer() else repr(value)
+
+    @property
+    def stray_text(self) -> str | None:
+        """A cell that makes text of a column that is mostly numbers."""
+        odd = [word for word in self.words[:1000] if not is_number(word)]
+        return odd[0] if self.dtype is None and 0 < len(odd) <= len(self.words[:1000]) / 10 else None
 
     def value(self, text: str) -> float:
         """The reverse of `text`. It raises ValueError for what this column cannot hold."""
@@ -80,6 +90,11 @@ class Table:
     @property
     def names(self) -> list[str]:
         return [column.name for column in self.columns]
+
+    @property
+    def has_index(self) -> bool:
+        """Whether the first column is the nameless one that pandas and R number rows in."""
+        return self.names[0] == "Unnamed: 0" and len(np.unique(self.values[:, 0])) == len(self)
 
     def find(self, name: str) -> int | None:
         """By its exact name, or else by the only one that differs in case or spaces."""

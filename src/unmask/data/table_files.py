@@ -14,7 +14,7 @@ from typing import IO, Any
 import numpy as np
 
 from unmask.data import cells, grids
-from unmask.errors import InputError, first_line, imported
+from unmask.errors import InputError, first_line, imported, unknown
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq", ".xlsx")
 LARGEST_TABLE = 1_000_000_000  # bytes of text, after unpacking
@@ -25,7 +25,7 @@ HEAD_LINES = 200
 END = "\ud800"  # no decoder gives a lone surrogate
 
 
-def read_frame(path: Path, text: Collection[str] = ()) -> Any:
+def read_frame(path: Path, text: Collection[str] = (), *, decimal: str | None = None, sheet: str | None = None) -> Any:
     """A DataFrame. The columns in `text` are kept as they are written, even if they look like numbers."""
     try:
         with path.open("rb") as file:
@@ -33,11 +33,9 @@ def read_frame(path: Path, text: Collection[str] = ()) -> Any:
         if magic == b"PAR1":
             return _parquet(path)
         if magic == b"PK\x03\x04":
-            sheets = grids.workbook(path, LARGEST_WORKBOOK, LARGEST_WORKBOOK // 20, tidy=False)
-            lines = max((sheet.lines for sheet in sheets), key=len, default=[])
-            return _frame(path, iter(lines), text, delimiter=None)
+            return _workbook(path, text, sheet)
         with gzip.open(path) if magic[:2] == b"\x1f\x8b" else path.open("rb") as raw:
-            return _separated(path, raw, text)  # type: ignore[arg-type]
+            return _separated(path, raw, text, decimal)  # type: ignore[arg-type]
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path} ({first_line(error)}): check the path and the file") from error
     except csv.Error as error:
@@ -54,6 +52,40 @@ def _parquet(path: Path) -> Any:
     except Exception as error:  # Arrow has many kinds
         raise InputError(f"{path} is not a readable Parquet file ({first_line(error)}): save it again") from error
     raise _too_large(path)
+
+
+def _workbook(path: Path, text: Collection[str], sheet: str | None) -> Any:
+    sheets = {
+        grid.title: [*_filled(grid.lines)]
+        for grid in grids.workbook(path, LARGEST_WORKBOOK, LARGEST_WORKBOOK // 20, tidy=False)
+    }
+    if sheet is not None and sheet not in sheets:
+        raise unknown(f"sheet in {path}:", sheet, sheets)
+    frame = _frame(path, iter(_only_table(path, sheets) if sheet is None else sheets[sheet]), text, None, None)
+    if (empty := frame.isna().all()).any() and grids.has_uncomputed_formulas(path):
+        raise InputError(
+            f"column {empty.idxmax()!r} is empty, and {path} has formulas without results: "
+            "open it in a spreadsheet, and save it"
+        )
+    return frame
+
+
+def _only_table(path: Path, sheets: dict[str, list[grids.Line]]) -> list[grids.Line]:
+    """The longest sheet, where the others are notes or the like."""
+    headers = {
+        name: {*map(cells.folded, lines[_header_at(lines[:HEAD_LINES])][1])} - {""}
+        for name, lines in sheets.items()
+        if len(lines) > 1
+    }
+    if not headers:
+        return []
+    longest = max(headers, key=lambda name: len(sheets[name]))
+    if len(alike := [name for name, own in headers.items() if 2 * len(own & headers[longest]) > len(own)]) > 1:
+        raise InputError(
+            f"{path} has the same columns in the sheets {', '.join(alike)}: "
+            f'write sheet = "{alike[0]}" in the threat file, or save one sheet on its own'
+        )
+    return sheets[longest]
 
 
 def _too_large(path: Path) -> InputError:
@@ -80,7 +112,7 @@ def _encoding(path: Path, raw: IO[bytes]) -> str:
     return encoding
 
 
-def _separated(path: Path, raw: IO[bytes], text: Collection[str]) -> Any:
+def _separated(path: Path, raw: IO[bytes], text: Collection[str], decimal: str | None) -> Any:
     file = io.TextIOWrapper(raw, _encoding(path, raw), "replace", newline="")
 
     def lines() -> Iterator[str]:
@@ -99,8 +131,11 @@ def _separated(path: Path, raw: IO[bytes], text: Collection[str]) -> Any:
 
     # Decimal commas make a comma look regular too, so it comes last.
     delimiter = max("\t;|,", key=regularity) if any(map(regularity, "\t;|,")) else ","
-    spaced = delimiter != "\t" and any(f'{delimiter} "' in line for line in head)
-    return _frame(path, _records(path, itertools.chain(head, rest), delimiter, spaced=spaced), text, delimiter)
+    # Where the header has no space after its delimiters, a model may have learnt the cells with theirs.
+    padded = all(2 * line.count(f"{delimiter} ") > line.count(delimiter) for line in head if delimiter in line)
+    spaced = delimiter != "\t" and (padded or any(f'{delimiter} "' in line for line in head))
+    records = _records(path, itertools.chain(head, rest), delimiter, spaced=spaced)
+    return _frame(path, _filled(records), text, delimiter, decimal)
 
 
 def _records(path: Path, lines: Iterable[str], delimiter: str, *, spaced: bool) -> Iterator[grids.Line]:
@@ -116,13 +151,25 @@ def _records(path: Path, lines: Iterable[str], delimiter: str, *, spaced: bool) 
         first = reader.line_num + 1
 
 
-def _frame(path: Path, lines: Iterator[grids.Line], text: Collection[str], delimiter: str | None) -> Any:
-    filled = ((number, line) for number, line in lines if any(cell.strip() for cell in line))
+def _filled(lines: Iterable[grids.Line]) -> Iterator[grids.Line]:
+    return ((number, line) for number, line in lines if any(cell.strip() for cell in line))
+
+
+def _header_at(head: list[grids.Line]) -> int:
+    """Titles fill fewer cells."""
+    counts = [sum(bool(cell.strip()) for cell in line) for _, line in head]
+    start = next(at for at, count in enumerate(counts) if count > max(counts) / 2)
+    numeric = [any(map(cells.is_number, line)) for _, line in head[start + 1 : start + 3]]
+    return start + (numeric == [False, True] and counts[start] < counts[start + 1] and bool(head[start][1][0].strip()))
+
+
+def _frame(
+    path: Path, filled: Iterator[grids.Line], text: Collection[str], delimiter: str | None, decimal: str | None
+) -> Any:
     head = list(itertools.islice(filled, HEAD_LINES))
     if len(head) < 2:
         raise InputError(f"{path} has no rows: give a line of column names, and a line for each row")
-    counts = [sum(bool(cell.strip()) for cell in line) for _, line in head]
-    start = next(at for at, count in enumerate(counts) if count > max(counts) / 2)  # titles fill fewer cells
+    start = _header_at(head)
     names = [cells.unescaped(name.strip()) for name in head[start][1]]
     named = [name for name in names if name]
     if (
@@ -134,13 +181,10 @@ def _frame(path: Path, lines: Iterator[grids.Line], text: Collection[str], delim
     columns = _columns(path, itertools.chain(head[start + 1 :], filled), len(names), ragged=delimiter is None)
 
     pandas, kept, series = imported("pandas"), set(map(cells.folded, text)), []
-    marks = {
-        cells.decimal_mark(words[:1000])
-        for name, (words, _) in zip(names, columns, strict=True)
-        if cells.folded(name) not in kept
+    samples = {
+        name: words[:1000] for name, (words, _) in zip(names, columns, strict=True) if cells.folded(name) not in kept
     }
-    commas, points = "," in marks or ("?" in marks and "." not in marks and delimiter == ";"), "." in marks
-    decimal_comma = commas if commas != points else None
+    decimal_comma = cells.has_decimal_commas(samples, delimiter) if decimal is None else decimal == ","
     for position, (name, (words, codes)) in enumerate(zip(names, columns, strict=True)):
         if not name and not any(words):
             continue

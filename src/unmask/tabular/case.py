@@ -77,9 +77,9 @@ def table_from(x: Any, file: ThreatFile) -> Table:
     used = {*file.features, *file.derived}.union(*(tree.columns for tree in trees))
     used.update(name for feature in file.features.values() for name in feature.columns)
     unread = set(file.ignore) - used - {file.label}
-    return Table.from_frame(
-        read_frame(Path(x), [*file.text, *unread]) if isinstance(x, str | os.PathLike) else x, unread
-    )
+    if isinstance(x, str | os.PathLike):
+        x = read_frame(Path(x), [*file.text, *unread], decimal=file.decimal, sheet=file.sheet)
+    return Table.from_frame(x, unread)
 
 
 def labels_from(table: Table, file: ThreatFile, y: Any) -> Array:
@@ -110,9 +110,8 @@ def open_table(
     attacked = _attacked(file, labels, selected)
     with borrowed(model, device, keep_mode=setup.keep_mode) as lent:
         seed_model(device, setup.seed)
-        target = TableTarget(
-            lent, table, given_columns(table, model, withheld), Meter(setup.max_queries), setup.batch_size
-        )
+        given = given_columns(table, model, withheld, constraints.free)
+        target = TableTarget(lent, table, given, Meter(setup.max_queries), setup.batch_size)
         if target.traits.remote:
             lent.meter = target.meter
         if not {*constraints.free, *constraints.moving} & set(target.given):

@@ -1,7 +1,8 @@
 """Give rows to a model in the form that it takes: a DataFrame, an array or a tensor."""
 
 import math
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from unmask.data.cells import folded
 from unmask.data.npz import Array
 from unmask.data.table import Table
 from unmask.errors import InputError, ServiceError, first_line
@@ -53,10 +55,12 @@ def respelt(table: Table, model: Any) -> Table:
     return table.with_columns(changed)
 
 
-def given_columns(table: Table, model: Any, withheld: list[int]) -> list[int]:
-    """Those that the model was fitted on, in its order; else all but the label and the ignored ones."""
+def given_columns(table: Table, model: Any, withheld: list[int], changing: Collection[int]) -> list[int]:
+    """Those that the model was fitted on, in its order; else all but the label, the ignored ones and an index."""
     if (names := fitted_names(model)) is None:
-        return [at for at in range(len(table.columns)) if at not in withheld]
+        given = [at for at in range(len(table.columns)) if at not in withheld]
+        wanted = 0 in changing or getattr(model, "n_features_in_", None) == len(given)
+        return [at for at in given if at or wanted or not table.has_index]
     given = [table.position(name, "the model") for name in names]
     if both := [table.names[at] for at in given if at in withheld]:
         raise InputError(f"the model reads column {both[0]!r}, which the threat withholds as label or ignored: mend it")
@@ -113,8 +117,7 @@ class TableTarget(ModelTarget):
         for form in self._forms():
             self.form = form
             try:
-                with torch.no_grad():
-                    answer = unscreened(self.call(self.shaped(rows)))
+                answer = self._first_answer(rows)
                 if isinstance(answer, np.ndarray) and answer.size > 1 and len(answer) != len(rows) > 1:
                     raise ValueError(f"{len(answer)} answers to {len(rows)} rows")
             except (InputError, ServiceError):
@@ -124,10 +127,35 @@ class TableTarget(ModelTarget):
             else:
                 self.precision = torch.finfo(self.like.dtype if self.form == "tensor" else self.dtype).eps
                 return
+        mend = "; ".join(self.read_as_text()) or "check label and ignore in the threat, and the types of the columns"
         raise InputError(
             f"the model fails on rows with the columns {', '.join(self.table.names[at] for at in self.given)[:300]} "
-            f"({first_line(errors[0])}): check label and ignore in the threat, and the types of the columns"
+            f"({first_line(errors[0])}): {mend}"
         ) from errors[0]
+
+    def _first_answer(self, rows: Tensor) -> Any:
+        """A function shows how it spells a column only by missing it."""
+        respelt = set[int]()
+        while True:
+            try:
+                with torch.no_grad():
+                    return unscreened(self.call(self.shaped(rows)))
+            except (KeyError, AttributeError) as error:
+                quoted = re.findall("'([^']+)'", str(error))
+                asked = {folded(name): name for name in quoted if name == name.strip() and name not in self.names}
+                known = {folded(name): at for at, name in enumerate(self.names) if at not in respelt}
+                if not asked.keys() & known.keys():
+                    raise
+                for key in asked.keys() & known.keys():
+                    self.names[known[key]] = asked[key]
+                    respelt.add(known[key])
+
+    def read_as_text(self) -> list[str]:
+        return [
+            f"{column.name} is mostly numbers, but was read as text because of {stray!r}"
+            for column in (self.table.columns[at] for at in self.given)
+            if (stray := column.stray_text) is not None
+        ]
 
     def whole_rows(self, gradient: GradientFunction) -> GradientFunction:
         def over_all_columns(rows: Array, weights: Array) -> Array:

@@ -54,6 +54,8 @@ class ThreatFile(_Part):
     goal: Value | None = None
     ignore: list[str] = []
     text: list[str] = []
+    decimal: Literal[".", ","] | None = None
+    sheet: str | None = None
     rules: list[str] = []
     default_cost: float = Field(default=1.0, ge=0, allow_inf_nan=False)
     feature_space: float = Field(default=0.5, gt=0, allow_inf_nan=False)

@@ -91,6 +91,7 @@ def connect(target: ModelTarget, x: Tensor, y: Array, far: Tensor, hints: Hints)
 def columns(y: Array, classes: Array, what: str = "label") -> Array:
     """The output column of each label."""
     position = {composed(name): column for column, name in enumerate(classes.tolist())}  # "7" is the class 7
+    position = {str(int(name)): column for name, column in position.items() if name.isdecimal()} | position  # and "007"
     strangers = [name for name in np.unique(y).tolist() if composed(name) not in position]
     if strangers:
         shown = str(classes.tolist()) if len(classes) <= 10 else f"{classes[0]} to {classes[-1]}"
