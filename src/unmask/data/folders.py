@@ -1,26 +1,20 @@
 """Folders of images or sounds: one folder a class, or a table of files and labels."""
 
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
 
 from unmask.data.cells import composed, folded
 from unmask.data.dataset import Dataset, Rows, choose_rows, plain_labels, stripped
-from unmask.data.layouts import Rearranged
+from unmask.data.media import read_images, read_sounds
 from unmask.data.npz import Array
-from unmask.data.stored import StoredRows
 from unmask.data.table_files import read_frame
-from unmask.errors import InputError, first_line, imported
+from unmask.errors import InputError
 
 IMAGES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm")
-FORMATS = ["PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF"]
 UNREAD = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".dcm", ".mp3", ".flac", ".ogg", ".m4a")  # but no stray files
-MOST_PIXELS = 50_000_000
-LARGEST_SOUND = 200_000_000  # bytes
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "images"}
 FILE_COLUMNS = ("file", "filename", "file_name", "path", "filepath", "image", "image_id", "id")
 LABEL_COLUMNS = ("label", "target", "y", "class", "class_id", "category")
@@ -54,8 +48,8 @@ def read_folder(folder: Path, labels: Any, rows: Rows, size: Sequence[int] | Non
         raise InputError(f"{folder} has both images and WAV files: list those to audit in labels.csv")
     picked, y = [files[row] for row in chosen], plain_labels(names[chosen])
     if sounds.pop():
-        return Dataset(_sounds(picked, size), y, chosen, bounds=(-1, 1), folders=classes, assumptions=notes)
-    images, grey, dark = _images(picked, size)
+        return Dataset(read_sounds(picked, size), y, chosen, bounds=(-1, 1), folders=classes, assumptions=notes)
+    images, grey, dark = read_images(picked, size)
     if dark:
         notes.append(f"{len(dark)} files such as {dark[0]} use at most 12 of their 16 bits, so they are nearly black.")
     return Dataset(images, y, chosen, folders=classes, grey=grey, assumptions=notes)
@@ -95,101 +89,3 @@ def _listed(folder: Path, table: Path) -> tuple[list[Path], Array]:
         if first.setdefault(path, own) != own:
             raise InputError(f"{table} labels {path.name} both {first[path]!r} and {own!r}: keep one line")
     return files, labels
-
-
-def _alike(files: list[Path], rows: Iterator[Array]) -> StoredRows:
-    first = next(rows)
-
-    def pieces() -> Iterator[Array]:
-        yield first[None]
-        for path, row in zip(files[1:], rows, strict=True):
-            if row.shape != first.shape:
-                mend = "give the size that the model takes (--size)"
-                mend = mend if row.shape[:-1][:1] == first.shape[:-1][:1] else "give all as many channels"
-                raise InputError(f"{path} has shape {row.shape} but {files[0]} has {first.shape}: {mend}")
-            yield row[None]
-
-    return StoredRows.of(pieces(), first.shape, first.dtype)
-
-
-def _images(files: list[Path], size: Sequence[int] | None) -> tuple[Any, bool, list[Path]]:
-    """Also whether their three channels are alike, and the 16-bit files that use few of their bits.
-
-    Only grey files get one channel, since colour gives an attacker more room.
-    """
-    if size is not None and size[0] * size[-1] > MOST_PIXELS:
-        raise InputError(f"a size of {size[0]} gives more than {MOST_PIXELS:,} pixels: choose a smaller one")
-    alike, stored_grey, dark = True, True, list[Path]()
-
-    def rows() -> Iterator[Array]:
-        nonlocal alike, stored_grey
-        for path in files:
-            pixels, mode = _pixels(path, size)
-            is_grey, is_deep = mode.startswith(("1", "L", "I")) and mode != "LAB", mode.startswith("I")
-            dark.extend([path] * int(is_deep and pixels.max() <= 16))
-            alike, stored_grey = alike and bool((pixels == pixels[:1]).all()), stored_grey and is_grey
-            yield pixels
-
-    stored = _alike(files, rows())
-    return (Rearranged(stored, "grey"), False, dark) if stored_grey else (stored, alike, dark)
-
-
-def _pixels(path: Path, size: Sequence[int] | None) -> tuple[Array, str]:
-    """Upright, on white where it is transparent, with three channels first; and the file's own mode."""
-    try:
-        with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as opened:
-            if opened.width * opened.height > MOST_PIXELS:
-                raise Image.DecompressionBombError
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith(("I", "F")):
-                if image.mode == "F":
-                    raise ValueError("its pixels are floats")
-                image = Image.fromarray((np.asarray(image) / 257).round().clip(0, 255).astype(np.uint8))
-            if image.has_transparency_data:
-                image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-            image = image.convert("RGB")
-    except Image.DecompressionBombError:
-        raise InputError(f"{path} has more than {MOST_PIXELS:,} pixels: make it smaller") from None
-    except Exception as error:  # each decoder has its own
-        raise InputError(f"{path} is not a readable image ({first_line(error)}): mend or remove it") from error
-    if size is not None:
-        image = ImageOps.fit(image, (size[-1], size[0]), Image.Resampling.BICUBIC)
-    return np.asarray(image).transpose(2, 0, 1), opened.mode
-
-
-def _sounds(files: list[Path], size: Sequence[int] | None) -> StoredRows:
-    first_rate = _samples(files[0])[0]
-
-    def rows() -> Iterator[Array]:
-        for path in files:
-            rate, samples = _samples(path)
-            if rate != first_rate:
-                raise InputError(f"{path} has {rate} samples a second but {files[0]} has {first_rate}: resample it")
-            if size is not None:
-                samples = np.pad(samples[: size[-1]], ((0, max(0, size[-1] - len(samples))), (0, 0)))
-            yield samples[:, 0] if samples.shape[1] == 1 else samples.T
-
-    return _alike(files, rows())
-
-
-def _samples(path: Path) -> tuple[int, Array]:
-    """On [-1, 1], with a column for each channel."""
-    if path.stat().st_size > LARGEST_SOUND:
-        raise InputError(f"{path} is larger than {LARGEST_SOUND:,} bytes: cut it shorter")
-    try:
-        with warnings.catch_warnings(action="ignore"):  # about chunks of metadata
-            rate, samples = imported("scipy.io.wavfile").read(path)
-        with path.open("rb") as file:
-            head = file.read(8)
-        # A file that was written to a stream claims the largest length.
-        if head.startswith(b"RIFF") and path.stat().st_size < int.from_bytes(head[4:], "little") < LARGEST_SOUND:
-            raise ValueError("it is cut short")
-        samples = samples.reshape(len(samples), -1)
-    except Exception as error:  # a damaged header can raise nearly anything
-        raise InputError(
-            f"{path} is not a readable WAV file ({first_line(error)}): save it as PCM or floats"
-        ) from error
-    if samples.dtype.kind != "f":
-        silence, full_scale = 128 * (samples.dtype.kind == "u"), 2 ** (8 * samples.dtype.itemsize - 1)
-        samples = (samples.astype(np.float64) - silence) / full_scale
-    return rate, samples.astype(np.float32)

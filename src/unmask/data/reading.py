@@ -11,9 +11,10 @@ import numpy as np
 
 from unmask.data.array_files import read_arrays
 from unmask.data.dataset import Dataset, Rows
-from unmask.data.folders import MOST_PIXELS, read_folder
+from unmask.data.folders import read_folder
 from unmask.data.layouts import laid_out
 from unmask.data.loaders import is_loader, read_loader
+from unmask.data.media import MOST_PIXELS
 from unmask.data.table import INDEX_LEFT_OUT, Table
 from unmask.data.table_files import SUFFIXES, read_frame
 from unmask.errors import InputError, whole_number
