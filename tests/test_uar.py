@@ -198,3 +198,19 @@ def test_scores_that_are_not_finite_are_not_right(tmp_path):
     for _ in range(2):  # the second reads the kept trials
         report = unmask.uar(Calls(scores), x, [0, 0], table=table, out=tmp_path)
         assert (report.models[0].scores["linf"].accuracies[-1], "non-finite-scores" in codes(report)) == (0, True)
+
+
+def test_no_denormal_gradient_reaches_the_model():
+    slopes = []
+
+    def scores(x):
+        z = (x.mean((1, 2, 3)) - 0.5) * 400
+        if z.requires_grad:
+            z.register_hook(slopes.append)
+        return torch.stack([0 * z, z], 1)
+
+    x, table = torch.full((32, 1, 4, 4), 0.49), Path(__file__).parent / "stored" / "settings" / "ata.toml"
+    report = unmask.uar(Calls(scores), x, [0] * 32, table=table, steps=100, allow_mismatch=True)
+    sizes = torch.cat(slopes).abs()
+    assert report.models[0].scores["linf"].accuracies[-1] == 0
+    assert 1e-30 < sizes[sizes > 0].min() < 1e-20

@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from unmask.attacks.arena import Arena
 from unmask.attacks.ascent import Rule, annealed, ascend
 from unmask.attacks.frank_wolfe import FrankWolfe, towards_corners
-from unmask.attacks.losses import cross_entropy
+from unmask.attacks.losses import Aim, cross_entropy
 from unmask.checks.codes import finding
 from unmask.checks.sheet import Sheet
 from unmask.checks.symptoms import check_symptoms
@@ -31,7 +32,7 @@ from unmask.errors import InputError
 from unmask.gradients.diagnosis import diagnose
 from unmask.ledger.book import Ledger
 from unmask.ledger.case import Case, Setup, open_case
-from unmask.ledger.judge import answers
+from unmask.ledger.judge import answers, margin
 from unmask.record import Finding
 from unmask.render.pictures import png_of
 from unmask.targets.base import Target
@@ -42,6 +43,7 @@ from unmask.threats.distortions.base import shape_of
 
 VERSION = "uar-v1"  # rename when a change to the protocol can change its figures
 DRAWS = 16
+SATURATED = 60  # a lead of the target's logit at which the slope of cross-entropy is 1e-26
 
 
 class Outcome(NamedTuple):
@@ -126,7 +128,7 @@ class Examinee:
             region, rows = threat.opening(case.space, x, threat.eps, generator)[0], torch.arange(len(x)).to(labels)
             arena = Arena(self.oracle, threat, region, rows, labels, generator, goals, stop_early=False)
             start, rule = threat.uniform(region, generator), rule_for(threat, self.steps)
-            x = threat.render(ascend(arena, cross_entropy, rule, start, self.steps, look_at_end=False).delta, region)
+            x = threat.render(ascend(arena, _until_saturated, rule, start, self.steps, look_at_end=False).delta, region)
         low, high = case.space.extent
         picture = png_of(((x[0] - low) / (high - low)).cpu().numpy(), case.space.shape)
         answered = answers(case.target, x, 1)[0]
@@ -151,6 +153,11 @@ def accepted(model: Any, data: Dataset, setup: Setup) -> Dataset:
             return arranged
 
     return in_any_layout(data, attempt)
+
+
+def _until_saturated(scores: Tensor, aim: Aim) -> Tensor:
+    """Further on, gradients vanish by way of denormal numbers, on which some processors are 20 times slower."""
+    return cross_entropy(scores, aim) * (margin(scores.detach(), aim.labels, aim.goals) > -SATURATED)
 
 
 def _behaviour(case: Case) -> str:
