@@ -207,7 +207,7 @@ def test_no_denormal_gradient_reaches_the_model():
         z = (x.mean((1, 2, 3)) - 0.5) * 400
         if z.requires_grad:
             z.register_hook(slopes.append)
-        return torch.stack([0 * z, z], 1)
+        return torch.stack([-z, 0 * z], 1)
 
     x, table = torch.full((32, 1, 4, 4), 0.49), Path(__file__).parent / "stored" / "settings" / "ata.toml"
     report = unmask.uar(Calls(scores), x, [0] * 32, table=table, steps=100, allow_mismatch=True)
