@@ -17,10 +17,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unmask.attacks.arena import Arena
+from unmask.attacks.arena import Aim, Arena
 from unmask.attacks.ascent import Rule, annealed, ascend
 from unmask.attacks.frank_wolfe import FrankWolfe, towards_corners
-from unmask.attacks.losses import Aim, cross_entropy
+from unmask.attacks.losses import cross_entropy
 from unmask.checks.codes import finding
 from unmask.checks.sheet import Sheet
 from unmask.checks.symptoms import check_symptoms
