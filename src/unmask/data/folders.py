@@ -14,6 +14,7 @@ from unmask.data.table_files import read_frame
 from unmask.errors import InputError
 
 IMAGES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm")
+READ = (*IMAGES, ".wav")
 UNREAD = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".dcm", ".mp3", ".flac", ".ogg", ".m4a")  # but no stray files
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "images"}
 FILE_COLUMNS = ("file", "filename", "file_name", "path", "filepath", "image", "image_id", "id")
@@ -30,9 +31,10 @@ def read_folder(folder: Path, labels: Any, rows: Rows, size: Sequence[int] | Non
         files, names = _listed(folder, Path(labels) if labels is not None else tables[0])
     else:
         classes = [path.name for path in sorted(folder.iterdir()) if path.is_dir() and not _hidden(path.name)]
-        files = [path for name in classes for path in _media(folder / name)]
+        found = [path for name in classes for path in _media(folder / name, READ + UNREAD)]
+        files = [path for path in found if path.suffix.lower() in READ]
         names = np.array([path.relative_to(folder).parts[0] for path in files])
-        if unread := [path for name in classes for path in _media(folder / name, UNREAD)]:
+        if unread := [path for path in found if path.suffix.lower() in UNREAD]:
             notes.append(f"{len(unread)} files such as {unread[0]} were left out: convert them to PNG or WAV.")
         classes = [name for name in classes if name in names]
         if classes and {name.lower() for name in classes} <= SPLITS:
@@ -59,7 +61,7 @@ def _hidden(name: str) -> bool:
     return name.startswith((".", "__"))
 
 
-def _media(folder: Path, suffixes: tuple[str, ...] = (*IMAGES, ".wav")) -> list[Path]:
+def _media(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     found = (path for path in sorted(folder.rglob("*")) if path.suffix.lower() in suffixes and path.is_file())
     return [path for path in found if not any(map(_hidden, path.relative_to(folder).parts))]
 
@@ -74,7 +76,7 @@ def _listed(folder: Path, table: Path) -> tuple[list[Path], Array]:
         raise InputError(f"row {empty.argmax()} of {table} lacks its file or its label: fill it in, or remove the row")
     # Only files that are in the folder, so that a table can name nothing outside it.
     known: dict[str, list[Path]] = {}
-    for path in _media(folder):
+    for path in _media(folder, READ):
         relative = path.relative_to(folder).as_posix()
         for name in set(map(composed, (relative, relative.lower(), path.name.lower(), path.stem.lower()))):
             known.setdefault(name, []).append(path)

@@ -46,8 +46,10 @@ def read_images(files: list[Path], size: Sequence[int] | None) -> tuple[Any, boo
         nonlocal alike, stored_grey
         for path in files:
             pixels, mode = _pixels(path, size)
-            is_grey, is_deep = mode.startswith(("1", "L", "I")) and mode != "LAB", mode.startswith("I")
-            dark.extend([path] * int(is_deep and pixels.max() <= 16))
+            is_deep = mode.startswith("I")
+            is_grey = is_deep or mode in ("1", "L", "LA")
+            if is_deep and pixels.max() <= 16:
+                dark.append(path)
             alike, stored_grey = alike and bool((pixels == pixels[:1]).all()), stored_grey and is_grey
             yield pixels
 
