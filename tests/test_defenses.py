@@ -14,6 +14,7 @@ from torch import nn
 
 import unmask
 from unmask import defenses as d
+from unmask.cli.config import read_stages
 
 IMAGES = torch.randint(256, (2, 3, 20, 27), generator=torch.Generator().manual_seed(0)) / 255
 
@@ -262,3 +263,20 @@ def test_a_stage_that_cannot_be_removed_does_not_stop_the_ablation(network, digi
     assert [line.verdict for line in report.ablation] == [None, "consistent", None]
     assert "shape" in report.ablation[0].refused
     assert "cannot run" in str(report)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "others"),
+    [("x", []), ("images", []), ("arr_0", []), ("x_train", ["x_test"]), ("train_images", ["x", "y"])],
+)
+def test_distillation_in_a_config_takes_the_training_rows_without_labels(tmp_path, wanted, others):
+    rows = np.arange(6, dtype=np.float32).reshape(3, 2)
+    np.savez(tmp_path / "rows.npz", **dict.fromkeys(others, -rows), **{wanted: rows})
+    (stage,) = read_stages([{"type": "distillation", "x": "rows.npz"}], tmp_path / "audit.toml")
+    assert np.array_equal(stage.x, rows)
+
+
+def test_distillation_in_a_config_does_not_train_on_the_test_split(tmp_path):
+    np.savez(tmp_path / "rows.npz", x_test=np.zeros((3, 2)), y_test=np.zeros(3))
+    with pytest.raises(unmask.InputError, match="has no array 'x_train' or 'x', only \\['x_test', 'y_test'\\]"):
+        read_stages([{"type": "distillation", "x": "rows.npz"}], tmp_path / "audit.toml")

@@ -75,16 +75,10 @@ def _is_path(name: str, value: Any) -> bool:
     )
 
 
-def _training_rows(archive: Any) -> Any:
-    from unmask.data.array_files import chosen_keys
-
-    return archive.read("x" if "x" in archive.names else chosen_keys(archive.names, None, archive.path, "train")[0])
-
-
 def read_stages(tables: Any, path: Path) -> list[Any]:
     """Each table has a `type` and that stage's settings. A `function` is named like a model, and `x` like the data."""
     from unmask.api.sources import model_from
-    from unmask.data.npz import Archive
+    from unmask.data.array_files import training_rows
     from unmask.defenses.parts import stage_from
 
     if not isinstance(tables, list) or not all(isinstance(table, dict) and "type" in table for table in tables):
@@ -98,6 +92,6 @@ def read_stages(tables: Any, path: Path) -> list[Any]:
             factory = str(path.parent / factory) if _is_path("function", factory) else factory
             settings["function"] = model_from(factory)[0]
         if isinstance(settings.get("x"), str):
-            settings["x"] = _training_rows(Archive(path.parent / settings["x"]))
+            settings["x"] = training_rows(path.parent / settings["x"])
         stages.append(stage_from(str(table["type"]).lower().replace("_", "-"), settings))
     return stages

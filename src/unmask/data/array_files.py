@@ -26,19 +26,34 @@ def chosen_keys(names: Sequence[str], keys: Sequence[str] | None, source: str, s
         for key in (key for key in keys if key not in names):
             raise unknown(f"array in {source}:", key, names)
         return keys[0], keys[1]
-    spelt = {name.lower().replace("_", ""): name for name in names}
-    for form in ("{}" + split, split + "{}", "{}"):
-        found = [
-            [spelt[key] for word in words if (key := form.format(word.replace("_", ""))) in spelt]
-            for words in (INPUTS, LABELS)
-        ]
-        if len(found[0]) == len(found[1]) == 1:
-            return found[0][0], found[1][0]
+    for inputs, labels in zip(_matches(names, INPUTS, split), _matches(names, LABELS, split), strict=True):
+        if len(inputs) == len(labels) == 1:
+            return inputs[0], labels[0]
     if list(names) == ["arr_0", "arr_1"]:
         return "arr_0", "arr_1"
     raise InputError(
         f"{source} has no array 'x' and 'y', only {list(names)[:12]}: name the rows and the labels with --keys X,Y"
     )
+
+
+def training_rows(path: Path) -> Array:
+    """The rows of an .npz file's training split, which need no labels."""
+    archive = Archive(path)
+    for inputs in _matches(archive.names, INPUTS, "train"):
+        if len(inputs) == 1:
+            return archive.read(inputs[0])
+    if archive.names in (["arr_0"], ["arr_0", "arr_1"]):
+        return archive.read("arr_0")
+    raise InputError(f"{path} has no array 'x_train' or 'x', only {archive.names[:12]}: save the rows under that name")
+
+
+def _matches(names: Sequence[str], words: Sequence[str], split: str) -> list[list[str]]:
+    """The names like x_test, those like test_x, and those like x."""
+    spelt = {name.lower().replace("_", ""): name for name in names}
+    return [
+        [spelt[key] for word in words if (key := form.format(word.replace("_", ""))) in spelt]
+        for form in ("{}" + split, split + "{}", "{}")
+    ]
 
 
 def read_arrays(path: Path, y: Any, rows: Rows, keys: Sequence[str] | None, split: str) -> Dataset:
