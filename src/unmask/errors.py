@@ -45,6 +45,10 @@ def unknown(what: str, given: object, choices: Iterable[str]) -> InputError:
     return InputError(f"unknown {what} {given!r}: {hint}")
 
 
+def other_version(source: object, found: object, known: int, kind: str = "format") -> InputError:
+    return InputError(f"{source} has {kind} version {found!r}; this release reads {known}: upgrade unmask")
+
+
 def imported(module: str, extra: str | None = None) -> Any:
     """A library that is loaded on use, and may belong to an extra."""
     try:

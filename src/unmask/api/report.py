@@ -16,7 +16,7 @@ from unmask.api.evidence import Examples
 from unmask.api.table_evidence import Lines
 from unmask.data.files import make_folder, on_disk
 from unmask.data.npz import Array
-from unmask.errors import InputError, first_line
+from unmask.errors import InputError, first_line, other_version
 from unmask.execution.store import is_unfinished, locked
 from unmask.ledger.results import Row
 from unmask.record import SCHEMA_VERSION, Record
@@ -180,7 +180,7 @@ def read_record(kind: type[Stored], folder: Path, name: str) -> Stored:
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise InputError(f"{path} is no unmask report ({first_line(error)}): restore the file") from error
     if version != SCHEMA_VERSION:
-        raise InputError(f"{path} has schema version {version!r}; this release reads {SCHEMA_VERSION}: upgrade unmask")
+        raise other_version(path, version, SCHEMA_VERSION, "schema")
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

@@ -10,7 +10,7 @@ from typing import Any, get_args
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from unmask.data.grids import decoded
-from unmask.errors import InputError, unknown
+from unmask.errors import InputError, other_version, unknown
 
 FORMAT_VERSION = 1
 LARGEST_SETTINGS = 5_000_000  # bytes
@@ -45,9 +45,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 def unversioned(entries: Mapping[str, Any], source: object) -> dict[str, Any]:
     """The entries without `format_version`, which is 1 where a file has none."""
     if (version := entries.get("format_version", 1)) != FORMAT_VERSION:
-        raise InputError(
-            f"{source} has format version {version!r}; this release reads {FORMAT_VERSION}: upgrade unmask"
-        )
+        raise other_version(source, version, FORMAT_VERSION)
     return {key: value for key, value in entries.items() if key != "format_version"}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from unmask.data.files import replacing
-from unmask.errors import InputError, first_line, imported
+from unmask.errors import InputError, first_line, imported, other_version
 
 FORMAT_VERSION = 1
 
@@ -26,7 +26,7 @@ def notes_of(path: Path) -> dict[str, Any]:
     except Exception as error:  # the library's own error has no base but this
         raise InputError(f"{path} is no safetensors file ({first_line(error)}): remove it, or name another") from error
     if notes and (version := notes.get("format_version")) != FORMAT_VERSION:
-        raise InputError(f"{path} has format version {version!r}; this release reads {FORMAT_VERSION}: upgrade unmask")
+        raise other_version(path, version, FORMAT_VERSION)
     return notes
 
 

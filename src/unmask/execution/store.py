@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
 from unmask.data.files import make_folder, write_whole
-from unmask.errors import InputError
+from unmask.errors import InputError, other_version
 from unmask.models.answers import AnswerBook
 from unmask.targets.fingerprint import answers_agree
 
@@ -67,9 +67,7 @@ class Store:
             if (version := fields["format_version"]) != FORMAT_VERSION:
                 if overwrite:
                     return
-                raise InputError(
-                    f"{folder} has format version {version!r}; this release reads {FORMAT_VERSION}: upgrade"
-                )
+                raise other_version(folder, version, FORMAT_VERSION)
             earlier = State.model_validate(fields)
         except InputError:
             raise
