@@ -267,7 +267,7 @@ def test_a_stage_that_cannot_be_removed_does_not_stop_the_ablation(network, digi
 
 @pytest.mark.parametrize(
     ("wanted", "others"),
-    [("x", []), ("images", []), ("arr_0", []), ("x_train", ["x_test"]), ("train_images", ["x", "y"])],
+    [("x", []), ("x", ["data"]), ("images", []), ("arr_0", []), ("x_train", ["x_test"]), ("train_images", ["x", "y"])],
 )
 def test_distillation_in_a_config_takes_the_training_rows_without_labels(tmp_path, wanted, others):
     rows = np.arange(6, dtype=np.float32).reshape(3, 2)

@@ -40,7 +40,7 @@ def training_rows(path: Path) -> Array:
     """The rows of an .npz file's training split, which need no labels."""
     archive = Archive(path)
     for inputs in _matches(archive.names, INPUTS, "train"):
-        if len(inputs) == 1:
+        if len(inputs) == 1 or "x" in inputs:  # x comes first
             return archive.read(inputs[0])
     if archive.names in (["arr_0"], ["arr_0", "arr_1"]):
         return archive.read("arr_0")
