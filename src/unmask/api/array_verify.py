@@ -77,6 +77,7 @@ def replay_arrays(report: Report, evidence: Evidence, model: Any, data: Dataset,
         if not replay.same_rows(case.rows_hash(), case.data_hash()):
             return replay.problems()
         replay.bounds(evidence.bounds())
+        replay.batching(case.target)
         replay.clean_rows()
         for name, examples in evidence.files().items():
             replay.examples(name, examples)

@@ -19,7 +19,7 @@ from unmask.defenses import parts
 from unmask.execution.runner import Execution
 from unmask.ledger.case import Case, Setup
 from unmask.ledger.results import Row
-from unmask.record import Effort, Expected, Hashes, Rejection, Repair, Subject, ThreatModel
+from unmask.record import Batches, CrossCheck, Effort, Expected, Hashes, Rejection, Repair, Subject, ThreatModel
 from unmask.render.pictures import picture
 from unmask.schedule import adaptive
 from unmask.schedule.effort import RECIPE
@@ -71,8 +71,16 @@ def versions() -> dict[str, str]:
     }
 
 
-def surroundings(device: str, batch_size: int) -> dict[str, Any]:
-    return {"device": device, "batch_size": batch_size, "versions": versions()}
+def surroundings(device: torch.device, judge: Target) -> dict[str, Any]:
+    batching = judge.batching
+    company = None if batching.company is None else list(batching.company_rows)
+    batches = Batches(least_rows=batching.least, most_rows=batching.most, company=company)
+    return {
+        "device": str(device),
+        "batch_size": judge.batch_size,
+        "batches": None if batching.is_plain else batches,
+        "versions": versions(),
+    }
 
 
 def _setting(run: Run) -> str:
@@ -113,6 +121,8 @@ def outcome(run: Run, execution: Execution, was_training: bool, seconds: float) 
         "findings": findings,
         "repair": _repair(run),
         "binarization": run.tally.binarization,
+        "cross_check": _cross_check(run),
+        "narrow": execution.total.narrow,
         "rejection": _rejection(run),
         "served": run.frontage and run.frontage.served,
         "checks": checks,
@@ -120,7 +130,7 @@ def outcome(run: Run, execution: Execution, was_training: bool, seconds: float) 
         "attacks": list(execution.journal.runs.values()),
         "effort": effort(run.campaign.preset.name, rows, progress.late, progress.sampled, progress.sample_fell),
         "cost": execution.cost(seconds),
-        **surroundings(str(case.device), case.target.batch_size),
+        **surroundings(case.device, run.judged.target),
         "arithmetic": run.campaign.arithmetic,
         "gallery": [
             picture(row, x, example, space.shape, case.inputs.observed) for row, x, example in run.results.shown
@@ -163,6 +173,12 @@ def effort(level: str, rows: list[Row], late: int, sampled: int = 0, sample_brok
         sampled=sampled,
         sample_broken=sample_broken,
     )
+
+
+def _cross_check(run: Run) -> CrossCheck | None:
+    if run.campaign.attack is None:
+        return None
+    return CrossCheck(broken=run.tally.missed, unchecked=run.tally.counts.get("not cross-checked", 0))
 
 
 def _expected(run: Run) -> Expected | None:

@@ -20,6 +20,7 @@ from unmask.data.dataset import Rows
 from unmask.data.layouts import in_any_layout
 from unmask.data.reading import read_data
 from unmask.errors import InputError, unknown
+from unmask.execution.marker import superseding
 from unmask.ledger.case import Setup
 from unmask.schedule.adaptive import Adaptive
 from unmask.schedule.effort import PRESETS
@@ -137,59 +138,64 @@ def audit(
             rows finished so far in its `partial_report`.
     """
     given = dict(locals())
-    if effort not in PRESETS:
-        raise unknown("effort", effort, PRESETS)
-    if precision not in PRECISIONS:
-        raise unknown("precision", precision, PRECISIONS)
-    attack = named(attack) if isinstance(attack, str) else attack
-    if not isinstance(attack, Attack | None) or not isinstance(adaptive, Adaptive | None):
-        raise InputError("attack must be a name or an instance from unmask.attacks, and adaptive an unmask.Adaptive")
-    if isinstance(left_out, str) or not all(isinstance(name, str) for name in left_out):
-        raise InputError(f"left_out is {left_out!r}: give a list of names")
-    setup = Setup(
-        bounds=bounds, levels=levels, target_class=target_class, classes=classes, output=output,
-        output_entry=output_entry, gradient=gradient, access=access, reject_label=reject_label,
-        rejected_clean=rejected_clean, rejected_attack=rejected_attack, keep_mode=keep_mode, device=device,
-        batch_size=batch_size, max_queries=max_queries, seed=seed,
-    )  # fmt: skip
-    conduct = Conduct(
-        out=None if out is None else Path(out), overwrite=overwrite, progress=progress, ray=ray, workers=workers,
-        daily_cap=daily_cap if pilot is None else None,
-    )  # fmt: skip
-    if isinstance(threat, TableThreat):
-        from unmask.api.table_job import TableJob  # SciPy's solvers take a while to import
+    with superseding(None if out is None else Path(out), overwrite=overwrite):
+        if effort not in PRESETS:
+            raise unknown("effort", effort, PRESETS)
+        if precision not in PRECISIONS:
+            raise unknown("precision", precision, PRECISIONS)
+        attack = named(attack) if isinstance(attack, str) else attack
+        if not isinstance(attack, Attack | None) or not isinstance(adaptive, Adaptive | None):
+            raise InputError(
+                "attack must be a name or an instance from unmask.attacks, and adaptive an unmask.Adaptive"
+            )
+        if isinstance(left_out, str) or not all(isinstance(name, str) for name in left_out):
+            raise InputError(f"left_out is {left_out!r}: give a list of names")
+        setup = Setup(
+            bounds=bounds, levels=levels, target_class=target_class, classes=classes, output=output,
+            output_entry=output_entry, gradient=gradient, access=access, reject_label=reject_label,
+            rejected_clean=rejected_clean, rejected_attack=rejected_attack, keep_mode=keep_mode, device=device,
+            batch_size=batch_size, max_queries=max_queries, seed=seed,
+        )  # fmt: skip
+        conduct = Conduct(
+            out=None if out is None else Path(out), overwrite=overwrite, progress=progress, ray=ray, workers=workers,
+            daily_cap=daily_cap if pilot is None else None,
+        )  # fmt: skip
+        if isinstance(threat, TableThreat):
+            from unmask.api.table_job import TableJob  # SciPy's solvers take a while to import
 
-        _refuse_for_tables(given)
-        table = table_from(x, threat._contents)
+            _refuse_for_tables(given)
+            table = table_from(x, threat._contents)
+            model, model_name = model_from(model, weights=weights, allow_pickle=allow_pickle)
+            table_job = TableJob(
+                table=table, y=y, rows=rows, data_name=str(x) if isinstance(x, str | os.PathLike) else None,
+                model_name=model_name, threat=threat, setup=setup, relax=relax, left_out=list(left_out),
+                plan=PLANS[effort if attack is None else attack.name],
+            )  # fmt: skip
+            with conduct.begun(setup.max_queries) as conduct:
+                return conduct.finish(*table_job.run(model, conduct))
+        data = read_data(x, y, rows, keys=keys, size=size, layout=layout)
+        data, setup, trial = pilots.narrowed(data, setup, pilot, daily_cap)
         model, model_name = model_from(model, weights=weights, allow_pickle=allow_pickle)
-        table_job = TableJob(
-            table=table, y=y, rows=rows, data_name=str(x) if isinstance(x, str | os.PathLike) else None,
-            model_name=model_name, threat=threat, setup=setup, plan=PLANS[effort if attack is None else attack.name],
-            relax=relax, left_out=list(left_out),
+        data, setup = suited(data, model, setup)
+        model = defended(model, defenses, data, setup)
+        other, service = (
+            (None, "") if name is None else model_from(name, allow_pickle=allow_pickle) for name in (surrogate, served)
+        )
+        if ablate:
+            setup = replace(setup, max_queries=share_of_cap(model, service[0], setup.max_queries))
+        job = Job(
+            data=data, model_name=model_name, threat=threat, setup=setup, preset=PRESETS[effort],
+            attack=attack, surrogate=other[0], adaptive=adaptive or Adaptive(), repair=repair,
+            binarization=binarization, precision=precision, compile=compile, service=service[0],
+            service_name=service[1], uploads=uploads, left_out=list(left_out), pilot=trial,
         )  # fmt: skip
         with conduct.begun(setup.max_queries) as conduct:
-            return conduct.finish(*table_job.run(model, conduct))
-    data = read_data(x, y, rows, keys=keys, size=size, layout=layout)
-    data, setup, trial = pilots.narrowed(data, setup, pilot, daily_cap)
-    model, model_name = model_from(model, weights=weights, allow_pickle=allow_pickle)
-    data, setup = suited(data, model, setup)
-    model = defended(model, defenses, data, setup)
-    other, service = (
-        (None, "") if name is None else model_from(name, allow_pickle=allow_pickle) for name in (surrogate, served)
-    )
-    if ablate:
-        setup = replace(setup, max_queries=share_of_cap(model, service[0], setup.max_queries))
-    job = Job(
-        data=data, model_name=model_name, threat=threat, setup=setup, preset=PRESETS[effort],
-        attack=attack, surrogate=other[0], adaptive=adaptive or Adaptive(), repair=repair, binarization=binarization,
-        precision=precision, compile=compile, service=service[0], service_name=service[1],
-        uploads=uploads, left_out=list(left_out), pilot=trial,
-    )  # fmt: skip
-    with conduct.begun(setup.max_queries) as conduct:
-        arranged, (report, stopped_by) = in_any_layout(data, lambda x: (x, replace(job, data=x).run(model, conduct)))
-        if ablate and stopped_by is None:
-            report.ablation, stopped_by = ablation(replace(job, data=arranged), model, conduct)
-        return conduct.finish(report, stopped_by)
+            arranged, (report, stopped_by) = in_any_layout(
+                data, lambda x: (x, replace(job, data=x).run(model, conduct))
+            )
+            if ablate and stopped_by is None:
+                report.ablation, stopped_by = ablation(replace(job, data=arranged), model, conduct)
+            return conduct.finish(report, stopped_by)
 
 
 def _refuse_for_tables(given: dict[str, Any]) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from unmask.api.integrity import checksums
 from unmask.api.report import Report, claim_folder
 from unmask.checks.sheet import Sheet
 from unmask.errors import InputError, OutOfQueries, whole_number
@@ -78,6 +79,7 @@ class Conduct:
             service = judge.model.digest if judge.traits.remote else None
             reading = {name: str(getattr(work.case.setup, name)) for name in _READING}
             extras = extras | reading | work.options() | {"endpoint": service, "classes": work.case.classes.tolist()}
+            extras["company"] = None if judge.batching.company is None else judge.batching.company_rows
             store.begin(identity | extras | {"parameters": parameters_of(judge.model)}, judge.repeatable_scores)
         if self.ray is not None:
             on_gpus = work.case.device.type == "cuda" or str(device).startswith("cuda")
@@ -91,6 +93,7 @@ class Conduct:
 
     def finish(self, report: Report, stopped_by: BaseException | None) -> Report:
         """Save the report. The progress stays if the same command could add to it."""
+        report.checksums = checksums(report, report.rows)
         if self.out is not None and self.store is not None:
             starved = report.setting != "lab" and any(found.code == "low-effort" for found in report.findings)
             capped = isinstance(stopped_by, OutOfQueries) or (

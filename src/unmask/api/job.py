@@ -12,6 +12,7 @@ from torch import nn
 from unmask.api import assemble, pilots
 from unmask.api.conduct import Conduct, remarks
 from unmask.api.evidence import spooled
+from unmask.api.extra_inputs import refuse_needed_inputs, report_unused_inputs
 from unmask.api.misreadings import check_accuracy
 from unmask.api.opening import Opened, opened
 from unmask.api.report import Evidence, Report
@@ -54,6 +55,7 @@ class Job:
     def run(self, model: Any, conduct: Conduct) -> tuple[Report, BaseException | None]:
         """The report, and whatever stopped it early."""
         began, was_training, known = time.perf_counter(), _in_training(model), Recollection()
+        refuse_needed_inputs(self.data, model)
         conduct.attach(model if self.service is None else self.service)
         with ExitStack() as stack:
             run, models = replace(self, setup=replace(conduct.here(self.setup), known=known))._open(model, stack)
@@ -106,6 +108,7 @@ class Job:
         if absent := [layer.name for layer in parts.layers(models.model) if layer.runs == "training"]:
             message = f"Absent from this audit, as from the service: {', '.join(absent)}."
             run.tally.sheet.report("training-only-stage", message)
+        report_unused_inputs(run.tally.sheet, self.data)
         for assumption in self.data.assumptions:
             run.tally.sheet.report("assumption", assumption)
         if layout := self.data.reading.get("layout"):
@@ -123,7 +126,7 @@ def _in_training(model: Any) -> bool:
     """Only where the mode makes a difference: a module that was merely never put in eval mode is no news."""
     sensitive = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase)
     return isinstance(model, nn.Module) and any(
-        part.training and isinstance(part, sensitive) for part in model.modules()
+        isinstance(part, sensitive) and part.training for part in model.modules()
     )
 
 

@@ -1,7 +1,9 @@
 """Whether a model is at chance on its data, and why: try the usual slips on some rows, and see which one mends it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from statistics import fmean
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from unmask.checks.statistics import binomial_tail
 from unmask.execution.runner import Execution
 from unmask.ledger.case import Case
+from unmask.ledger.results import Row
 from unmask.schedule.run import Run
 
 ROWS = 128
@@ -26,6 +29,12 @@ def check_accuracy(run: Run, execution: Execution) -> None:
     chance = 1 / len(case.classes)
     # Among many classes, a model that gets the wrong scale or channels can stay far above chance.
     near_chance = right / rows < chance + 0.05 or binomial_tail(right, rows, chance) > 0.01
+    if not near_chance and (recall := _mean_recall(run.results.rows)) < chance + 0.05:
+        message = (
+            f"{right} of {rows} clean rows are right, but only because one class is common: averaged over the classes, "
+            f"{recall:.1%} are, and chance is {chance:.1%}."
+        )
+        run.tally.sheet.report("near-chance", message)
     if not near_chance and right / rows >= POOR:
         return
     before = case.target.meter.forward
@@ -35,6 +44,14 @@ def check_accuracy(run: Run, execution: Execution) -> None:
     if cause or (right and near_chance):
         message = f"Only {right} of {rows} clean rows are right; chance is {chance:.1%}.{cause}"
         run.tally.sheet.report("near-chance", message)
+
+
+def _mean_recall(rows: list[Row]) -> float:
+    """The balanced accuracy, over the classes with enough rows to show anything. 1 if those are fewer than two."""
+    totals = Counter(row.label for row in rows if row.status != "unevaluated")
+    right = Counter(row.label for row in rows if row.status in ("broken", "robust"))
+    recalls = [right[label] / total for label, total in totals.items() if total >= 3]
+    return fmean(recalls) if len(recalls) > 1 else 1.0
 
 
 def _likely_cause(case: Case, accuracy_as_given: float) -> str:

@@ -11,11 +11,11 @@ from pydantic import BaseModel
 
 from unmask.api import figures
 from unmask.api.report import Report
-from unmask.checks.codes import verdict
 from unmask.checks.statistics import binomial_tail
 from unmask.data.npz import Array
 from unmask.ledger.case import Setup
 from unmask.render.words import listed
+from unmask.targets.model import ModelTarget
 
 DRAWS = 100
 # The judge's majority can pass an example that fools a little under half of all draws, but hardly one below this.
@@ -28,6 +28,7 @@ def setup_of(report: Report, device: Any) -> Setup:
     setup = Setup(
         classes=subject.classes, output=subject.output, output_entry=subject.output_entry, device=device,
         keep_mode=subject.mode == "kept", seed=report.seed + 1, batch_size=report.batch_size,
+        batches=report.batches,
     )  # fmt: skip
     if not (rules := report.rejection):
         return setup
@@ -52,6 +53,10 @@ class Replay:
     def flag(self, fault: str, rows: Array | None = None) -> None:
         if rows is None or len(rows):
             self.faults[fault] += [] if rows is None else rows.tolist()
+
+    def batching(self, target: ModelTarget) -> None:
+        if target.batching.company is not None and (self.report.batches is None or self.report.batches.company is None):
+            self.flag("a row's answer depends on its batch, and report.json records no batch: audit the model again")
 
     def same_rows(self, rows_hash: str, data_hash: str) -> bool:
         if rows_hash != self.report.hashes.rows:
@@ -101,7 +106,7 @@ class Replay:
         )
         hits = np.array([bool(row.target_hit) for row in rows])
         self.flag("target hits in rows.csv have no example", self.numbers[hits & (status != "broken")])
-        for key, value in {**figures.headline(rows), "verdict": verdict(report.findings)}.items():
+        for key, value in figures.headline(rows).items():
             if not same(getattr(report, key), value):
                 self.flag(f"{key} in report.json disagrees with the evidence, which gives {value}")
         for key, value in figures.rejections(rows).items() if report.rejection else ():

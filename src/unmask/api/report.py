@@ -17,6 +17,7 @@ from unmask.api.table_evidence import Lines
 from unmask.data.files import make_folder, on_disk
 from unmask.data.npz import Array
 from unmask.errors import InputError, first_line, other_version
+from unmask.execution.marker import MARKER, is_superseded
 from unmask.execution.store import is_unfinished, locked
 from unmask.ledger.results import Row
 from unmask.record import SCHEMA_VERSION, Record
@@ -95,6 +96,8 @@ class Report(Record):
     """The result of an audit. Its attributes are the keys of report.json, with `examples` and `rows` beside them."""
 
     _evidence: Evidence | TableEvidence = PrivateAttr()
+    _home: Path | None = PrivateAttr(None)  # the folder that it was loaded from
+    _stale: bool = PrivateAttr(False)  # a later audit had begun there
 
     @property
     def examples(self) -> Any:
@@ -146,6 +149,8 @@ class Report(Record):
                     (draft / file).replace(folder / file)
                 elif file in stale:
                     (folder / file).unlink(missing_ok=True)
+            if not self._stale:
+                (folder / MARKER).unlink(missing_ok=True)
 
     @classmethod
     def load(cls, folder: Folder) -> "Report":
@@ -154,6 +159,7 @@ class Report(Record):
         home = home.parent if home.name == "report.json" else home
         report = read_record(cls, home, "report.json")
         report._evidence = TableEvidence.at(home, report.table.columns) if report.table else Evidence.at(home)
+        report._home, report._stale = home, is_superseded(home)
         return report
 
 

@@ -4,8 +4,10 @@ import statistics
 
 from unmask.checks import comparisons
 from unmask.checks.codes import by_severity
+from unmask.checks.effort import LEAST_GRADIENTS, LEAST_QUERIES
 from unmask.checks.sheet import Sheet
 from unmask.checks.symptoms import check_symptoms
+from unmask.data.spellings import alike, quoted
 from unmask.errors import OutOfQueries, first_line
 from unmask.execution.runner import Execution
 from unmask.ledger.case import Setup
@@ -17,9 +19,6 @@ from unmask.schedule.run import Run
 from unmask.targets.model import ModelTarget
 from unmask.threats import Distortion
 
-# For the median row that was not broken. Gradient access may meet either its own or that of scores.
-LEAST_GRADIENTS = 10
-LEAST_QUERIES = {"scores": 500, "labels": 800}
 MOST_NARROW = 0.05  # past this share of the attacked rows, those left uncounted make the figure wrong
 LOST_IN_TRANSFER = 0.1  # past this share, the wrapper is no guide to the service
 
@@ -108,7 +107,9 @@ def coverage(
 
 
 def readings(sheet: Sheet, target: ModelTarget, setup: Setup, *, random: bool) -> None:
-    """How the model's answers were read."""
+    """How the model was asked, and how its answers were read."""
+    for remark in target.remarks:
+        sheet.report(*remark)
     if random:
         sheet.report(
             "random-target", f"The model is random. A row is wrong or broken when most of {DRAWS} fresh draws are."
@@ -122,6 +123,18 @@ def _rows(run: Run, execution: Execution) -> None:
     evaluated = [row for row in results.rows if row.status != "unevaluated"]
     attacked = [row for row in evaluated if row.status != "clean_wrong"]
     coverage(sheet, results.rows, execution, case.setup.max_queries)
+    if failed := run.tally.unrepeatable:
+        sheet.report(
+            "examples-do-not-replay",
+            f"The examples for {listed(failed)} fooled the model once, but not when they were sent again. Its answers "
+            "depend on earlier calls or on the batch, in a way that the first probes did not show.",
+        )
+    if (attack := run.campaign.attack) is not None and run.tally.missed:
+        message = f"The default searches break {listed(run.tally.missed)}, which {attack.name} left standing."
+        sheet.report("rows-missed", message)
+    guessed = case.setup.classes is None and getattr(run.judged.target.model, "classes_", None) is None
+    if guessed and run.judged.target.reader.form == "labels" and (groups := alike(case.inputs.data.y)):
+        sheet.report("labels-alike", f"These labels were taken for different classes: {quoted(groups)}.")
     if attacked and execution.stopped_by is None and not run.campaign.distorted:
         without = sum(row.size is None for row in attacked)
         detail = f"For {without} of {len(attacked)} rows none was found at any budget. That is no proof of robustness."
@@ -206,6 +219,8 @@ def _setting(run: Run, was_training: bool) -> None:
             "budget-below-one-level", f"A budget of {eps:.3g} changes no 8-bit value. Was {255 * eps:g} meant?"
         )
     readings(sheet, case.target, case.setup, random=run.judged.target.random)
+    for remark in run.judged.target.remarks:
+        sheet.report(*remark)
     asked = {"precision": "bfloat16" * (run.campaign.precision == "bfloat16"), "compiled": "Compilation"}
     for option, why in run.campaign.arithmetic.refused.items():
         if asked.get(option):

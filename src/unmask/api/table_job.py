@@ -72,7 +72,7 @@ class TableJob:
         report = Report(
             **identity,
             **figures.headline(rows),
-            **assemble.surroundings(str(case.device), case.target.batch_size),
+            **assemble.surroundings(case.device, case.target),
             verdict=verdict(findings),
             complete=stopped_by is None,
             findings=findings,
@@ -86,6 +86,7 @@ class TableJob:
             subject=self._subject(case),
             rejection=assemble.rejection(case.target, case.setup, rows),
             left_out=self.left_out,
+            narrow=execution.total.narrow,
             table=TableFigures(
                 threat=_entries(case.constraints.file),
                 columns=kinds,

@@ -9,6 +9,7 @@ from unmask.api import review
 from unmask.api.conduct import remarks
 from unmask.checks.codes import by_severity
 from unmask.checks.sheet import TABLE_QUESTIONS, Sheet
+from unmask.data.spellings import alike, quoted
 from unmask.data.table import INDEX_LEFT_OUT
 from unmask.execution.runner import Execution
 from unmask.ledger.results import Row
@@ -61,6 +62,14 @@ def _data(sheet: Sheet, case: TableCase, stated: ThreatFile) -> None:
     else:
         sheet.mark("formulas-fit-rows", "not applicable", "No change reaches a derived column.")
 
+    if case.merged:
+        sheet.report("assumption", f"These labels were taken for one class: {quoted(case.merged)}.")
+    attacked, others = ({*case.y[rows].tolist()} for rows in (case.rows, case.others))
+    if split := [names for names in alike(case.y) if attacked & {*names} and others & {*names}]:
+        sheet.report(
+            "labels-alike",
+            f"The model has a class for each of {quoted(split)}, but the rows of only some of them were attacked.",
+        )
     if unpriced := [name for name, own in stated.features.items() if own.cost is None and own.fixed_cost is None]:
         sheet.report(
             "assumption",

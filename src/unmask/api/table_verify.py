@@ -29,6 +29,7 @@ def replay_table(report: Report, model: Any, x: Any, y: Any, numbers: Array, dev
         replay = _TableReplay(case, report)
         if not replay.same_rows(case.rows_hash(), case.data_hash()):
             return replay.problems()
+        replay.batching(case.target)
         replay.clean_rows()
         for name, lines in report._evidence.files().items():
             replay.examples(name, lines)

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 
 from unmask.api.array_verify import as_judged, data_of, replay_arrays, replay_uploads
+from unmask.api.integrity import signs_of_editing
 from unmask.api.report import Evidence, Folder, Report
 from unmask.api.sources import model_from
 from unmask.errors import DataMismatch, InputError, unknown
+from unmask.execution.marker import STALE
 from unmask.targets.fingerprint import weights_hash
 from unmask.threats import THREATS
 
@@ -76,7 +78,7 @@ def verify(
             problems = _other_weights(report, model) or replay_table(report, model, x, y, numbers, device)
     except DataMismatch as error:
         return Verification(0, [f"other data: {error}"])
-    return Verification(count, problems)
+    return Verification(count, [*problems, *signs_of_editing(report, rows), *[STALE] * report._stale])
 
 
 def _other_weights(report: Report, model: Any) -> list[str]:

@@ -122,22 +122,28 @@ class Siege:
             widths=self.widths,
         )
         run = self.journal.entry(search, eps if eps or not search.minimal else None, self.purpose)
-        forward, backward, broken = meter.forward, meter.backward, int(ledger.broken(threat.eps).sum())
-        meter.reserve = 0 if meter.limit is None else min(3 * len(rows), (meter.limit - meter.forward) // 4)
+        forward, backward, broken = meter.forward, meter.backward, ledger.broken(threat.eps)
+        meter.reserve = (
+            0 if meter.limit is None else min(3 * self.oracle.rows_sent(len(rows)), (meter.limit - meter.forward) // 4)
+        )
         try:
             search.search(arena)
         finally:  # what was found before the queries ran out is still judged
             meter.reserve = 0
             trial = arena.finish()
-            # A point can cost many passes, when gradients are averaged or estimated.
+            # A point can cost many passes, when gradients are averaged or estimated. Its company is no effort on it.
+            sent = self.oracle.rows_sent(len(rows)) // max(1, len(rows)) or 1
             for book, points, passes in (
                 (ledger.forward, trial.forward, meter.forward - forward),
                 (ledger.backward, trial.backward, meter.backward - backward),
             ):
-                book.index_add_(0, trial.rows, points * passes // points.sum().clamp(min=1))
+                book.index_add_(0, trial.rows, points * (passes // sent) // points.sum().clamp(min=1))
             self._submit(search, trial, eps)
             run.rows += len(rows.unique())
-            run.broke += int(ledger.broken(threat.eps).sum()) - broken
+            fallen = ledger.broken(threat.eps) & ~broken
+            if search.access == "gradients" and self.purpose == "attack":
+                ledger.by_gradients |= fallen
+            run.broke += int(fallen.sum())
             run.forward += meter.forward - forward
             run.backward += meter.backward - backward
         return trial

@@ -29,7 +29,7 @@ def measure_widths(oracle: Target, x: Tensor, moved: Tensor) -> Widths:
     before, after = _Recorder(), _Recorder()
     for recorder, inputs in ((before, x), (after, moved)):
         with recorder, torch.enable_grad():  # as searches run it: without gradients it may not run in torch at all
-            oracle.forward(inputs)
+            oracle.forward(oracle.batching.sized(inputs))
     widths = defaultdict(list)
     for old, new in zip(before.inputs, after.inputs, strict=False):
         if old.shape == new.shape:

@@ -22,6 +22,9 @@ def gate(
     junit: Annotated[Path | None, option("Write it as JUnit XML.", "FILE")] = None,
 ) -> None:
     """Pass or fail a release on an audit's attack success rate."""
+    for path in (markdown, junit):  # an earlier pass must not outlive a refusal
+        if path is not None and path.is_file():
+            path.write_bytes(b"")
     decision = unmask.gate(
         folder, max_success_rate=max_success_rate, baseline=baseline, max_increase=max_increase,
         min_clean_accuracy=min_clean_accuracy, eps=None if eps is None else values.number(eps, "eps"),

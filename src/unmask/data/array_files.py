@@ -1,21 +1,25 @@
 """Rows and labels from .npz, .npy, safetensors and PyTorch files, under whatever names people give them."""
 
+import math
 import pickle
 import zipfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from unmask.data.dataset import Dataset, Rows, as_array, check_layout, choose_rows, plain_labels
+from unmask.data.dataset import Dataset, Extra, Rows, as_array, check_layout, choose_rows, plain_labels
 from unmask.data.npz import ALWAYS_UNPACKED, MOST_EXPANSION, Archive, Array, Header
 from unmask.data.stored import StoredRows, rows_of
 from unmask.errors import InputError, first_line, imported, unknown
 
 INPUTS = ("x", "images", "image", "inputs", "input", "data", "features", "pixel_values")
 LABELS = ("y", "labels", "label", "targets", "target")
+SPLITS = ("train", "val", "valid", "validation", "test")
 
 
 def chosen_keys(names: Sequence[str], keys: Sequence[str] | None, source: str, split: str = "test") -> tuple[str, str]:
@@ -71,13 +75,31 @@ def read_arrays(path: Path, y: Any, rows: Rows, keys: Sequence[str] | None, spli
     if suffix in (".safetensors", ".pt", ".pth"):
         tensors = _tensors(path)
         x_key, y_key = chosen_keys(list(tensors), keys, str(path), split)
-        return Dataset.from_arrays(tensors[x_key], tensors[y_key], rows)
+        shapes = {name: tuple(getattr(tensor, "shape", ())) for name, tensor in tensors.items()}
+        data = Dataset.from_arrays(tensors[x_key], tensors[y_key], rows)
+        return replace(data, extras=_extras(shapes, x_key, y_key))
     archive = Archive(path)
     x_key, y_key = chosen_keys(archive.names, keys, str(path), split)
     header = archive.header(x_key)
     check_layout(header.shape, header.dtype, archive.header(y_key).shape)
     chosen = choose_rows(rows, header.shape[0])
-    return Dataset(rows_of(archive, x_key, chosen), plain_labels(archive.read(y_key, chosen)), chosen)
+    shapes = {}
+    for name in archive.names:
+        with suppress(InputError):  # an array that cannot be read is no input
+            shapes[name] = archive.header(name).shape
+    labels = plain_labels(archive.read(y_key, chosen))
+    return Dataset(rows_of(archive, x_key, chosen), labels, chosen, extras=_extras(shapes, x_key, y_key))
+
+
+def _extras(shapes: Mapping[str, tuple[int, ...]], x_key: str, y_key: str) -> list[Extra]:
+    """The other arrays with an entry for each row, apart from the rows and labels of other splits."""
+    names = list(shapes)
+    splits = {name for split in SPLITS for found in _matches(names, INPUTS + LABELS, split)[:2] for name in found}
+    return [
+        Extra(name, math.prod(shape[1:]) > 1)
+        for name, shape in shapes.items()
+        if name not in (x_key, y_key, *splits) and shape[:1] == shapes[x_key][:1]
+    ]
 
 
 def _stored(path: Path) -> Array | StoredRows:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,17 @@ from unmask.errors import DataMismatch, InputError
 Rows = slice | Sequence[int] | Array | None
 
 LARGEST_ROW = 1 << 27
+
+
+class Extra(NamedTuple):
+    """Something that the data hold for each row, beside its input and its label."""
+
+    key: str | int  # its name, or its place in a tuple
+    is_array: bool  # it has several numbers for each row
+
+    @property
+    def description(self) -> str:
+        return repr(self.key) if isinstance(self.key, str) else f"an entry {self.key} in each tuple"
 
 
 @dataclass(frozen=True)
@@ -27,6 +38,7 @@ class Dataset:
     name: str | None = None  # of its file or folder
     reading: dict[str, Any] = field(default_factory=dict)  # the options that it was read with
     assumptions: list[str] = field(default_factory=list)  # for the report's notes
+    extras: list[Extra] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -1,6 +1,7 @@
 """Rows from a PyTorch Dataset or DataLoader. They are read once, into a temporary file."""
 
 import itertools
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from torch.utils import data as torch_data
 
 from unmask.data.array_files import chosen_keys
-from unmask.data.dataset import Dataset, Rows, as_array, check_layout, choose_rows, plain_labels
+from unmask.data.dataset import Dataset, Extra, Rows, as_array, check_layout, choose_rows, plain_labels
 from unmask.data.npz import Array
 from unmask.data.stored import StoredRows
 from unmask.errors import InputError
@@ -25,15 +26,15 @@ def is_loader(source: Any) -> bool:
 
 
 def read_loader(source: Any, rows: Rows, keys: Sequence[str] | None) -> Dataset:
-    chosen = None
+    chosen, extras = None, dict[str | int, Extra]()
     if isinstance(source, torch_data.DataLoader):
-        pairs = (_pair(batch, keys) for batch in _in_order(source))
+        pairs = (_pair(batch, keys, extras) for batch in _in_order(source))
         batches = ((x, y) if y.ndim else (x[None], y[None]) for x, y in pairs)
     else:
         if not isinstance(source, torch_data.IterableDataset):
             chosen = choose_rows(rows, len(source))
         items = source if chosen is None else (source[row] for row in chosen.tolist())
-        batches = ((x[None], y[None]) for x, y in (_pair(item, keys) for item in items))
+        batches = ((x[None], y[None]) for x, y in (_pair(item, keys, extras) for item in items))
     if (first := next(batches, None)) is None:
         raise InputError("the data set is empty: give at least one row")
     labels: list[Array] = []
@@ -51,9 +52,9 @@ def read_loader(source: Any, rows: Rows, keys: Sequence[str] | None) -> Dataset:
     stored = StoredRows.of(pieces(), first[0].shape[1:], first[0].dtype)
     y = plain_labels(np.concatenate(labels))
     if chosen is not None:
-        return Dataset(stored, y, chosen)
+        return Dataset(stored, y, chosen, extras=[*extras.values()])
     chosen = choose_rows(rows, len(stored))
-    return Dataset(stored.only(chosen), y[chosen], chosen)
+    return Dataset(stored.only(chosen), y[chosen], chosen, extras=[*extras.values()])
 
 
 def _in_order(loader: Any) -> Any:
@@ -70,9 +71,22 @@ def _in_order(loader: Any) -> Any:
     return torch_data.DataLoader(loader.dataset, batching.batch_size, sampler=order, collate_fn=loader.collate_fn)
 
 
-def _pair(item: Any, keys: Sequence[str] | None) -> tuple[Array, Array]:
+def _pair(item: Any, keys: Sequence[str] | None, extras: dict[str | int, Extra]) -> tuple[Array, Array]:
+    """The input and the label. Whatever else the item holds is noted in `extras`."""
+    used: tuple[Any, Any] = (0, 1)
     if isinstance(item, Mapping):
-        item = [item[key] for key in chosen_keys(list(item), keys, "the data set")]
-    if not isinstance(item, list | tuple) or len(item) < 2:
+        used = chosen_keys(list(item), keys, "the data set")
+    elif not isinstance(item, list | tuple) or len(item) < 2:
         raise InputError(f"the data set gives a {type(item).__name__}: it must give (x, y), or a dict with both")
-    return as_array(item[0], "x"), as_array(item[1], "y")
+    x, y = as_array(item[used[0]], "x"), as_array(item[used[1]], "y")
+    for key in item if isinstance(item, Mapping) else range(len(item)):
+        if key not in used and key not in extras:
+            extras[key] = Extra(key, _count(item[key]) > max(1, y.size))
+    return x, y
+
+
+def _count(values: Any) -> int:
+    """How many numbers there are."""
+    if isinstance(values, list | tuple | Mapping):
+        return sum(map(_count, values.values() if isinstance(values, Mapping) else values))
+    return math.prod(getattr(values, "shape", ())) * (not isinstance(values, str))

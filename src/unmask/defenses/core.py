@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from unmask.errors import InputError
 from unmask.targets.model import GradientFunction, prediction_function, with_supplied_gradient
@@ -23,7 +25,10 @@ class Core:
         return isinstance(model, nn.Module) or self.gradient is not None or bool(self.takes_tensors)
 
     def call(self, model: Any, x: Tensor) -> Any:
-        """On a copy, since detectors read `x` afterwards."""
+        """Input and answer are copied, since detectors read both after they have called the model again."""
+        return tree_map_only((Tensor, np.ndarray), _copied, self._answer(model, x))
+
+    def _answer(self, model: Any, x: Tensor) -> Any:
         if self.gradient is not None:
             return with_supplied_gradient(x, model, self.gradient)
         if isinstance(model, nn.Module) or self.takes_tensors:
@@ -46,3 +51,7 @@ class Core:
                 raise InputError("this chain has a stage that needs scores, but the model gives labels: leave it out")
             self.reader = Reader(form, entry)
         return self.reader.scores(output, like)
+
+
+def _copied(values: Any) -> Any:
+    return values.clone() if isinstance(values, Tensor) else values.copy()

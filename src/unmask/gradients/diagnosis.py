@@ -132,8 +132,8 @@ class _Doctor:
         """Trace real rows and noisy ones, so that the decisions vary and a chance agreement is unlikely."""
         bench, space = self.bench, self.case.space
         rows = min(self.target.batch_size, max(4, min(64, 65_536 // space.features)))
-        x = bench.start[torch.arange(rows, device=bench.x.device) % len(bench.x)]
-        strength = torch.linspace(-0.5, 0.8, rows).clamp(min=0).to(x)[:, None]
+        x = self.target.batching.sized(bench.start[torch.arange(rows, device=bench.x.device) % len(bench.x)])
+        strength = torch.linspace(-0.5, 0.8, len(x)).clamp(min=0).to(x)[:, None]
         noise = space.around(x, 0).uniform(self.case.generator("trace"))
         traces = []
         for seed, side in ((0, 1), (0, -1), (1, 1))[: 2 + self.target.random]:

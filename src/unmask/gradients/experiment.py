@@ -64,9 +64,11 @@ class Experiment:
     def _harmless(self, repairs: Repairs) -> bool:
         """The model still runs, and answers as before."""
         bench, target = self.bench, self.bench.case.target
-        x, view = bench.start[: target.batch_size], Repaired(target, repairs)
+        x = target.batching.sized(bench.start[: target.meter.most_rows or target.batch_size])
+        view = Repaired(target, repairs)
         bench.reseed()
-        expected = target.scores(x)
+        with torch.no_grad():
+            expected = target.forward(x)
         try:
             with view.in_place(), torch.enable_grad():
                 bench.reseed()

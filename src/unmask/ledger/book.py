@@ -29,6 +29,7 @@ class Ledger:
         self.size = torch.where(wrong & (goals is None), 0, torch.inf).double()
         self.finder = [""] * len(x)
         self.breaker = [""] * len(x)  # the first search that got within the budget
+        self.by_gradients = torch.zeros_like(wrong)  # that search followed the target's own gradients
         self.forward, self.backward = (torch.zeros_like(labels) for _ in range(2))
         self.unusable = torch.zeros_like(wrong)  # the target gave non-finite scores within the budget
         self.narrow = torch.zeros_like(wrong)  # fooled within the budget, but not by enough to replay
@@ -52,6 +53,12 @@ class Ledger:
         """A ledger of the same rows with nothing found yet."""
         other = Ledger(self.case, self.x, self.labels, self.clean_wrong, goals)
         other.open &= self.open
+        return other
+
+    def only(self, rows: Tensor) -> "Ledger":
+        """A blank ledger in which only these rows are to be attacked."""
+        other = self.blank()
+        other.open = torch.zeros_like(other.open).index_fill_(0, rows, True)
         return other
 
     def broken(self, eps: float) -> Tensor:
@@ -123,6 +130,14 @@ class Ledger:
         # Further out need not be wrong as well.
         refused = (self.size[rows] == before[rows]) & (threat.measure(moved, x) < before[rows])
         self.offer(rows[refused], examples[refused], finder)
+
+    def fails_again(self) -> Tensor:
+        """The broken rows whose example no longer works, in another batch and after all the calls since."""
+        target, failed = self.case.target, torch.zeros_like(self.open)
+        if not target.random and len(rows := self.broken(self.case.threat.eps).nonzero()[:, 0]):
+            answered = answers(target, self.inputs_of(self.example)[rows], 1)
+            failed[rows] = fooled_share(answered, self.labels[rows], None, target.shield) == 0
+        return failed
 
     def absorb(self, other: "Ledger") -> None:
         """Take over the examples of another ledger of the same rows, through the judge."""

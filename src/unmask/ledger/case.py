@@ -14,8 +14,10 @@ from unmask.data.dataset import Dataset, as_array, plain_labels
 from unmask.data.npz import Array
 from unmask.errors import DayIsOver, InputError, OutOfQueries, ServiceError, unknown, whole_number
 from unmask.ledger.space import Inputs, input_space
-from unmask.targets.base import Access, Meter, out_of_memory
-from unmask.targets.connect import Hints, columns, connect
+from unmask.record import Batches
+from unmask.targets.assumptions import Probes
+from unmask.targets.base import Access, Meter
+from unmask.targets.connect import Hints, columns, connect, with_first_rows
 from unmask.targets.model import GradientFunction, ModelTarget
 from unmask.targets.outputs import Form
 from unmask.targets.state import borrowed, choose_device, keyed_seed, seed_model, tensors_of
@@ -26,7 +28,6 @@ SHARD_ROWS = 512
 SHARD_VALUES = 1 << 22  # caps the rows of a shard, and so working memory, for large inputs
 BATCH_ROWS = 128
 BATCH_VALUES = 1 << 20
-PROBE_ROWS = 16
 
 
 Known = TypeVar("Known")
@@ -70,6 +71,7 @@ class Setup:
     max_queries: int | None = None
     seed: int = 0
     dtype: torch.dtype | None = None  # of the inputs, where the model does not settle it
+    batches: Batches | None = None  # as an audit recorded them
     known: Recollection | None = None
 
     def __post_init__(self) -> None:
@@ -89,6 +91,8 @@ class Setup:
         """The target's classes."""
         classes, learnt = self.once(lambda: (connect(), target.learnt()))
         vars(target).update(learnt)
+        if target.traits.remote:
+            target.model.keeps_batches = not target.batching.is_plain
         return classes
 
     @property
@@ -145,7 +149,7 @@ class Case:
         other = ModelTarget(
             model, self.space.shape, input_dtype(model, self.inputs.data), Meter(), self.target.batch_size
         )
-        self.setup.connected(other, lambda: _connect(other, self.inputs, Hints(classes=self.classes.tolist())))
+        self.setup.connected(other, lambda: _connect(other, self.inputs, Setup(classes=self.classes.tolist())))
         return other
 
 
@@ -180,7 +184,7 @@ def open_case(
         target = ModelTarget(lent, space.shape, space.dtype, meter, setup.batch_size or usual)
         if traits.remote:
             lent.meter, lent.bounds = target.meter, space.extent
-        classes = setup.connected(target, lambda: _connect(target, inputs, replace(setup.hints, folders=data.folders)))
+        classes = setup.connected(target, lambda: _connect(target, inputs, setup, data.folders))
         target.shield = target.reject_column if setup.rejected_attack == "failure" else None
         labels = columns(data.y, classes)
         if (labels == target.reject_column).any():
@@ -193,17 +197,24 @@ def input_dtype(model: Any, data: Dataset) -> torch.dtype:
     return next((tensor.dtype for tensor in tensors_of(model) if tensor.is_floating_point()), own)
 
 
-def _connect(target: ModelTarget, inputs: Inputs, hints: Hints) -> Array:
-    limit = target.meter.limit
-    x = inputs[: min(PROBE_ROWS, target.batch_size, max(1, limit // 40) if limit else PROBE_ROWS)]
-    while True:
-        try:
-            with first_probes(limit):
-                return connect(target, x, inputs.data.y, far_points(inputs.space, x[:1]), hints)
-        except Exception as error:
-            if isinstance(error, InputError) or len(x) == 1 or not out_of_memory(error):
-                raise
-            target.meter.most_rows, x = len(x) // 2, x[: len(x) // 2]
+def _connect(target: ModelTarget, inputs: Inputs, setup: Setup, folders: list[str] | None = None) -> Array:
+    data, space = inputs.data, inputs.space
+
+    def attempt(first: Array) -> Array:
+        probes = Probes(
+            x=(x := inputs[first]),
+            far=far_points(space, x[:1]),
+            numbers=data.rows,
+            fetch=lambda numbers: inputs[np.searchsorted(data.rows, numbers)],
+            legal=lambda points: space.storable(space.on_grid(space.clip(points))),
+            level=1 / (space.levels - 1) if space.levels else 0,
+            batch_size=setup.batch_size,
+            recorded=setup.batches,
+        )
+        return connect(target, probes, np.concatenate([data.y[first], data.y]), replace(setup.hints, folders=folders))
+
+    with first_probes(target.meter.limit):
+        return with_first_rows(target, len(data), attempt)
 
 
 @contextmanager

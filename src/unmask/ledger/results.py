@@ -21,6 +21,7 @@ Proof = Literal["safe", "cheapest", ""]
 Flags = TypeVar("Flags", Array, Tensor)
 
 WITHIN, BEYOND = "examples", "curve examples"
+BY_GRADIENTS = "by gradients"
 SHOWN = 6
 
 
@@ -112,6 +113,7 @@ def restore(ledger: Ledger, shard: slice, rows: list[Row], arrays: dict[str, Arr
         codes = torch.as_tensor(arrays.get(f"{name} hidden", arrays[name])).to(ledger.example)[ledger.open[at].cpu()]
         at = at[ledger.open[at]]
         ledger.example[at], ledger.size[at] = codes, case.threat.measure(codes, ledger.x[at])
+    ledger.by_gradients |= ledger.open.new_tensor(arrays.get(BY_GRADIENTS, False))
     for index, row in enumerate(rows):
         ledger.forward[index], ledger.backward[index] = row.forward, row.backward
         if row.finder and ledger.open[index]:
@@ -135,7 +137,7 @@ def lines(
     codes = torch.where(swapped[:, None], preferred.example, ledger.example)
     evidence, smallest = ledger.inputs_of(codes), ledger.inputs_of(ledger.example)
     beyond = (ledger.open & ledger.size.isfinite() & ~broken) | swapped
-    arrays, rows = dict[str, Array](), list[Row]()
+    arrays, rows = {BY_GRADIENTS: ledger.by_gradients.cpu().numpy()}, list[Row]()
     for name, kept, examples, own in ((WITHIN, broken, evidence, codes), (BEYOND, beyond, smallest, ledger.example)):
         arrays |= {f"{name} rows": numbers[kept.cpu().numpy()], name: examples[kept].cpu().numpy()}
         arrays |= {f"{name} hidden": own[kept].cpu().numpy()} if isinstance(case.threat, Distortion) else {}

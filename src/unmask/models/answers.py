@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections import defaultdict, deque
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -29,14 +30,26 @@ class AnswerBook:
                 continue  # a kill cut it short
         self.lead = "\n" * (not contents.endswith(b"\n") and bool(contents))
 
-    def take(self, row: Array) -> Answer | None:
-        return answers.popleft() if (answers := self.kept.get(_key(row))) else None
+    def take(self, key: str, is_usable: Callable[[Any], bool]) -> Answer | None:
+        answers = self.kept.get(key)
+        while answers:
+            if is_usable((answer := answers.popleft()).value):
+                return answer
+        return None
 
-    def add(self, rows: Array, pairs: list[tuple[Any, bool]]) -> None:
-        lines = [json.dumps([_key(row), *pair, self.round]) + "\n" for row, pair in zip(rows, pairs, strict=True)]
+    def add(self, keys: list[str], pairs: list[tuple[Any, bool]]) -> None:
+        lines = [json.dumps([key, *pair, self.round]) + "\n" for key, pair in zip(keys, pairs, strict=True)]
         with self.path.open("a", encoding="utf-8") as file:
             file.write(self.lead + "".join(lines))
         self.lead = ""
+
+
+def keys_of(rows: Array, together: bool) -> list[str]:
+    """Under which the answers to one request are kept. `together`, they hold only for this very batch."""
+    if together and len(rows) > 1:
+        whole = _key(rows)
+        return [f"{whole}-{at}" for at in range(len(rows))]
+    return [*map(_key, rows)]
 
 
 def _key(row: Array) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 from unmask.data.images import png
 from unmask.data.npz import Array
 from unmask.errors import DayIsOver, InputError, ServiceError
-from unmask.models.answers import AnswerBook
+from unmask.models.answers import AnswerBook, keys_of
 from unmask.models.endpoint_file import EndpointFile
 from unmask.models.secrets import Secrets, is_credential, without_credentials
 from unmask.models.transport import Transport
@@ -28,14 +28,16 @@ class Endpoint:
         self.request, self.reply, self.secrets = file.request, file.reply, Secrets()
         self.transport, self.extra = Transport(file, self.secrets, folder), self.secrets.filled(file.request.extra)
         output = "labels" if file.reply.label is not None else None
-        self.traits = Traits(remote=True, uploads=file.request.format == "image", output=output)  # type: ignore[arg-type]
+        uploads, batch = file.request.format == "image", file.request.batch or 1
+        self.traits = Traits(remote=True, uploads=uploads, batch=batch, output=output)  # type: ignore[arg-type]
         self.classes_, self.feature_names_in_ = file.reply.classes, file.request.columns or None
-        self.width = len(self.classes_ or ())  # of a row of scores, once known
+        self.width = 0  # of a row of scores, once a reply has shown it
         self.digest = _digest(file)
         # The audit that calls it fills these in.
         self.meter, self.bounds = Meter(), (0.0, 1.0)
         self.book: AnswerBook | None = None
         self.allowance = math.inf  # rows that may still be sent today
+        self.keeps_batches = True  # a batch reaches the service whole, until the rows are known to be independent
 
     @classmethod
     def from_file(cls, path: Path) -> "Endpoint":
@@ -56,24 +58,41 @@ class Endpoint:
 
     def _answers(self, x: Array) -> list[tuple[Any, bool]]:
         """From the book where it has them. An earlier round's answers do not count against this round's cap."""
-        book, pairs = self.book, dict[int, tuple[Any, bool]]()
-        for at, kept in enumerate(map(book.take, x)) if book is not None else ():
-            if kept is not None and book is not None:
+        book, pairs, size = self.book, dict[int, tuple[Any, bool]](), self.request.batch or 1
+        keys = [key for at in range(0, len(x), size) for key in keys_of(x[at : at + size], self.keeps_batches)]
+        for at, key in enumerate(keys) if book is not None else ():
+            if book is not None and (kept := book.take(key, self._is_usable)) is not None:
                 pairs[at] = kept.value, kept.rejected
                 self.meter.forward -= kept.round < book.round
         waiting = [at for at in range(len(x)) if at not in pairs]
         while waiting:
-            asked = waiting[: int(max(1, min(self.request.batch or 1, self.allowance)))]
+            asked = waiting[: int(max(1, size if self.keeps_batches else min(size, self.allowance)))]
             self._spend(len(asked))
             answers = [(self._plain(answer, flag), flag) for answer, flag in self._ask(x[asked])]
-            if book is not None:
-                book.add(x[asked], answers)
+            self._check_widths([answer for answer, _ in answers])
+            if book is not None and all(self._is_usable(answer) for answer, _ in answers):
+                book.add([keys[at] for at in asked], answers)
             pairs.update(zip(asked, answers, strict=True))
             waiting = waiting[len(asked) :]
         return [pairs[at] for at in range(len(x))]
 
+    def _is_usable(self, answer: Any) -> bool:
+        """Whether a kept answer can stand for a new one. A faulty one may have been a passing fault."""
+        return not isinstance(answer, list) or (self.width in (0, len(answer)) and not np.isnan(answer).any())
+
+    def _check_widths(self, answers: list[Any]) -> None:
+        """Before the reply is kept, so that one bad reply is not replayed to every later run."""
+        widths = {len(answer) for answer in answers if isinstance(answer, list)} | ({self.width} - {0})
+        if len(widths) > 1 or 0 in widths:
+            raise ServiceError(
+                f"the endpoint gave {' and '.join(map(str, sorted(widths)))} scores for a row: if that was no passing "
+                "fault, make reply.scores lead to one number for each class"
+            )
+        self.width = max(widths, default=0)
+
     def _spend(self, rows: int, *, again: bool = False) -> None:
         if rows > self.allowance:
+            self.allowance = 0
             raise DayIsOver("the daily cap is spent: the same command goes on from here")
         self.meter.charge(rows * again)
         self.allowance -= rows
@@ -145,9 +164,9 @@ class Endpoint:
         try:
             rows = {index: np.array(answer, np.float32) for index, answer in enumerate(answers) if answer is not None}
             self.width = next((len(row) for row in rows.values()), self.width)
-            if not self.width:
+            if not (width := self.width or len(self.classes_ or ())):
                 raise ServiceError("the endpoint rejects the first rows without scores: list reply.classes")
-            undecided = np.full(self.width, 1 / max(2, self.width))
+            undecided = np.full(width, 1 / max(2, width))
             return np.stack([rows.get(index, undecided) for index in range(len(rejected))])
         except ValueError:
             raise ServiceError(_NO_SCORES) from None

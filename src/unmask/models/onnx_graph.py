@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from unmask.data.npz import Array
 from unmask.errors import InputError, first_line, imported
 from unmask.models.batches import fitted, in_batches
+from unmask.targets.estimators import with_top_class
 from unmask.targets.traits import Traits
 
 _TYPES = {"tensor(float)": torch.float32, "tensor(double)": torch.float64, "tensor(float16)": torch.float16}
@@ -40,6 +41,7 @@ class Runtime:
         self.batch, *self.shape = (size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape)
         self.traits = Traits(digest=partial(str, digest))
         self.classes_: list[Any] | None = None
+        self.label: str | None = None  # the output that decides, where the scores only guide
         self._read_as_estimator()
 
     def __deepcopy__(self, memo: object) -> "Runtime":
@@ -60,10 +62,20 @@ class Runtime:
         return torch.rand(rows, *(size or 64 for size in self.shape), generator=torch.Generator().manual_seed(0))
 
     def _run(self, x: Tensor) -> list[Any]:
-        return [_as_values(output) for output in self.session.run(self.outputs, {self.input: x.contiguous().numpy()})]
+        feed = {self.input: x.contiguous().numpy()}
+        if self.label is None:
+            return [_as_values(output) for output in self.session.run(self.outputs, feed)]
+        answer, *outputs = self.session.run([self.label, *self.outputs], feed)
+        labels, scores = np.ravel(answer).tolist(), np.asarray(_as_values(outputs[0]))
+        known = {str(name): at for at, name in enumerate(self.classes_ or range(max(2, scores[0].size)))}
+        if strangers := [label for label in labels if str(label) not in known]:
+            raise InputError(f"the graph's label {strangers[0]!r} has no score: audit a function that returns labels")
+        columns = np.array([known[str(label)] for label in labels])
+        is_share = bool((scores >= 0).all() and np.allclose(scores.reshape(len(x), -1).sum(1), 1, atol=1e-2))
+        return [torch.from_numpy(with_top_class(scores, columns, probabilities=is_share))]
 
     def _read_as_estimator(self) -> None:
-        """Such a graph gives a label and scores. Its scores are of use only if they decide as the label does."""
+        """Such a graph gives a label and scores. The label decides, and the scores guide if they mostly agree."""
         if len(self.outputs) != 2 or "label" not in self.outputs[0]:
             return
         labels, scores = self.session.run(None, {self.input: self.probe(self.batch or 32).to(self.dtype).numpy()})
@@ -71,7 +83,7 @@ class Runtime:
         columns = np.asarray(_as_values(scores)).reshape(len(labels), -1).argmax(1)
         decided = np.array(self.classes_)[columns] if self.classes_ else columns
         agree = np.mean(decided.astype(str) == np.ravel(labels).astype(str)) >= 0.9
-        self.outputs = self.outputs[1:] if agree else self.outputs[:1]
+        self.label, self.outputs = (self.outputs[0], self.outputs[1:]) if agree else (None, self.outputs[:1])
 
 
 class Differentiable(nn.Module):

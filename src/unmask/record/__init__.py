@@ -73,6 +73,13 @@ class Hashes(Part):
     rows: str
 
 
+class Checksums(Part):
+    """Of the results in report.json and in rows.csv, by which an edit shows."""
+
+    report: str
+    rows: str
+
+
 class Counts(Part):
     evaluated: int
     clean_wrong: int
@@ -140,6 +147,22 @@ class Arithmetic(Part):
     compiled: bool = False
     agreement: float | None = None  # the mean cosine between the gradients so computed and the model's own
     refused: dict[str, str] = {}  # why an option was dropped
+
+
+class Batches(Part):
+    """How rows were sent to a model that cannot take them as they come."""
+
+    least_rows: int  # smaller batches were filled up with copies of their rows
+    most_rows: int | None
+    # Rows of the data. Each query was a batch of these, in this order, and then the one row whose answer was read.
+    company: list[int] | None
+
+
+class CrossCheck(Part):
+    """What the default searches made of the rows that a named attack left standing. The figures leave it out."""
+
+    broken: list[int]
+    unchecked: int  # rows that they did not search in full
 
 
 class AttackRun(Part):
@@ -312,6 +335,8 @@ class Record(Part):
     findings: list[Finding]
     repair: Repair | None = None
     binarization: Binarization | None = None
+    cross_check: CrossCheck | None = None
+    narrow: list[int] = []  # rows that count as robust, although an example fooled the model too narrowly to replay
     layers: list[Layer] = []
     left_out: list[str] = []  # layers of the real service that the user says are not in the model
     rejection: Rejection | None = None
@@ -330,6 +355,8 @@ class Record(Part):
     seed: int
     device: str
     batch_size: int
+    batches: Batches | None = None
     arithmetic: Arithmetic = Arithmetic()
     versions: dict[str, str]
     gallery: list[Picture] = []
+    checksums: Checksums | None = None  # None in the reports of unmask 0.1

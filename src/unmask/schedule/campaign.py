@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from unmask.attacks import Attack
+from unmask.attacks import Attack, CoreV1
 from unmask.attacks.climb import Climb
-from unmask.attacks.siege import Siege
+from unmask.attacks.siege import Journal, Siege
 from unmask.checks.comparisons import Result, check_order, outdone
 from unmask.checks.sheet import Sheet
 from unmask.errors import InputError, OutOfQueries
@@ -107,22 +107,43 @@ class Campaign:
 
     def search(self, siege: Siege, progress: Progress, ceiling: float = math.inf) -> list[Schedule]:
         """Search at the audit's budget. The schedules that did can go on to the curve."""
+        if self.attack is None:
+            return self._default_search(siege, progress, ceiling)
+        if self.attack.access == "gradients" and not self.has_gradients:
+            return []  # its rows stay unevaluated
+        schedule = PinnedSchedule(siege if self.has_gradients else siege.without_gradients(), self.attack)
+        schedule.at_budget()
+        return [schedule]
+
+    def _default_search(self, siege: Siege, progress: Progress, ceiling: float) -> list[Schedule]:
         assert self.diagnosis is not None
         symptoms, schedules = self.diagnosis.after, list[Schedule]()
-
-        def run(schedule: Schedule) -> None:
-            schedule.at_budget()
-            schedules.append(schedule)
-
-        if self.attack is not None:
-            if self.attack.access != "gradients" or self.has_gradients:  # else its rows stay unevaluated
-                run(PinnedSchedule(siege if self.has_gradients else siege.without_gradients(), self.attack))
-            return schedules
         if self.has_gradients:
-            run(by_gradients(siege, self.preset, progress))
+            schedules.append(by_gradients(siege, self.preset, progress))
+            schedules[-1].at_budget()
         if symptoms is None or not symptoms.trusted or outdone(*progress.shares()):
-            run(by_queries(siege, self.preset, ceiling))
+            schedules.append(by_queries(siege, self.preset, ceiling))
+            schedules[-1].at_budget()
         return schedules
+
+    def cross_check(self, siege: Siege, tally: Tally) -> None:
+        """Run the default searches on every row that a named attack left. The figures stay those of that attack."""
+        ledger, target, eps = siege.ledger, self.case.target, self.case.threat.eps
+        if self.attack is None or not eps or not len(rows := ledger.standing(eps)):
+            return
+        # An endpoint's queries are paid for. Only the frozen recipe, which is made for gates, spends them on this.
+        if target.traits.remote and not isinstance(self.attack, CoreV1):
+            tally.count("not cross-checked", len(rows))
+            return
+        default = Siege(ledger.only(rows), siege.oracle, siege.key, Journal(siege.journal.announce), "cross-check")
+        try:
+            self._default_search(default, Progress(), target.meter.ceiling(0.9))
+        except OutOfQueries:
+            default.journal.starved = True
+        for run in default.journal.runs.values():
+            siege.journal.add(run)
+        tally.count("not cross-checked", len(default.ledger.standing(eps)) * default.journal.starved)
+        tally.missed += default.ledger.broken(eps).nonzero()[:, 0].tolist()
 
     def help_from_user(self, siege: Siege, sheet: Sheet | None) -> None:
         ledger, steps = siege.ledger, self.preset.main.rounds[-1][0]
@@ -158,7 +179,7 @@ class Campaign:
             for ledger in by_the_way:
                 siege.ledger.absorb(ledger)
         elif self.case.threat.eps and not (after and after.missing):
-            check_pinned(siege, tally.sheet, self.attack, count)
+            tally.missed += check_pinned(siege, tally.sheet, self.attack, count).tolist()
         if self.plant:
             rows = sample.sample_rows(siege, siege.ledger.standing(0), PLANTED_ROWS)
             tally.binarization = binarization_test(

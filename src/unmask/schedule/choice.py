@@ -7,6 +7,7 @@ from torch import Tensor
 from unmask.attacks import Attack, Square
 from unmask.attacks.redraw import Redraw
 from unmask.attacks.siege import Siege
+from unmask.schedule.coarse import CoarseSchedule
 from unmask.schedule.distorted import DistortionSchedule
 from unmask.schedule.effort import Preset
 from unmask.schedule.progress import Progress
@@ -26,7 +27,7 @@ def by_queries(
 ) -> QuerySchedule | DistortionSchedule:
     if isinstance(siege.ledger.case.threat, Distortion):
         return DistortionSchedule(siege, preset, gradients=False, ceiling=ceiling, among=among)
-    return QuerySchedule(siege, preset, ceiling, among)
+    return (CoarseSchedule if siege.ledger.case.target.coarse else QuerySchedule)(siege, preset, ceiling, among)
 
 
 def random_search(threat: Threat, queries: int) -> Attack:

@@ -101,7 +101,7 @@ class DistortionSchedule:
         if self.ceiling == math.inf:
             return wanted
         target = self.ledger.case.target
-        each = share * (self.ceiling - target.meter.forward) / len(rows) - 3 - 60 * target.random
+        each = share * (self.ceiling - target.meter.forward) / target.rows_sent(len(rows)) - 3 - 60 * target.random
         affordable = int(each / getattr(self.siege.oracle, "count", 1))
         self.siege.journal.starved |= affordable < wanted / 4
         return min(wanted, affordable)

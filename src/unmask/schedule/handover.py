@@ -85,7 +85,7 @@ class Handover:
         if (late := lab.broken(self.eps) & ~self.carried).any():
             self._carry(late)
         draws = 1 + (DRAWS + SCREEN_DRAWS) * target.random
-        if self.terms.ceiling - target.meter.forward < CURVE_QUERIES * draws * len(lab.x):
+        if self.terms.ceiling - target.meter.forward < CURVE_QUERIES * draws * target.rows_sent(len(lab.x)):
             self.service.journal.starved = True
             return
         self._pass_on(lab.open, math.inf)

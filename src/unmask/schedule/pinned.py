@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-import torch
+from torch import Tensor
 
 from unmask.attacks import APGD, PGD, Attack, AutoAttack
 from unmask.attacks.siege import Siege
@@ -42,8 +42,11 @@ class PinnedSchedule:
             attack.run(self.siege, rows, eps := min(2 * eps, diameter))
 
 
-def check_pinned(siege: Siege, sheet: Sheet, attack: Attack, count: int) -> None:
-    """See whether rows that the named attack left standing fall to more of it, or to the default searches."""
+def check_pinned(siege: Siege, sheet: Sheet, attack: Attack, count: int) -> Tensor:
+    """See whether a sample of the rows that the named attack left falls to more of it, or to the default searches.
+
+    Returns the rows that fell to those.
+    """
     ledger, eps = siege.ledger, siege.ledger.case.threat.eps
     if isinstance(attack, PGD) and (reach := attack.steps * attack.share(ledger.case.threat.reach)) < 1:
         sheet.report(
@@ -52,9 +55,7 @@ def check_pinned(siege: Siege, sheet: Sheet, attack: Attack, count: int) -> None
     rows = sample_rows(siege, ledger.standing(eps), count)
 
     def scratch(purpose: str) -> Siege:
-        fresh = ledger.blank()
-        fresh.open = torch.zeros_like(fresh.open).index_fill_(0, rows, True)
-        return siege.beside(purpose, ledger=fresh)
+        return siege.beside(purpose, ledger=ledger.only(rows))
 
     for name, setting in (("more-steps-gain-nothing", "steps"), ("more-restarts-gain-nothing", "restarts")):
         if not hasattr(attack, setting):
@@ -66,14 +67,15 @@ def check_pinned(siege: Siege, sheet: Sheet, attack: Attack, count: int) -> None
         comparisons.check_more_effort(
             sheet, name, f"Twice the {setting}", len(rows), int(doubled.ledger.broken(eps).sum())
         )
-    if len(rows):
-        default, quick = scratch("check"), PRESETS["quick"]
-        if siege.oracle.access == "gradients":
-            by_gradients(default, quick, Progress()).at_budget()
-        else:
-            by_queries(default, quick, ledger.case.target.meter.ceiling(SHARE_OF_CAP)).at_budget()
-        if fell := int(default.ledger.broken(eps).sum()):
-            code = "weak-attack" if beats(fell, 0) or fell > len(rows) / 4 else "rows-missed"
-            sheet.report(
-                code, f"The default searches break {fell} of {len(rows)} sampled rows that {attack.name} left."
-            )
+    if not len(rows):
+        return rows
+    default, quick = scratch("check"), PRESETS["quick"]
+    if siege.oracle.access == "gradients":
+        by_gradients(default, quick, Progress()).at_budget()
+    else:
+        by_queries(default, quick, ledger.case.target.meter.ceiling(SHARE_OF_CAP)).at_budget()
+    fell = len(fallen := default.ledger.broken(eps).nonzero()[:, 0])
+    if beats(fell, 0) or fell > len(rows) / 4:
+        message = f"The default searches break {fell} of {len(rows)} sampled rows that {attack.name} left."
+        sheet.report("weak-attack", message)
+    return fallen

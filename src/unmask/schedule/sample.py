@@ -14,16 +14,10 @@ from unmask.ledger.book import Ledger
 
 STEPS = 8
 QUERIES_PER_ROW_CHECKED = 2  # a larger sample also gets longer searches
-GRADIENT_FREE = ("square", "rays", "hopskipjump", "noise", "bisect")
 
 
 def sample_rows(siege: Siege, among: Tensor, count: int) -> Tensor:
     return siege.shuffled(among, "sample rows")[:count]
-
-
-def broken_by_gradients(ledger: Ledger) -> Tensor:
-    plain = [bool(name) and name not in GRADIENT_FREE and "(" not in name for name in ledger.breaker]
-    return ledger.open.new_tensor(plain)
 
 
 def run_checklist(siege: Siege, sheet: Sheet, count: int) -> Ledger:
@@ -69,7 +63,7 @@ def run_checklist(siege: Siege, sheet: Sheet, count: int) -> Ledger:
             "grey-bound", "not applicable", "It needs L∞ on a unit box, with no grid, rejection or target class."
         )
 
-    by_gradients = (broken_by_gradients(ledger) | ledger.clean_wrong)[rows] | ledger.open.new_tensor(many.wrong)
+    by_gradients = (ledger.by_gradients | ledger.clean_wrong)[rows] | ledger.open.new_tensor(many.wrong)
     gradients = Result("gradient searches", by_gradients.tolist())
     check_order(sheet, "gradients-beat-noise", "noise-beats-gradients", gradients, best("noise", Noise(queries=4), 5))
     if case.target.reader.labels_only:

@@ -68,10 +68,13 @@ class ShardRun:
             self.tally.count("refused examples", adaptive.offer_examples(own.ledger, numbers, *given))
             if self.frontage is not None:
                 self._through_frontage(self.frontage, own, ceiling)
-                return
-            siege = self._at_budget(own, ceiling)
-            self._beyond_budget(siege, own)
-            own.strongest = self._expect(siege)
+            else:
+                siege = self._at_budget(own, ceiling)
+                self._beyond_budget(siege, own)
+                own.strongest = self._expect(siege)
+                self._cross_check(siege, own)
+            with suppress(OutOfQueries):
+                self.tally.unrepeatable = numbers[own.ledger.fails_again().cpu().numpy()].tolist()
         finally:
             self.record(own)
 
@@ -118,7 +121,7 @@ class ShardRun:
         """Attack the lab's model, and have the service judge after each stage."""
         lab, meter, campaign = Standing(Ledger.opened(self.case, self.rows)), self.case.target.meter, self.campaign
         try:
-            with meter.holding_back(HELD_BACK * len(lab.ledger.x)):
+            with meter.holding_back(HELD_BACK * self.judged.target.rows_sent(len(lab.ledger.x))):
                 siege = self._at_budget(lab, meter.ceiling(1))
             terms = Terms(campaign.preset, ceiling, gradients=campaign.has_gradients, searches=campaign.attack is None)
             handover = frontage.handover(siege, lab.ledger, own.ledger, terms)
@@ -138,9 +141,15 @@ class ShardRun:
             handover.curve()
             self._ends_of_curve(handover.service)
             own.strongest = self._expect(handover.service, handover.deepest)
+            self._cross_check(siege, lab)
         finally:
             if own.searched:
                 frontage.note(handover, self.tally)
+
+    def _cross_check(self, siege: Siege, own: Standing) -> None:
+        """It comes last, so that the figures of a frozen recipe do not depend on it."""
+        if own.schedules:
+            self.campaign.cross_check(siege, self.tally)
 
     def _ends_of_curve(self, siege: Siege) -> None:
         with suppress(OutOfQueries):  # the curve then shows that it has not reached zero

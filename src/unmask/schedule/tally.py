@@ -19,11 +19,15 @@ class Tally(ShardResult):
     binarization: Binarization | None = None
     counts: dict[str, int] = Field(default_factory=dict)  # whatever simply adds up
     queries_to_break: list[int] = Field(default_factory=list)
+    missed: list[int] = Field(default_factory=list)  # by a named attack: positions in a shard, row numbers in the sum
+    unrepeatable: list[int] = Field(default_factory=list)  # rows whose example failed when it was sent again
 
     def count(self, name: str, number: int | Tensor) -> None:
         self.counts[name] = self.counts.get(name, 0) + int(number)
 
     def add(self, other: "Tally") -> None:
+        self.missed += [other.rows[at].row for at in sorted({*other.missed}) if other.rows[at].status == "robust"]
+        self.unrepeatable += other.unrepeatable
         self.sheet.checks |= other.sheet.checks
         self.sheet.findings += [found for found in other.sheet.findings if found not in self.sheet.findings]
         self.progress.add(other.progress)

@@ -34,7 +34,7 @@ class QuerySchedule:
     def __post_init__(self) -> None:
         self.ledger, self.case = self.siege.ledger, self.siege.ledger.case
         self.rows, self.eps = self.ledger.standing(0, self.among), self.case.threat.eps
-        self.has_scores = not self.case.target.reader.labels_only
+        self.has_scores = not self.case.target.reader.labels_only and self.siege.oracle.access != "labels"
         self.full = self.preset.queries
         self.cost = getattr(self.siege.oracle, "count", 1)  # draws behind each answer of a random target
 
@@ -74,7 +74,8 @@ class QuerySchedule:
         if self.ceiling == math.inf or not len(rows):
             return wanted
         judging = 4 + 60 * self.case.target.random
-        affordable = int((share * (self.ceiling - self.case.target.meter.forward) / len(rows) - judging) / self.cost)
+        left = (self.ceiling - self.case.target.meter.forward) / self.case.target.rows_sent(len(rows))
+        affordable = int((share * left - judging) / self.cost)
         self.siege.journal.starved |= affordable < wanted / 4
         return min(wanted, affordable)
 

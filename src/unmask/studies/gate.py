@@ -6,15 +6,20 @@ from fractions import Fraction
 from numbers import Real
 from pathlib import Path
 
+from unmask.api.integrity import signs_of_editing
 from unmask.api.report import Folder, Report
 from unmask.checks.codes import verdict
+from unmask.checks.statistics import share
 from unmask.errors import InputError
+from unmask.execution.marker import STALE
 from unmask.execution.store import is_unfinished
-from unmask.record import Counts
 from unmask.render import gate as shown
 from unmask.render import words
 from unmask.render.gate import Condition
 from unmask.studies.pairing import differences
+
+# Warnings under which a low success rate says nothing about the model.
+DOUBTS = ("near-chance", "labels-alike", "budget-below-one-level")
 
 
 @dataclass(frozen=True)
@@ -74,14 +79,17 @@ def gate(
     audit, conditions = _loaded(report)
     if eps is not None and not math.isclose(eps, audit.threat.eps, rel_tol=1e-9):
         raise InputError(f"the audit's budget is {audit.threat.eps:g}, not {eps:g}: audit at the pinned budget")
-    counts, rate = audit.counts, _rate(audit.counts)
+    conditions.append(_meaningful(audit))
+    if (cross_checked := _cross_checked(audit)) is not None:
+        conditions.append(cross_checked)
+    counts, rate = audit.counts, _rate(audit)
     if max_success_rate is not None and rate is not None:
-        detail = f"{_stated(counts)}; the limit is {max_success_rate:.2%}."
+        detail = f"{_stated(audit)}; the limit is {max_success_rate:.2%}."
         conditions.append(Condition("success rate within the limit", float(rate) <= max_success_rate, detail))
     if baseline is not None:
-        before = _baseline(audit, baseline).counts
+        before = _baseline(audit, baseline)
         if rate is not None and (earlier := _rate(before)) is not None:
-            detail = f"{_stated(counts)}; the baseline has {_stated(before)}, which it may pass by {max_increase:.2%}."
+            detail = f"{_stated(audit)}; the baseline has {_stated(before)}, which it may pass by {max_increase:.2%}."
             conditions.append(Condition("no worse than the baseline", float(rate - earlier) <= max_increase, detail))
     if min_clean_accuracy is not None and counts.evaluated:
         right = counts.broken + counts.robust
@@ -97,22 +105,49 @@ def gate(
 def _loaded(given: Report | Folder) -> tuple[Report, list[Condition]]:
     """With the conditions that any audit must meet before its rate means anything."""
     report = given if isinstance(given, Report) else Report.load(given)
-    counts, running = report.counts, not isinstance(given, Report) and is_unfinished(Path(given))
+    counts, home = report.counts, report._home
+    running = not isinstance(given, Report) and is_unfinished(Path(given))
     attacked, finished = counts.broken + counts.robust, report.complete and not counts.unevaluated and not running
-    rate = _rate(counts)
-    if counts.evaluated != counts.clean_wrong + attacked or report.attack_success_rate != (rate and float(rate)):
+    rate = share(counts.broken, attacked)
+    if counts.evaluated != counts.clean_wrong + attacked or report.attack_success_rate != rate:
         raise InputError("the counts in report.json disagree with one another: restore the file")
     state = "A run in this folder has not ended" if running else f"{counts.unevaluated} rows are unevaluated"
     if report.pilot is not None and report.pilot.of_rows > counts.evaluated:
         finished, state = False, f"It is a pilot, which evaluated {counts.evaluated} of {report.pilot.of_rows} rows"
+    if report._stale:
+        finished, state = False, f"The report is stale, since {STALE}"
+    edits = signs_of_editing(report, report.rows if home is None or (home / "rows.csv").exists() else None)
     conclusive = "inconclusive" not in (report.verdict, verdict(report.findings))
     return report, [
         Condition("finished", finished, f"All {counts.evaluated} rows were evaluated." if finished else f"{state}."),
+        *([Condition("as written", False, f"{'; '.join(edits)}.")] if edits else []),
         Condition("conclusive", conclusive, f"The verdict is {report.verdict if conclusive else 'inconclusive'}."),
         Condition(
             "something to attack", attacked > 0, f"{attacked} of {counts.evaluated} rows were right to begin with."
         ),
     ]
+
+
+def _meaningful(report: Report) -> Condition:
+    reasons = [f"{found.code}: {found.message}" for found in report.findings if found.code in DOUBTS]
+    right, evaluated = report.counts.broken + report.counts.robust, report.counts.evaluated
+    # On a few rows the audit makes no such finding. A table's rows are those of the attacked classes alone.
+    if not reasons and report.table is None and 0 < right <= evaluated / len(report.subject.classes):
+        reasons.append(f"Only {right} of {evaluated} clean rows are right, which is no better than chance.")
+    if not report.threat.eps:
+        reasons.append("The budget is 0, so nothing was attacked.")
+    return Condition("meaningful", not reasons, " ".join(reasons) or "No finding puts the rate itself in doubt.")
+
+
+def _cross_checked(report: Report) -> Condition | None:
+    """A named attack can miss rows that the default searches break, so its rate alone is no bound on theirs."""
+    if report.cross_check is None:
+        missed = [found.message for found in report.findings if found.code == "rows-missed"]
+        return Condition("cross-checked", False, f"{missed[0]} Audit again to count them all.") if missed else None
+    if unchecked := report.cross_check.unchecked:
+        detail = f"The default searches did not get to {unchecked} rows: name no attack, or allow more queries."
+        return Condition("cross-checked", False, detail)
+    return Condition("cross-checked", True, "The default searches ran on every row that the named attack left.")
 
 
 def _baseline(audit: Report, given: Report | Folder) -> Report:
@@ -124,10 +159,18 @@ def _baseline(audit: Report, given: Report | Folder) -> Report:
     return baseline
 
 
-def _rate(counts: Counts) -> Fraction | None:
-    return Fraction(counts.broken, counts.broken + counts.robust) if counts.broken + counts.robust else None
+def _uncounted(report: Report) -> int:
+    """Rows that count as robust although an example was seen for them. The gate takes them as broken."""
+    return len({*report.narrow, *(report.cross_check.broken if report.cross_check else ())})
 
 
-def _stated(counts: Counts) -> str:
-    attacked = counts.broken + counts.robust
-    return f"{counts.broken} of {attacked} rows broken ({counts.broken / attacked:.2%})"
+def _rate(report: Report) -> Fraction | None:
+    attacked = report.counts.broken + report.counts.robust
+    return Fraction(report.counts.broken + _uncounted(report), attacked) if attacked else None
+
+
+def _stated(report: Report) -> str:
+    attacked, uncounted = report.counts.broken + report.counts.robust, _uncounted(report)
+    broken = report.counts.broken + uncounted
+    beyond = f", of which {uncounted} fell only narrowly or to the default searches" * bool(uncounted)
+    return f"{broken} of {attacked} rows broken ({broken / attacked:.2%}){beyond}"

@@ -11,17 +11,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from unmask.data.cells import folded
 from unmask.data.dataset import Rows, as_array, choose_rows, plain_labels, stripped
 from unmask.data.npz import Array
+from unmask.data.spellings import unified
 from unmask.data.table import Table
 from unmask.data.table_files import read_frame
 from unmask.errors import DataMismatch, InputError, unknown
-from unmask.ledger.case import PROBE_ROWS, Setup, even_shards, first_probes, hash_of_rows
+from unmask.ledger.case import Setup, even_shards, first_probes, hash_of_rows
 from unmask.tabular.constraints import Constraints
 from unmask.tabular.frames import TableTarget, given_columns, respelt
 from unmask.tabular.threat_file import ThreatFile
+from unmask.targets.assumptions import Probes
 from unmask.targets.base import Meter
-from unmask.targets.connect import columns, connect
+from unmask.targets.connect import columns, connect, with_first_rows
 from unmask.targets.state import borrowed, choose_device, keyed_seed, seed_model
 
 SHARD_ROWS = 256
@@ -40,6 +43,7 @@ class TableCase:
     others: Array  # selected, but of another class
     labels: Array  # of `rows`, as output columns
     goal: int | None  # the only column that counts as an evasion
+    merged: list[list[str]]  # labels that were taken for one class, with the spelling that was kept first
 
     @property
     def table(self) -> Table:
@@ -104,6 +108,9 @@ def open_table(
     if y is not None and file.label is not None and table.find(file.label) is None:
         file = file.model_copy(update={"label": None})
     labels, selected = labels_from(table, file, y), choose_rows(rows, len(table))
+    listed = getattr(model, "classes_", None) if setup.classes is None else setup.classes
+    named = file.evade if isinstance(file.evade, list) else [file.evade]
+    labels, merged = unified(labels, () if listed is None else listed, [*named, file.goal])
     constraints = Constraints.of(file, respelt(table, model))
     table, device = constraints.table, choose_device(model, setup.device)
     withheld = [table.position(name, "ignore") for name in [*file.ignore, *filter(None, [file.label])]]
@@ -121,14 +128,15 @@ def open_table(
         goal = None if file.goal is None else int(columns(_alike([file.goal], classes), classes, "goal")[0])
         own = columns(_alike(labels[attacked].tolist(), classes), classes)
         others = np.setdiff1d(selected, attacked)
-        yield TableCase(target, constraints, eps, setup, classes, labels, attacked, others, own, goal)
+        yield TableCase(target, constraints, eps, setup, classes, labels, attacked, others, own, goal, merged)
 
 
 def _alike(values: list[Any], labels: Array) -> Array:
-    """Classes written as `labels` are, be that as text, as numbers or with spaces around."""
-    known = {str(label).strip(): label for label in np.unique(labels).tolist()}
+    """Classes written as `labels` are, be that as text, as numbers, in another case or with other spaces."""
+    spellings = np.unique(labels).tolist()
+    exact, close = ({spelt(label): label for label in spellings} for spelt in (str, folded))
     plain = plain_labels(np.array(values)).tolist()
-    return np.array([known.get(str(value).strip(), value) for value in plain])
+    return np.array([exact.get(str(value), close.get(folded(value), value)) for value in plain])
 
 
 def _attacked(file: ThreatFile, labels: Array, selected: Array) -> Array:
@@ -149,17 +157,26 @@ def _attacked(file: ThreatFile, labels: Array, selected: Array) -> Array:
 
 
 def _connect(target: TableTarget, labels: Array, selected: Array, setup: Setup) -> Array:
-    values, cap = target.table.values, setup.max_queries
-    count = min(PROBE_ROWS, target.batch_size, max(1, cap // 40) if cap else PROBE_ROWS)
-    probes, elsewhere = selected[:count], np.linspace(0, len(values) - 1, min(len(values), 4 * count)).astype(int)
-    hints = replace(setup.hints, gradient=setup.gradient and target.whole_rows(setup.gradient), discrete=True)
+    values = target.table.values
+    hints = replace(setup.hints, gradient=setup.gradient and target.whole_rows(setup.gradient))
     if hints.output is None and getattr(target.function, "__name__", "") == "decision_function":
         hints = replace(hints, output="logits")  # on a few rows its values may look like probabilities
-    with first_probes(cap):
-        target.learn_form(x := torch.from_numpy(values[probes]))
-        classes = connect(
-            target, x, np.concatenate([labels[probes], labels]), torch.from_numpy(values[elsewhere]), hints
+
+    def attempt(first: Array) -> Array:
+        elsewhere = np.linspace(0, len(values) - 1, min(len(values), 4 * len(first))).astype(int)
+        probes = Probes(
+            x=torch.from_numpy(values[selected[first]]),
+            far=torch.from_numpy(values[elsewhere]),
+            numbers=np.arange(len(values)),
+            fetch=lambda numbers: torch.from_numpy(values[numbers]),
+            batch_size=setup.batch_size,
+            recorded=setup.batches,
         )
+        target.learn_form(probes.x)
+        return connect(target, probes, np.concatenate([labels[selected[first]], labels]), hints)
+
+    with first_probes(setup.max_queries):
+        classes = with_first_rows(target, len(selected), attempt)
     target.guessed = hints.output is None and target.traits.output is None
     target.shield = target.reject_column if setup.rejected_attack == "failure" else None
     return classes

@@ -92,7 +92,7 @@ class Hunt:
             run.backward += meter.backward - backward
 
     def reserve(self, queries: int) -> None:
-        if self.case.target.meter.forward + queries > self._stage_ceiling:
+        if self.case.target.meter.forward + self.case.target.rows_sent(queries) > self._stage_ceiling:
             raise _Spent
 
     def attempt(self, rows: Array, changes: Array, radius: Array) -> tuple[Array, Array, Array]:
@@ -136,7 +136,7 @@ class Hunt:
         return margins
 
     def _judge(self, made: Proposals, at: Array, columns: Array, tied: Array) -> None:
-        meter, each = self.case.target.meter, DRAWS if self.case.target.random else 2
+        meter, each = self.case.target.meter, self.case.target.query_cost * (DRAWS if self.case.target.random else 2)
         at = at[: int(min(len(at), max(0, self.ceiling - meter.forward) / each))]
         if not len(at):
             raise _Spent

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from unmask.errors import OutOfQueries
+from unmask.targets.batching import Batching
 from unmask.targets.replay import Answer, CallLog
 
 Access = Literal["labels", "scores", "gradients"]
@@ -79,6 +80,8 @@ class Target(ABC):
     noise: float = 0.0  # of a margin, between calls; above 0 only for a random target
     reject_column: int | None = None  # highest where the target rejects its input
     shield: int | None = None  # that column again, if a rejected example is a failed attack
+    batching: Batching = Batching()
+    calls: int = 1  # of the model for each batch: 2 where an estimator is asked for its scores and its answer
 
     @abstractmethod
     def forward(self, x: Tensor) -> Tensor:
@@ -88,9 +91,18 @@ class Target(ABC):
     def random(self) -> bool:
         return self.noise > 0
 
+    @property
+    def query_cost(self) -> int:
+        """The rows that the meter counts for one query among many."""
+        return self.calls * self.batching.rows_per_query
+
+    def rows_sent(self, queries: int) -> int:
+        """The rows that the meter counts for this many queries at once."""
+        return self.calls * self.batching.rows_sent(queries)
+
     def scores(self, x: Tensor) -> Tensor:
         with torch.no_grad():
-            return self._in_batches(x, lambda part: (self.forward(x[part]).detach(),))[0]
+            return self._in_batches(x, lambda part: (self.batching.answers(self.forward, x[part]).detach(),))[0]
 
     def gradient(self, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
         """Scores, the objective's values and its gradient, which is zero where the graph is cut."""
@@ -118,11 +130,11 @@ class Target(ABC):
     def _gradient(self, x: Tensor, objective: Objective, part: slice) -> tuple[Tensor, Tensor, Tensor]:
         leaf = x.detach().requires_grad_()
         with torch.enable_grad():
-            scores = self.forward(leaf)
+            scores = self.batching.answers(self.forward, leaf)
             values = objective(scores, leaf, part)
             gradient = None
             if values.requires_grad:
-                self.meter.backward += len(x)
+                self.meter.backward += self.rows_sent(len(x))
                 (gradient,) = torch.autograd.grad(values.sum(), leaf, allow_unused=True)
         return scores.detach(), values.detach(), torch.zeros_like(x) if gradient is None else gradient
 
@@ -130,8 +142,10 @@ class Target(ABC):
         meter, answers, start = self.meter, list[Answer](), 0
         while start < len(x):
             left = len(x) - start
-            # Even batches: a last one of two rows costs nearly as much as a full one.
-            size = -(-left // -(-left // min(self.batch_size, meter.most_rows or self.batch_size)))
+            most = min(self.batching.queries_at_once(self.batch_size), meter.most_rows or self.batch_size)
+            size = -(
+                -left // -(-left // most)
+            )  # even batches: a last one of two rows costs nearly as much as a full one
             part, before = slice(start, start + size), (meter.forward, meter.backward)
             try:
                 answers.append(meter.logged(x[part], partial(ask, part), random=self.random))
@@ -151,6 +165,7 @@ class View(Target):
         self.access, self.meter, self.batch_size = base.access, base.meter, base.batch_size
         self.precision, self.typical_gap = base.precision, base.typical_gap
         self.noise, self.reject_column, self.shield = base.noise, base.reject_column, base.shield
+        self.batching, self.calls = base.batching, base.calls
 
     def forward(self, x: Tensor) -> Tensor:
         return self.base.forward(x)

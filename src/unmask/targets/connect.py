@@ -1,8 +1,9 @@
 """Probe a model with a few rows to learn how it answers. Whatever is wrong here is bad input."""
 
+import inspect
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,16 @@ from unmask.data.cells import composed
 from unmask.data.dataset import as_array, plain_labels
 from unmask.data.npz import Array
 from unmask.errors import DataMismatch, InputError, ServiceError, ShapeRefused, first_line, unknown
-from unmask.targets.base import ACCESS_LEVELS, Access, grants, out_of_memory, typical_gap, unusable
+from unmask.targets.assumptions import Probes, check_answers, check_calls
+from unmask.targets.base import ACCESS_LEVELS, Access, grants, out_of_memory
+from unmask.targets.estimators import DecidedScores, finds_outliers
 from unmask.targets.model import GradientFunction, ModelTarget
 from unmask.targets.outputs import FORMS, Form, Reader, Screened, choose_entry, entry_values, guess_form, unscreened
+from unmask.targets.quantised import why_no_gradients
 from unmask.targets.traits import traits_of
 
-RANDOMNESS_PROBES = 256  # answers compared; an error on 5% of calls escapes twice in a million audits
+PROBE_ROWS = 16
+LARGER_BATCHES = (2, 4, 8, 16, 32, 64, 128)
 
 
 @dataclass(frozen=True)
@@ -32,17 +37,46 @@ class Hints:
     access: Access | None = None
     reject_label: Any = None
     folders: Sequence[str] | None = None  # class folders, which name the columns if there are as many
-    discrete: bool = False  # a point between two rows is no row
 
 
-def connect(target: ModelTarget, x: Tensor, y: Array, far: Tensor, hints: Hints) -> Array:
-    """Set the target up from the clean rows `x`, and return its class list. `y` labels all rows, `x` first."""
+def with_first_rows(target: ModelTarget, rows: int, attempt: Callable[[Array], Array]) -> Array:
+    """Run `attempt` on the positions of the first few rows: fewer if memory runs out, more if the model needs more."""
+    limit, refusals = target.meter.limit, list[InputError]()
+    size = min(PROBE_ROWS, rows, target.batch_size, max(1, limit // 40) if limit else PROBE_ROWS)
+    larger = [own for own in sorted({*LARGER_BATCHES, min(target.batch_size, 1024)}) if own > size]
+    while True:
+        try:
+            return attempt(np.arange(size) % rows)
+        except InputError as error:
+            raised = error.__cause__ is not None and not hasattr(target, "reader")  # by the model, at its first call
+            refusals.append(error)
+            if not raised:
+                raise
+            if not larger or target.meter.forward + 8 * larger[0] > (limit or math.inf):
+                raise refusals[0] from refusals[0].__cause__
+            size = larger.pop(0)
+        except Exception as error:
+            if refusals:
+                raise refusals[0] from refusals[0].__cause__
+            if size == 1 or not out_of_memory(error):
+                raise
+            target.meter.most_rows = size = size // 2
+
+
+def connect(target: ModelTarget, probes: Probes, y: Array, hints: Hints) -> Array:
+    """Set the target up, and return its class list. `y` labels the clean probes, and then all rows."""
+    x = probes.x
     if hints.output not in (None, *FORMS):
         raise unknown("output form", hints.output, FORMS)
     listed = hints.classes if hints.classes is not None else getattr(target.model, "classes_", None)
     classes = None if listed is None else plain_labels(np.asarray(listed))
     if classes is not None and len(set(classes.tolist())) < len(classes):
         raise InputError(f"classes {classes.tolist()} repeat a name: list each output column's class once")
+    if classes is None and finds_outliers(target.model):
+        classes = _outlier_classes(y)
+    if isinstance(asked := inspect.unwrap(target.function), DecidedScores):
+        asked.spellings += [] if classes is None else [classes.tolist()]
+        asked.reject_label = hints.reject_label
 
     def accuracy(values: Array) -> float:
         flat = values.reshape(len(x), -1)
@@ -51,11 +85,15 @@ def connect(target: ModelTarget, x: Tensor, y: Array, far: Tensor, hints: Hints)
         return float(np.mean(predicted == y[: len(x)]))
 
     def elsewhere() -> Array:
+        far = target.batching.sized(probes.far)
         with torch.no_grad():
             return entry_values(unscreened(target.call(target.shaped(far))), entry, len(far))
 
     output = _first_answer(target, x)
     target.traits = traits_of(target.model)  # a chain has now learnt how to call its model
+    if hints.access != "gradients" and (why := why_no_gradients(target.model)):
+        most: Access = "labels" if target.traits.access == "labels" else "scores"
+        target.traits = replace(target.traits, access=most, no_gradients=why)
     if hints.reject_label is not None and _is_labels(unscreened(output), len(x)):
         target.reject_label = hints.reject_label
         output = target.screened(output)
@@ -63,28 +101,24 @@ def connect(target: ModelTarget, x: Tensor, y: Array, far: Tensor, hints: Hints)
         raise InputError("a class that rejects cannot be combined with a detector: make it a Detector stage too")
     answer, declared = unscreened(output), target.traits.output
     entry = choose_entry(answer, None if declared else hints.entry, len(x), accuracy)
-    values = entry_values(answer, entry, len(x))
+    values = (returned := entry_values(answer, entry, len(x))).copy()  # the next call may overwrite them
+    output = Screened(values, as_array(output.rejected, "rejected").copy()) if isinstance(output, Screened) else values
+    check_calls(target, x, entry, returned)
     form = declared or hints.output or guess_form(values, elsewhere)
     if classes is None and form != "labels" and hints.folders and len(hints.folders) == max(2, values.shape[1]):
         classes = np.array(hints.folders)
-    accepted = ~as_array(output.rejected, "rejected") if isinstance(output, Screened) else slice(None)
+    accepted = ~output.rejected if isinstance(output, Screened) else slice(None)
     classes = _label_classes(values[accepted], y, classes) if form == "labels" else _score_classes(values, classes)
     target.supplied_gradient = hints.gradient
     if hints.gradient is not None and (form == "labels" or entry is not None):
         raise InputError("a gradient function needs a model that returns one array of scores: return only those")
     target.access = _access(target, form, hints, screened=isinstance(output, Screened))
-    target.reader = Reader(form, entry, tuple(classes.tolist()), target.access == "labels" and form != "labels")
+    hidden = target.access == "labels" and form != "labels"
+    target.reader = Reader(form, entry, tuple(classes.tolist()), hidden, values.shape[1])
 
-    scores = target.reader.scores(output, x).detach()
-    target.first_scores = scores.nan_to_num(0, 0, 0)[:8, :16].flatten().tolist()
+    scores = replace(target.reader, entry=None).scores(output, x)
     target.reject_column = scores.shape[1] - 1 if isinstance(output, Screened) else _reject_class(classes, hints)
-    target.typical_gap = typical_gap(scores[:, :-1] if isinstance(output, Screened) else scores)
-    target.typical_gap = 1.0 if target.reader.labels_only else target.typical_gap
-    target.precision = max(target.precision, torch.finfo(scores.dtype).eps)
-    target.noise = _noise(target, x, scores)
-    affordable = target.meter.limit is None or target.meter.limit >= 20 * RANDOMNESS_PROBES
-    if not target.random and affordable and not hints.discrete and len(scores.unique()) <= 2:
-        target.noise = _noise_at_boundary(target, torch.cat([x, far]))
+    check_answers(target, probes, scores)
     return classes
 
 
@@ -168,6 +202,11 @@ def _label_classes(values: Array, y: Array, classes: Array | None) -> Array:
     if classes is None:
         indices = y.dtype.kind == "i" and 0 <= y.min() <= y.max() < 100_000
         classes = np.arange(max(2, y.max() + 1)) if indices else np.unique(y)
+    if values.dtype.kind in "if" and -1 in values and -1 not in classes.tolist() and np.isin(values, (-1, 1)).all():
+        raise InputError(
+            "the model answers -1 and +1, as a detector of outliers does, but no class is -1: make it answer with the "
+            "data's labels, or if -1 is a rejection, say so with reject_label (--reject-label)"
+        )
     as_text = values.dtype.kind in "OU" and np.isin(values.astype(str), classes.astype(str)).any()
     if len(values) and not as_text and (values.dtype.kind in "biuf") != (classes.dtype.kind == "i"):
         raise InputError(
@@ -177,31 +216,11 @@ def _label_classes(values: Array, y: Array, classes: Array | None) -> Array:
     return classes
 
 
-def _noise(target: ModelTarget, x: Tensor, scores: Tensor) -> float:
-    """How much the scores move between calls on the same batch, or 0 if that is within rounding."""
-    repeats = min(max(2, RANDOMNESS_PROBES // len(x)), RANDOMNESS_PROBES // 2)
-    if target.meter.limit is not None:
-        repeats = max(1, min(repeats, target.meter.limit // (20 * len(x))))
-    answers = torch.stack([scores, *(target.scores(x) for _ in range(repeats))])
-    answers = answers[:, ~unusable(answers.flatten(0, 1)).view(len(answers), -1).any(0)].nan_to_num(neginf=0)
-    best = answers.mean(0).topk(2, dim=1).indices.expand(len(answers), -1, -1)
-    pair = answers.gather(2, best)
-    margins = pair[..., 0] - pair[..., 1]
-    if not ((margins - margins[0]).abs() > 4 * target.tolerance(pair[0, :, 0])).any():
-        return 0.0
-    return float(margins.var(0).mean().sqrt())
-
-
-def _noise_at_boundary(target: ModelTarget, x: Tensor) -> float:
-    """Noise can leave every clean label alone, yet decide the labels where attacks look."""
-    labels = target.scores(x).argmax(1)
-    differs = labels != labels[0]
-    if not differs.any():
-        return 0.0
-    outside = x[differs][:4]
-    inside = x[:1].expand_as(outside)
-    for _ in range(10):
-        middle = (inside + outside) / 2
-        same = (target.scores(middle).argmax(1) == labels[0])[:, None]
-        inside, outside = torch.where(same, middle, inside), torch.where(same, outside, middle)
-    return _noise(target, outside, target.scores(outside))
+def _outlier_classes(y: Array) -> Array:
+    """Labels of 0 and 1 can mean either, and the wrong guess would count every missed outlier as caught."""
+    if y.dtype.kind != "i" or not np.isin(y, (-1, 1)).all() or not (y == -1).any():
+        raise InputError(
+            "the model answers -1 for an outlier and +1 for the rest, which the labels do not: list the outliers' "
+            "label and then the other with classes, such as --classes 1,0"
+        )
+    return np.array([-1, 1])

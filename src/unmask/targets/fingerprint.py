@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unmask.targets.state import tensors_of
+from unmask.targets.state import is_frozen, tensors_of
 from unmask.targets.traits import traits_of
 
 
@@ -19,7 +19,9 @@ def weights_hash(model: Any) -> str | None:
     if isinstance(model, nn.Module):
         # Quantised layers keep their weights out of parameters().
         packed = [value for value in model.state_dict().values() if not isinstance(value, Tensor) or value.is_quantized]
-        contents = _arrays([*tensors_of(model), *packed], set())
+        frozen: list[Any] = [part for part in model.modules() if is_frozen(part)]
+        constants = [part.code_with_constants[1].const_mapping for part in frozen]
+        contents = _arrays([*tensors_of(model), *packed, *constants], set())
     elif hasattr(model, "predict"):
         contents = _arrays(model, set())
     else:

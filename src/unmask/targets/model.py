@@ -1,5 +1,6 @@
 """The user's model as a target: a torch module, an estimator or a function."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ from unmask.data.dataset import as_array
 from unmask.data.npz import Array
 from unmask.errors import InputError, first_line, imported
 from unmask.targets.base import Meter, Target
+from unmask.targets.estimators import DecidedScores, estimator_method
 from unmask.targets.outputs import Reader, Screened, screened_labels, unscreened
 from unmask.targets.traits import sound, traits_of
 
@@ -32,6 +34,16 @@ class ModelTarget(Target):
         self.needs_autograd = False  # some defences differentiate while they predict
         self.first_scores: list[float] = []  # of a few clean rows
         self.supplied_gradient: GradientFunction | None = None
+        self.calls = 2 if isinstance(inspect.unwrap(self.function), DecidedScores) else 1
+        self.coarse = False  # its scores often ignore a small change
+        self.remarks: list[tuple[str, str]] = []  # the code and message of a finding for each assumption that failed
+
+    def remark(self, code: str, message: str) -> None:
+        self.remarks.append((code, message))
+
+    def affords(self, queries: int) -> bool:
+        """Whether a test of this size is a small enough share of any cap."""
+        return self.meter.limit is None or 20 * self.rows_sent(queries) <= self.meter.limit
 
     @property
     def repeatable_scores(self) -> list[float]:
@@ -44,7 +56,7 @@ class ModelTarget(Target):
 
     def shaped(self, x: Tensor) -> Tensor:
         """A metered copy in the model's shape and format, which the model is free to overwrite."""
-        self.meter.charge(len(x))
+        self.meter.charge(self.calls * len(x))
         return x.reshape(len(x), *self.shape).to(self.dtype, copy=True)
 
     def call(self, inputs: Tensor) -> Any:
@@ -116,25 +128,12 @@ def prediction_function(model: Any) -> Callable[[Any], Any]:
 def prediction_method(model: Any) -> Callable[[Any], Any]:
     if isinstance(model, type):
         raise InputError(f"{model.__name__} is a class: pass an instance of it, with its weights loaded")
-    if not isinstance(model, nn.Module):
-        # Scores before a softmax saturate least, and an SVM's probabilities can disagree with its predictions.
-        for name in ("predict",) if _decides_apart(model) else ("decision_function", "predict_proba", "predict"):
-            if hasattr(model, name):
-                method: Callable[[Any], Any] = getattr(model, name)
-                return method
+    if not isinstance(model, nn.Module) and (method := estimator_method(model)) is not None:
+        return method
     if not callable(model):
         raise InputError(f"the model is a {type(model).__name__}: give a torch module, an estimator or a function")
     function: Callable[[Any], Any] = model
     return function
-
-
-def _decides_apart(estimator: Any) -> bool:
-    """Its highest score need not be its answer: it has a threshold of its own, or scores pairs of classes."""
-    steps = getattr(estimator, "steps", None)
-    if (inner := steps[-1][1] if isinstance(steps, list) else getattr(estimator, "best_estimator_", None)) is not None:
-        return _decides_apart(inner)
-    thresholded = type(estimator).__name__ in ("FixedThresholdClassifier", "TunedThresholdClassifierCV")
-    return thresholded or getattr(estimator, "decision_function_shape", None) == "ovo"
 
 
 def _with_columns(method: Callable[[Any], Any], estimator: Any) -> Callable[[Array], Any]:
@@ -148,4 +147,5 @@ def _with_columns(method: Callable[[Any], Any], estimator: Any) -> Callable[[Arr
         flat = x.reshape(len(x), -1) if x[0].size == count else x
         return method(flat if frame is None else frame(flat, columns=names))
 
+    predict.__wrapped__ = method  # type: ignore[attr-defined]
     return predict

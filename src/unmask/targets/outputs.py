@@ -8,8 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unmask.data.cells import folded
 from unmask.data.npz import Array
-from unmask.errors import InputError
+from unmask.errors import InputError, ServiceError
 
 Form = Literal["logits", "probabilities", "labels"]
 FORMS: tuple[Form, ...] = ("logits", "probabilities", "labels")
@@ -45,6 +46,7 @@ class Reader:
     entry: int | str | None = None
     classes: tuple[Any, ...] = ()  # for labels: the class of each column
     hides_scores: bool = False
+    width: int | None = None  # of a row of scores, as the model first gave it
 
     @property
     def labels_only(self) -> bool:
@@ -72,7 +74,13 @@ class Reader:
         if self.form == "labels":
             return self._one_hot(values, like)
         scores = torch.as_tensor(values if isinstance(values, Tensor) else np.array(values), device=like.device)
-        scores = scores.to(torch.float64 if scores.dtype == torch.float64 else torch.float32).reshape(len(like), -1)
+        # A copy, since the model may write its next answer into the same memory.
+        scores = scores.to(torch.float64 if scores.dtype == torch.float64 else torch.float32, copy=True)
+        if self.width is not None and scores.numel() != self.width * len(like):
+            raise ServiceError(
+                f"the model gave {scores.numel()} scores for {len(like)} rows, not {self.width} for each"
+            )
+        scores = scores.reshape(len(like), -1)
         if scores.shape[1] == 1:
             other = torch.zeros_like(scores) if self.form == "logits" else 1 - scores
             scores = torch.cat([other, scores], 1)
@@ -85,6 +93,9 @@ class Reader:
         known = labels == np.array(self.classes)
         if labels.dtype.kind in "OU":  # JSON, or a word for rejection, may have turned numbers into text
             known = labels.astype(str) == np.array(self.classes).astype(str)
+            for row in np.flatnonzero(~known.any(1)):  # "Cat" is no other class than "cat"
+                alike = [folded(name) == folded(labels[row, 0]) for name in self.classes]
+                known[row] = alike if sum(alike) == 1 else False
         # The last column stands for every class that the data do not show.
         scores = np.concatenate([known, ~known.any(1, keepdims=True)], 1).astype(np.float32)
         if labels.dtype.kind == "f":

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from unmask.errors import InputError, first_line
+from unmask.targets.checkpointing import without_checkpoints
+from unmask.targets.quantised import is_quantised, with_float_gradients
 from unmask.targets.traits import traits_of
 
 
@@ -35,11 +37,17 @@ def tensors_of(model: Any) -> list[Tensor]:
     return list(itertools.chain(model.parameters(), model.buffers())) if isinstance(model, nn.Module) else []
 
 
+def is_frozen(module: nn.Module) -> bool:
+    """Freezing a TorchScript module turns its weights into constants, and takes its mode away."""
+    return isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training")
+
+
 def choose_device(model: Any, asked: str | torch.device | None) -> torch.device:
     """What was asked for; else where the model is, if that is an accelerator; else CUDA where there is one."""
     if asked is None:
         own = next((tensor.device for tensor in tensors_of(model)), torch.device("cpu"))
         movable = isinstance(model, nn.Module) and traits_of(model).movable
+        movable = movable and not any(is_frozen(part) or is_quantised(part) for part in model.modules())
         asked = "cuda" if movable and own.type == "cpu" and torch.cuda.is_available() else own
     try:
         return torch.zeros(1, dtype=torch.float64, device=asked).device
@@ -64,24 +72,30 @@ def borrowed(model: Any, device: torch.device, *, keep_mode: bool) -> Iterator[A
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.enter_context(global_randomness_kept(device))
+        stack.enter_context(without_checkpoints())
         if device.type == "cuda":  # TF32 would move margins by far more than the judge allows
             stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
         if isinstance(model, nn.Module):
             if any(tensor.device != device or tensor.is_inference() for tensor in tensors_of(model)):
                 model = copy.deepcopy(model).to(device)
             stack.enter_context(_restored(model))
+            stack.enter_context(with_float_gradients(model))
             if not keep_mode:
-                for module in model.modules():
+                for module in _with_modes(model):
                     module.training = False
         yield model
 
 
+def _with_modes(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if not is_frozen(module)]
+
+
 @contextmanager
 def _restored(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
+    modes = [(module, module.training) for module in _with_modes(model)]
     buffers = [
         (module, name, buffer, buffer.clone())
-        for module, _ in modes
+        for module in model.modules()
         for name, buffer in module.named_buffers(recurse=False)
     ]
     parameters = [(parameter, parameter.grad) for parameter in model.parameters()]

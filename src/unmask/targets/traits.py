@@ -18,6 +18,7 @@ class Traits:
     digest: Callable[[], str] | None = None  # hashes its weights, where those are not torch parameters or arrays
     movable: bool = True  # to another device than it is on
     remote: bool = False
+    batch: int | None = None  # the most rows that reach it together, where it splits batches itself
     uploads: bool = False  # it is sent 8-bit image files
     approximate_gradient: bool = False  # on purpose, so it need not match differences of the scores
     no_gradients: str | None = None  # why a format that can have gradients has none here

@@ -1,0 +1,36 @@
+"""A file that marks a folder's report as stale from the moment that a new audit begins there.
+
+The old report stays until the new one is saved, so nothing is lost. But if the new audit is killed or refused, the
+old one must not pass for its result.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from unmask.errors import InputError
+from unmask.execution.store import locked
+
+MARKER = "superseded.txt"
+STALE = f"a later audit into this folder did not end: run it again, or delete {MARKER} to stand by the earlier report"
+
+
+def is_superseded(folder: Path) -> bool:
+    return (folder / MARKER).exists()
+
+
+@contextmanager
+def superseding(folder: Path | None, *, overwrite: bool) -> Iterator[None]:
+    """Saving a report removes the marker. So does a refusal, unless the user had asked to replace the old report."""
+    if folder is None or not (folder / "report.json").exists():
+        yield
+        return
+    with locked(folder):
+        was_stale = is_superseded(folder)
+        (folder / MARKER).write_text(f"The report here is stale: {STALE}.\n", encoding="utf-8")
+        try:
+            yield
+        except InputError:
+            if not overwrite and not was_stale:
+                (folder / MARKER).unlink(missing_ok=True)
+            raise

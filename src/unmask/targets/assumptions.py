@@ -1,0 +1,243 @@
+"""What an audit assumes of a model, and the test of each assumption on a few rows before any figure is made.
+
+| The model...                            | If it does not                                                        |
+|-----------------------------------------|-----------------------------------------------------------------------|
+| takes a batch of any size               | small batches are filled up                                           |
+| leaves its input and past answers alone | nothing changes, since both are always copied                         |
+| answers a batch the same way each time  | it is random, and the judge goes by the majority of many draws        |
+| has scores that follow small changes    | rows whose scores stay put are searched by their labels               |
+| answers a row alike in any batch        | each row is sent alone or in a fixed company, which `verify` uses too |
+| predicts the class with the top score   | its `predict` decides, and its scores only guide                      |
+
+Each test takes a share of any cap on queries. Whatever is adapted becomes a remark for the report.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unmask.data.npz import Array
+from unmask.errors import InputError, RequestRefused, ServiceError
+from unmask.record import Batches
+from unmask.targets import dependence
+from unmask.targets.base import out_of_memory, typical_gap, unusable
+from unmask.targets.batching import Batching
+from unmask.targets.estimators import DecidedScores
+from unmask.targets.model import ModelTarget
+from unmask.targets.outputs import entry_values, unscreened
+
+RANDOMNESS_PROBES = 256  # answers compared; an error on 5% of calls escapes twice in a million audits
+BISECTIONS = 10
+NUDGE = 2e-3  # of the way across the bounds
+COMPANY = 32  # rows in a batch, unless the user gives a batch size
+
+
+@dataclass(frozen=True)
+class Probes:
+    """The rows on which the assumptions are tested."""
+
+    x: Tensor  # the first clean rows
+    far: Tensor  # rows that are unlike those
+    numbers: Array  # of the rows in the data that a company can be drawn from
+    fetch: Callable[[Array], Tensor]  # such rows by number
+    legal: Callable[[Tensor], Tensor] | None = None  # the nearest input; None where a point between rows is no row
+    level: float = 0.0  # the step of a grid, as a share of the bounds
+    batch_size: int | None = None  # if the user gave one
+    recorded: Batches | None = None  # by the audit that is being replayed
+
+
+class Boundary(NamedTuple):
+    """Pairs of points that lie just on either side of a decision boundary."""
+
+    points: Tensor
+    scores: Tensor
+
+
+def check_calls(target: ModelTarget, x: Tensor, entry: int | str | None, first: Array) -> None:
+    """Find the batch sizes that the model takes. `first` is its answer to `x`, in whatever memory it returned."""
+    kept, touched = first.copy(), False
+
+    def takes(size: int) -> bool:
+        nonlocal touched
+        rows = x[-1 - torch.arange(size) % len(x)]
+        given = (inputs := target.shaped(rows)).clone()
+        try:
+            with torch.no_grad():
+                width = entry_values(unscreened(target.call(inputs)), entry, size).shape[1]
+        except Exception as error:
+            if out_of_memory(error) or (isinstance(error, ServiceError) and not isinstance(error, RequestRefused)):
+                raise
+            return False
+        touched |= not torch.equal(inputs.nan_to_num(0), given.nan_to_num(0))
+        return bool(width == first.shape[1])
+
+    if target.traits.batch == 1:
+        return
+    least = next((size for size in (2**power for power in range(math.ceil(math.log2(len(x))))) if takes(size)), len(x))
+    if least > 1:
+        exact = not takes(least + 1)
+        target.batching = Batching(least, least if exact else target.traits.batch)
+        sizes = f"exactly {least}" if exact else f"at least {least}"
+        target.remark("model-adapted", f"The model fails on some batch sizes, so batches were filled to {sizes} rows.")
+    if touched:
+        target.remark("model-adapted", "The model writes into its input, so it was given copies.")
+    if first.dtype.kind != "O" and not np.array_equal(first, kept, equal_nan=first.dtype.kind == "f"):
+        target.remark("model-adapted", "The model writes each answer over the last one, so its answers were copied.")
+
+
+def check_answers(target: ModelTarget, probes: Probes, scores: Tensor) -> None:
+    """Test how the model answers, and set the target up to suit. `scores` are those of the clean rows."""
+    if probes.recorded is not None and probes.recorded.company is not None:
+        target.batching = _with_company(target, probes, np.array(probes.recorded.company, np.int64))
+        _measure(target, probes, target.scores(probes.x))
+        return
+    boundary = _measure(target, probes, scores)
+    if _check_batches(target, probes, boundary):
+        if target.meter.limit is not None:  # each probe now costs its company too
+            probes = replace(probes, x=probes.x[: max(1, target.meter.limit // (40 * target.query_cost))])
+        boundary = _measure(target, probes, target.scores(probes.x))
+    if target.coarse:
+        target.remark(
+            "coarse-scores",
+            "The scores often ignore a small change, as rounded scores and those of trees do. Rows on which they give "
+            "no guidance were searched by their labels first.",
+        )
+    _check_predict(target, probes, boundary)
+
+
+def _measure(target: ModelTarget, probes: Probes, scores: Tensor) -> Boundary | None:
+    """The scores' scale, noise and resolution. Where they show little, it also finds points at a boundary."""
+    target.first_scores = scores.nan_to_num(0, 0, 0)[:8, :16].flatten().tolist()
+    class_scores = scores[:, : len(target.reader.classes)]
+    target.typical_gap = 1.0 if target.reader.labels_only else typical_gap(class_scores)
+    target.precision = max(target.precision, torch.finfo(scores.dtype).eps)
+    target.noise = 0.0
+    target.noise = _noise(target, probes.x, scores)
+    if target.random or probes.legal is None:
+        return None
+    labels_only = target.reader.labels_only or len(scores.unique()) <= 2
+    if target.access == "scores" and not target.reader.labels_only and target.affords(len(probes.x)):
+        target.coarse = _ignores_small_changes(target, probes, scores)
+    if not (labels_only or target.coarse) or (boundary := _boundary(target, probes)) is None:
+        return None
+    if labels_only and target.affords(RANDOMNESS_PROBES):  # noise can leave every clean label alone
+        outside = slice(len(boundary.points) // 2, None)
+        target.noise = _noise(target, boundary.points[outside], boundary.scores[outside])
+    return boundary
+
+
+def _noise(target: ModelTarget, x: Tensor, scores: Tensor) -> float:
+    """How much the scores move between calls on the same batch, or 0 if that is within rounding."""
+    repeats = min(max(2, RANDOMNESS_PROBES // len(x)), RANDOMNESS_PROBES // 2)
+    if target.meter.limit is not None:
+        repeats = max(1, min(repeats, target.meter.limit // (20 * target.rows_sent(len(x)))))
+    answers = torch.stack([scores, *(target.scores(x) for _ in range(repeats))])
+    answers = answers[:, ~unusable(answers.flatten(0, 1)).view(len(answers), -1).any(0)].nan_to_num(neginf=0)
+    best = answers.mean(0).topk(2, dim=1).indices.expand(len(answers), -1, -1)
+    pair = answers.gather(2, best)
+    margins = pair[..., 0] - pair[..., 1]
+    if not ((margins - margins[0]).abs() > 4 * target.tolerance(pair[0, :, 0])).any():
+        return 0.0
+    return float(margins.var(0).mean().sqrt())
+
+
+def _ignores_small_changes(target: ModelTarget, probes: Probes, scores: Tensor) -> bool:
+    assert probes.legal is not None
+    nudged = probes.legal(probes.x + max(NUDGE, probes.level) * (probes.far[-1] - probes.far[-2]))
+    return bool((target.scores(nudged) == scores).all(1).float().mean() >= 0.25)
+
+
+def _boundary(target: ModelTarget, probes: Probes) -> Boundary | None:
+    x = torch.cat([probes.x, probes.far])
+    if probes.legal is None or not target.affords(len(x) + BISECTIONS * min(4, len(probes.x))):
+        return None
+    scores = target.scores(x)
+    label = scores[0].argmax()
+    if not len(others := (scores.argmax(1) != label).nonzero()[: min(4, len(probes.x)), 0]):
+        return None
+    ends = torch.cat([0 * others, others])
+    points, answers, pairs = x[ends], scores[ends], torch.arange(len(others), device=x.device)
+    for _ in range(BISECTIONS):
+        middle = probes.legal((points[pairs] + points[pairs + len(pairs)]) / 2)
+        moved = pairs + len(pairs) * ((answered := target.scores(middle)).argmax(1) != label)
+        points[moved], answers[moved] = middle, answered
+    return Boundary(points, answers)
+
+
+def _check_batches(target: ModelTarget, probes: Probes, boundary: Boundary | None) -> bool:
+    """Returns whether rows must be batched in another way."""
+    if target.batching.least == 1 and 1 in (target.batch_size, target.traits.batch):
+        return False
+    depends = dependence.depends_on_batch(target, probes.x, probes.far, probes.legal, boundary)
+    if depends is None:
+        target.remark("assumption", "max_queries is too low to test whether a row's answer depends on its batch.")
+    if not depends and not (target.random and target.affords(2 * len(probes.x) + 8)):
+        return False
+    # Rows from all over the data, since the first ones may well be of one class.
+    rows = probes.fetch(_spread(probes.numbers, min(len(probes.x), len(probes.numbers))))
+    shared, least = target.batching, target.batching.least
+    together = dependence.mean_scores(target, rows) if depends else None
+    varied = torch.cat([rows, probes.far[:4]])
+    if least == 1 and dependence.reorders(target, varied):
+        target.batching = _with_company(target, probes, probes.numbers[:0])
+        message = "The answers to a batch come back in another order than its rows, so each row was sent alone."
+        target.remark("batch-dependent", message)
+        return True
+    if together is None:
+        return False
+
+    target.batching = _with_company(target, probes, _spread(probes.numbers, least - 1))
+    if not dependence.nearly_equal(target, together, dependence.mean_scores(target, rows)):
+        size = min(probes.batch_size or min(COMPANY, len(probes.numbers) + 1), target.batch_size)
+        affordable = (target.meter.limit or 20 * size) // 20
+        size = max(least, min(size, affordable, shared.most or size, target.traits.batch or size))
+        target.batching = _with_company(target, probes, _spread(probes.numbers, size - 1))
+    testable = not target.random and not _all_alike(together) and target.affords(len(varied) // 4)
+    if testable and _all_alike(target.scores(varied)):
+        raise InputError(
+            "the last answer to a batch does not depend on its last row, so the answers come back in another order "
+            "than the rows: return them in the rows' order, or set batch_size (--batch-size) to 1"
+        )
+    others = len(target.batching.company_rows)
+    company = f"last in a batch with the same {others} clean rows" if others else "alone"
+    target.remark(
+        "batch-dependent",
+        f"A row's answer depends on the rest of its batch. So each row was sent {company}, as verify does too. The "
+        "figures hold for that batch, and may differ in others.",
+    )
+    return True
+
+
+def _all_alike(scores: Tensor) -> bool:
+    return bool((scores == scores[0]).all())
+
+
+def _spread(numbers: Array, count: int) -> Array:
+    return np.asarray(numbers[np.linspace(0, len(numbers) - 1, count).round().astype(int)])
+
+
+def _with_company(target: ModelTarget, probes: Probes, numbers: Array) -> Batching:
+    if not np.isin(numbers, probes.numbers).all():
+        raise InputError("batches.company in report.json names rows that the data lack: restore the file")
+    company = probes.fetch(numbers) if len(numbers) else probes.x[:0]
+    return replace(target.batching, company=company.cpu(), company_rows=tuple(numbers.tolist()))
+
+
+def _check_predict(target: ModelTarget, probes: Probes, boundary: Boundary | None) -> None:
+    """Every call asks `predict` too, so this test only decides what the report says."""
+    if not isinstance(asked := inspect.unwrap(target.function), DecidedScores):
+        return
+    if not asked.overruled and boundary is None:
+        _boundary(target, probes)  # another threshold shows there first
+    if asked.overruled:
+        target.remark(
+            "predict-differs",
+            f"The model's predict does not always give the class that its {asked.__name__} puts first. Every row and "
+            "example was judged by predict.",
+        )

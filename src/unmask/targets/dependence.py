@@ -1,0 +1,111 @@
+"""Experiments that show whether a row's answer depends on the rest of its batch."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from unmask.errors import InputError, RequestRefused, ServiceError
+from unmask.targets.base import out_of_memory, unusable
+from unmask.targets.model import ModelTarget
+from unmask.targets.state import seed_model
+
+DRAWS = 24
+SIGNIFICANT = 5  # standard errors
+ROUNDING = 256  # times the precision and the largest score: kernels sum in another order for another batch size
+LEAST_PROBABILITY = 2e-4  # the logarithm of a small probability magnifies its last digit
+CLOSE = 0.1  # of the typical gap between the two best scores
+
+
+def depends_on_batch(
+    target: ModelTarget,
+    x: Tensor,
+    far: Tensor,
+    legal: Callable[[Tensor], Tensor] | None,
+    boundary: tuple[Tensor, Tensor] | None,
+) -> bool | None:
+    """Ask about the same points beside other rows, in reverse order and alone. None if the cap does not allow that."""
+    if target.meter.limit is not None:
+        x = x[: max(1, target.meter.limit // (100 * target.rows_sent(1) * (DRAWS if target.random else 1)))]
+    count = min(4, len(x), len(far))
+    # Clean images all span the bounds, which hides scaling by the batch's range. Blends have less contrast.
+    front = far[-count:] if legal is None else legal(0.6 * x[:count] + 0.4 * far.mean(0))
+    points = torch.cat([front, x, *([] if boundary is None else boundary[:1])])
+    apart = torch.cat([torch.arange(count)[:2], torch.arange(count, len(points))[-2:]])
+    sent = 3 * target.rows_sent(len(points)) + len(apart) * target.rows_sent(1)
+    left = (target.meter.limit or torch.inf) - target.meter.forward
+    draws = int(min(DRAWS if target.random else 1, left / 3 / sent))
+    if draws < (8 if target.random else 1):
+        return None
+
+    def ask(rows: Tensor) -> Tensor:
+        answers = []
+        for draw in range(draws):
+            seed_model(x.device, "dependence", draw)  # the same draws for each batch, where the model allows
+            answers.append(target.scores(rows))
+        return torch.stack(answers)
+
+    usual = ask(points)
+    pairs = [
+        (usual, ask(points.flip(0)).flip(1)),
+        (usual[:, apart], torch.cat([ask(row) for row in points[apart].split(1)], 1)),
+    ]
+    if boundary is not None and not target.random:
+        pairs.append((usual[:, count + len(x) :], boundary[1][None]))
+    try:
+        pairs.append((usual[:, count:], ask(torch.cat([far[:count], points[count:]]))[:, count:]))
+    except Exception as error:  # a model may refuse rows that are far from its data
+        is_ours = isinstance(error, InputError | ServiceError) and not isinstance(error, RequestRefused)
+        if is_ours or out_of_memory(error):
+            raise
+    # A single difference can be a last digit that fell on the other side of a step in the model.
+    return sum(int(_differ(target, *pair).sum()) for pair in pairs) >= min(2, len(x))
+
+
+def reorders(target: ModelTarget, x: Tensor) -> bool:
+    """Whether the answers to a batch are those that its rows get alone, in another order."""
+    shared = target.batching
+    together = target.scores(x)
+    target.batching = replace(shared, company=x[:0])
+    try:
+        alone = target.scores(x)
+    finally:
+        target.batching = shared
+    same = torch.stack([~_differ(target, row.expand_as(alone)[None], alone[None], whole=True) for row in together])
+    copies = torch.stack([~_differ(target, row.expand_as(alone)[None], alone[None], whole=True) for row in alone])
+    as_often = bool((same.sum(0) == copies.sum(0)).all())
+    return as_often and int((~same.diagonal()).sum()) >= max(2, len(x) // 4 * target.random)
+
+
+def mean_scores(target: ModelTarget, x: Tensor) -> Tensor:
+    draws = 8 if target.random and target.affords(8 * len(x)) else 1
+    return torch.stack([target.scores(x) for _ in range(draws)]).mean(0)
+
+
+def nearly_equal(target: ModelTarget, one: Tensor, other: Tensor) -> bool:
+    """Whether two ways of batching the same rows give margins, and so figures, that hardly differ."""
+    best = one.topk(2, dim=1).indices
+    shift = (one.gather(1, best).diff(dim=1) - other.gather(1, best).diff(dim=1)).abs().nan_to_num(0)
+    shift[unusable(one) != unusable(other)] = torch.inf
+    return bool(shift.mean() <= CLOSE * target.typical_gap + target.noise)
+
+
+def _differ(target: ModelTarget, one: Tensor, other: Tensor, *, whole: bool = False) -> Tensor:
+    """Which rows differ beyond rounding and chance. Scores are (draws, rows, classes).
+
+    It compares the margin between the two best classes, or with `whole` every score.
+    """
+    lost = (unusable(one.flatten(0, 1)) != unusable(other.flatten(0, 1))).view(one.shape[:2]).all(0)
+    precision = max(target.precision, torch.finfo(torch.float32).eps)
+    if target.reader.form == "probabilities" and not target.reader.labels_only:
+        one, other, allowed = one.exp(), other.exp(), torch.tensor(max(LEAST_PROBABILITY, 4 * precision))
+    else:
+        largest = one.nan_to_num(0, 0, 0).abs().amax((0, 2))[:, None]
+        allowed = max(8 * precision, min(ROUNDING * precision, 1e-3)) * (largest + 4 * target.typical_gap)
+    change = (one - other).nan_to_num(0).clamp(-1e30, 1e30).double()
+    if not whole:
+        best = one.nan_to_num(0).mean(0).topk(2, dim=1).indices
+        change = change.gather(2, best.expand(len(change), -1, -1)).diff(dim=2)
+    chance = SIGNIFICANT * change.std(0) / len(change) ** 0.5 if len(change) > 1 else 0
+    return lost | (change.mean(0).abs() > allowed + chance).any(1)

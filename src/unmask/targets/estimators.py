@@ -1,0 +1,119 @@
+"""How an estimator is asked. Its `predict` is what a service would answer, so that decides; its scores only guide."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from unmask.data.npz import Array
+from unmask.errors import InputError
+from unmask.targets.outputs import Screened
+
+# Scores before a softmax saturate least.
+SCORING = ("decision_function", "predict_proba")
+# The classifiers of these modules predict the class with the highest score, so one call is enough.
+BY_TOP_SCORE = (
+    *("sklearn.linear_model.", "sklearn.tree.", "sklearn.neural_network.", "sklearn.naive_bayes"),
+    *("sklearn.ensemble._forest", "sklearn.ensemble._gb", "sklearn.ensemble._hist", "sklearn.discriminant_analysis"),
+    *("xgboost.sklearn", "lightgbm.sklearn"),
+)
+
+
+def estimator_method(estimator: Any) -> Callable[[Any], Any] | None:
+    """What to call with a batch; None for an object that is no estimator."""
+    name = next((name for name in SCORING if hasattr(estimator, name)), None)
+    predict: Callable[[Any], Any] | None = getattr(estimator, "predict", None)
+    if name is None or _scores_mislead(_nested(estimator)[-1]):
+        return predict
+    scoring: Callable[[Any], Any] = getattr(estimator, name)
+    return scoring if predict is None or _predicts_top_score(estimator) else DecidedScores(estimator, name)
+
+
+def finds_outliers(estimator: Any) -> bool:
+    """Whether it is one of scikit-learn's detectors, which answer -1 for an outlier and +1 otherwise."""
+    final = _nested(getattr(estimator, "__self__", estimator))[-1]
+    return any(kind.__name__ == "OutlierMixin" for kind in type(final).__mro__)
+
+
+class DecidedScores:
+    """An estimator's scores, changed where need be so that the class which its `predict` gives is on top."""
+
+    def __init__(self, estimator: Any, scoring: str) -> None:
+        self.estimator, self.__name__ = estimator, scoring
+        self.spellings = [] if (own := getattr(estimator, "classes_", None)) is None else [np.ravel(own).tolist()]
+        self.reject_label: object = None  # an answer of `predict` that may have no column
+        self.overruled = 0  # rows so far whose top score was not the answer
+
+    def __call__(self, x: Any) -> Array | Screened:
+        scores = np.array(getattr(self.estimator, self.__name__)(copy.deepcopy(x)))  # it may write into its input
+        try:
+            labels = np.asarray(self.estimator.predict(x))
+        except NotImplementedError:
+            return scores
+        if labels.size != len(scores) or (labels.dtype.kind == "f" and (labels != labels.round()).any()):
+            return scores  # its `predict` gives scores too
+        table, known = scores.reshape(len(scores), -1), self._columns(max(2, scores.size // len(scores)))
+        rejects = self.reject_label is not None and self.reject_label not in known
+        answers = labels.ravel().tolist()
+        rejected = np.array([rejects and str(answer) == str(self.reject_label) for answer in answers])
+        if strangers := [answer for answer in labels.ravel()[~rejected].tolist() if answer not in known]:
+            raise InputError(
+                f"the model's predict answers {strangers[0]!r}, which has no column among its scores: if that is a "
+                "rejection, name it with reject_label (--reject-label); else audit a function that calls predict"
+            )
+        columns = np.array([known.get(answer, -1) for answer in answers])
+        decided = with_top_class(scores, columns, probabilities=self.__name__ == "predict_proba")
+        self.overruled += int((np.nan_to_num(decided.reshape(table.shape) - table) != 0).any(1).sum())
+        return Screened(decided, rejected) if rejects else decided
+
+    def _columns(self, width: int) -> dict[Any, int]:
+        """The column of each answer. A word among numbers turns them all into text."""
+        numbered = [] if hasattr(self.estimator, "classes_") else [list(range(width)), [-1, 1][: 2 * (width == 2)]]
+        known = {name: at for names in reversed(numbered + self.spellings) for at, name in enumerate(names[:width])}
+        known.pop(self.reject_label if numbered else None, None)
+        return {str(name): at for name, at in known.items()} | known
+
+
+def with_top_class(scores: Array, columns: Array, *, probabilities: bool) -> Array:
+    """Scores in which each row's column leads, unless that is -1.
+
+    It leads by more the nearer it was, so that the scores still guide a search.
+    """
+    table = scores.reshape(len(scores), -1).astype(scores.dtype if scores.dtype.kind == "f" else np.float64)
+    if single := table.shape[1] == 1:
+        table = np.hstack([1 - table if probabilities else 0 * table, table])
+    rows = np.flatnonzero((table.argmax(1) != columns) & (columns >= 0) & np.isfinite(table.max(1)))
+    if not len(rows):
+        return scores
+    best = table[rows].max(1)
+    lead = np.maximum(1e-2 / (1 + best - table[rows, columns[rows]]), 1e-4 * np.abs(best) + 1e-4)
+    table[rows, columns[rows]] = best + lead
+    if probabilities:
+        table[rows] /= table[rows].sum(1, keepdims=True)
+    if single:
+        table = table[:, 1] if probabilities else table[:, 1] - table[:, 0]
+    return np.asarray(table.reshape(scores.shape))
+
+
+def _nested(estimator: Any) -> list[Any]:
+    """The estimator, and each one within it down to the one that decides."""
+    steps = getattr(estimator, "steps", None)
+    inner = steps[-1][1] if isinstance(steps, list) else getattr(estimator, "best_estimator_", None)
+    return [estimator] if inner is None else [estimator, *_nested(inner)]
+
+
+def _scores_mislead(estimator: Any) -> bool:
+    """Its scores are known to be cut at another threshold, or to be those of pairs of classes."""
+    thresholded = type(estimator).__name__ in ("FixedThresholdClassifier", "TunedThresholdClassifierCV")
+    return thresholded or getattr(estimator, "decision_function_shape", None) == "ovo"
+
+
+def _predicts_top_score(estimator: Any) -> bool:
+    *outer, final = parts = _nested(estimator)
+    return (
+        all(type(part).__module__.startswith(("sklearn.pipeline", "sklearn.model_selection._search")) for part in outer)
+        and type(final).__module__.startswith(BY_TOP_SCORE)
+        and not finds_outliers(final)
+        and not any(vars(part).keys() & {"predict", *SCORING} for part in parts)
+    )

@@ -1,0 +1,48 @@
+"""Gradients for quantised modules, whose integer kernels have no backward pass."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.ao.nn.quantized import dynamic
+from torch.nn import functional as F
+
+from unmask.targets.traits import sound
+
+_QUANTISED = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")
+
+
+def is_quantised(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):
+        return "quantized::" in str(getattr(module, "graph", ""))
+    home = type(module).__module__
+    return home.startswith(_QUANTISED) and ".reference." not in home and "Packed" not in type(module).__name__
+
+
+def why_no_gradients(model: Any) -> str | None:
+    """Only dynamic linear layers, which take and give floats, get a backward pass."""
+    for part in model.modules() if isinstance(model, nn.Module) else ():
+        if is_quantised(part) and type(part) is not dynamic.Linear:
+            return f"its quantised {type(part).__name__} has no backward pass"
+    return None
+
+
+@contextmanager
+def with_float_gradients(model: nn.Module) -> Iterator[None]:
+    """Each dynamic linear layer keeps its values, and takes the gradient of the float layer with the same weights."""
+    with ExitStack() as stack:
+        for part in model.modules():
+            if type(part) is dynamic.Linear:
+                stack.enter_context(part.register_forward_hook(_differentiable))
+        yield
+
+
+def _differentiable(layer: Any, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    return _with_slope(output, arguments[0], layer) if arguments[0].requires_grad else output
+
+
+@sound
+def _with_slope(output: Tensor, x: Tensor, layer: Any) -> Tensor:
+    return output.detach() + F.linear(x - x.detach(), layer.weight().dequantize())
