@@ -62,7 +62,7 @@ def beside_published(claims: list[Claim]) -> Iterator[Remark]:
             for claim in _attacks(claims)
             if dataset_in(claim.dataset) == entry["dataset"] and claim.norm == entry["norm"] and claim.eps is not None
         ]
-        eps, published = entry["eps"], f"{entry['accuracy']}% ({entry['source']})"
+        eps, published = entry["eps"], f"{entry['accuracy']:.2f}% ({entry['source']})"
         if "pattern" not in entry:
             at_least = [claim for claim in matching if (claim.eps or 0) >= 0.95 * eps]
             for budget in dict.fromkeys(claim.eps for claim in at_least):
