@@ -1,6 +1,6 @@
 """Folders of images or sounds: one folder a class, or a table of files and labels."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +23,14 @@ LABEL_COLUMNS = ("label", "target", "y", "class", "class_id", "category")
 
 def read_folder(folder: Path, labels: Any, rows: Rows, size: Sequence[int] | None) -> Dataset:
     """Rows count in the table's order, or else by class and name."""
-    tables = [path for path in sorted(folder.iterdir()) if path.name.lower() == "labels.csv"]
+    tables = [path for path in _in_order(folder.iterdir()) if path.name.lower() == "labels.csv"]
     if labels is not None and not isinstance(labels, str | Path):
         raise InputError(f"{folder} is labelled by its folders or by a table: give that table's path, or leave y out")
     classes, notes = None, []
     if labels is not None or tables:
         files, names = _listed(folder, Path(labels) if labels is not None else tables[0])
     else:
-        classes = [path.name for path in sorted(folder.iterdir()) if path.is_dir() and not _hidden(path.name)]
+        classes = [path.name for path in _in_order(folder.iterdir()) if path.is_dir() and not _hidden(path.name)]
         found = [path for name in classes for path in _media(folder / name, READ + UNREAD)]
         files = [path for path in found if path.suffix.lower() in READ]
         names = np.array([path.relative_to(folder).parts[0] for path in files])
@@ -57,12 +57,17 @@ def read_folder(folder: Path, labels: Any, rows: Rows, size: Sequence[int] | Non
     return Dataset(images, y, chosen, folders=classes, grey=grey, assumptions=notes)
 
 
+def _in_order(paths: Iterable[Path]) -> list[Path]:
+    """Paths by the code points of each part. Windows compares paths in lower case, which would renumber the rows."""
+    return sorted(paths, key=lambda path: path.parts)
+
+
 def _hidden(name: str) -> bool:
     return name.startswith((".", "__"))
 
 
 def _media(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
-    found = (path for path in sorted(folder.rglob("*")) if path.suffix.lower() in suffixes and path.is_file())
+    found = (path for path in _in_order(folder.rglob("*")) if path.suffix.lower() in suffixes and path.is_file())
     return [path for path in found if not any(map(_hidden, path.relative_to(folder).parts))]
 
 
