@@ -4,6 +4,7 @@ import ssl
 import time
 import weakref
 from collections.abc import Callable, Collection
+from datetime import UTC
 from email.utils import parsedate_to_datetime
 from pathlib import Path
 from typing import Any
@@ -92,6 +93,9 @@ def _retry_after(response: httpx.Response) -> float:
     """In seconds, from a number or a date (RFC 9110, section 10.2.3)."""
     text = response.headers.get("Retry-After", "0").strip()
     try:
-        return float(text) if text[:1].isdigit() else float(parsedate_to_datetime(text).timestamp() - time.time())
-    except ValueError:
+        if text[:1].isdigit():
+            return float(text)
+        date = parsedate_to_datetime(text)
+        return date.replace(tzinfo=date.tzinfo or UTC).timestamp() - time.time()  # asctime has no zone, and means GMT
+    except (ValueError, OverflowError):
         return 0.0
