@@ -32,6 +32,8 @@ def connected(address: str) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
+    if address.startswith("ray://"):
+        imported("grpc", "ray")  # plain Ray comes without its client's transport
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         ray.init(address, logging_level="ERROR", **{"include_dashboard": False} if address == "local" else {})
