@@ -6,9 +6,14 @@ from importlib import import_module
 from numbers import Integral
 from typing import Any
 
+from unmask.text import abridged, printable_lines
+
 
 class InputError(ValueError):
     """The model, data or options cannot be audited as given. The message names the cause and the mend."""
+
+    def __str__(self) -> str:
+        return printable_lines(abridged(super().__str__()))
 
 
 class DataMismatch(InputError):
@@ -21,6 +26,9 @@ class ShapeRefused(InputError):
 
 class ServiceError(RuntimeError):
     """An endpoint gave no usable answer. The rows finished before it did are kept."""
+
+    def __str__(self) -> str:
+        return printable_lines(abridged(super().__str__()))
 
 
 class RequestRefused(ServiceError):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from unmask.api.report import FILES
 from unmask.cli import demo_model
+from unmask.cli.output import say
 from unmask.cli.running import free_folder, run_audit
 from unmask.errors import InputError
 
@@ -54,9 +55,10 @@ def _prepared(out: Path | None, model: ModuleType, files: tuple[str, ...]) -> Pa
 
 def _audited(folder: Path, factory: str, data_file: str, threat: str, eps: float) -> bool:
     spec, data = f"{folder / 'model.py'}:{factory}", str(folder / data_file)
-    print(shlex.join(["unmask", "audit", spec, data, "--threat", threat, "--eps", str(eps)]) + "\n", flush=True)
+    say(shlex.join(["unmask", "audit", spec, data, "--threat", threat, "--eps", str(eps)]))
+    say("")
     complete = run_audit({"model": spec, "data": data, "threat": threat, "eps": eps, "out": folder, "overwrite": True})
-    print("Replay: " + shlex.join(["unmask", "verify", str(folder), spec, data]))
+    say("Replay: " + shlex.join(["unmask", "verify", str(folder), spec, data]))
     return complete
 
 

@@ -3,6 +3,7 @@
 import inspect
 import io
 import sys
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -30,8 +31,10 @@ from unmask.cli.options import (
     Weights,
     option,
 )
+from unmask.cli.output import format_warning, print_traceback, say
 from unmask.data.files import is_full
 from unmask.errors import DayIsOver, InputError, ServiceError, first_line
+from unmask.text import abridged
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -145,7 +148,7 @@ def verify(
     given["y"] = given.pop("labels")
     result = run_verify(folder, given | {"defenses": saved.get("defenses")})
     for problem in result.problems:
-        print(f"FAILED: {problem}")
+        say(f"FAILED: {problem}")
     if not result:
         raise typer.Exit(FAILED)
     print(f"Verified: {result.examples} examples replay, and the hashes, counts and curve agree with them.")
@@ -206,6 +209,7 @@ for command in (pipeline.gate, pipeline.compare, pipeline.plan, studies.train, s
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console that lacks ∞ must not lose the summary
         sys.stdout.reconfigure(errors="replace")
+    warnings.formatwarning = format_warning
     try:
         sys.exit(app(prog_name="unmask", args=sys.argv[1:] or ["--help"], standalone_mode=False) or 0)
     except (InputError, ServiceError) as error:
@@ -216,10 +220,11 @@ def main() -> None:
         _fail(f"{first_line(error)}: check the folder")
     except Exception as error:
         if getattr(error, "exit_code", None) != BAD_INPUT:  # Typer's usage errors have no public base class
+            sys.excepthook = print_traceback  # only now, since Typer sets its own as it starts
             raise
         _fail(f"{error.format_message()} See --help.")  # type: ignore[attr-defined]
 
 
 def _fail(message: str, status: int = BAD_INPUT) -> None:
-    print(f"unmask: {' '.join(message.split())}", file=sys.stderr)
+    say(f"unmask: {abridged(' '.join(message.split()))}", stderr=True)
     sys.exit(status)

@@ -50,7 +50,7 @@ def compare(
         folders, models=model or (), x=data, weights=weights or (), allow_pickle=bool(allow_pickle)
     )
     comparison.save(out := out or free_folder("unmask-comparison"))
-    print_summary(summary(comparison), f"\nReport: {out / 'comparison.html'}")
+    print_summary(summary(comparison), "", f"Report: {out / 'comparison.html'}")
 
 
 def plan(

@@ -40,7 +40,7 @@ def run_plan(config: Path, out: Path) -> None:
     write_whole(out / "plan.json", plan.model_dump_json(indent=1) + "\n")
     stages = {name: [_anchored(stage, config) for stage in tables] for name, tables in candidates.items()}
     write_whole(out / "plan.sh", _script(plan, options, threats, stages, own.get("training_data"), out.resolve()))
-    print_summary(summary(plan), f"\nCommands: {out / 'plan.sh'}")
+    print_summary(summary(plan), "", f"Commands: {out / 'plan.sh'}")
 
 
 def _seconds(text: Any) -> float:

@@ -3,19 +3,19 @@
 import hashlib
 import itertools
 import shutil
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console, RenderableType
-from rich.markup import escape
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 import unmask
 from unmask.cli import values
+from unmask.cli.output import say
 from unmask.errors import InputError, first_line, unknown
+from unmask.text import printable
 
 
 def free_folder(name: str) -> Path:
@@ -25,24 +25,25 @@ def free_folder(name: str) -> Path:
 
 @contextmanager
 def progress_bar(unit: str) -> Iterator[Callable[[int, int, str], None]]:
-    errors, text = Console(stderr=True), TextColumn("{task.description:16}")
+    errors, text = Console(stderr=True), TextColumn("{task.description:16}", markup=False)
     columns = SpinnerColumn(), text, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
         task, reported = bar.add_task("loading", total=None), 0
 
         def progress(done: int, total: int, activity: str) -> None:
             nonlocal reported
-            bar.update(task, completed=done, total=total, description=escape(activity))
+            bar.update(task, completed=done, total=total, description=printable(activity))
             if not errors.is_terminal and 0 < done < total and abs(done - reported) >= total / 50:  # for a log
-                print(f"{(reported := done)} of {total} {unit}: {activity}", file=sys.stderr, flush=True)
+                say(f"{(reported := done)} of {total} {unit}: {activity}", stderr=True)
 
         yield progress
 
 
-def print_summary(summary: RenderableType, last_line: str) -> None:
+def print_summary(summary: RenderableType, *lines: str) -> None:
     console = Console(highlight=False, width=None if Console().is_terminal else 120)
     console.print(summary)
-    console.print(last_line, markup=False, soft_wrap=True)
+    for line in lines:
+        say(line)
 
 
 def threat_from(name: str, eps: float) -> Any:
@@ -79,7 +80,7 @@ def run_audit(options: dict[str, Any]) -> bool:
             report, stopped_by = error.partial_report, error
     print_summary(summary(report), f"Report: {Path(arguments['out']) / 'report.html'}")
     if report.complete and stopped_by is not None:
-        print(f"The ablation was stopped by {first_line(stopped_by)}.", file=sys.stderr)
+        say(f"The ablation was stopped by {first_line(stopped_by)}.", stderr=True)
     return report.complete and stopped_by is None
 
 

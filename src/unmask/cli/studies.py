@@ -23,6 +23,7 @@ from unmask.cli.options import (
     Size,
     option,
 )
+from unmask.cli.output import say
 from unmask.errors import InputError
 
 Epochs = Annotated[int | None, option("10 by default.")]
@@ -73,9 +74,8 @@ def train(
         options["threat"] = threat_from(options.get("threat", "linf"), options.pop("eps"))
     with progress_bar("batches") as progress:
         _resumable(unmask.train, options.pop("model"), options.pop("data"), **options, progress=progress)
-    print(
-        f"Weights: {weights_file(options['out'])}\nAudit the model with them (--weights) on rows that it has not seen."
-    )
+    say(f"Weights: {weights_file(options['out'])}")
+    say("Audit the model with them (--weights) on rows that it has not seen.")
 
 
 def uar(
@@ -133,12 +133,12 @@ def uar(
             }
             arguments = models[0], options.pop("calibrate"), data
             report = _resumable(
-                unmask.calibrate, *arguments, **options, training=training, announce=print, progress=progress
+                unmask.calibrate, *arguments, **options, training=training, announce=say, progress=progress
             ).report
     if report is not None:
         print_summary(summary(report), f"Report: {options['out'] / 'uar.html'}")
         if calibrate:
-            print(f"Table: {options['out'] / 'ata.toml'}")
+            say(f"Table: {options['out'] / 'ata.toml'}")
 
 
 _SHARED = {"model", "data", "labels", "keys", "size", "layout", "rows"}

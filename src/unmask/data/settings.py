@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from unmask.data.grids import decoded
 from unmask.errors import InputError, other_version, unknown
+from unmask.text import printable
 
 FORMAT_VERSION = 1
 LARGEST_SETTINGS = 5_000_000  # bytes
@@ -54,7 +55,7 @@ def toml_value(value: Any) -> str:
         return "{ " + ", ".join(f"{toml_key(key)} = {toml_value(entry)}" for key, entry in value.items()) + " }"
     if isinstance(value, list):
         return f"[{', '.join(map(toml_value, value))}]"
-    return repr(value) if isinstance(value, float) else json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+    return repr(value) if isinstance(value, float) else printable(json.dumps(value, ensure_ascii=False))
 
 
 def toml_key(name: str) -> str:

@@ -2,12 +2,12 @@
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
-from rich.text import Text
 
 from unmask.record.comparison import ComparisonRecord
 from unmask.render import charts
 from unmask.render.html import rendered
 from unmask.render.phrases import Table, number, percent
+from unmask.render.styled import styled
 from unmask.render.terminal import grid
 from unmask.render.words import listed
 
@@ -59,8 +59,8 @@ def tables(record: ComparisonRecord) -> list[Table]:
 
 def summary(record: ComparisonRecord) -> RenderableType:
     return Group(
-        *(Text(line, "bold") for line in conclusions(record)),
-        *(Text(line, "yellow") for line in record.cautions),
+        *(styled(line, "bold") for line in conclusions(record)),
+        *(styled(line, "yellow") for line in record.cautions),
         *(Padding(grid(table), (1, 0, 0, 0), expand=False) for table in tables(record)),
     )
 

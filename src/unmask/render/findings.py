@@ -8,6 +8,7 @@ from rich.text import Text
 
 from unmask.checks.codes import CODES
 from unmask.record import Finding
+from unmask.render.styled import styled
 
 _COLOURS = {"error": "red", "warning": "yellow"}
 
@@ -19,18 +20,17 @@ def place(finding: Finding) -> str:
 
 def finding_text(finding: Finding) -> Text:
     kind = f" ({finding.kind})" if finding.kind else ""
-    text = Text.assemble(
-        (f"{finding.severity} {finding.code}{kind}", _COLOURS.get(finding.severity, "dim")), ": ", finding.message
-    )
+    heading = styled(f"{finding.severity} {finding.code}{kind}", _COLOURS.get(finding.severity, "dim"))
+    lines = [Text.assemble(heading, ": ", styled(finding.message))]
     if where := place(finding):
-        text.append(f"\n  {where}", "cyan")
+        lines.append(styled(f"  {where}", "cyan"))
     if finding.source:
-        text.append(f"\n    {finding.source}", "bold")
+        lines += [styled(f"    {line}", "bold") for line in finding.source.split("\n")]
     if finding.repair:
-        text.append(f"\n  Repair: {finding.repair}.")
+        lines.append(styled(f"  Repair: {finding.repair}."))
     elif finding.severity != "note" and finding.code in CODES:
-        text.append(f"\n  {CODES[finding.code].mend}")
-    return text.append("\n")
+        lines.append(styled(f"  {CODES[finding.code].mend}"))
+    return Text("\n").join(lines).append("\n")
 
 
 def print_findings(findings: list[Finding], *, as_json: bool) -> None:

@@ -4,6 +4,8 @@ import re
 from typing import NamedTuple
 from xml.etree import ElementTree
 
+from unmask.text import printable
+
 
 class Condition(NamedTuple):
     name: str
@@ -17,7 +19,8 @@ def _outcome(conditions: list[Condition]) -> str:
 
 def text(subject: str, conditions: list[Condition], remarks: list[str]) -> str:
     lines = [f"  {'ok    ' if own.passed else 'FAILED'}  {own.name}: {own.detail}" for own in conditions]
-    return "\n".join([f"Gate {_outcome(conditions)}: {subject}", *lines, *(f"  {remark}" for remark in remarks)])
+    lines = [f"Gate {_outcome(conditions)}: {subject}", *lines, *(f"  {remark}" for remark in remarks)]
+    return "\n".join(map(printable, lines))
 
 
 def markdown(subject: str, conditions: list[Condition], remarks: list[str]) -> str:
@@ -38,16 +41,16 @@ def junit(subject: str, conditions: list[Condition]) -> str:
     for condition in conditions:
         case = ElementTree.SubElement(suite, "testcase", classname="unmask.gate", name=condition.name)
         if not condition.passed:
-            ElementTree.SubElement(case, "failure", message=condition.detail)
-        ElementTree.SubElement(case, "system-out").text = f"{_printable(subject)}: {condition.detail}"
+            ElementTree.SubElement(case, "failure", message=_blanked(condition.detail))
+        ElementTree.SubElement(case, "system-out").text = _blanked(f"{subject}: {condition.detail}")
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
 
 
-def _printable(words: str) -> str:
+def _blanked(words: str) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in words)
 
 
 def _plain(words: str) -> str:
     """Names from users' files must not become links, markup or mentions."""
-    return re.sub(r"([\\`*_\[\]<>|#@&~$])", r"\\\1", _printable(words))
+    return re.sub(r"([\\`*_\[\]<>|#@&~$])", r"\\\1", _blanked(words))

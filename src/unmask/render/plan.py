@@ -4,10 +4,10 @@ from collections import defaultdict
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
-from rich.text import Text
 
 from unmask.record.plan import PlanRecord
 from unmask.render.phrases import Table
+from unmask.render.styled import styled
 from unmask.render.terminal import grid
 
 
@@ -36,21 +36,25 @@ def summary(record: PlanRecord) -> RenderableType:
         applies = f"Apply under {', '.join(own.threats)}" if own.threats else "Do not apply"
         groups[f"{applies} ({own.reason})" if own.reason else applies].append(own.attack)
     return Group(
-        Text(
+        styled(
             f"About {duration(total)} of {duration(record.seconds)}"
             + ": even the least plan does not fit" * (not record.fits),
             "bold",
         ),
-        Text(f"Threats: {'; '.join(record.threats)}. From a pilot of {duration(record.pilot_seconds)}.", "dim"),
+        styled(f"Threats: {'; '.join(record.threats)}. From a pilot of {duration(record.pilot_seconds)}.", "dim"),
         Padding(
             grid(Table("", ["Candidate", "Retraining", f"A sweep of {screen.rows} rows"], prices, "")),
             (1, 0),
             expand=False,
         ),
-        *(Text(f"Left out: {own.candidate}, since {own.skipped}.\n", "yellow") for own in record.prices if own.skipped),
+        *(
+            styled(f"Left out: {own.candidate}, since {own.skipped}.", "yellow").append("\n")
+            for own in record.prices
+            if own.skipped
+        ),
         Padding(
             grid(Table("", ["Phase", "Candidates", "Rows", "Effort", "Time"], phases, "")), (0, 0, 1, 0), expand=False
         ),
-        Text(f"Attacks, with access to {record.access}. The default audit applies under every threat."),
-        *(Text(f"  {name}: {', '.join(attacks)}") for name, attacks in sorted(groups.items())),
+        styled(f"Attacks, with access to {record.access}. The default audit applies under every threat."),
+        *(styled(f"  {name}: {', '.join(attacks)}") for name, attacks in sorted(groups.items())),
     )

@@ -10,36 +10,38 @@ from rich.text import Text
 from unmask.record import Record
 from unmask.render import phrases, words
 from unmask.render.findings import finding_text
+from unmask.render.styled import styled
 
 _COLOURS = {"consistent": "green", "masked": "red", "inconclusive": "yellow"}
 
 
 def summary(record: Record) -> RenderableType:
-    """Built from Text, so that brackets in a user's code are never read as markup."""
     table = Table.grid(padding=(0, 2))
     for justify in ("left", "right", "left"):
         table.add_column(justify=justify, no_wrap=len(table.columns) < 2)
     for figure in words.figures(record):
-        table.add_row(Text(figure.name), Text(figure.value, "bold"), Text(figure.basis, "dim"))
+        table.add_row(styled(figure.name), styled(figure.value, "bold"), styled(figure.basis, "dim"))
     cost = record.cost
     return Group(
-        Text.assemble((record.verdict.upper(), f"bold {_COLOURS[record.verdict]}"), f"  {words.meaning(record)}"),
-        Text(words.threat_model(record), "dim"),
-        *(Text(line, "dim") for line in words.scope(record)),
+        Text.assemble(
+            (record.verdict.upper(), f"bold {_COLOURS[record.verdict]}"), "  ", styled(words.meaning(record))
+        ),
+        styled(words.threat_model(record), "dim"),
+        *(styled(line, "dim") for line in words.scope(record)),
         Padding(table, (1, 0), expand=False),
         *(Padding(grid(found), (0, 0, 1, 0), expand=False) for found in words.tables(record)),
         *map(finding_text, record.findings),
-        Text(words.caveat(record), "dim"),
-        Text(f"{cost.forward:,} forward and {cost.backward:,} backward passes in {cost.seconds:.1f} s.", "dim"),
+        styled(words.caveat(record), "dim"),
+        styled(f"{cost.forward:,} forward and {cost.backward:,} backward passes in {cost.seconds:.1f} s.", "dim"),
     )
 
 
 def grid(content: phrases.Table) -> Table:
     table = Table(box=None, padding=(0, 2, 0, 0), header_style="dim")
     for position, name in enumerate(content.head):
-        table.add_column(name, justify="right" if position else "left")
+        table.add_column(styled(name), justify="right" if position else "left")
     for row in content.rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*map(styled, row))
     return table
 
 

@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from PIL import Image, ImageDraw
 from rich.console import Group, RenderableType
 from rich.padding import Padding
-from rich.text import Text
 
 from unmask.record.uar import UarRecord
 from unmask.render.brief import of_uar
 from unmask.render.findings import finding_text
 from unmask.render.html import rendered
 from unmask.render.phrases import Table, number
+from unmask.render.styled import styled
 from unmask.render.terminal import grid
 
 Sheet = Mapping[str, Sequence[tuple[str, str]]]  # for each line, its captions and PNG files in base 64
@@ -61,11 +61,11 @@ def summary(record: UarRecord) -> RenderableType:
         ]
         shown = Table("", ["UAR", "Clean", *(scale.symbol for scale in record.scales.values()), "Mean"], rows, "")
     return Group(
-        Text(about(record), "dim"),
+        styled(about(record), "dim"),
         Padding(grid(shown), (1, 0), expand=False),
-        *[Text(shown.note + "\n", "bold")] * bool(shown.note),
+        *[styled(shown.note, "bold").append("\n")] * bool(shown.note),
         *map(finding_text, record.findings),
-        Text(CAVEAT, "dim"),
+        styled(CAVEAT, "dim"),
     )
 
 

@@ -28,6 +28,7 @@ from unmask.render.terminal import as_plain_text
 from unmask.studies import protocol, transfer
 from unmask.studies.ata import PUBLISHED, SIZES, AtaTable, Reference, checked
 from unmask.studies.protocol import Examinee, Outcome, accepted, as_text, examined
+from unmask.text import printable
 
 Progress = Callable[[int, int, str], None]
 
@@ -39,7 +40,7 @@ class UarReport(UarRecord):
         return as_plain_text(shown.summary(self))
 
     def __repr__(self) -> str:
-        return f"<UarReport: {', '.join(f'{model.name} {model.mean_uar:.1f}' for model in self.models)}>"
+        return printable(f"<UarReport: {', '.join(f'{model.name} {model.mean_uar:.1f}' for model in self.models)}>")
 
     def save(self, folder: Folder, *, overwrite: bool = False) -> None:
         """Write uar.json, uar.html and contact_sheet.png. Other scores are replaced only with `overwrite`."""
