@@ -184,8 +184,11 @@ def test_an_endpoint_gets_records_of_raw_columns(tmp_path):
     assert all(type(row["count"]) is int for row in sent)
 
 
-@pytest.mark.parametrize("cap", [30, 200, 3000])
-def test_a_cap_is_hard_and_a_starved_audit_says_so(cap):
+@pytest.mark.parametrize(
+    ("cap", "statuses"),
+    [(30, ["unevaluated"] * 10), (200, ["broken"] + ["robust"] * 9), (3000, ["broken"] + ["robust"] * 9)],
+)
+def test_a_cap_is_hard_and_a_starved_audit_says_so(cap, statuses):
     sent = []
 
     def model(x):
@@ -195,8 +198,9 @@ def test_a_cap_is_hard_and_a_starved_audit_says_so(cap):
     table = counts(8.0, *[30.0] * 9)
     report = audit(table, model=model, count={"type": "real"}, max_queries=cap, relax=True)
     assert sum(sent) == report.cost.queries <= cap
-    assert report.verdict == "inconclusive"
-    assert report.counts.broken == 1 or cap == 30
+    assert (report.verdict, "low-effort" in codes(report)) == ("inconclusive", True)
+    assert [row.status for row in report.rows] == statuses
+    assert report.counts.broken == statuses.count("broken")
 
 
 def test_a_model_that_fails_midway_leaves_what_was_found():
