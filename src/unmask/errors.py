@@ -1,12 +1,16 @@
 """The exceptions that cross layers, and the wording of common refusals."""
 
+import math
 from collections.abc import Iterable
 from difflib import get_close_matches
 from importlib import import_module
 from numbers import Integral
 from typing import Any
 
-from unmask.text import abridged, printable_lines
+from unmask.text import abridged, printable_lines, quoted
+
+LARGEST_COUNT = 2**63 - 1  # what NumPy and PyTorch count to
+LARGEST_SIZE = 1e30  # of a budget or a learning rate; searches multiply it in 32-bit floats
 
 
 class InputError(ValueError):
@@ -48,13 +52,13 @@ class OutOfQueries(BaseException):
 
 def unknown(what: str, given: object, choices: Iterable[str]) -> InputError:
     known = list(choices)
-    close = get_close_matches(str(given).lower(), known, n=1)
+    close = get_close_matches((given if isinstance(given, str) else quoted(given)).lower(), known, n=1)
     hint = f"did you mean {close[0]!r}?" if close else f"choose one of {', '.join(known)}"
-    return InputError(f"unknown {what} {given!r}: {hint}")
+    return InputError(f"unknown {what} {quoted(given)}: {hint}")
 
 
 def other_version(source: object, found: object, known: int, kind: str = "format") -> InputError:
-    return InputError(f"{source} has {kind} version {found!r}; this release reads {known}: upgrade unmask")
+    return InputError(f"{source} has {kind} version {quoted(found)}; this release reads {known}: upgrade unmask")
 
 
 def imported(module: str, extra: str | None = None) -> Any:
@@ -71,7 +75,23 @@ def first_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {lines[0]}" if lines else type(error).__name__
 
 
-def whole_number(name: str, value: object, least: int) -> int:
+def whole_number(name: str, value: object, least: int, most: float = LARGEST_COUNT) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} is {value!r}: give a whole number, {least} or more")
+        raise InputError(f"{name} is {quoted(value)}: give a whole number, {least} or more")
+    if int(value) > most:
+        raise InputError(f"{name} is {quoted(value)}, which is too large: give at most {most:,}")
     return int(value)
+
+
+def as_float(value: Any) -> float:
+    """The value as a float, or NaN where it is no number or too large for one."""
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        return math.nan
+
+
+def positive_number(name: str, value: object) -> float:
+    if isinstance(value, str | bytes) or not 0 < (number := as_float(value)) < math.inf:
+        raise InputError(f"{name} is {quoted(value)}: give a finite number above 0")
+    return number

@@ -15,6 +15,7 @@ from unmask.tabular.threat_file import ThreatFile
 
 LABEL_NAMES = ("label", "target", "class", "y")
 MOST_LISTED = 20  # values of a category
+LONGEST_PREFIX = 200  # characters, of the start that the names in a one-hot group share
 
 PREFACE = """\
 # A draft from the data alone: it lets every column change, and its costs are 1 per standard deviation.
@@ -67,7 +68,7 @@ def _one_hot_groups(table: Table, among: list[int]) -> dict[str, list[int]]:
     prefixes: dict[str, list[int]] = {}
     for at in among:
         if table.columns[at].kind != "text" and np.isin(table.values[:, at], (0, 1)).all():
-            for match in re.finditer(r"[_=.]", table.names[at]):
+            for match in re.finditer(r"[_=.]", table.names[at][:LONGEST_PREFIX]):
                 prefixes.setdefault(table.names[at][: match.start()], []).append(at)
     groups: dict[str, list[int]] = {}
     for name, columns in prefixes.items():

@@ -1,6 +1,5 @@
 """Check a table of results, for those who have only the numbers."""
 
-import math
 import os
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,7 +11,7 @@ from unmask.claims import impossible, omissions
 from unmask.claims.reading import Claim, read_claims
 from unmask.claims.vocabulary import dataset_in, known, norm_in
 from unmask.data.grids import read_grids
-from unmask.errors import InputError, unknown, whole_number
+from unmask.errors import InputError, positive_number, unknown, whole_number
 from unmask.record import Finding
 
 ASSUMED_TEST_SIZE = 10_000
@@ -32,8 +31,7 @@ def lint(
     path = Path(table)
     if norm is not None and norm_in(norm) is None:
         raise unknown("norm", norm, ("linf", "l2", "l1", "l0"))
-    if eps is not None and not 0 < eps < math.inf:
-        raise InputError(f"eps is {eps!r}: give a number above 0")
+    eps = None if eps is None else positive_number("eps", eps)
     test_size = None if test_size is None else whole_number("test_size", test_size, 1)
     classes = None if classes is None else whole_number("classes", classes, 2)
 

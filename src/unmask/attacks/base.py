@@ -1,6 +1,5 @@
 """What all attacks share: their settings, their repeats, and use on their own."""
 
-import math
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -14,7 +13,7 @@ from unmask.attacks.arena import Arena
 from unmask.attacks.siege import Siege
 from unmask.data.npz import Array
 from unmask.data.reading import read_data
-from unmask.errors import InputError, OutOfQueries, whole_number
+from unmask.errors import InputError, OutOfQueries, positive_number, whole_number
 from unmask.ledger.book import Ledger
 from unmask.ledger.case import Case, Setup, open_case
 from unmask.targets.base import Access, grants
@@ -46,12 +45,8 @@ class Attack(ABC):
         for name, value in vars(self).items():
             if name in ("steps", "restarts", "queries", "targets", "searches"):
                 whole_number(name, value, 1)
-            elif (
-                name == "step_size"
-                and value is not None
-                and not (isinstance(value, int | float) and 0 < value < math.inf)
-            ):
-                raise InputError(f"step_size is {value!r}: give a number above 0")
+            elif name == "step_size" and value is not None:
+                positive_number(name, value)
 
     def __call__(
         self, model: Any, x: Any, y: Any, threat: Threat, *, stop_early: bool = True, **options: Any

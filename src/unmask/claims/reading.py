@@ -5,9 +5,11 @@ import re
 from dataclasses import dataclass, replace
 
 from unmask.claims.layout import BLANK, VALUE, Cell, records_of
-from unmask.claims.vocabulary import Family, dataset_in, lowered, norm_in, settings_in
+from unmask.claims.vocabulary import Family, Settings, dataset_in, lowered, norm_in, settings_in
 from unmask.data.grids import Grid
+from unmask.data.limits import check_digits
 from unmask.errors import InputError
+from unmask.text import quoted
 
 
 @dataclass(frozen=True)
@@ -37,10 +39,18 @@ class Claim:
 def read_claims(grid: Grid) -> tuple[list[Claim], list[str]]:
     """The claims, and the headings of columns that were passed over."""
     records, title, skipped = records_of(grid)
-    return _scaled([claim for record in records if (claim := _claim(record, title))]), skipped
+    caption = _caption(title if records else "")
+    return _scaled([claim for record in records if (claim := _claim(record, caption))]), skipped
 
 
-def _claim(record: dict[str, Cell], title: str) -> Claim | None:
+def _caption(title: str) -> Settings:
+    """A caption has many numbers, so only one that is called a budget counts."""
+    check_digits("the title of a table", title)
+    eps = re.search(r"eps\w{0,20}\s*+[=:]?\s*+([\d.]*\d(?:\s*/\s*\d+)?)|(?<!\d)(\d++\s*+/\s*255)", lowered(title))
+    return Settings("", None, None, norm_in(title), eps and (eps[1] or eps[2]), dataset_in(title))
+
+
+def _claim(record: dict[str, Cell], caption: Settings) -> Claim | None:
     def text(role: str) -> str:
         return record.get(role, (0, ""))[1]
 
@@ -48,19 +58,17 @@ def _claim(record: dict[str, Cell], title: str) -> Claim | None:
     if BLANK.fullmatch(cell):
         return None
     if not (value := VALUE.fullmatch(cell)):
-        raise InputError(f"line {line} has {cell!r} where an accuracy belongs: write a number, or leave it empty")
+        raise InputError(f"line {line} has {quoted(cell)} where an accuracy belongs: write a number, or leave it empty")
     attack = settings_in(text("attack"))
-    around = [settings_in(part) for part in (text("heading"), text("section"))]
-    # A caption has many numbers, so only one that is called a budget counts.
-    titled = re.search(r"eps\w*\s*[=:]?\s*([\d.]*\d(?:\s*/\s*\d+)?)|(\d+\s*/\s*255)", lowered(title))
-    budgets = [attack.eps, text("eps"), *(part.eps for part in around), titled and (titled[1] or titled[2])]
+    around = [settings_in(text("heading")), settings_in(text("section")), caption]
+    budgets = [attack.eps, text("eps"), *(part.eps for part in around)]
     eps_text = next(filter(None, budgets), "")
     eps, steps = budget(eps_text, line), _count(record, "steps") or attack.steps
     family: Family = attack.family or ("clean" if BLANK.fullmatch(text("attack")) and "attack" in record else "other")
     family = "clean" if eps == 0 else "single-step" if family == "iterative" and steps == 1 else family
     norm = norm_in(text("norm")) or norm_in(f"l{text('norm')}")
-    norms = [attack.norm, norm, norm_in(text("eps")), *(part.norm for part in around), norm_in(title)]
-    datasets = [text("dataset"), attack.dataset, *(part.dataset for part in around), dataset_in(title)]
+    norms = [attack.norm, norm, norm_in(text("eps")), *(part.norm for part in around)]
+    datasets = [text("dataset"), attack.dataset, *(part.dataset for part in around)]
     return Claim(
         defence=" ".join(filter(None, [text("defence"), text("variant")])) or "the model",
         dataset=next(filter(None, datasets), ""),
@@ -83,10 +91,10 @@ def budget(text: str, line: int) -> float | None:
     if not text:
         return None
     found = re.search(
-        r"(?<![a-z\d])(\d*[.,]?\d+(?:e-?\d+)?)(?:\s*/\s*([1-9]\d*))?\W*$", lowered(text).replace("eps", " ")
+        r"(?<![a-z\d])((?:\d*+[.,])?\d++(?:e-?\d+)?)(?:\s*+/\s*([1-9]\d*))?\W*+$", lowered(text).replace("eps", " ")
     )
     if not found or not math.isfinite(value := float(found[1].replace(",", ".")) / float(found[2] or 1)):
-        raise InputError(f"line {line} has {text!r} where a budget belongs: write it like 0.3 or 8/255")
+        raise InputError(f"line {line} has {quoted(text)} where a budget belongs: write it like 0.3 or 8/255")
     return value
 
 
@@ -96,7 +104,7 @@ def _count(record: dict[str, Cell], role: str) -> int | None:
     digits = re.sub(r"[,. '_](?=\d{3})", "", digits)
     if text and not (digits.isascii() and digits.isdigit() and len(digits) < 12):
         raise InputError(
-            f"line {line} has {text!r} for {role.replace('_', ' ')}: write a whole number, or leave it empty"
+            f"line {line} has {quoted(text)} for {role.replace('_', ' ')}: write a whole number, or leave it empty"
         )
     return int(digits) or None if text else None
 

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any, Literal
 
@@ -54,7 +54,7 @@ _COLUMNS = {
 }
 _NUMBER = r"\d+(?:[.,]\d+)?|\.\d+"
 _BUDGET = re.compile(
-    rf"(?:{_NUMBER})\s*/\s*\d+|(?:(?<=eps)|(?<=epsilon)|(?<=@))\s*[=:]?\s*(?:{_NUMBER})|(?<![\d.])\d*\.\d+"
+    rf"(?:{_NUMBER})\s*+/\s*\d+|(?:(?<=eps)|(?<=epsilon)|(?<=@))\s*+[=:]?\s*+(?:{_NUMBER})|(?<![\d.])\d*\.\d+"
 )
 _NORM = re.compile(r"(?<![a-km-z])l?[ _-]?inf\w*|(?<![a-z])l[ _-]?([012])(?![\d.])")
 
@@ -86,6 +86,7 @@ def words(text: str) -> str:
     return " ".join(re.findall(r"[a-z]+", lowered(text)))
 
 
+@lru_cache(1024)  # the rules ask about each pair of claims
 def mentions(pattern: str, text: str) -> bool:
     return re.search(rf"(?<![a-z])(?:{pattern})(?![a-z])", words(text)) is not None
 
@@ -96,6 +97,7 @@ def column_role(heading: str) -> str | None:
     return next((role for role, pattern in _COLUMNS.items() if re.fullmatch(pattern, words(heading))), None)
 
 
+@lru_cache(1024)
 def dataset_in(text: str) -> str | None:
     return _dataset(lowered(text))[0]
 
@@ -105,12 +107,13 @@ def norm_in(text: str) -> str | None:
     return found and f"l{found[1] or 'inf'}"
 
 
+@lru_cache(1024)  # a heading is read again for each cell below it
 def settings_in(text: str) -> Settings:
     dataset, rest = _dataset(lowered(text))
     rest = re.sub(r"\[[\d, ]*\]|top-?\d|(?<!\d)(19|20)\d\d(?!\d)(?=\s*\))", " ", _NORM.sub(" ", rest))  # citations
     budget = _BUDGET.search(rest)
     rest = re.sub(r"epsilon|eps(?![a-z])(?<![a-z]eps)", " ", _BUDGET.sub(" ", rest, count=1))
-    steps = re.search(r"(\d+)[ -]*(?:steps?|iter)|(?:pgd|bim|mim|fgsm|cw)\W{0,2}(\d+)", rest)
+    steps = re.search(r"(?<!\d)(\d++)[ -]*+(?:steps?|iter)|(?:pgd|bim|mim|fgsm|cw)\W{0,2}(\d+)", rest)
     count = int(steps[1] or steps[2]) if steps else None
     family = next((family for family, pattern in _FAMILIES.items() if mentions(pattern, rest)), None)
     name = re.sub(r"\b(steps?|iter\w*ions?|acc|accuracy)\b", "", words(rest))

@@ -7,6 +7,7 @@ from typing import Any
 from unmask.cli.values import names_a_threat_file
 from unmask.data.settings import read_toml
 from unmask.errors import InputError, unknown
+from unmask.text import quoted
 
 _SWITCHES = (
     "repair",
@@ -52,9 +53,9 @@ def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
             raise InputError(f"{path} sets {name} twice: keep one")
         if isinstance(value, bool) != (name in _SWITCHES) or (name in _TEXTS and not isinstance(value, str)):
             wanted = "true or false" if name in _SWITCHES else "text in quotes" if name in _TEXTS else "a value"
-            raise InputError(f"{key} in {path} is {value!r}: give {wanted}")
+            raise InputError(f"{key} in {path} is {quoted(value)}: give {wanted}")
         if name in _TEXTS and any(character < " " for character in value):
-            raise InputError(f"{key} in {path} is {value!r}, as a backslash starts an escape: use / in paths")
+            raise InputError(f"{key} in {path} is {quoted(value)}, as a backslash starts an escape: use / in paths")
         if name == "defenses":
             value = read_stages(value, path)
         options[name] = str(path.parent / value) if _is_path(name, value) else value

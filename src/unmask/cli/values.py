@@ -5,18 +5,19 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from unmask.errors import InputError
+from unmask.errors import InputError, as_float
+from unmask.text import quoted
 
 
 def number(text: object, name: str) -> float:
     """A decimal or a fraction such as 8/255."""
     top, slash, bottom = str(text).partition("/")
-    try:
-        value = float(top) / (float(bottom) if slash else 1)
-    except (ValueError, ZeroDivisionError):
-        value = math.nan
+    above, below = as_float(top), as_float(bottom) if slash else 1
+    value = above / below if below else math.nan
+    if any(map(math.isinf, (above, below, value))) and "inf" not in str(text).lower():
+        raise InputError(f"{name} is {quoted(text)}, which is too large for a float: write a smaller number")
     if math.isnan(value):
-        raise InputError(f"{name} is {text!r}: write a number or a fraction, such as 0.3 or 8/255")
+        raise InputError(f"{name} is {quoted(text)}: write a number or a fraction, such as 0.3 or 8/255")
     return value
 
 
@@ -24,7 +25,7 @@ def row_range(text: object) -> slice:
     try:
         start, stop = (int(part) if part.strip() else None for part in str(text).split(":"))
     except ValueError:
-        raise InputError(f"rows is {text!r}: write START:STOP, such as 0:500") from None
+        raise InputError(f"rows is {quoted(text)}: write START:STOP, such as 0:500") from None
     return slice(start, stop)
 
 
@@ -35,7 +36,9 @@ def bounds(value: Any) -> Any:
         return read_bounds(Path(value))
     sides = value.split(",") if isinstance(value, str) else value
     if not isinstance(sides, list) or len(sides) != 2:
-        raise InputError(f"bounds is {value!r}: write LOWER,UPPER such as 0,1, or name an .npz with lower and upper")
+        raise InputError(
+            f"bounds is {quoted(value)}: write LOWER,UPPER such as 0,1, or name an .npz with lower and upper"
+        )
     return tuple(side if isinstance(side, list) else number(side, "a bound") for side in sides)
 
 
@@ -55,7 +58,7 @@ def label(text: Any) -> Any:
 
 def names(value: Any) -> list[Any]:
     if not isinstance(value, str | list):
-        raise InputError(f"{value!r} is no list: write names with commas between them")
+        raise InputError(f"{quoted(value)} is no list: write names with commas between them")
     return [name.strip() for name in value.split(",")] if isinstance(value, str) else value
 
 
@@ -66,6 +69,8 @@ def labels(value: Any) -> list[Any]:
         value = [line.strip() for line in read_text(Path(value)).splitlines() if line.strip()]
     elif isinstance(value, str) and value.lower().endswith((".csv", ".tsv", ".json", ".npy", ".xlsx")):
         raise InputError(f"classes is {value}: give a .txt file with a name on each line, or names with commas between")
+    if not isinstance(value, str | list) or (isinstance(value, str) and "" in names(value)):
+        raise InputError(f"classes is {quoted(value)}: write a name for each output column, with commas between them")
     numbers = [label(name) for name in names(value)]
     return numbers if all(isinstance(name, int) for name in numbers) else names(value)
 

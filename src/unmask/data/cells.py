@@ -12,8 +12,9 @@ from unmask.errors import InputError
 
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "<na>"}  # among numbers; among text, only ""
 EXACT = 2**53  # whole numbers from here on do not survive as floats
+FLOAT_DIGITS = 308
 
-_PLAIN = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
+_PLAIN = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
 _COMMA = re.compile(r"[+-]?((\d+|[1-9]\d{0,2}([. ]\d{3})+)(,\d+)?(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
 _GROUPED = re.compile(r"[+-]?((\d+|[1-9]\d{0,2}([, ]\d{3})+)(\.\d+)?(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
 _ADDRESS = re.compile(r"\d{1,3}(\.(1\d\d|2[0-5]\d)){3}")  # 192.168.100.147 is no number with thousands separators
@@ -43,7 +44,15 @@ def numbers(cells: Sequence[str], column: str, *, decimal_comma: bool | None) ->
         if decimal_comma is None:
             raise _doubt(column, present, ",")
         readings = readings[-1:] if decimal_comma else readings
-    if not readings or any(isinstance(value, int) and abs(value) >= EXACT for value in readings[0]):
+    if not readings:
+        return None
+    giants = sum(len(cell) > FLOAT_DIGITS and math.isinf(value) for cell, value in zip(tidy, readings[0], strict=True))
+    if 0 < giants < len(present):  # a column of nothing else holds keys or hashes
+        raise InputError(
+            f"column {column!r} has a number of more than {FLOAT_DIGITS} digits, too large for a float: "
+            "mend it, or list the column under text in the threat file"
+        )
+    if giants or any(isinstance(value, int) and abs(value) >= EXACT for value in readings[0]):
         return None
     return readings[0]
 
@@ -87,7 +96,9 @@ def _tidied(cell: str) -> str:
 
 
 def _number(text: str) -> int | float:
-    return int(text) if len(text) < 400 and text.lstrip("+-").isdecimal() else float(text)
+    """A whole number stops at EXACT, which marks it as too long and still fits NumPy."""
+    value = float(text)
+    return int(max(-EXACT, min(value, EXACT))) if text.lstrip("+-").isdecimal() and math.isfinite(value) else value
 
 
 def escaped(text: str) -> str:

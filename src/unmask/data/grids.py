@@ -8,14 +8,16 @@ import re
 import zipfile
 import zlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 from unmask.data.latex import latex_tables
+from unmask.data.limits import MOST_CELLS, CellCount, check_cell
 from unmask.errors import InputError, first_line
 
 LARGEST_FILE = 20_000_000  # bytes, also after unpacking
-MOST_CELLS = 200_000
 
 Line = tuple[int, list[str]]  # its number in the file, and its cells
 
@@ -36,14 +38,16 @@ def read_grids(path: Path) -> list[Grid]:
         raise InputError(f"cannot read {path} ({error.strerror}): check the path") from error
     if len(raw) > LARGEST_FILE:
         raise InputError(f"{path} is larger than {LARGEST_FILE:,} bytes: give only the table of results")
+    count = CellCount(str(path))
     if raw.startswith(b"PK"):
-        return workbook(path, LARGEST_FILE, MOST_CELLS)
+        sheets = workbook(path, LARGEST_FILE, MOST_CELLS)
+        return [Grid([count.checked(*line) for line in sheet.lines], sheet.title) for sheet in sheets]
     text = decoded(raw)
     if "\0" in text:
         raise InputError(f"{path} is not text: save the table as CSV, XLSX, Markdown or LaTeX")
     if "\\begin{" in text or (path.suffix.lower() == ".tex" and "&" in text):
-        return [Grid(lines, title) for lines, title in latex_tables(text)]
-    return _markdown(text) or [_separated(path, text)]
+        return [Grid(lines, title) for lines, title in latex_tables(text, count)]
+    return _markdown(text, count) or [_separated(path, text, count)]
 
 
 def decoded(raw: bytes) -> str:
@@ -61,47 +65,45 @@ def _tidy(cell: object) -> str:
     return "" if cell is None else " ".join(str(cell).split())
 
 
-def _separated(path: Path, text: str) -> Grid:
-    def split(delimiter: str) -> list[Line]:
+def _separated(path: Path, text: str, count: CellCount) -> Grid:
+    def split(delimiter: str) -> Iterator[Line]:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
-        return [(reader.line_num, [_tidy(cell) for cell in cells]) for cells in reader]
+        return ((reader.line_num, cells) for cells in reader if cells)
 
-    def regularity(lines: list[Line]) -> int:
-        widths = Counter(len(cells) for _, cells in lines if len(cells) > 1)
+    def regularity(delimiter: str) -> int:
+        widths = Counter(len(cells) for _, cells in islice(split(delimiter), MOST_CELLS) if len(cells) > 1)
         return max(widths.values(), default=0)
 
     try:
         # Decimal commas make a comma look regular too, so it comes last.
-        lines = max(map(split, "\t;|,"), key=regularity)
+        delimiter = max("\t;|,", key=regularity)
+        lines = [count.checked(number, [*map(_tidy, cells)]) for number, cells in split(delimiter) if any(cells)]
     except csv.Error as error:
-        raise InputError(f"{path} is not valid CSV ({error}): check its quotes") from error
-    return Grid([(number, cells) for number, cells in lines if not cells or not cells[0].lower().startswith("sep=")])
+        raise InputError(f"{path} is not valid CSV ({error}): check its quotes and its longest cell") from error
+    return Grid([(number, cells) for number, cells in lines if not cells[0].lower().startswith("sep=")])
 
 
-def _markdown(text: str) -> list[Grid]:
+def _markdown(text: str, count: CellCount) -> list[Grid]:
     """Each table takes the text between it and the table before as its title."""
-    grids, prose, block, ruled = [], list[str](), list[Line](), False
+    grids, prose, block, ruled = [], list[str](), list[tuple[int, str]](), False
     for number, line in enumerate([*text.split("\n"), ""], 1):
         if "|" not in line:
             if ruled:
-                grids.append(Grid(block, " ".join(prose[-3:])))
-            prose, block, ruled = [*([] if ruled else prose), *filter(None, [line.strip()])], [], False
-        elif re.fullmatch(r"[\s|:-]+", line) and "-" in line and len(block) == 1 and not ruled:
+                grids.append(Grid([count.checked(at, _markdown_cells(row)) for at, row in block], " ".join(prose)))
+            prose, block, ruled = [*([] if ruled else prose), *filter(None, [line.strip()])][-3:], [], False
+        elif len(block) == 1 and not ruled and "-" in line and re.fullmatch(r"[\s|:-]+", line):
             ruled = True
         else:
-            plain = re.sub(r"\[([^\]]{0,200})\]\([^)]{0,500}\)", r"\1", line)
-            plain = re.sub(r"<br\s*/?>", " ", plain)
-            plain = re.sub(r"<sup>.{0,20}?</sup>|</?\w+>|\*\*|__|[`$]|\\(?=[a-z])", "", plain).strip()
-            block.append(
-                (
-                    number,
-                    [
-                        _tidy(cell).strip("*_")
-                        for cell in re.split(r"(?<!\\)\|", plain.removeprefix("|").removesuffix("|"))
-                    ],
-                )
-            )
+            block.append((number, line))
     return grids
+
+
+def _markdown_cells(line: str) -> list[str]:
+    plain = re.sub(r"\[([^\]]{0,200}+)\]\([^)]{0,500}+\)", r"\1", line)
+    plain = re.sub(r"<br\s*/?>", " ", plain)
+    plain = re.sub(r"<sup>.{0,20}?</sup>|</?\w+>|\*\*|__|[`$]|\\(?=[a-z])", "", plain).strip()
+    cells = re.split(r"(?<!\\)\|", plain.removeprefix("|").removesuffix("|"), maxsplit=MOST_CELLS)
+    return [_tidy(cell).strip("*_") for cell in cells]
 
 
 def workbook(path: Path, most_bytes: int, most_cells: int, *, tidy: bool = True) -> list[Grid]:
@@ -123,6 +125,7 @@ def workbook(path: Path, most_bytes: int, most_cells: int, *, tidy: bool = True)
                 if (cells := cells + max(1, len(row))) > most_cells:
                     raise InputError(f"{path} has more than {most_cells:,} cells: save the table alone, as CSV")
                 stored = ["" if cell.value is None else str(cell.value) for cell in row]
+                check_cell(f"line {number} of {path}", max(stored, key=len, default=""))
                 lines.append((number, [_shown(cell.value, cell.number_format) for cell in row] if tidy else stored))
             grids.append(Grid(lines, sheet.title))
     except InputError:

@@ -10,11 +10,22 @@ from typing import Any, get_args
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from unmask.data.grids import decoded
+from unmask.data.limits import DEEPEST, check_value
 from unmask.errors import InputError, other_version, unknown
-from unmask.text import printable
+from unmask.text import printable, quoted
 
 FORMAT_VERSION = 1
 LARGEST_SETTINGS = 5_000_000  # bytes
+LONGEST_WORD = 1000  # characters of a number, or of a key without quotes
+MOST_DOTS = 100_000  # in all keys together
+
+# An open string runs to the end, so that no text is searched twice.
+_STRING_OR_COMMENT = re.compile(
+    r'"""(?:[^"\\]++|\\.?|"(?!""))*+(?:"{3,5})?|"(?:[^"\\\n]++|\\.?)*+"?'
+    r"|'''(?:[^']++|'(?!''))*+(?:'{3,5})?|'[^'\n]*+'?|#[^\n]*+",
+    re.DOTALL,
+)
+_NEXT_PART = r"\.[ \t]*+[\w-]++[ \t]*+"
 
 
 class Section(BaseModel):
@@ -33,18 +44,34 @@ def read_text(path: Path) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    text = read_text(path)
+    _check_words(path, text := read_text(path))
     try:
         entries = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise InputError(f"{path} is nested deeper than {DEEPEST} levels: simplify it") from None
+    except ValueError as error:
         raise InputError(
             f"{path} is not valid TOML ({error}): put fractions and ranges in quotes, and use / in paths"
         ) from None
     return unversioned(entries, path)
 
 
+def _check_words(path: Path, text: str) -> None:
+    """The parser takes memory for each digit of a number, and for each pair of parts in a dotted key."""
+    bare = _STRING_OR_COMMENT.sub(lambda found: "" if found[0][0] == "#" else "s", text)
+    if re.search(rf"(?<![\w-])[\w-]{{{LONGEST_WORD + 1}}}", bare):
+        raise InputError(f"{path} has a number or a key of more than {LONGEST_WORD:,} characters: shorten it")
+    for key in re.finditer(rf"(?:{_NEXT_PART})++", bare):
+        if key[0].count(".") >= DEEPEST:
+            raise InputError(f"{path} has a dotted key nested deeper than {DEEPEST} levels: simplify it")
+    if len(re.findall(rf"{_NEXT_PART}(?=[.=])", bare)) > MOST_DOTS:
+        raise InputError(f"{path} has more than {MOST_DOTS:,} dots in its keys: check that it is the right file")
+
+
 def unversioned(entries: Mapping[str, Any], source: object) -> dict[str, Any]:
     """The entries without `format_version`, which is 1 where a file has none."""
+    for key, value in entries.items():
+        check_value(f"{quoted(key)} in {source}", value, 1)
     if (version := entries.get("format_version", 1)) != FORMAT_VERSION:
         raise other_version(source, version, FORMAT_VERSION)
     return {key: value for key, value in entries.items() if key != "format_version"}

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from unmask.data.images import Bounds
+from unmask.data.limits import check_value
 from unmask.defenses.core import Core
 from unmask.defenses.detectors import FeatureSqueezing
 from unmask.defenses.postprocessors import LabelOnly
@@ -47,6 +48,7 @@ class Chain(nn.Module):
         gradient: GradientFunction | None = None,
     ) -> None:
         super().__init__()
+        check_value("bounds", bounds)
         self.stages, self.bounds, self.training = tuple(stages), (float(bounds[0]), float(bounds[1])), False
         self._core, self._given = Core(output, output_entry, gradient), [model]
         _check(model, self.stages, self.bounds)

@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from unmask.data.images import Bounds
-from unmask.errors import InputError, unknown
+from unmask.data.limits import check_value
+from unmask.errors import InputError, unknown, whole_number
 from unmask.record import Phase, StageKind
+from unmask.text import quoted
 
 PHASES = ("training", "inference", "both")
 
@@ -29,6 +31,8 @@ class Stage:
     kind: ClassVar[StageKind]
 
     def __post_init__(self) -> None:
+        for name in (field.name for field in fields(self) if field.repr):  # the others hold data
+            check_value(f"{name} of {self.name}", getattr(self, name))
         if self.runs not in PHASES:
             raise unknown(f"phase for {self.name}:", self.runs, PHASES)
         if not callable(getattr(self, "function", print)):
@@ -48,7 +52,9 @@ class Stage:
         is_number = isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
         if not is_number or not least <= value <= most or (whole and not isinstance(value, int | np.integer)):
             span = f" from {least:g} to {most:g}" if most < math.inf else f", {least:g} or more" * (least > -math.inf)
-            raise InputError(f"{name} of {self.name} is {value!r}: give a {'whole ' * whole}number{span}")
+            raise InputError(f"{name} of {self.name} is {quoted(value)}: give a {'whole ' * whole}number{span}")
+        if whole:
+            whole_number(f"{name} of {self.name}", value, int(least))
 
 
 class InputStage(Stage, ABC):

@@ -3,7 +3,7 @@
 from dataclasses import KW_ONLY, dataclass
 
 from unmask.defenses.stage import Stage
-from unmask.errors import InputError, unknown
+from unmask.errors import LARGEST_SIZE, InputError, unknown
 from unmask.record import Phase
 from unmask.threats import THREATS, Threat
 
@@ -56,7 +56,7 @@ class AdversarialTraining(Stage):
         for name in ("epochs", "steps", "batch_size"):
             self.require(name, 1, whole=True)
         for name in ("eps", "learning_rate", "beta"):
-            self.require(name, 0)
+            self.require(name, 0, LARGEST_SIZE)
         self.require("warm_up", 0, 1)
 
     @property

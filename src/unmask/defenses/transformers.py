@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from unmask.data.dataset import as_array
 from unmask.defenses.stage import ModelStage
-from unmask.errors import InputError
+from unmask.errors import LARGEST_SIZE, InputError
 from unmask.targets.state import borrowed, seed_model, tensors_of
 
 
@@ -54,7 +54,7 @@ class Distillation(ModelStage):
     def check(self) -> None:
         self.require("temperature", 1)
         self.require("epochs", 1, whole=True)
-        self.require("learning_rate", 0)
+        self.require("learning_rate", 0, LARGEST_SIZE)
         if (rows := as_array(self.x, "x")).ndim < 2 or len(rows) < 2:
             raise InputError(f"x of distillation has shape {rows.shape}: give rows to train on")
 

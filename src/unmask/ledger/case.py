@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unmask.data.classes import check_classes
 from unmask.data.dataset import Dataset, as_array, plain_labels
+from unmask.data.limits import check_value
 from unmask.data.npz import Array
 from unmask.errors import DayIsOver, InputError, OutOfQueries, ServiceError, unknown, whole_number
 from unmask.ledger.space import Inputs, input_space
@@ -73,8 +75,13 @@ class Setup:
     known: Recollection | None = None
 
     def __post_init__(self) -> None:
-        for name, least in (("batch_size", 1), ("max_queries", 1), ("levels", 2), ("seed", 0)):
-            if (value := getattr(self, name)) is not None or name == "seed":
+        for name in ("bounds", "target_class", "reject_label", "output_entry", "device", "seed"):
+            check_value(name, getattr(self, name))
+        if self.classes is not None:
+            check_classes(self.classes)
+        object.__setattr__(self, "seed", whole_number("seed", self.seed, 0, np.inf))  # hashed, so of any width
+        for name, least in (("batch_size", 1), ("max_queries", 1), ("levels", 2)):
+            if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole_number(name, value, least))
         for name, choices in (("rejected_clean", ("error", "correct")), ("rejected_attack", ("failure", "success"))):
             if getattr(self, name) not in choices:

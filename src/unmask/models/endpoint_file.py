@@ -3,9 +3,13 @@
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, Field, ValidationError, model_validator
+from pydantic import ConfigDict, Field, ValidationError, field_validator, model_validator
 
+from unmask.data.classes import LONGEST_NAME
 from unmask.data.settings import Section, explained, read_toml
+from unmask.errors import LARGEST_COUNT
+
+LONGEST_WAIT = 1e9  # seconds; sockets and sleep overflow not far above
 
 
 class _Table(Section):
@@ -15,7 +19,9 @@ class _Table(Section):
 class Request(_Table):
     format: Literal["tensor", "records", "image"]
     field: str = ""  # where the rows go: a dotted path in the JSON, or the name of the form's file
-    batch: int | None = Field(default=None, ge=1)  # rows in a list; without it, one row a request and no list
+    batch: int | None = Field(
+        default=None, ge=1, le=LARGEST_COUNT
+    )  # rows in a list; without it, one row a request and no list
     columns: list[str] = []
     send: Literal["form", "raw", "base64"] = "form"
     extra: dict[str, Any] = {}
@@ -39,6 +45,16 @@ class Reply(_Table):
     reject_label: int | str | None = None
     reject_status: list[int] = []
 
+    @field_validator("classes")
+    @classmethod
+    def _named_once(cls, classes: list[int] | list[str]) -> list[int] | list[str]:
+        names = [*map(str, classes)]
+        if not "".join(names).strip() or len(set(names)) < len(names):
+            raise ValueError("list each class once, or leave classes out")
+        if max(map(len, names)) > LONGEST_NAME:
+            raise ValueError(f"shorten the names of more than {LONGEST_NAME:,} characters")
+        return classes
+
     @model_validator(mode="after")
     def _one_answer(self) -> Self:
         if (self.scores is None) == (self.label is None):
@@ -53,11 +69,11 @@ class Reply(_Table):
 
 
 class Limits(_Table):
-    timeout: float = Field(default=30, gt=0)  # seconds for a whole request
+    timeout: float = Field(default=30, gt=0, le=LONGEST_WAIT)  # seconds for a whole request
     retries: int = Field(default=5, ge=0)
     backoff: float = Field(default=0.5, ge=0)  # seconds before the first retry; it then doubles
-    longest_wait: float = Field(default=300, gt=0)
-    rate: float | None = Field(default=None, gt=0)  # requests a second
+    longest_wait: float = Field(default=300, gt=0, le=LONGEST_WAIT)
+    rate: float | None = Field(default=None, ge=1 / LONGEST_WAIT)  # requests a second
     reply_megabytes: float = Field(default=64, gt=0)
 
 

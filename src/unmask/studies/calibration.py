@@ -20,6 +20,7 @@ from unmask.api.sources import model_from, suited
 from unmask.api.train import train
 from unmask.data.dataset import Dataset, Rows
 from unmask.data.files import make_folder, write_whole
+from unmask.data.limits import check_value
 from unmask.data.reading import read_pair
 from unmask.errors import InputError, whole_number
 from unmask.ledger.case import Setup
@@ -35,6 +36,7 @@ from unmask.threats.distortions.base import Shape
 DEFAULT = ("linf", "l1", "jpeg-l2", "elastic", "fog", "gabor", "snow")
 HARMLESS = 3  # points of ATA below an undefended model's clean accuracy, for the smallest size
 PILOT_STEPS = 5
+LARGEST_GRID = 64  # doubling sizes
 UPDATE = 1.5  # passes that learning from a batch costs
 
 
@@ -81,9 +83,10 @@ def calibrate(
         announce: called with the cost before any training.
     """
     names, folder = checked(["linf", *checked(distortions, SCORED)], SCORED), Path(out)
+    check_value("smallest", smallest)
     for name in smallest or ():
         checked([name], names)
-    grid, steps = whole_number("grid", grid, SIZES), whole_number("steps", steps, 1)
+    grid, steps = whole_number("grid", grid, SIZES, LARGEST_GRID), whole_number("steps", steps, 1)
     model, setup = model_from(model)[0], Setup(bounds=bounds, classes=classes, seed=seed, device=device)
     learnt = read_pair(training_data, training_rows, size=size, layout=layout, split="train")
     data, setup = suited(read_pair(test_data, rows, size=size, layout=layout), model, setup)

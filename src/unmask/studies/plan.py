@@ -14,6 +14,7 @@ from unmask.api.sources import model_from
 from unmask.api.train import train
 from unmask.attacks.named import NAMED
 from unmask.data.dataset import Dataset, Rows, choose_rows
+from unmask.data.limits import check_value
 from unmask.data.npz import Array
 from unmask.data.reading import read_data, read_pair
 from unmask.defenses import AdversarialTraining, Chain
@@ -60,6 +61,7 @@ def plan(
         shortlist: the most candidates that get a deep audit.
         options: those of `audit`, such as `access` and `bounds`.
     """
+    check_value("seconds", seconds)
     if not isinstance(seconds, int | float) or not 0 < seconds < math.inf or not threats:
         raise InputError("a plan needs a time above 0, and at least one threat")
     began, shortlist = time.perf_counter(), whole_number("shortlist", shortlist, 1)
@@ -155,7 +157,7 @@ def _fitted(
 
     def phase(name: str, effort: str, among: list[Price], most: int, time: float, factor: float) -> Phase:
         fixed, per_row = sum(price.fixed for price in among), factor * sum(price.per_row for price in among)
-        count = min(most, max(LEAST_ROWS, int((time - fixed) / max(per_row, 1e-9))))
+        count = min(most, max(LEAST_ROWS, int(min(most, (time - fixed) / max(per_row, 1e-9)))))
         return Phase(name=name, effort=effort, rows=count, candidates=len(among), seconds=fixed + count * per_row)
 
     phases = [phase("screen", "quick", kept, min(rows, SCREEN_ROWS), SCREEN_SHARE * left, 1)]

@@ -1,5 +1,6 @@
 """The language of rules and derived columns. Text becomes a tree of known operations; nothing is run as Python."""
 
+import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -140,6 +141,8 @@ class _Parser:
 
     def atom(self) -> Node:
         if word := self.take("number"):
+            if math.isinf(float(word)):
+                raise InputError(f"{word[:20]!r} starts a number too large for a float: write a smaller one")
             return number(float(word))
         if word := self.take("true", "false", "True", "False"):
             return number(word.lower() == "true")

@@ -14,6 +14,7 @@ from unmask.data.cells import folded
 from unmask.data.settings import Section, explained, read_toml, unversioned
 from unmask.errors import InputError
 from unmask.tabular.expressions import CONDITIONS, Node, parse
+from unmask.text import quoted
 from unmask.threats.base import budget
 
 Value = bool | int | float | str
@@ -113,6 +114,6 @@ class TableThreat:
         elif isinstance(self.file, str | os.PathLike):
             contents = ThreatFile.checked(read_toml(Path(self.file)), str(self.file))
         else:
-            raise InputError(f"file is {self.file!r}: give the threat file's path, and then the budget")
+            raise InputError(f"file is {quoted(self.file)}: give the threat file's path, and then the budget")
         object.__setattr__(self, "_contents", contents)
         object.__setattr__(self, "eps", budget(self.eps))

@@ -14,18 +14,17 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from unmask.errors import InputError
+from unmask.errors import LARGEST_SIZE, InputError, as_float
+from unmask.text import quoted
 from unmask.threats.solvers import greedy_share, row_sum
 from unmask.threats.space import Region, Space
 
 
 def budget(given: Any) -> float:
-    try:
-        eps = float(given)
-    except (TypeError, ValueError):
-        eps = math.nan
-    if not 0 <= eps < math.inf:
-        raise InputError(f"eps is {given!r}: give a finite number that is 0 or more, such as 8/255")
+    if not 0 <= (eps := as_float(given)) < math.inf:
+        raise InputError(f"eps is {quoted(given)}: give a finite number that is 0 or more, such as 8/255")
+    if eps > LARGEST_SIZE:
+        raise InputError(f"eps is {eps:g}, which is too large: give at most {LARGEST_SIZE:g}")
     return eps
 
 
