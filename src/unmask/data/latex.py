@@ -22,7 +22,8 @@ MOST_TABLES = 1000
 def latex_tables(text: str, count: CellCount) -> list[tuple[list[tuple[int, list[str]]], str]]:
     """Each tabular as numbered lines of cells, with its caption. Bare rows count as one tabular."""
     text = re.sub(r"(?<!\\)%.*", "", text)
-    tables, position = [], 0
+    tables: list[tuple[list[tuple[int, list[str]]], str]] = []
+    position = 0
     while begin := _TABULAR.search(text, position):
         if len(tables) == MOST_TABLES:
             raise InputError(f"{count.source} has more than {MOST_TABLES:,} tables: give only those of results")
