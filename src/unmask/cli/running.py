@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +27,8 @@ def free_folder(name: str) -> Path:
 def progress_bar(unit: str) -> Iterator[Callable[[int, int, str], None]]:
     errors, text = Console(stderr=True), TextColumn("{task.description:16}", markup=False)
     columns = SpinnerColumn(), text, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=errors, transient=True, disable=not errors.is_terminal) as bar:
+    bar = Progress(*columns, console=errors, transient=True)
+    with bar if errors.is_terminal else nullcontext():  # in Rich 13 a disabled bar still prints an empty line
         task, reported = bar.add_task("loading", total=None), 0
 
         def progress(done: int, total: int, activity: str) -> None:
