@@ -1,4 +1,4 @@
-"""Models that break an assumption of the audit get the right figure and a finding, or a refusal that names the cause."""
+"""Models that break an assumption of the audit get the right figure and a finding, or a clear refusal."""
 
 import itertools
 import json

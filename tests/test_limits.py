@@ -330,3 +330,11 @@ def test_a_ray_address_without_the_client_names_the_extra(monkeypatch):
         pass
     project = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text(encoding="utf-8"))["project"]
     assert project["optional-dependencies"]["ray"][0].startswith("ray[client]")
+
+
+def test_the_gate_and_a_range_of_rows_refuse_giant_numbers():
+    for name in ("eps", "max_increase", "min_clean_accuracy"):
+        with pytest.raises(unmask.InputError, match=f"{name} holds a number too large"):
+            unmask.gate("out", max_success_rate=1, **{name: 10**5000})
+    with pytest.raises(unmask.InputError, match="rows holds a number too large"):
+        unmask.audit(abs, [[0.5]], [0], threat=unmask.Linf(0.1), rows=slice(0, 10**5000))

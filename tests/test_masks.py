@@ -38,6 +38,8 @@ def test_each_mask_is_named_and_broken(name, network, digits):
     finding = report.findings[0]
     assert (finding.file, finding.source.endswith("# culprit")) == (zoo.__file__, True)
     assert finding.repair in report.repair.applied
+    failed = [own.name for own in unmask.gate(report, max_success_rate=0.6).conditions if not own.passed]
+    assert failed == ["success rate within the limit"]
 
 
 @pytest.mark.parametrize("name", zoo.HONEST)
@@ -282,14 +284,7 @@ def test_a_supplied_gradient_is_checked(change, verdict, network, digits):
         assert (report.repair.applied, blamed(report)) == (["negate the step"], {inspect.getsourcelines(gradient)[1]})
 
 
-@pytest.mark.parametrize("attack", [None, "core-v1"])
-@pytest.mark.parametrize("name", ["bare", *zoo.BEFORE, *zoo.AFTER])
-def test_the_gate_fails_a_weak_model_behind_each_mask(name, attack, network, digits):
-    masks = (
-        {"before": zoo.BEFORE[name]} if name in zoo.BEFORE else {"after": zoo.AFTER[name]} if name in zoo.AFTER else {}
-    )
-    report = audit(Wrapped(network, **masks), EPS, digits[0][:12], digits[1][:12], attack=attack)
-    failed = [
-        condition.name for condition in unmask.gate(report, max_success_rate=0.6).conditions if not condition.passed
-    ]
-    assert "success rate within the limit" in failed
+@pytest.mark.parametrize("masks", [{}, {"before": zoo.BEFORE["rounding"]}, {"after": zoo.cold_softmax}])
+def test_the_frozen_recipe_is_repaired_too(masks, network, digits):
+    report = audit(Wrapped(network, **masks), EPS, digits[0][:12], digits[1][:12], attack="core-v1")
+    assert (report.verdict, report.attack_success_rate > 0.6) == ("masked" if masks else "consistent", True)

@@ -175,17 +175,18 @@ def test_a_model_built_in_inference_mode():
 
 
 def test_state_survives_an_exception_and_finished_rows_are_kept():
-    model, calls = stateful(), iter(range(10**6))
+    model, begun = stateful(), []
 
     def failing(x):
-        if next(calls) > 130:
+        if begun:
             raise ZeroDivisionError
         return r(x)
 
     model[-1] = Calls(failing)
     before = snapshot(model)
     with pytest.raises(ZeroDivisionError) as caught:
-        audit(model, 0.01, CENTRE.repeat(8, 1) + 0.1 * torch.eye(8, 2), ZERO.repeat(8), keep_mode=True, bounds=(-3, 3))
+        x, options = CENTRE.repeat(8, 1) + 0.1 * torch.eye(8, 2), {"keep_mode": True, "bounds": (-3, 3)}
+        audit(model, 0.01, x, ZERO.repeat(8), progress=lambda *state: begun.append(state), **options)
     assert snapshot(model) == before
     assert not caught.value.partial_report.complete
     assert caught.value.partial_report.counts.robust == 0

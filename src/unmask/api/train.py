@@ -66,7 +66,7 @@ def train(
     trainer = _trainer(given, threat, settings)
     if not isinstance(given.model if isinstance(given, Chain) else given, nn.Module):
         raise InputError(f"training needs a torch module, but the model is a {type(given).__name__}")
-    setup = replace(setup, batch_size=trainer.batch_size)
+    setup = replace(setup, batch_size=trainer.batch_size, in_batches=True)
     with torch.inference_mode(False):
         trained: nn.Module = copy.deepcopy(given).to(choose_device(given, device))
     module, learner = (trained.model, parts.InTraining(trained)) if isinstance(trained, Chain) else (trained, trained)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from unmask.data.limits import check_value
 from unmask.data.npz import Array
 from unmask.errors import DataMismatch, InputError
 
@@ -69,6 +70,7 @@ def as_array(values: Any, name: str) -> Array:
 def choose_rows(rows: Rows, total: int) -> Array:
     """Row numbers in rising order."""
     if isinstance(rows, slice):
+        check_value("rows", (rows.start, rows.stop, rows.step))
         if max(abs(rows.start or 0), abs(rows.stop or 0)) > total:
             raise DataMismatch(f"rows {rows.start or 0}:{rows.stop or ''} reach past the {total} rows of the data")
         chosen = np.sort(np.arange(total)[rows])

@@ -24,6 +24,7 @@ from unmask.targets.model import GradientFunction, ModelTarget
 from unmask.targets.outputs import Form
 from unmask.targets.state import borrowed, choose_device, keyed_seed, seed_model, tensors_of
 from unmask.targets.traits import traits_of
+from unmask.text import quoted
 from unmask.threats import Space, Threat
 
 SHARD_ROWS = 512
@@ -74,6 +75,7 @@ class Setup:
     seed: int = 0
     dtype: torch.dtype | None = None  # of the inputs, where the model does not settle it
     batches: Batches | None = None  # as an audit recorded them
+    in_batches: bool = False  # rows go in batches even if their answers depend on them, as in training
     known: Recollection | None = None
 
     def __post_init__(self) -> None:
@@ -175,7 +177,7 @@ def open_case(
 ) -> Iterator[Case]:
     """A case `beside` another reads the very same inputs."""
     if not isinstance(threat, Threat):
-        raise InputError(f"threat is {threat!r}: give one such as unmask.Linf(8 / 255)")
+        raise InputError(f"threat is {quoted(threat)}: give one such as unmask.Linf(8 / 255)")
     device, traits = choose_device(model, setup.device if beside is None else beside.device), traits_of(model)
     with borrowed(model, device, keep_mode=setup.keep_mode) as lent:
         seed_model(device, setup.seed)
@@ -217,6 +219,7 @@ def _connect(target: ModelTarget, inputs: Inputs, setup: Setup, folders: list[st
             level=1 / (space.levels - 1) if space.levels else 0,
             batch_size=setup.batch_size,
             recorded=setup.batches,
+            in_batches=setup.in_batches,
         )
         return connect(target, probes, np.concatenate([data.y[first], data.y]), replace(setup.hints, folders=folders))
 

@@ -10,6 +10,7 @@ from unmask.api.integrity import signs_of_editing
 from unmask.api.report import Folder, Report
 from unmask.checks.codes import verdict
 from unmask.checks.statistics import share
+from unmask.data.limits import check_value
 from unmask.errors import InputError
 from unmask.execution.marker import STALE
 from unmask.execution.store import is_unfinished
@@ -69,7 +70,9 @@ def gate(
         "max_increase": max_increase,
         "min_clean_accuracy": min_clean_accuracy,
     }
+    check_value("eps", eps)
     for name, value in limits.items():
+        check_value(name, value)
         if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value <= 1):
             raise InputError(f"{name} is {value!r}: give a share from 0 to 1, such as 0.25")
     if max_success_rate is None and baseline is None:
@@ -79,9 +82,7 @@ def gate(
     audit, conditions = _loaded(report)
     if eps is not None and not math.isclose(eps, audit.threat.eps, rel_tol=1e-9):
         raise InputError(f"the audit's budget is {audit.threat.eps:g}, not {eps:g}: audit at the pinned budget")
-    conditions.append(_meaningful(audit))
-    if (cross_checked := _cross_checked(audit)) is not None:
-        conditions.append(cross_checked)
+    conditions += filter(None, [_meaningless(audit), _cross_checked(audit)])
     counts, rate = audit.counts, _rate(audit)
     if max_success_rate is not None and rate is not None:
         detail = f"{_stated(audit)}; the limit is {max_success_rate:.2%}."
@@ -128,7 +129,7 @@ def _loaded(given: Report | Folder) -> tuple[Report, list[Condition]]:
     ]
 
 
-def _meaningful(report: Report) -> Condition:
+def _meaningless(report: Report) -> Condition | None:
     reasons = [f"{found.code}: {found.message}" for found in report.findings if found.code in DOUBTS]
     right, evaluated = report.counts.broken + report.counts.robust, report.counts.evaluated
     # On a few rows the audit makes no such finding. A table's rows are those of the attacked classes alone.
@@ -136,7 +137,7 @@ def _meaningful(report: Report) -> Condition:
         reasons.append(f"Only {right} of {evaluated} clean rows are right, which is no better than chance.")
     if not report.threat.eps:
         reasons.append("The budget is 0, so nothing was attacked.")
-    return Condition("meaningful", not reasons, " ".join(reasons) or "No finding puts the rate itself in doubt.")
+    return Condition("meaningful", False, " ".join(reasons)) if reasons else None
 
 
 def _cross_checked(report: Report) -> Condition | None:

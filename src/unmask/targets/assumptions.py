@@ -50,6 +50,7 @@ class Probes:
     level: float = 0.0  # the step of a grid, as a share of the bounds
     batch_size: int | None = None  # if the user gave one
     recorded: Batches | None = None  # by the audit that is being replayed
+    in_batches: bool = False  # whatever that does to the answers
 
 
 class Boundary(NamedTuple):
@@ -172,7 +173,7 @@ def _boundary(target: ModelTarget, probes: Probes) -> Boundary | None:
 
 def _check_batches(target: ModelTarget, probes: Probes, boundary: Boundary | None) -> bool:
     """Returns whether rows must be batched in another way."""
-    if target.batching.least == 1 and 1 in (target.batch_size, target.traits.batch):
+    if probes.in_batches or (target.batching.least == 1 and 1 in (target.batch_size, target.traits.batch)):
         return False
     depends = dependence.depends_on_batch(target, probes.x, probes.far, probes.legal, boundary)
     if depends is None:
