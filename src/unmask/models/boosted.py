@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from unmask.errors import InputError, imported
+from unmask.models.categories import refuse_codes
 from unmask.targets.traits import Traits
 
 
@@ -20,19 +21,34 @@ class Boosted:
         if not objective.startswith(("binary", "multi", "cross_entropy", "reg:logistic")):
             raise InputError(f"the booster's objective is {objective!r}: give a classifier")
         self.booster, self.feature_names_in_ = booster, names
+        self.takes_arrays = False  # until that has been checked
         digest = hashlib.sha256(contents).hexdigest()
         self.margins, self.traits = margins, Traits(output="logits", digest=partial(str, digest))
 
     def predict(self, x: Any) -> Any:
-        return self.margins(x.reshape(len(x), -1) if isinstance(x, np.ndarray) else x)
+        if not isinstance(x, np.ndarray):
+            return self.margins(x)
+        if not self.takes_arrays:
+            refuse_codes(self)
+            self.takes_arrays = True
+        return self.margins(x.reshape(len(x), -1))
+
+
+def rounds_used(booster: Any) -> int:
+    """Of XGBoost, which keeps the rounds after the best when it stops early. 0 stands for all."""
+    best = booster.attr("best_iteration")
+    return 0 if best is None else min(int(best) + 1, booster.num_boosted_rounds())
 
 
 def from_booster(model: Any) -> Boosted | None:
     library = type(model).__module__.partition(".")[0] if type(model).__name__ == "Booster" else None
+    if library is not None and "predict" in vars(model):  # its margins would pass over that function
+        return None
     if library == "xgboost":
+        rounds = 0, rounds_used(model)
         return Boosted(
             model,
-            lambda x: model.inplace_predict(x, predict_type="margin", validate_features=False),
+            lambda x: model.inplace_predict(x, iteration_range=rounds, predict_type="margin", validate_features=False),
             model.feature_names,
             json.loads(model.save_config())["learner"]["objective"]["name"],
             bytes(model.save_raw()),

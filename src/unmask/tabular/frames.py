@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +15,8 @@ from unmask.data.cells import folded
 from unmask.data.npz import Array
 from unmask.data.table import Table
 from unmask.errors import InputError, ServiceError, first_line
+from unmask.models.categories import booster_of, trained_categories
+from unmask.tabular.recoding import MEND, Recoding, column_behind, made_by_steps, recodings
 from unmask.targets.base import Meter
 from unmask.targets.model import GradientFunction, ModelTarget, prediction_method
 from unmask.targets.outputs import unscreened
@@ -23,6 +26,7 @@ Form = Literal["frame", "categorical frame", "array", "tensor"]
 
 BATCH_ROWS = 16_384
 BATCH_CELLS = 1 << 21
+PROBED_ROWS = 256
 
 
 def fitted_names(model: Any) -> list[str] | None:
@@ -78,11 +82,29 @@ class TableTarget(ModelTarget):
         self.names = fitted_names(model) or [table.names[at] for at in given]
         self.form: Form = "frame"
         self.guessed = False  # the form of the output, from the table's own rows
+        self.trained, self.boosted = trained_categories(model), booster_of(model) is not None
+
+    @cached_property
+    def recodings(self) -> dict[int, Recoding]:
+        """By column. Behind other steps, a booster's feature is taken to be the column of its name."""
+        found = dict[int, Recoding]()
+        for trained in self.trained:
+            columns = self._columns_of(trained.names)
+            for at, recoding in recodings(self.table, trained, columns).items():
+                if not found.setdefault(at, recoding).categories.equals(recoding.categories):
+                    # Members of an ensemble may have seen different rows. Each finds its own codes by value.
+                    both = found[at].categories.union(recoding.categories)
+                    found[at] = replace(recoding, categories=both)
+        return found
 
     def prepared(self, rows: Array) -> Any:
         if self.form == "array":
             return rows[:, self.given]
-        frame = self.table.frame(rows, self.given, categorical=self.form == "categorical frame")
+        categorical = self.form == "categorical frame"
+        # A booster has no use for the codes of words that it was not trained on.
+        frame = self.table.frame(rows, self.given, categorical=categorical and not self.boosted)
+        for at, recoding in self.recodings.items() if categorical else ():
+            frame[self.table.columns[at].name] = recoding.series(rows[:, at])
         frame.columns = self.names
         return frame
 
@@ -115,6 +137,8 @@ class TableTarget(ModelTarget):
         """Call the model in each way that it might expect, the likeliest first."""
         errors = []
         for form in self._forms():
+            if form in ("array", "tensor") and any(map(_about_categories, errors)):
+                break  # a booster within it would take an array's numbers for codes
             self.form = form
             try:
                 answer = self._first_answer(rows)
@@ -127,7 +151,8 @@ class TableTarget(ModelTarget):
             else:
                 self.precision = torch.finfo(self.like.dtype if self.form == "tensor" else self.dtype).eps
                 return
-        mend = "; ".join(self.read_as_text()) or "check label and ignore in the threat, and the types of the columns"
+        usual = "check label and ignore in the threat, and the types of the columns"
+        mend = "; ".join(self.read_as_text()) or (MEND if any(map(_about_categories, errors)) else usual)
         raise InputError(
             f"the model fails on rows with the columns {', '.join(self.table.names[at] for at in self.given)[:300]} "
             f"({first_line(errors[0])}): {mend}"
@@ -157,6 +182,15 @@ class TableTarget(ModelTarget):
             if (stray := column.stray_text) is not None
         ]
 
+    def unseen_categories(self) -> list[str]:
+        recoded = self.recodings.items() if self.form == "categorical frame" else ()
+        return [
+            f"{count} rows have a category of {recoding.column.name} that the model was not trained on, "
+            "which it was given as missing"
+            for at, recoding in recoded
+            if (count := int(recoding.unseen(self.table.values[:, at]).sum()))
+        ]
+
     def whole_rows(self, gradient: GradientFunction) -> GradientFunction:
         def over_all_columns(rows: Array, weights: Array) -> Array:
             slopes = np.zeros_like(rows)
@@ -164,6 +198,16 @@ class TableTarget(ModelTarget):
             return slopes
 
         return over_all_columns
+
+    def _columns_of(self, features: list[str]) -> list[int | None]:
+        if self.boosted:
+            if len(features) != len(self.given):
+                raise InputError(
+                    f"the model reads {len(features)} columns, but the table has {len(self.given)}: mend ignore"
+                )
+            return list(self.given)
+        places = (column_behind(name, self.names) for name in features)
+        return [None if place is None else self.given[place] for place in places]
 
     def _forms(self) -> list[Form]:
         text = [self.table.names[at] for at in self.given if self.table.columns[at].kind == "text"]
@@ -174,10 +218,21 @@ class TableTarget(ModelTarget):
                     "one-hot group, or give a function of the DataFrame"
                 )
             return ["tensor"]
+        if self.trained:
+            # A step may make the categories itself. If none does, only XGBoost takes plain numbers without a word.
+            silent = [own for own in self.trained if own.library == "xgboost"]
+            plain = self.table.frame(self.table.values[:PROBED_ROWS], self.given).set_axis(self.names, axis=1)
+            if self.boosted or not all(made_by_steps(self.model, own, plain) for own in silent):
+                return ["categorical frame"]
+            return ["frame", "categorical frame"]
         if text:
             return ["frame", "categorical frame"]
         unnamed = hasattr(self.model, "n_features_in_") and fitted_names(self.model) is None
         return ["array", "frame"] if unnamed else ["frame", "array", "tensor"]
+
+
+def _about_categories(error: Exception) -> bool:
+    return "categorical" in str(error).lower()
 
 
 def _plain(output: Any) -> Any:
