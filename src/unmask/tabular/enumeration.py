@@ -1,15 +1,40 @@
-"""Where a row has few enough changes within the budget, try them all, cheapest first. That is a proof for any model."""
+"""Where a row has few enough changes within the budget, try them all, cheapest first.
+
+That is a proof for any model whose answers repeat. Noise may show only near the boundary, so the closest calls are
+asked again before a proof stands.
+"""
 
 import math
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from unmask.data.npz import Array
+from unmask.tabular import judge
 from unmask.tabular.constraints import limit
 from unmask.tabular.hunt import Hunt
-from unmask.tabular.moves import Moves
+from unmask.tabular.moves import Moves, Proposals
 
 GROUP = 200_000  # changes held at a time
+CLOSEST = 32  # changes that are asked again, and as many evasions
+REPEATED = 256  # answers, at most
+REPEATS = 8
+SPARE = 0.1  # of the queries, for those answers
+
+
+@dataclass
+class _Listing:
+    """What trying the changes of some rows has shown."""
+
+    floors: dict[int, float] = field(default_factory=dict)  # of the rows that are finished
+    misses: list[tuple[float, float, int, Array]] = field(default_factory=list)  # margin, minus cost, row, changed row
+
+    def note_misses(self, made: Proposals, margins: Array) -> None:
+        """With labels alone all margins are the same, and the dearest changes are taken for the closest."""
+        at = np.flatnonzero((margins > 0) & np.isfinite(margins))
+        at = at[np.lexsort([-made.costs[at], margins[at]])[:CLOSEST]]
+        self.misses += zip(margins[at], -made.costs[at], made.lanes[at], made.rows[at], strict=True)
+        self.misses = sorted(self.misses, key=lambda miss: miss[:2])[:CLOSEST]
 
 
 def exhaust(hunt: Hunt, rows: Array, budget: float, most: int, share: float) -> None:
@@ -21,27 +46,55 @@ def exhaust(hunt: Hunt, rows: Array, budget: float, most: int, share: float) -> 
             lists[row] = changes
         if lists and (row == rows[-1] or sum(map(len, lists.values())) > GROUP):
             with hunt.stage("enumeration", "labels", np.array(list(lists)), budget, share):
-                _try_all(hunt, lists, budget)
+                _try_all(hunt, lists, budget, listing := _Listing())
+            with hunt.stage("enumeration", "labels", rows[:0], budget, SPARE):
+                _admit(hunt, listing)
             lists = {}
 
 
-def _try_all(hunt: Hunt, lists: dict[int, Array], budget: float) -> None:
+def _try_all(hunt: Hunt, lists: dict[int, Array], budget: float, listing: _Listing) -> None:
     waiting, size, doubt = dict(lists), 16, dict.fromkeys(lists, math.inf)
+    # Estimators differ in which class they give to a decision function of exactly 0.
+    ties_unknown = getattr(hunt.case.target.function, "__name__", "") == "decision_function"
     while waiting:
         lanes = np.concatenate([np.full(min(size, len(changes)), row) for row, changes in waiting.items()])
         made = hunt.moves.as_they_are(lanes, np.concatenate([changes[:size] for changes in waiting.values()]))
+        listing.note_misses(made, margins := hunt.offer(made))
         # A tie, a near tie or a score that is not finite may be an evasion that the judge would not count.
-        doubtful = np.isfinite(made.costs) & ~(((margins := hunt.offer(made)) > 0) & np.isfinite(margins))
+        lost_tie = (margins == 0) & (ties_unknown | hunt.narrow[lanes])
+        doubtful = np.isfinite(made.costs) & ((margins < 0) | lost_tie | ~np.isfinite(margins))
         for row, cost in zip(lanes[doubtful].tolist(), made.costs[doubtful].tolist(), strict=True):
-            doubt[row] = min(doubt[row], cost) if hunt.narrow[row] or hunt.unusable[row] else doubt[row]
+            doubt[row] = min(doubt[row], cost)
         for row, changes in list(waiting.items()):
             rest = changes[size:]
             waiting[row] = rest[hunt.moves.cost(rest) < hunt.cost[row]]
             if not len(waiting[row]):
                 del waiting[row]
-                floor = min(limit(budget), hunt.cost[row], math.nextafter(doubt[row] * (1 - 1e-9), -1))
-                hunt.floor[row] = max(hunt.floor[row], floor)
+                listing.floors[row] = min(limit(budget), hunt.cost[row], math.nextafter(doubt[row] * (1 - 1e-9), -1))
         size *= 3
+
+
+def _admit(hunt: Hunt, listing: _Listing) -> None:
+    """Raise the floors if the model's answers repeat. If they do not, no floor holds. A relaxation proves nothing."""
+    if listing.floors and not hunt.content and not _answers_repeat(hunt, listing):
+        hunt.floor[:] = -np.inf
+        return
+    for row, floor in listing.floors.items():
+        hunt.floor[row] = max(hunt.floor[row], floor)
+
+
+def _answers_repeat(hunt: Hunt, listing: _Listing) -> bool:
+    queries = int(min(REPEATED, hunt.affordable(1, SPARE)))
+    evaded = np.flatnonzero(np.isfinite(hunt.cost))[: min(CLOSEST, queries // 2)].tolist()
+    misses = listing.misses[: max(1, queries - len(evaded))]
+    if not len(lanes := np.array([*evaded, *(miss[2] for miss in misses)], np.int64)):
+        return True
+    rows, wrong = np.array([*hunt.example[evaded], *(miss[3] for miss in misses)]), np.arange(len(lanes)) < len(evaded)
+    for _ in range(min(REPEATS, max(1, queries // len(lanes)))):
+        hunt.reserve(len(lanes))
+        if (judge.ask(hunt.case, rows, hunt.labels[lanes]).wrong != wrong).any():
+            return False
+    return True
 
 
 def _all_changes(moves: Moves, row: int, radius: float, most: int) -> Array | None:

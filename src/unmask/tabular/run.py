@@ -1,7 +1,7 @@
 """The audit of one shard of a table. Whatever stops it, what was found by then is kept."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -18,9 +18,10 @@ from unmask.ledger.shards import ShardResult
 from unmask.tabular import schedule
 from unmask.tabular.case import TableCase
 from unmask.tabular.constraints import Constraints, differs, limit
+from unmask.tabular.exact.agreement import Disagreement
 from unmask.tabular.exact.search import solve_rows
 from unmask.tabular.exact.splits import Splits
-from unmask.tabular.exact.trees import NotExact
+from unmask.tabular.exact.stock import NotExact
 from unmask.tabular.frames import TableTarget
 from unmask.tabular.hunt import Hunt
 from unmask.tabular.judge import share_wrong
@@ -36,11 +37,19 @@ class TableShard(ShardResult):
     relaxed: dict[str, list[int]] = Field(default_factory=dict)  # the rows evaded under each, if it was searched
     refused: dict[str, str] = Field(default_factory=dict)  # why a relaxation or the exact search could not run
     refuted: list[int] = Field(default_factory=list)  # rows with an evasion below their proved floor
+    solved: list[int] = Field(default_factory=list)  # rows whose floor rests on the solver's copy of the trees
+    disagrees: bool = False  # that copy has answered otherwise than the model
     late: int = 0
 
     def take_over(self, earlier: Self) -> None:
         super().take_over(earlier)
         self.examples = earlier.examples
+        self.take_doubts(earlier)
+
+    def take_doubts(self, earlier: Self) -> None:
+        """What an earlier round has shown about the proofs holds in every later one."""
+        self.refuted, self.solved, self.disagrees = earlier.refuted, earlier.solved, earlier.disagrees
+        self.refused |= {"exact": earlier.refused["exact"]} if earlier.disagrees else {}
 
 
 @dataclass
@@ -86,7 +95,12 @@ class TableRun:
         return unevaluated(self.case.rows[rows], self.case.labels[rows], self.case.class_name)
 
     def absorb(self, index: int, result: TableShard) -> None:
+        """A proof that fails in one shard withdraws those of every shard."""
         self.done.append(result)
+        refuted, disagrees = any(shard.refuted for shard in self.done), any(shard.disagrees for shard in self.done)
+        for shard in self.done if refuted or disagrees else ():
+            solved = set(shard.solved)
+            shard.rows = [replace(row, proof="") if refuted or row.row in solved else row for row in shard.rows]
 
     @cached_property
     def relaxations(self) -> dict[str, Constraints | None]:
@@ -110,10 +124,11 @@ class TableRun:
         detected = np.flatnonzero(attacked := ~wrong & ~hunt.unusable)
         try:
             if carried is not None:
+                result.take_doubts(carried)
                 self._restore(hunt, carried, attacked)
             result.late, result.searched = schedule.at_budget(hunt, detected, self.plan), True
             schedule.towards_cheapest(hunt, detected, self.plan)
-            self._exactly(hunt, detected, result)
+            self._exactly(hunt, case.rows[rows], detected, result)
             schedule.by_enumeration(hunt, detected, self.plan)
             self._relaxed(hunt, rows, detected, result)
         finally:
@@ -144,13 +159,16 @@ class TableRun:
         hunt.unusable |= answer < 0
         return wrong, answer
 
-    def _exactly(self, hunt: Hunt, rows: Array, result: TableShard) -> None:
+    def _exactly(self, hunt: Hunt, numbers: Array, rows: Array, result: TableShard) -> None:
+        earlier = hunt.floor.copy()
         try:
             if isinstance(self.splits, str):
                 raise NotExact(self.splits)
             solve_rows(hunt, self.splits, rows, self.plan, 0.5)
         except NotExact as reason:
             result.refused |= {"exact": str(reason)} if str(reason) else {}
+            result.disagrees |= isinstance(reason, Disagreement)
+        result.solved = sorted({*result.solved, *numbers[hunt.floor > earlier].tolist()})
 
     def _relaxed(self, hunt: Hunt, shard: slice, detected: Array, result: TableShard) -> None:
         case, numbers, found = self.case, self.case.rows[shard], {}
@@ -181,7 +199,8 @@ class TableRun:
     def _record(
         self, hunt: Hunt, numbers: Array, wrong: Array, clean: Array, searched: Array, result: TableShard
     ) -> None:
-        case, refuted = self.case, hunt.cost < hunt.floor * (1 - 1e-4)
+        # A wrong answer within the budget refutes a proof even if it is too narrow to count as an evasion.
+        case, refuted = self.case, (hunt.cost < hunt.floor * (1 - 1e-4)) | (hunt.narrow & hunt.safe)
         for at in np.flatnonzero(np.isfinite(hunt.cost)).tolist():
             texts = case.table.texts(hunt.example[at])
             if differs(case.table.parsed(texts, hunt.moves.originals[at]), hunt.example[at]).any():
@@ -212,7 +231,8 @@ class TableRun:
                 proof=proof,
             )
             result.rows.append(row)
-        result.narrow, result.refuted = numbers[hunt.narrow & robust].tolist(), numbers[refuted].tolist()
+        result.narrow = numbers[hunt.narrow & robust].tolist()
+        result.refuted = sorted({*result.refuted, *numbers[refuted].tolist()})
         result.unusable = numbers[hunt.unusable & ~broken & ~wrong].tolist()
 
     def _outcomes(self, hunt: Hunt, at: int, wrong: bool, clean: int) -> tuple[Outcome, Outcome]:

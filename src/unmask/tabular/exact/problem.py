@@ -157,7 +157,7 @@ class Problem:
         (ahead, behind), values, offset = classes, self.splits.ensemble.nodes.value[self.leaves], self.subject.offset
         gaps, needed = values[:, ahead] - values[:, behind], float(offset[behind] - offset[ahead])
         # Votes tie often, and a tie goes to the earlier class.
-        if ahead < behind and abs(needed) < 1e-9 and (values == values.round()).all():
+        if self.splits.ensemble.votes and ahead < behind and abs(needed) < 1e-9 and (values == values.round()).all():
             return gaps, -0.5
         return gaps, needed + self.splits.slack * (-1 if self.guard else 1) - 10 * self.guard * np.abs(gaps).max()
 

@@ -1,47 +1,81 @@
 """Solve each row's program, offer its solutions to the judge, and raise the row's floor to its bound.
 
 A relaxed program can have solutions that are no evasions. Its box is then halved, which narrows the ranges of whatever
-was relaxed, and each half is solved in turn.
+was relaxed, and each half is solved in turn. A floor stands only once the copy of the trees has agreed with the target.
 """
 
 import heapq
 import itertools
 import math
+from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
 from unmask.data.npz import Array
 from unmask.tabular.constraints import limit
+from unmask.tabular.exact.agreement import Agreement
 from unmask.tabular.exact.problem import Box, Problem, Subject
 from unmask.tabular.exact.program import Solved
 from unmask.tabular.exact.splits import Splits
+from unmask.tabular.exact.stock import NotExact
 from unmask.tabular.hunt import Hunt
 from unmask.tabular.plans import Plan
 
 GUARD = 1e-5
 CHECKED_ROWS = 32
+OFFSET_ROWS = 3
+UNAFFORDABLE = "max_queries left too few queries to check the solver's copy of them against the model"
 
 
 def solve_rows(hunt: Hunt, splits: Splits, rows: Array, plan: Plan, share: float) -> None:
     if not len(rows := hunt.unsettled(rows, 2 * hunt.eps)):
         return
-    settings = {"solver": "HiGHS", "nodes": plan.nodes, "solves": plan.solves}
-    with hunt.stage("exact", "trees", rows, hunt.eps, share, **settings):
-        samples = np.concatenate([hunt.example[rows[:CHECKED_ROWS]], hunt.case.donors()[:CHECKED_ROWS]])
-        hunt.reserve(len(samples))
-        offset, originals, moving = splits.offset(samples), hunt.moves.originals, hunt.moves.constraints.moving
-        for row, features in zip(rows.tolist(), splits.features(originals[rows]), strict=True):
-            if not np.isfinite(originals[row, moving]).all():  # such a cell can go where no number does
-                continue
-            hunt.journal.announce("exact")
-            subjects = [
-                Subject(splits, hunt.moves, row, splits.leftward(features), offset, contests)
-                for contests in _ways(int(hunt.labels[row]), hunt.case.goal, len(offset))
-            ]
-            search = _RowSearch(hunt, row, plan)
-            if search.within(subjects, hunt.eps) and not search.relaxed:
-                search.within(subjects, 2 * hunt.eps)
+    settings: dict[str, Any] = {"solver": "HiGHS", "nodes": plan.nodes, "solves": plan.solves}
+    samples = np.concatenate([hunt.example[rows[:CHECKED_ROWS]], hunt.case.donors()[:CHECKED_ROWS]])
+    if hunt.affordable(1, share) < OFFSET_ROWS + len(samples):
+        raise NotExact(UNAFFORDABLE)
+    earlier = hunt.floor.copy()
+    try:
+        with hunt.stage("exact", "trees", rows, hunt.eps, share, **settings):
+            agreement = Agreement(splits, splits.offset(samples[:OFFSET_ROWS]))
+            agreement.check_real(samples)
+            for subjects in _subjects(hunt, agreement, rows):
+                hunt.journal.announce("exact")
+                search = _RowSearch(hunt, subjects[0].row, plan)
+                if search.within(subjects, hunt.eps) and not search.relaxed:
+                    search.within(subjects, 2 * hunt.eps)
+        proved, floors = np.flatnonzero((hunt.floor > earlier) & (hunt.safe | hunt.cheapest)), hunt.floor.copy()
+    finally:
+        hunt.floor[:] = earlier
+    with hunt.stage("exact", "trees", rows[:0], hunt.eps, share, **settings):
+        _admit(hunt, agreement, proved, floors, hunt.affordable(1, share))
+
+
+def _subjects(hunt: Hunt, agreement: Agreement, rows: Array) -> Iterator[list[Subject]]:
+    """For each row, one for each way to evade."""
+    splits, offset, originals = agreement.splits, agreement.offset, hunt.moves.originals
+    rows = rows[np.isfinite(originals[rows][:, hunt.moves.constraints.moving]).all(1)]  # else it can leave the numbers
+    for row, features in zip(rows.tolist(), splits.features(originals[rows]) if len(rows) else (), strict=True):
+        leftward, ways = splits.leftward(features), _ways(int(hunt.labels[row]), hunt.case.goal, len(offset))
+        yield [Subject(splits, hunt.moves, row, leftward, offset, contests) for contests in ways]
+
+
+def _admit(hunt: Hunt, agreement: Agreement, rows: Array, floors: Array, queries: float) -> None:
+    """Raise the floors of the rows whose splits the `queries` suffice to check, if all of those agree."""
+    admitted = []
+    for subject, *_ in _subjects(hunt, agreement, rows):
+        radius = floors[[subject.row]]
+        (down,), (up,) = hunt.moves.room(np.array([subject.row]), radius, searchable=False)
+        probes, nodes = agreement.probes(problem := Problem(subject, Box(down, up), float(radius[0])))
+        if len(probes) <= queries:
+            agreement.check_probes(problem, probes, nodes)
+            queries -= len(probes)
+            admitted.append(subject.row)
+    hunt.floor[admitted] = floors[admitted]
+    if len(admitted) < len(rows):
+        raise NotExact(UNAFFORDABLE)
 
 
 def _ways(label: int, goal: int | None, classes: int) -> list[list[tuple[int, int]]]:

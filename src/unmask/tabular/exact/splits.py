@@ -11,28 +11,29 @@ import numpy as np
 from scipy import sparse
 
 from unmask.data.npz import Array
-from unmask.errors import first_line
+from unmask.errors import first_line, imported
+from unmask.models.categories import booster_of
+from unmask.models.nesting import derives_from
 from unmask.tabular.case import TableCase
-from unmask.tabular.exact.trees import NotExact, read_trees
+from unmask.tabular.exact import stock
+from unmask.tabular.exact.stock import NotExact
+from unmask.tabular.exact.trees import CATEGORICAL, read_trees
 from unmask.tabular.frames import categories_of, parts_of
 
 HUGE = 1e30
-COLUMNWISE = {
-    *("Pipeline", "ColumnTransformer", "SimpleImputer", "VarianceThreshold", "SelectKBest", "SelectFromModel"),
-    *("StandardScaler", "MinMaxScaler", "MaxAbsScaler", "RobustScaler", "QuantileTransformer", "PowerTransformer"),
-    *("Binarizer", "OneHotEncoder", "OrdinalEncoder", "TargetEncoder"),
-}
+MOST_LISTED = 2000  # numbers that encoders know as categories, each of which is probed
 
 
 class Splits:
     def __init__(self, case: TableCase) -> None:
         self.case, model = case, case.target.model
-        steps = model.steps if type(model).__name__ == "Pipeline" else [("", model)]
-        self.before = model[:-1] if len(steps) > 1 else None
-        self.last = steps[-1][1]
+        if not stock.has_trees(model):
+            raise NotExact("")
+        if case.target.random:
+            raise NotExact("its answers vary from call to call")
         try:
+            self._take_apart(model)
             self.ensemble = read_trees(self.last)
-            self._check_steps()
             self._shape()
             self._trace_columns()
         except NotExact:
@@ -49,35 +50,39 @@ class Splits:
         nodes = self.ensemble.nodes
         return self.ensemble.goes_left(np.arange(len(nodes.left)), features[np.where(nodes.left < 0, 0, nodes.feature)])
 
+    def sums(self, rows: Array) -> Array:
+        """Of each row's leaves."""
+        features, ensemble = self.features(rows), self.ensemble
+        return ensemble.sums(
+            len(rows), lambda at, nodes: ensemble.goes_left(nodes, features[at, ensemble.nodes.feature[nodes]])
+        )
+
     def offset(self, rows: Array) -> Array:
-        """The constant in the scores. It is the same for all rows only if the trees were read rightly."""
-        sums, nodes = [], self.ensemble.nodes
-        for features in self.features(rows):
-            reached = np.concatenate(list(self.ensemble.levels(left := self.leftward(features), ~left)))
-            sums.append(nodes.value[reached[nodes.left[reached] < 0]].sum(0))
+        """The constant in the library's own scores. `Agreement` shows whether it is the same for all rows."""
         self.case.target.meter.charge(len(rows))
-        offsets = self.ensemble.scores(self._transformed(rows)) - sums
-        if np.ptp(offsets, axis=0).max() > self.slack + 1e-6 * np.abs(offsets).max():
-            raise NotExact("its scores are not the sum of its leaves")
-        return np.asarray(np.median(offsets, 0))
+        return np.asarray(np.median(self.ensemble.scores(self._transformed(rows)) - self.sums(rows), 0))
 
     def _transformed(self, rows: Array) -> Any:
         x = self.case.target.prepared(rows)
         with warnings.catch_warnings(action="ignore"):  # about probes
-            x = x if self.before is None else self.before.transform(x)
-        if sparse.issparse(x) and type(self.last).__module__.startswith("xgboost"):
+            for step in self.before:
+                x = step.transform(x)
+        if sparse.issparse(x) and derives_from(self.last, "xgboost", "XGBModel"):
             raise NotExact("XGBoost reads the zeros of a sparse matrix as missing")
+        categorical = (isinstance(dtype, imported("pandas").CategoricalDtype) for dtype in getattr(x, "dtypes", ()))
+        if booster_of(self.last) is not None and any(categorical):
+            raise NotExact(CATEGORICAL)
         return x
 
-    def _check_steps(self) -> None:
-        for step in parts_of(self.before) if self.before is not None else ():
-            name = type(step).__name__
-            if step is None or isinstance(step, str) or (name == "FunctionTransformer" and step.func is None):
-                continue
-            missing = getattr(step, "missing_values", np.nan)
-            known = type(step).__module__.startswith("sklearn.") and name in COLUMNWISE
-            if not known or (isinstance(missing, int | float) and not np.isnan(missing)):
-                raise NotExact(f"the step {name} may mix columns or reorder their values")
+    def _take_apart(self, model: Any) -> None:
+        self.before, self.last = list[Any](), model
+        while derives_from(self.last, "sklearn.pipeline", "Pipeline"):
+            stock.check_stock(self.last, stock.PIPELINES)
+            *steps, self.last = (step for _, step in self.last.steps)
+            self.before += [step for step in steps if step is not None and step != "passthrough"]
+        for step in self.before:
+            for part in parts_of(step):
+                stock.check_step(part)
 
     def _shape(self) -> None:
         """Which tree each node is in, and which leaves lie under each of its sides."""
@@ -86,7 +91,7 @@ class Splits:
         self.tree = np.searchsorted(roots, np.arange(count), "right") - 1
         reached = np.concatenate(list(self.ensemble.levels(everywhere, everywhere)))
         self.inner, leaves = reached[nodes.left[reached] >= 0], reached[nodes.left[reached] < 0]
-        parent = np.full(count, -1)
+        self.parent = parent = np.full(count, -1)
         parent[nodes.left[self.inner]] = parent[nodes.right[self.inner]] = self.inner
         pairs, above = [], leaves
         largest = np.zeros(len(roots))
@@ -112,12 +117,15 @@ class Splits:
             self.by_choice.append(
                 (own, self.ensemble.goes_left(own, features[: len(choice.options), nodes.feature[own]]))
             )
-        listed = [word for word in categories_of(self.before) if isinstance(word, int | float | np.number)]
+        words = (word for step in self.before for word in categories_of(step))
+        listed = {word for word in words if isinstance(word, int | float | np.number)}
+        if len(listed) > MOST_LISTED:
+            raise NotExact(f"its encoders know more than {MOST_LISTED} numbers as categories")
         for at in [*(number.column for number in constraints.numbers), *constraints.moving]:
             seen = values[np.isfinite(values[:, at]), at]
             if np.abs(seen).max(initial=0) > 1e-6 * HUGE:
                 raise NotExact(f"column {self.case.table.names[at]!r} has numbers too large for the solver")
-            grid = np.unique(np.nan_to_num([*seen[:100], *listed[:1000], -HUGE, HUGE]))
+            grid = np.unique(np.nan_to_num([*seen[:100], *listed, -HUGE, HUGE]))
             probes = np.tile(base, (2 * len(grid) - 1, 1))
             probes[:, at] = np.sort(np.concatenate([grid, (grid[1:] + grid[:-1]) / 2]))
             features = self.features(probes)

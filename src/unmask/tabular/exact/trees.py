@@ -1,113 +1,68 @@
-"""The trees of scikit-learn, XGBoost and LightGBM classifiers, in one form."""
+"""Read the trees of scikit-learn, XGBoost and LightGBM classifiers. Whatever is not known here is refused."""
 
 import json
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+from scipy import special
 
 from unmask.data.npz import Array
+from unmask.models.boosted import Boosted, rounds_used
+from unmask.models.nesting import derives_from
+from unmask.tabular.exact import stock
+from unmask.tabular.exact.ensemble import Ensemble, Nodes
+from unmask.tabular.exact.stock import NotExact, check_stock
 
-CATEGORICAL = "its trees split on sets of categories; put an encoder before them"
+CATEGORICAL = "its trees split on sets of categories, or on their codes; put an encoder before them"
 # With these, the class changes where the sum of the leaves does. A regressor's scores are cut at 0.5 instead.
-BY_MARGIN = {
-    *("binary:logistic", "binary:hinge", "reg:logistic", "multi:softprob", "multi:softmax"),
-    *("binary", "cross_entropy", "multiclass", "multiclassova"),
+XGBOOST_OBJECTIVES = {"binary:logistic", "binary:hinge", "reg:logistic", "multi:softprob", "multi:softmax"}
+LIGHTGBM_OBJECTIVES = {"binary", "cross_entropy", "multiclass", "multiclassova"}
+XGBOOST_ENTRIES = {
+    *("name", "model", "gbtree", "weight_drop", "cats", "gbtree_model_param", "iteration_indptr", "tree_info", "trees"),
+    *("base_weights", "categories", "categories_nodes", "categories_segments", "categories_sizes", "default_left"),
+    *("id", "left_children", "loss_changes", "parents", "right_children", "split_conditions", "split_indices"),
+    *("split_type", "sum_hessian", "tree_param"),
 }
-
-
-class NotExact(Exception):
-    """Why there is no exact search for a model. An empty reason means that it has no trees."""
-
-
-class Nodes(NamedTuple):
-    feature: Array
-    threshold: Array
-    left: Array  # -1 at a leaf
-    right: Array
-    missing_left: Array
-    value: Array  # (nodes, classes)
-
-
-@dataclass(frozen=True)
-class Ensemble:
-    """A row's scores are a constant plus the values of its leaves."""
-
-    nodes: Nodes
-    roots: Array
-    scores: Callable[[Any], Array]  # by the library itself
-    single: bool  # it compares in float32
-    strict: bool = False  # a value at the threshold goes right
-
-    @classmethod
-    def of(cls, trees: list[Nodes], scores: Callable[[Any], Any], **comparison: bool) -> "Ensemble":
-        roots = np.cumsum([0, *(len(tree.left) for tree in trees[:-1])])
-        shifted = [
-            tree._replace(left=np.where(tree.left < 0, -1, tree.left + root), right=tree.right + root)
-            for tree, root in zip(trees, roots, strict=True)
-        ]
-
-        def per_class(x: Any) -> Array:
-            values = np.asarray(scores(x), np.float64)
-            return values if values.ndim == 2 else np.column_stack([np.zeros(len(values)), values])
-
-        return cls(Nodes(*map(np.concatenate, zip(*shifted, strict=True))), roots, per_class, **comparison)
-
-    def goes_left(self, nodes: Array, values: Array) -> Array:
-        with np.errstate(over="ignore"):
-            values = values.astype(np.float32) if self.single else values
-        threshold = self.nodes.threshold[nodes]
-        left = values < threshold if self.strict else values <= threshold
-        return np.where(np.isnan(values), self.nodes.missing_left[nodes], left)
-
-    def levels(self, can_left: Array, can_right: Array) -> Iterator[Array]:
-        """The nodes that can be reached, depth by depth."""
-        level = self.roots
-        while len(level):
-            yield level
-            level = level[self.nodes.left[level] >= 0]
-            level = np.concatenate([self.nodes.left[level[can_left[level]]], self.nodes.right[level[can_right[level]]]])
+LIGHTGBM_ENTRIES = {
+    *("split_index", "split_feature", "split_gain", "threshold", "decision_type", "default_left", "missing_type"),
+    *("internal_value", "internal_weight", "internal_count", "left_child", "right_child"),
+    *("leaf_index", "leaf_value", "leaf_weight", "leaf_count"),
+}
+LIGHTGBM_ZERO = float(np.float32(1e-35))
 
 
 def read_trees(model: Any) -> Ensemble:
-    library, name = type(model).__module__.partition(".")[0], type(model).__name__
-    if (library, name) == ("unmask", "Boosted"):
-        is_xgboost = hasattr(model.booster, "save_raw")
-        return (_xgboost if is_xgboost else _lightgbm)(model.booster, model.predict)
-    if library == "xgboost" and hasattr(model, "get_booster"):
+    check_stock(model, stock.MODELS)
+    if isinstance(model, Boosted):
+        return (_xgboost if derives_from(model.booster, "xgboost", "Booster") else _lightgbm)(
+            model.booster, model.predict
+        )
+    if callable(getattr(model, "objective", None)):
+        raise NotExact("its objective is a function of its own")
+    if derives_from(model, "xgboost", "XGBModel"):
         if model.missing is not None and not np.isnan(model.missing):
             raise NotExact(f"it reads {model.missing} as missing")
-        booster = model.get_booster()
-        _check_objective(json.loads(booster.save_config())["learner"]["objective"]["name"])
-        booster = booster[: model.best_iteration + 1] if hasattr(model, "best_iteration") else booster
-        return _xgboost(booster, lambda x: model.predict(x, output_margin=True))
-    if library == "lightgbm" and hasattr(model, "booster_"):
-        _check_objective(model.booster_.dump_model(num_iteration=1).get("objective", "custom").split()[0])
-        return _lightgbm(model.booster_, lambda x: model.booster_.predict(x, raw_score=True))
-    if library != "sklearn":
-        raise NotExact("")
-    if name in ("DecisionTreeClassifier", "ExtraTreeClassifier", "RandomForestClassifier", "ExtraTreesClassifier"):
-        members = [member.tree_ for member in getattr(model, "estimators_", [model])]
-        trees = [_cart(tree, tree.value[:, 0] / tree.value[:, 0].sum(1, keepdims=True)) for tree in members]
-        return Ensemble.of(trees, lambda x: len(trees) * model.predict_proba(x), single=True)
-    if name == "GradientBoostingClassifier":
-        if model.init not in (None, "zero"):
-            raise NotExact("its trees start from another estimator")
-        trees = [
-            _cart(member.tree_, _scoring(model.learning_rate * member.tree_.value[:, 0, 0], column, len(stage)))
-            for stage in model.estimators_
-            for column, member in enumerate(stage)
-        ]
-        return Ensemble.of(trees, model.decision_function, single=True)
-    if name == "HistGradientBoostingClassifier":
+        return _xgboost(model.get_booster(), lambda x: model.predict(x, output_margin=True))
+    if derives_from(model, "lightgbm", "LGBMModel"):
+        stock.check_lightgbm_settings(model)
+        return _lightgbm(model.booster_, lambda x: model.predict(x, raw_score=True))
+    stock.check_sklearn_settings(model)
+    if derives_from(model, "sklearn.ensemble", "GradientBoostingClassifier"):
+        return _gradient_boosting(model)
+    if derives_from(model, "sklearn.ensemble", "HistGradientBoostingClassifier"):
         return _histogram(model)
-    raise NotExact("")
+    return _forest(model)
 
 
-def _check_objective(name: str) -> None:
-    if name not in BY_MARGIN:
+def _check_objective(name: Any, known: set[str]) -> None:
+    if name not in known:
         raise NotExact(f"with the objective {name}, the largest sum of leaves need not be its answer")
+
+
+def _check_entries(entries: set[str], known: set[str]) -> None:
+    if strangers := sorted(entries - known):
+        raise NotExact(f"the solver does not know the entry {strangers[0]} of its trees")
 
 
 def _scoring(values: Array, column: int, outputs: int) -> Array:
@@ -115,17 +70,49 @@ def _scoring(values: Array, column: int, outputs: int) -> Array:
     return np.outer(values, np.eye(max(2, outputs))[column if outputs > 1 else 1])
 
 
-def _cart(tree: Any, values: Array) -> Nodes:
+def _cart(member: Any, classes: stock.Classes) -> Nodes:
+    check_stock(member, classes)
+    if member.n_outputs_ > 1:
+        raise NotExact("it predicts several labels at once")
+    tree = member.tree_
     missing_left = tree.missing_go_to_left.astype(bool)
-    return Nodes(tree.feature, tree.threshold, tree.children_left, tree.children_right, missing_left, values)
+    return Nodes(tree.feature, tree.threshold, tree.children_left, tree.children_right, missing_left, tree.value[:, 0])
+
+
+def _forest(model: Any) -> Ensemble:
+    trees = [_cart(member, stock.CARTS) for member in getattr(model, "estimators_", [model])]
+    trees = [tree._replace(value=tree.value / tree.value.sum(1, keepdims=True)) for tree in trees]
+    return Ensemble.of(
+        trees,
+        lambda x: len(trees) * model.predict_proba(x),
+        single=True,
+        votes=True,
+        probabilities=lambda scores: scores / len(trees),
+    )
+
+
+def _gradient_boosting(model: Any) -> Ensemble:
+    _check_objective(model.loss, {"log_loss", "exponential"})
+    if model.init not in (None, "zero"):
+        raise NotExact("its trees start from another estimator")
+    if model.init_ != "zero":
+        check_stock(model.init_, {"sklearn.dummy": ("DummyClassifier",)})
+    trees = []
+    for stage in model.estimators_:
+        for column, tree in enumerate(_cart(member, stock.REGRESSION_CARTS) for member in stage):
+            trees.append(tree._replace(value=_scoring(model.learning_rate * tree.value[:, 0], column, len(stage))))
+    return Ensemble.of(trees, model.decision_function, single=True)
 
 
 def _histogram(model: Any) -> Ensemble:
+    _check_objective(model.loss, {"log_loss"})
     if model.is_categorical_ is not None and model.is_categorical_.any():
         raise NotExact(CATEGORICAL)
     trees = []
     for stage in model._predictors:
-        for column, nodes in enumerate(predictor.nodes for predictor in stage):
+        for column, predictor in enumerate(stage):
+            check_stock(predictor, {"sklearn.ensemble._hist_gradient_boosting.predictor": ("TreePredictor",)})
+            nodes = predictor.nodes
             left, right = (np.where(nodes["is_leaf"], -1, nodes[side].astype(np.int64)) for side in ("left", "right"))
             values, missing_left = _scoring(nodes["value"], column, len(stage)), nodes["missing_go_to_left"] > 0
             trees.append(Nodes(nodes["feature_idx"], nodes["num_threshold"], left, right, missing_left, values))
@@ -133,36 +120,61 @@ def _histogram(model: Any) -> Ensemble:
 
 
 def _xgboost(booster: Any, scores: Callable[[Any], Any]) -> Ensemble:
+    check_stock(booster, stock.BOOSTERS)
+    if "c" in (booster.feature_types or ()):
+        raise NotExact(CATEGORICAL)
     learner = json.loads(bytes(booster.save_raw("json")))["learner"]
-    if learner["gradient_booster"]["name"] != "gbtree":
-        raise NotExact(f"its booster is {learner['gradient_booster']['name']}")
-    model, outputs, trees = learner["gradient_booster"]["model"], int(learner["learner_model_param"]["num_class"]), []
-    for tree, column in zip(model["trees"], model["tree_info"], strict=True):
+    _check_objective(objective := learner["objective"]["name"], XGBOOST_OBJECTIVES)
+    if (outer := learner["gradient_booster"])["name"] not in ("gbtree", "dart"):
+        raise NotExact(f"its booster is {outer['name']}")
+    model, sizes, trees = outer.get("gbtree", outer)["model"], learner["learner_model_param"], []
+    if int(sizes["num_target"]) > 1 or any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in model["trees"]):
+        raise NotExact("it predicts several labels at once, or has several values in a leaf")
+    _check_entries({*outer, *model}.union(*model["trees"]), XGBOOST_ENTRIES)
+    count = model["iteration_indptr"][rounds_used(booster) or -1]
+    weights = outer.get("weight_drop") or model.get("weight_drop") or [1.0] * count  # of DART
+    for tree, column, weight in zip(model["trees"][:count], model["tree_info"], weights, strict=False):
         if any(tree["split_type"]):
             raise NotExact(CATEGORICAL)
         numbers = np.array(tree["split_conditions"], np.float32).astype(np.float64)  # at a leaf, its value
         feature, left, right = (np.array(tree[key]) for key in ("split_indices", "left_children", "right_children"))
-        missing_left = np.array(tree["default_left"], bool)
-        trees.append(Nodes(feature, numbers, left, right, missing_left, _scoring(numbers, column, outputs)))
-    return Ensemble.of(trees, scores, single=True, strict=True)
+        values = _scoring(weight * numbers, column, int(sizes["num_class"]))
+        trees.append(Nodes(feature, numbers, left, right, np.array(tree["default_left"], bool), values))
+    hinge = {"probabilities": lambda sums: np.eye(2)[sums.argmax(1)]} if objective == "binary:hinge" else {}
+    return Ensemble.of(trees, scores, single=True, strict=True, **hinge)
 
 
 def _lightgbm(booster: Any, scores: Callable[[Any], Any]) -> Ensemble:
-    dump, trees = booster.dump_model(), []
+    check_stock(booster, stock.BOOSTERS)
+    if booster.pandas_categorical:
+        raise NotExact(CATEGORICAL)
+    dump, trees = booster.dump_model(), []  # up to the best iteration, as it predicts
+    objective, *settings = dump.get("objective", "custom").split()
+    _check_objective(objective, LIGHTGBM_OBJECTIVES)
     outputs = dump["num_tree_per_iteration"]
     for index, tree in enumerate(dump["tree_info"]):
         nodes, lines = [tree["tree_structure"]], []
         for node in nodes:  # it grows as children are found
             if "leaf_coeff" in node:
                 raise NotExact("its leaves are linear")
+            _check_entries(set(node), LIGHTGBM_ENTRIES)
             if "split_feature" not in node:
                 lines.append((0, 0.0, -1, -1, False, node["leaf_value"]))
                 continue
-            if node["decision_type"] != "<=" or node["missing_type"] == "Zero":
+            if node["decision_type"] != "<=" or node["missing_type"] not in ("None", "NaN"):
                 raise NotExact(CATEGORICAL if node["decision_type"] != "<=" else "it reads 0 as missing")
             missing_left = node["default_left"] if node["missing_type"] == "NaN" else node["threshold"] >= 0
-            lines.append((node["split_feature"], node["threshold"], len(nodes), len(nodes) + 1, missing_left, 0.0))
+            threshold = np.inf if node["threshold"] >= 1e300 else node["threshold"]  # as the dump writes infinity
+            lines.append((node["split_feature"], threshold, len(nodes), len(nodes) + 1, missing_left, 0.0))
             nodes += [node["left_child"], node["right_child"]]
         read = Nodes(*map(np.array, zip(*lines, strict=True)))
         trees.append(read._replace(value=_scoring(read.value, index % outputs, outputs)))
-    return Ensemble.of(trees, scores, single=False)
+    slope = float(dict(setting.split(":") for setting in settings).get("sigmoid", 1))
+    slope /= len(trees) // outputs if dump["average_output"] else 1
+
+    def probabilities(sums: Array) -> Array:
+        return np.asarray(
+            special.expit(slope * sums) if objective == "multiclassova" else special.softmax(slope * sums, 1)
+        )
+
+    return Ensemble.of(trees, scores, single=False, zero=LIGHTGBM_ZERO, probabilities=probabilities)
