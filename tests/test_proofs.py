@@ -170,6 +170,12 @@ def test_the_solver_proves_what_brute_force_finds(seed, name, solver_alone, tmp_
     assert proofs(report) == pytest.approx(expected)
 
 
+def test_a_solution_that_the_solvers_presolve_cuts_off_is_not_lost(solver_alone, tmp_path):
+    # With its presolve, HiGHS 1.12 calls a cost of 1.7 optimal for row 4, which evades for 1.4.
+    report, expected = solved_and_expected("histogram, class weights", 1020, tmp_path, rows=15)
+    assert proofs(report) == pytest.approx(expected)
+
+
 def test_real_columns_are_checked_at_the_last_digit_of_a_cut(solver_alone):
     # LightGBM splits around 0 at ±1e-35, and reads what lies between as 0.
     x = pd.DataFrame({"links": [-9.0, -1, 0, 1, 9] * 40})

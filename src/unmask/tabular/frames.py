@@ -135,7 +135,7 @@ class TableTarget(ModelTarget):
 
     def learn_form(self, rows: Tensor) -> None:
         """Call the model in each way that it might expect, the likeliest first."""
-        errors = []
+        errors = list[Exception]()
         for form in self._forms():
             if form in ("array", "tensor") and any(map(_about_categories, errors)):
                 break  # a booster within it would take an array's numbers for codes

@@ -80,7 +80,7 @@ class Agreement:
         for choice, (options, _), ways in zip(self.choices, problem.picks, allowed, strict=True):
             rows[:, choice.columns] = np.vstack([original[choice.columns], choice.options[options]])[ways.argmax(1)]
             reached &= ways.any(1)
-        return rows, reached
+        return rows, np.asarray(reached)
 
     def _sums(self, problem: Problem, rows: Array) -> Array:
         """Of changes to the problem's row."""

@@ -12,6 +12,7 @@ from unmask.data.npz import Array
 
 WIDEST_INTEGER = 1e5  # past this range a whole number is left to rounding, as the solver's tolerances would blur it
 NEGLIGIBLE = 1e-8  # beside the largest weight of a constraint
+BETTER = 1e-4  # of an objective that is at most 1: by this much a second solve tries to beat the first
 
 
 @dataclass(frozen=True)
@@ -122,18 +123,30 @@ class Program:
         places, shape = (lines.astype(np.int32), variables.astype(np.int32)), (len(self._ranges), len(self.bounds))
         costs = np.zeros(len(self.bounds))
         costs[list(objective.weights)] = list(objective.weights.values())
-        result = optimize.milp(
-            costs,
-            integrality=np.array(self.integer, int),
-            bounds=optimize.Bounds(*np.array(self.bounds).T),
-            constraints=optimize.LinearConstraint(
-                sparse.csc_array((weights, places), shape), *np.array(self._ranges).T
-            ),
-            options={"node_limit": most_nodes, "mip_rel_gap": 1e-6},
-        )
-        # SciPy gives a model that HiGHS refuses the same status as an infeasible one.
-        if result.status == 2 and "infeasible" in result.message.lower():
+        own = optimize.LinearConstraint(sparse.csc_array((weights, places), shape), *np.array(self._ranges).T)
+
+        def solve(constraints: list[Any], *, presolve: bool) -> Any:
+            return optimize.milp(
+                costs,
+                integrality=np.array(self.integer, int),
+                bounds=optimize.Bounds(*np.array(self.bounds).T),
+                constraints=constraints,
+                options={"node_limit": most_nodes, "mip_rel_gap": 1e-6, "presolve": presolve},
+            )
+
+        result = solve([own], presolve=True)
+        # HiGHS cuts off the best solution of about one program in a thousand, and of others without its presolve.
+        if result.status == 0 or _infeasible(result):
+            better = [optimize.LinearConstraint(costs[None], ub=result.fun - BETTER)] if result.status == 0 else []
+            second = solve([own, *better], presolve=False)
+            result = result if second.x is None else second
+        if _infeasible(result):
             return Solved(math.inf, None)
         bound = result.fun if result.status == 0 and not any(self.integer) else result.mip_dual_bound
         known = bound is not None and math.isfinite(bound)
         return Solved(bound + objective.constant if known else -math.inf, result.x)
+
+
+def _infeasible(result: Any) -> bool:
+    """SciPy gives a model that HiGHS refuses the same status as an infeasible one."""
+    return bool(result.status == 2 and "infeasible" in result.message.lower())
