@@ -219,7 +219,7 @@ class TableTarget(ModelTarget):
                 )
             return ["tensor"]
         if self.trained:
-            # A step may make the categories itself. If none does, only XGBoost takes plain numbers without a word.
+            # A step may make the categories itself. If none does, XGBoost may take plain numbers for codes.
             silent = [own for own in self.trained if own.library == "xgboost"]
             plain = self.table.frame(self.table.values[:PROBED_ROWS], self.given).set_axis(self.names, axis=1)
             if self.boosted or not all(made_by_steps(self.model, own, plain) for own in silent):
