@@ -10,7 +10,7 @@ import pytest
 import torch
 from exact import Calls, audit, codes, linear_case, linear_distances
 from service import serving
-from sklearn.ensemble import BaggingClassifier, IsolationForest
+from sklearn.ensemble import BaggingClassifier, GradientBoostingClassifier, IsolationForest
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -349,6 +349,24 @@ def test_a_stock_ensemble_that_votes_apart_from_its_scores():
     model = BaggingClassifier(LogisticRegression(C=1e3), 5, max_samples=12, random_state=0).fit(x, y)
     assert (model.decision_function(x).argmax(1) != model.predict(x)).any()
     assert audit(model, 0, x, model.predict(x), attack=unmask.attacks.Noise(queries=1)).clean_accuracy == 1
+
+
+def test_a_score_of_exactly_zero_goes_to_the_class_that_predict_gives():
+    x = np.array([[0.2], [0.2], [0.8], [0.8]])
+    for kind in (GradientBoostingClassifier, LogisticRegression):
+        model = kind().fit(x, [0, 1, 0, 1])
+        assert not model.decision_function(x).any()
+        assert audit(model, 0, x, model.predict(x), attack=unmask.attacks.Noise(queries=1)).clean_accuracy == 1
+
+
+def test_categories_of_training_are_refused_on_arrays_and_unseen_ones_are_noted():
+    table = pd.DataFrame({"count": np.arange(60) % 20, "region": pd.Categorical(np.arange(60) % 3 + 5)})
+    model = pytest.importorskip("lightgbm").LGBMClassifier(n_estimators=2, verbose=-1).fit(table, table["count"] > 9)
+    with pytest.raises(unmask.InputError, match="pandas categories"):
+        audit(model, 0.1, table.to_numpy(float), table["count"] > 9, bounds=(0, 20))
+    threat = unmask.TableThreat({"label": "label", "features": {"count": {"type": "integer", "cost": 1}}}, 1)
+    rows = pd.DataFrame({"count": [15, 15, 15], "region": [5, 6, 9], "label": 1})
+    assert "1 rows have a category of region" in message(unmask.audit(model, rows, threat=threat), "assumption")
 
 
 def test_a_predict_that_abstains_is_refused_until_that_is_declared():

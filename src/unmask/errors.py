@@ -39,8 +39,8 @@ class RequestRefused(ServiceError):
     """It is up, but will not take what it was sent."""
 
 
-class DayIsOver(ServiceError):
-    """The daily cap is spent."""
+class ServiceInterrupted(ServiceError):
+    """The endpoint has answered before, or the daily cap is spent. The same audit can go on later."""
 
 
 class OutOfQueries(BaseException):

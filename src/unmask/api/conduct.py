@@ -42,7 +42,7 @@ class Conduct:
             if self.out is not None:
                 stack.enter_context(locked(self.out))
                 store = Store(self.out.resolve() / PROGRESS, cap, overwrite=self.overwrite)
-                stack.callback(store.tidy)
+                stack.enter_context(store.tidied())
             if self.ray is not None:
                 stack.enter_context(connected(self.ray))
             yield replace(self, store=store)
@@ -64,7 +64,6 @@ class Conduct:
                     "daily_cap is for --pilot, or for an endpoint with --out and no --ray: use --max-queries"
                 )
             judge.allowance = whole_number("daily_cap", self.daily_cap, 1)
-            self.store.day_is_over = lambda: bool(judge.allowance < 1)
         if traits_of(judge).remote:
             judge.book = self.store and self.store.opening_answers(judge.digest)
 

@@ -10,10 +10,11 @@ import numpy as np
 from unmask.data.dataset import Dataset
 from unmask.data.images import channel_axis
 from unmask.defenses import Chain, parts
-from unmask.errors import DayIsOver, InputError, OutOfQueries, ServiceError
+from unmask.errors import InputError, OutOfQueries, ServiceError, ServiceInterrupted
 from unmask.ledger.case import Case, Setup, input_dtype, open_case
 from unmask.ledger.judge import SCREEN_DRAWS, answers
 from unmask.ledger.space import read_inputs
+from unmask.models.categories import refuse_codes
 from unmask.record import Served
 from unmask.schedule.frontage import Frontage
 from unmask.targets.base import Meter
@@ -41,6 +42,8 @@ def opened(
     stack: ExitStack, model: Any, service: Any, data: Dataset, threat: Threat, setup: Setup, *, uploads: bool
 ) -> Opened:
     judge = model if service is None else service
+    for given in (model, service):
+        refuse_codes(given.model if isinstance(given, Chain) else given)
     if isinstance(model, Chain):
         setup = replace(setup, gradient=None)  # the chain has it
     if uploads := uploads or traits_of(judge).uploads:
@@ -105,7 +108,7 @@ def _served(stack: ExitStack, wrapper: Case, model: Any, setup: Setup, detector:
     try:
         service = stack.enter_context(open_case(model, wrapper.inputs.data, wrapper.threat, setup, beside=wrapper))
         rows, agreeing = setup.once(lambda: _agreement(wrapper, service))
-    except DayIsOver:
+    except ServiceInterrupted:
         raise
     except (InputError, ServiceError) as error:
         raise InputError(f"in the service, {error}") from None

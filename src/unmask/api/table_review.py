@@ -81,7 +81,7 @@ def _data(sheet: Sheet, case: TableCase, stated: ThreatFile) -> None:
         for column in (case.table.columns[at] for at in case.target.given)
         if any(re.fullmatch(r"\s.*|.*\s|0\d+", str(word)) for word in column.words)
     ]
-    for remark in case.target.read_as_text():
+    for remark in (*case.target.read_as_text(), *case.target.unseen_categories()):
         sheet.report("assumption", f"{remark}.")
     if case.table.has_index and 0 not in case.target.given:
         sheet.report("assumption", INDEX_LEFT_OUT)

@@ -33,7 +33,7 @@ from unmask.cli.options import (
 )
 from unmask.cli.output import format_warning, print_traceback, say
 from unmask.data.files import is_full
-from unmask.errors import DayIsOver, InputError, ServiceError, first_line
+from unmask.errors import InputError, ServiceError, ServiceInterrupted, first_line
 from unmask.text import abridged
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -213,7 +213,7 @@ def main() -> None:
     try:
         sys.exit(app(prog_name="unmask", args=sys.argv[1:] or ["--help"], standalone_mode=False) or 0)
     except (InputError, ServiceError) as error:
-        _fail(str(error), STOPPED_EARLY if isinstance(error, DayIsOver) else BAD_INPUT)
+        _fail(str(error), STOPPED_EARLY if isinstance(error, ServiceInterrupted) else BAD_INPUT)
     except OSError as error:
         if is_full(error):
             _fail(f"{first_line(error)}: make room, and the same command goes on from here", STOPPED_EARLY)

@@ -3,7 +3,7 @@
 import json
 import shutil
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
 from unmask.data.files import make_folder, write_whole
-from unmask.errors import InputError, other_version
+from unmask.errors import InputError, ServiceInterrupted, other_version
 from unmask.models.answers import AnswerBook
 from unmask.targets.fingerprint import answers_agree
 
@@ -61,7 +61,6 @@ class Store:
     def __init__(self, folder: Path, cap: int | None, *, overwrite: bool) -> None:
         self.folder, self.overwrite, self.state = folder, overwrite, State(cap=cap)
         self.resumed = False
-        self.day_is_over: Callable[[], bool] = lambda: False
         try:
             fields = json.loads((folder / "state.json").read_bytes())
             if (version := fields["format_version"]) != FORMAT_VERSION:
@@ -121,10 +120,15 @@ class Store:
                 return path.read_bytes()
         return None
 
-    def tidy(self) -> None:
-        """After a run that was refused before it began. One that met its daily cap needs its answers tomorrow."""
-        if not (self.folder / "state.json").exists() and not self.day_is_over():
-            self.clear()
+    @contextmanager
+    def tidied(self) -> Iterator[None]:
+        """Clear up after a run that was refused before it began. One that can go on later needs its answers then."""
+        try:
+            yield
+        except BaseException as error:
+            if not (self.folder / "state.json").exists() and not isinstance(error, ServiceInterrupted):
+                self.clear()
+            raise
 
     def clear(self) -> None:
         self._remove()

@@ -14,7 +14,7 @@ from unmask.data.classes import check_classes
 from unmask.data.dataset import Dataset, as_array, plain_labels
 from unmask.data.limits import check_value
 from unmask.data.npz import Array
-from unmask.errors import DayIsOver, InputError, OutOfQueries, ServiceError, unknown, whole_number
+from unmask.errors import InputError, OutOfQueries, ServiceError, ServiceInterrupted, unknown, whole_number
 from unmask.ledger.space import Inputs, input_space
 from unmask.record import Batches
 from unmask.targets.assumptions import Probes
@@ -229,10 +229,10 @@ def _connect(target: ModelTarget, inputs: Inputs, setup: Setup, folders: list[st
 
 @contextmanager
 def first_probes(limit: int | None) -> Iterator[None]:
-    """Nothing has been found yet, so whatever stops them is bad input."""
+    """Nothing has been found yet, so whatever stops them is bad input, unless they can go on later."""
     try:
         yield
-    except DayIsOver:
+    except ServiceInterrupted:
         raise
     except ServiceError as error:
         raise InputError(str(error)) from None

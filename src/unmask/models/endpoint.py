@@ -11,7 +11,7 @@ import numpy as np
 
 from unmask.data.images import png
 from unmask.data.npz import Array
-from unmask.errors import DayIsOver, InputError, ServiceError
+from unmask.errors import InputError, ServiceError, ServiceInterrupted
 from unmask.models.answers import AnswerBook, keys_of
 from unmask.models.endpoint_file import EndpointFile
 from unmask.models.secrets import Secrets, is_credential, without_credentials
@@ -37,7 +37,7 @@ class Endpoint:
         self.meter, self.bounds = Meter(), (0.0, 1.0)
         self.book: AnswerBook | None = None
         self.allowance = math.inf  # rows that may still be sent today
-        self.keeps_batches = True  # a batch reaches the service whole, until the rows are known to be independent
+        self.keeps_batches: bool | None = None  # a batch must reach the service whole; None until that is known
 
     @classmethod
     def from_file(cls, path: Path) -> "Endpoint":
@@ -59,7 +59,8 @@ class Endpoint:
     def _answers(self, x: Array) -> list[tuple[Any, bool]]:
         """From the book where it has them. An earlier round's answers do not count against this round's cap."""
         book, pairs, size = self.book, dict[int, tuple[Any, bool]](), self.request.batch or 1
-        keys = [key for at in range(0, len(x), size) for key in keys_of(x[at : at + size], self.keeps_batches)]
+        together = self.keeps_batches is not False
+        keys = [key for at in range(0, len(x), size) for key in keys_of(x[at : at + size], together)]
         for at, key in enumerate(keys) if book is not None else ():
             if book is not None and (kept := book.take(key, self._is_usable)) is not None:
                 pairs[at] = kept.value, kept.rejected
@@ -92,8 +93,7 @@ class Endpoint:
 
     def _spend(self, rows: int, *, again: bool = False) -> None:
         if rows > self.allowance:
-            self.allowance = 0
-            raise DayIsOver("the daily cap is spent: the same command goes on from here")
+            raise ServiceInterrupted("the daily cap is spent: the same command goes on from here")
         self.meter.charge(rows * again)
         self.allowance -= rows
 

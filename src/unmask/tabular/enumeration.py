@@ -84,7 +84,7 @@ def _admit(hunt: Hunt, listing: _Listing) -> None:
 
 
 def _answers_repeat(hunt: Hunt, listing: _Listing) -> bool:
-    queries = int(min(REPEATED, hunt.affordable(1, SPARE)))
+    queries = int(min(REPEATED, hunt.affordable(hunt.case.target.query_cost, SPARE)))
     evaded = np.flatnonzero(np.isfinite(hunt.cost))[: min(CLOSEST, queries // 2)].tolist()
     misses = listing.misses[: max(1, queries - len(evaded))]
     if not len(lanes := np.array([*evaded, *(miss[2] for miss in misses)], np.int64)):

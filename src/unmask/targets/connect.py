@@ -13,7 +13,16 @@ from torch import Tensor, nn
 from unmask.data.cells import composed
 from unmask.data.dataset import as_array, plain_labels
 from unmask.data.npz import Array
-from unmask.errors import DataMismatch, InputError, ServiceError, ShapeRefused, first_line, unknown
+from unmask.errors import (
+    DataMismatch,
+    InputError,
+    RequestRefused,
+    ServiceError,
+    ServiceInterrupted,
+    ShapeRefused,
+    first_line,
+    unknown,
+)
 from unmask.targets.assumptions import Probes, check_answers, check_calls
 from unmask.targets.base import ACCESS_LEVELS, Access, grants, out_of_memory
 from unmask.targets.estimators import DecidedScores, finds_outliers
@@ -74,7 +83,11 @@ def connect(target: ModelTarget, probes: Probes, y: Array, hints: Hints) -> Arra
         raise InputError(f"classes {classes.tolist()} repeat a name: list each output column's class once")
     if classes is None and finds_outliers(target.model):
         classes = _outlier_classes(y)
-    if isinstance(asked := inspect.unwrap(target.function), DecidedScores):
+    asked = inspect.unwrap(target.function)
+    if hints.output is None and getattr(asked, "__name__", "") == "decision_function":
+        hints = replace(hints, output="logits")  # on a few rows its values may look like probabilities or labels
+    if isinstance(asked, DecidedScores):
+        asked.probabilities = hints.output != "logits"
         asked.spellings += [] if classes is None else [classes.tolist()]
         asked.reject_label = hints.reject_label
 
@@ -118,7 +131,12 @@ def connect(target: ModelTarget, probes: Probes, y: Array, hints: Hints) -> Arra
 
     scores = replace(target.reader, entry=None).scores(output, x)
     target.reject_column = scores.shape[1] - 1 if isinstance(output, Screened) else _reject_class(classes, hints)
-    check_answers(target, probes, scores)
+    try:
+        check_answers(target, probes, scores)
+    except ServiceError as error:
+        if isinstance(error, RequestRefused) or not target.traits.remote:
+            raise
+        raise ServiceInterrupted(str(error)) from None
     return classes
 
 

@@ -1,6 +1,7 @@
 """How an estimator is asked. Its `predict` is what a service would answer, so that decides; its scores only guide."""
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -27,7 +28,11 @@ def estimator_method(estimator: Any) -> Callable[[Any], Any] | None:
     if name is None or _scores_mislead(_nested(estimator)[-1]):
         return predict
     scoring: Callable[[Any], Any] = getattr(estimator, name)
-    return scoring if predict is None or _predicts_top_score(estimator) else DecidedScores(estimator, name)
+    if predict is not None and not _predicts_top_score(estimator):
+        return DecidedScores(estimator, name)
+    if type(_nested(estimator)[-1]).__name__ == "GradientBoostingClassifier":  # it alone gives a score of 0 to class 1
+        return functools.wraps(scoring)(lambda x: (scores := scoring(x)) + 1e-30 * (scores == 0) * (scores.ndim == 1))
+    return scoring
 
 
 def finds_outliers(estimator: Any) -> bool:
@@ -42,6 +47,7 @@ class DecidedScores:
     def __init__(self, estimator: Any, scoring: str) -> None:
         self.estimator, self.__name__ = estimator, scoring
         self.spellings = [] if (own := getattr(estimator, "classes_", None)) is None else [np.ravel(own).tolist()]
+        self.probabilities = scoring == "predict_proba"
         self.reject_label: object = None  # an answer of `predict` that may have no column
         self.overruled = 0  # rows so far whose top score was not the answer
 
@@ -63,7 +69,7 @@ class DecidedScores:
                 "rejection, name it with reject_label (--reject-label); else audit a function that calls predict"
             )
         columns = np.array([known.get(answer, -1) for answer in answers])
-        decided = with_top_class(scores, columns, probabilities=self.__name__ == "predict_proba")
+        decided = with_top_class(scores, columns, probabilities=self.probabilities)
         self.overruled += int((np.nan_to_num(decided.reshape(table.shape) - table) != 0).any(1).sum())
         return Screened(decided, rejected) if rejects else decided
 

@@ -16,7 +16,7 @@ _QUANTISED = ("torch.ao.nn.quantized", "torch.ao.nn.intrinsic.quantized")
 
 def is_quantised(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):
-        return "quantized::" in str(getattr(module, "graph", ""))
+        return module._c._has_method("forward") and "quantized::" in str(module.graph)
     home = type(module).__module__
     return home.startswith(_QUANTISED) and ".reference." not in home and "Packed" not in type(module).__name__
 
