@@ -112,12 +112,12 @@ def test_dependence_is_seen_through_labels_alone(tmp_path):
     assert report.counts.broken > 0 and unmask.verify(tmp_path, model, X, Y).problems == []
 
 
-def test_dependence_is_seen_through_noise():
-    options = {"attack": "fgsm", "max_queries": 20_000, "rows": slice(0, 4)}
-    for mixed, expected in ((0, False), (0.3, True)):
-        model = Calls(lambda x, mixed=mixed: LINEAR(x.lerp(x.mean(0), mixed) + 0.02 * torch.randn_like(x)))
-        report = audit(model, 0, X, Y, **options)
-        assert "random-target" in codes(report) and ("batch-dependent" in codes(report)) == expected
+@pytest.mark.parametrize(("mixed", "named", "fixed"), [(0, False, False), (0.002, True, False), (0.3, True, True)])
+def test_dependence_is_seen_through_noise(mixed, named, fixed):
+    model = Calls(lambda x: LINEAR(x.lerp(x.roll(1, 0), mixed) + 0.02 * torch.randn_like(x)))
+    report = audit(model, 0, X[:4], Y[:4], access="scores", attack=unmask.attacks.Noise(queries=1), max_queries=12_000)
+    assert "random-target" in codes(report)
+    assert ("batch-dependent" in codes(report), report.batches is not None) == (named, fixed)
 
 
 def test_a_given_batch_size_is_the_size_of_the_company():

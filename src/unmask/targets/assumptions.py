@@ -175,9 +175,13 @@ def _check_batches(target: ModelTarget, probes: Probes, boundary: Boundary | Non
     """Returns whether rows must be batched in another way."""
     if probes.in_batches or (target.batching.least == 1 and 1 in (target.batch_size, target.traits.batch)):
         return False
-    depends = dependence.depends_on_batch(target, probes.x, probes.far, probes.legal, boundary)
-    if depends is None:
+    outcome = dependence.depends_on_batch(target, probes.x, probes.far, probes.legal, boundary)
+    if outcome == "untested":
         target.remark("assumption", "max_queries is too low to test whether a row's answer depends on its batch.")
+    elif outcome == "within noise":
+        message = "A row's answer depends on the rest of its batch, but by much less than it varies at random."
+        target.remark("batch-dependent", f"{message} So rows were sent in ordinary batches.")
+    depends = outcome == "yes"
     if not depends and not (target.random and target.affords(2 * len(probes.x) + 8)):
         return False
     # Rows from all over the data, since the first ones may well be of one class.

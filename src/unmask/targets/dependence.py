@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from unmask.targets.state import seed_model
 
 DRAWS = 24
 SIGNIFICANT = 5  # standard errors
+NEGLIGIBLE = 0.25  # of a random model's noise
 ROUNDING = 256  # times the precision and the largest score: kernels sum in another order for another batch size
 LEAST_PROBABILITY = 2e-4  # the logarithm of a small probability magnifies its last digit
 CLOSE = 0.1  # of the typical gap between the two best scores
@@ -24,8 +26,8 @@ def depends_on_batch(
     far: Tensor,
     legal: Callable[[Tensor], Tensor] | None,
     boundary: tuple[Tensor, Tensor] | None,
-) -> bool | None:
-    """Ask about the same points beside other rows, in reverse order and alone. None if the cap does not allow that."""
+) -> Literal["no", "yes", "within noise", "untested"]:
+    """Ask about the same points beside other rows, in reverse order and alone, if the cap allows that."""
     if target.meter.limit is not None:
         x = x[: max(1, target.meter.limit // (100 * target.rows_sent(1) * (DRAWS if target.random else 1)))]
     count = min(4, len(x), len(far))
@@ -33,11 +35,11 @@ def depends_on_batch(
     front = far[-count:] if legal is None else legal(0.6 * x[:count] + 0.4 * far.mean(0))
     points = torch.cat([front, x, *([] if boundary is None else boundary[:1])])
     apart = torch.cat([torch.arange(count)[:2], torch.arange(count, len(points))[-2:]])
-    sent = 3 * target.rows_sent(len(points)) + len(apart) * target.rows_sent(1)
+    sent = 4 * target.rows_sent(len(points)) + len(apart) * target.rows_sent(1)
     left = (target.meter.limit or torch.inf) - target.meter.forward
     draws = int(min(DRAWS if target.random else 1, left / 3 / sent))
     if draws < (8 if target.random else 1):
-        return None
+        return "untested"
 
     def ask(rows: Tensor) -> Tensor:
         answers = []
@@ -53,14 +55,25 @@ def depends_on_batch(
     ]
     if boundary is not None and not target.random:
         pairs.append((usual[:, count + len(x) :], boundary[1][None]))
+    beside_others = []
     try:
-        pairs.append((usual[:, count:], ask(torch.cat([far[:count], points[count:]]))[:, count:]))
+        for kept in (slice(0, None, 2), slice(1, None, 2)):
+            mixed = far[torch.arange(len(points)) % len(far)]
+            mixed[kept] = points[kept]
+            beside_others.append((usual[:, kept], ask(mixed)[:, kept]))
     except Exception as error:  # a model may refuse rows that are far from its data
         is_ours = isinstance(error, InputError | ServiceError) and not isinstance(error, RequestRefused)
         if is_ours or out_of_memory(error):
             raise
     # A single difference can be a last digit that fell on the other side of a step in the model.
-    return sum(int(_differ(target, *pair).sum()) for pair in pairs) >= min(2, len(x))
+    if sum(int(_differ(target, *pair).sum()) for pair in pairs + beside_others) >= min(2, len(x)):
+        return "yes"
+    # Under the same draws any difference is the batch's doing. One as large as the noise means that they were others.
+    paired = [(one.flatten(0, 1)[None], other.flatten(0, 1)[None]) for one, other in beside_others if target.random]
+    moved = sum(int(_differ(target, *pair).sum()) for pair in paired)
+    spread = max((float((one - other).nan_to_num(0, 0, 0).std()) for one, other in paired), default=0)
+    is_slight = moved >= 4 and spread < 0.5 * float(usual.nan_to_num(0, 0, 0).var(0).mean().sqrt())
+    return "within noise" if is_slight else "no"
 
 
 def reorders(target: ModelTarget, x: Tensor) -> bool:
@@ -107,5 +120,8 @@ def _differ(target: ModelTarget, one: Tensor, other: Tensor, *, whole: bool = Fa
     if not whole:
         best = one.nan_to_num(0).mean(0).topk(2, dim=1).indices
         change = change.gather(2, best.expand(len(change), -1, -1)).diff(dim=2)
-    chance = SIGNIFICANT * change.std(0) / len(change) ** 0.5 if len(change) > 1 else 0
+    chance = torch.zeros(())
+    if len(change) > 1:
+        noise = one.nan_to_num(0, 0, 0).std(0).amax(1, keepdim=True)
+        chance = SIGNIFICANT * change.std(0) / len(change) ** 0.5 + NEGLIGIBLE * noise
     return lost | (change.mean(0).abs() > allowed + chance).any(1)
