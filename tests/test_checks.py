@@ -5,11 +5,11 @@ import pytest
 from unmask.checks import comparisons
 from unmask.checks.codes import finding, verdict
 from unmask.checks.comparisons import Result
-from unmask.checks.sheet import Sheet
+from unmask.checks.checklist import Checklist
 
 
 def outcome(check, *args):
-    check(sheet := Sheet(), *args)
+    check(sheet := Checklist(), *args)
     return [found.code for found in sheet.findings]
 
 

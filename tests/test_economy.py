@@ -10,14 +10,14 @@ from torch.nn import functional as F
 from zoo import Wrapped
 
 import unmask
-from unmask.attacks.climb import Climb
-from unmask.attacks.siege import Siege
+from unmask.attacks.smoothed_ascent import SmoothedAscent
+from unmask.attacks.runner import Runner
 from unmask.attacks.softening import Softened, measure_widths
 from unmask.data.dataset import Dataset
-from unmask.ledger.book import Ledger
-from unmask.ledger.case import Setup, open_case
-from unmask.schedule.effort import PRESETS
-from unmask.schedule.ladder import Ladder
+from unmask.core.ledger import Ledger
+from unmask.core.case import Setup, open_case
+from unmask.core.effort import PRESETS
+from unmask.schedule.rounds import Rounds
 from unmask.schedule.progress import Progress
 
 THREAT = unmask.Linf(0.1)
@@ -48,8 +48,8 @@ def test_soft_slopes_wake_a_dead_unit():
         return torch.stack([torch.ones(len(x)), 10 * (x.sum(1, keepdim=True) - 4.6).relu()[:, 0]], 1)
 
     x, y = torch.full((4, 8), 0.5), torch.zeros(4, dtype=int)
-    assert not Climb(steps=10)(Wrapped(scores), x, y, THREAT, output="logits").success.any()
-    assert Climb(steps=10, soften=0.7)(Wrapped(scores), x, y, THREAT, output="logits").success.all()
+    assert not SmoothedAscent(steps=10)(Wrapped(scores), x, y, THREAT, output="logits").success.any()
+    assert SmoothedAscent(steps=10, soften=0.7)(Wrapped(scores), x, y, THREAT, output="logits").success.all()
 
 
 @pytest.mark.parametrize(("sample", "standing"), [(0, 300), (6, 40)])
@@ -64,8 +64,8 @@ def test_a_fall_in_the_sample_widens_the_search(sample, standing):
     x[:40, 0], x[40:, 0] = 0, 1
     plan, progress = replace(PRESETS["standard"].main, sample=sample), Progress()
     with open_case(Wrapped(scores), Dataset.from_arrays(x, y), THREAT, Setup(output="logits")) as case:
-        siege = Siege(ledger := Ledger.opened(case, slice(0, 300)), case.target)
-        Ladder(siege, THREAT.eps, plan, siege.rivals, progress).climb(ledger.standing(0), torch.zeros_like(x))
+        runner = Runner(ledger := Ledger.opened(case, slice(0, 300)), case.target)
+        Rounds(runner, THREAT.eps, plan, runner.rivals, progress).climb(ledger.standing(0), torch.zeros_like(x))
     assert len(ledger.standing(THREAT.eps)) == standing
     assert bool(progress.sample_fell) == bool(sample)
 

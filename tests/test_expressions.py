@@ -9,10 +9,10 @@ import pytest
 
 from unmask import InputError
 from unmask.data.table import Table
-from unmask.tabular.evaluation import bound, evaluate, sides
-from unmask.tabular.exact.encoding import Encoder
-from unmask.tabular.exact.program import Program
-from unmask.tabular.expressions import parse
+from unmask.threats.tables.evaluation import bound, evaluate, sides
+from unmask.provers.trees.encoding import Encoder
+from unmask.provers.trees.program import Program
+from unmask.threats.tables.expressions import parse
 
 GRID = pd.DataFrame([(a, b) for a in range(-3, 4) for b in range(1, 5)], columns=["a", "b"])
 TABLE = Table.from_frame(GRID.assign(**{"odd name": 2, "kind": "tcp"}))

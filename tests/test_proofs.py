@@ -282,7 +282,7 @@ def test_the_copy_is_held_to_the_target_and_not_to_the_library(weight, words, so
     def reweighted(x):
         return (scores := model.predict_proba(x) * [weight, 1]) / scores.sum(1, keepdims=True)
 
-    monkeypatch.setattr("unmask.tabular.frames.prediction_method", lambda _: reweighted)
+    monkeypatch.setattr("unmask.models.frames.prediction_method", lambda _: reweighted)
     report = audit(model, *mail(12, 1))
     assert (proofs(report), words in reason(report)) == ({}, True)
 

@@ -25,8 +25,8 @@ from unmask.targets import replay
 # It counts the rows that it is sent, and past DIE of them does to its own process what HOW says.
 MODEL = """
 import os, resource, signal, time, torch
-import unmask.targets.replay
-unmask.targets.replay.UNLOGGED_SECONDS = 0
+import unmask.targets.call_log
+unmask.targets.call_log.UNLOGGED_SECONDS = 0
 
 class Model(torch.nn.Sequential):
     sent = 0
@@ -67,7 +67,7 @@ def outcome(folder):
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
     """Three shards, and their unbroken audit."""
-    from unmask.api.sources import model_from
+    from unmask.engine.sources import model_from
 
     (folder := tmp_path_factory.mktemp("project")).joinpath("model.py").write_text(MODEL)
     x, before = torch.rand(1200, 6, generator=torch.Generator().manual_seed(0)), replay.UNLOGGED_SECONDS
@@ -130,7 +130,7 @@ def test_a_random_model_resumes_exactly_from_a_log_that_was_cut_short(network, d
 
 
 def test_a_table_resumes_without_solving_again(tmp_path, monkeypatch):
-    from unmask.tabular.exact.program import Program
+    from unmask.provers.trees.program import Program
 
     monkeypatch.setattr(replay, "UNLOGGED_SECONDS", 0)
     minimise, solves = Program.minimise, []
@@ -142,7 +142,7 @@ def test_a_table_resumes_without_solving_again(tmp_path, monkeypatch):
         return minimise(*arguments)
 
     monkeypatch.setattr(Program, "minimise", counted)
-    monkeypatch.setattr("unmask.tabular.schedule.exhaust", lambda *_: None)
+    monkeypatch.setattr("unmask.schedule.tables.exhaust", lambda *_: None)
     model, file = pipeline("tree"), unmask.TableThreat(threat(derived={"load": "cards + 2 * debts"}), 2)
     stop, options = 0, {"threat": file, "effort": "quick", "relax": False}
     whole = unmask.audit(model, loans(20, 0), **options)

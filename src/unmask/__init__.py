@@ -10,12 +10,12 @@ from unmask.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from unmask import attacks, defenses
-    from unmask.api.audit import audit
-    from unmask.api.draft import draft_threat
-    from unmask.api.lint import lint
-    from unmask.api.report import Report
-    from unmask.api.train import train
-    from unmask.api.verify import verify
+    from unmask.engine.audit import audit
+    from unmask.threats.tables.draft import draft_threat
+    from unmask.claims.lint import lint
+    from unmask.report.report import Report
+    from unmask.studies.train import train
+    from unmask.engine.verify import verify
     from unmask.errors import InputError, ServiceError
     from unmask.schedule.adaptive import Adaptive
     from unmask.studies.calibration import calibrate
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from unmask.studies.gate import gate
     from unmask.studies.plan import plan
     from unmask.studies.uar import UarReport, uar
-    from unmask.tabular.threat_file import TableThreat
+    from unmask.threats.tables.threat_file import TableThreat
     from unmask.threats import L0, L1, L2, Elastic, Fog, Gabor, JpegL1, JpegL2, JpegLinf, Linf, Snow
 
 __all__ = [

@@ -6,7 +6,7 @@ report = unmask.audit(model, x, y, threat=unmask.Linf(8 / 255), attack=PGD(steps
 
 from unmask.attacks.autoattack import AutoAttack
 from unmask.attacks.base import Attack, AttackResult
-from unmask.attacks.core import CoreV1
+from unmask.attacks.core_v1 import CoreV1
 from unmask.attacks.frank_wolfe import FrankWolfe
 from unmask.attacks.hopskipjump import HopSkipJump
 from unmask.attacks.minimum_norm import FAB, FMN, CarliniWagner, SigmaZero

@@ -7,22 +7,22 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from unmask.attacks.arena import Arena, Loss
+from unmask.attacks.batch import SearchBatch, Loss
 from unmask.threats import L1
 
 Step = Callable[[int, Tensor, Tensor], Tensor]  # step number, loss, gradient -> the next point
-Rule = Callable[[Arena, SimpleNamespace, int], Step]  # given the search's state and its number of steps
+Rule = Callable[[SearchBatch, SimpleNamespace, int], Step]  # given the search's state and its number of steps
 
 
 def ascend(
-    arena: Arena, loss: Loss, rule: Rule, start: Tensor, steps: int, *, look_at_end: bool = True
+    batch: SearchBatch, loss: Loss, rule: Rule, start: Tensor, steps: int, *, look_at_end: bool = True
 ) -> SimpleNamespace:
-    state = arena.track(delta=start)
-    advance = rule(arena, state, steps)
-    for step in arena.steps(steps):
-        state.delta = advance(step, *arena.gradient(state.delta, loss))
-    for _ in arena.steps(look_at_end):
-        arena.evaluate(state.delta)
+    state = batch.track(delta=start)
+    advance = rule(batch, state, steps)
+    for step in batch.steps(steps):
+        state.delta = advance(step, *batch.gradient(state.delta, loss))
+    for _ in batch.steps(look_at_end):
+        batch.evaluate(state.delta)
     return state
 
 
@@ -33,11 +33,11 @@ def cosine(first: float, last: float, step: int, steps: int) -> float:
 def annealed(first: float, last: float, *, plain: bool = False) -> Rule:
     """Steps that shrink along a cosine, as shares of the budget. Equal ends give plain PGD."""
 
-    def rule(arena: Arena, state: SimpleNamespace, steps: int) -> Step:
+    def rule(batch: SearchBatch, state: SimpleNamespace, steps: int) -> Step:
         def advance(step: int, value: Tensor, gradient: Tensor) -> Tensor:
-            heading = arena.threat.plain_direction if plain else arena.threat.direction
-            direction = heading(gradient, state.delta, arena.region)
-            return arena.project(direction.mul_(cosine(first, last, step, steps)).add_(state.delta))
+            heading = batch.threat.plain_direction if plain else batch.threat.direction
+            direction = heading(gradient, state.delta, batch.region)
+            return batch.project(direction.mul_(cosine(first, last, step, steps)).add_(state.delta))
 
         return advance
 
@@ -54,12 +54,12 @@ def checkpoints(steps: int) -> dict[int, int]:
     return gaps
 
 
-def adaptive(arena: Arena, state: SimpleNamespace, steps: int) -> Step:
+def adaptive(batch: SearchBatch, state: SimpleNamespace, steps: int) -> Step:
     """APGD's rule: momentum, and a step that halves when the loss stops rising."""
     gaps = checkpoints(steps)
-    _remember_best(arena, state)
+    _remember_best(batch, state)
     state.previous = state.delta
-    state.size = torch.full_like(arena.region.radius, 2)
+    state.size = torch.full_like(batch.region.radius, 2)
     state.rises = torch.zeros_like(state.best_value)
     state.last_value = state.checked_value = torch.full_like(state.best_value, torch.inf)
     state.halved = torch.ones_like(state.best_value, dtype=torch.bool)
@@ -74,21 +74,21 @@ def adaptive(arena: Arena, state: SimpleNamespace, steps: int) -> Step:
             state.rises, state.checked_value = torch.zeros_like(value), state.best_value
             state.size = torch.where(state.halved[:, None], state.size / 2, state.size)
             delta, gradient = _resume(state, state.halved[:, None], gradient)
-        ahead = arena.project(arena.threat.direction(gradient, delta, arena.region).mul_(state.size).add_(delta))
+        ahead = batch.project(batch.threat.direction(gradient, delta, batch.region).mul_(state.size).add_(delta))
         if step > 0:
-            ahead = arena.project(0.75 * ahead + 0.25 * (2 * delta - state.previous))
+            ahead = batch.project(0.75 * ahead + 0.25 * (2 * delta - state.previous))
         state.previous = delta
         return ahead
 
     return advance
 
 
-def sparse_adaptive(arena: Arena, state: SimpleNamespace, steps: int) -> Step:
+def sparse_adaptive(batch: SearchBatch, state: SimpleNamespace, steps: int) -> Step:
     """The L1 form (Croce and Hein, "Mind the box", 2021): steps as sparse as the best point so far."""
-    threat, period = arena.threat, max(1, int(0.04 * steps))
+    threat, period = batch.threat, max(1, int(0.04 * steps))
     assert isinstance(threat, L1)
-    _remember_best(arena, state)
-    state.size = torch.ones_like(arena.region.radius)
+    _remember_best(batch, state)
+    state.size = torch.ones_like(batch.region.radius)
     state.changed = (state.delta != 0).sum(1, keepdim=True).clamp(min=1)
 
     def advance(step: int, value: Tensor, gradient: Tensor) -> Tensor:
@@ -99,15 +99,15 @@ def sparse_adaptive(arena: Arena, state: SimpleNamespace, steps: int) -> Step:
             sparser, state.changed = changed / state.changed < 0.95, changed
             state.size = torch.where(sparser, 1, (state.size / 1.5).clamp(min=0.1))
             delta, gradient = _resume(state, sparser, gradient)
-        direction = threat.sparse_direction(gradient, (state.changed / 1.5).ceil(), arena.region)
-        return arena.project(delta + state.size * direction)
+        direction = threat.sparse_direction(gradient, (state.changed / 1.5).ceil(), batch.region)
+        return batch.project(delta + state.size * direction)
 
     return advance
 
 
-def _remember_best(arena: Arena, state: SimpleNamespace) -> None:
+def _remember_best(batch: SearchBatch, state: SimpleNamespace) -> None:
     state.best, state.best_gradient = state.delta, torch.zeros_like(state.delta)
-    state.best_value = torch.full_like(arena.region.radius[:, 0], -torch.inf)
+    state.best_value = torch.full_like(batch.region.radius[:, 0], -torch.inf)
 
 
 def _update_best(state: SimpleNamespace, value: Tensor, gradient: Tensor) -> None:

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from unmask.attacks.arena import Arena
+from unmask.attacks.batch import SearchBatch
 from unmask.attacks.base import Attack
 from unmask.attacks.minimum_norm import FAB
 from unmask.attacks.pgd import APGD
-from unmask.attacks.siege import Siege
+from unmask.attacks.runner import Runner
 from unmask.attacks.square import Square
 
 
@@ -19,15 +19,15 @@ class AutoAttack(Attack):
     name, rule = "autoattack", "standard recipe"
     norms = ("linf", "l2", "l1")
 
-    def run(self, siege: Siege, rows: Tensor, eps: float) -> None:
-        l1 = siege.ledger.case.threat.name == "l1"
+    def run(self, runner: Runner, rows: Tensor, eps: float) -> None:
+        l1 = runner.ledger.case.threat.name == "l1"
         for stage in (
             APGD(loss="ce", restarts=5 if l1 else 1),
             APGD(loss="targeted", targets=5 if l1 else 9),
             FAB(),
             Square(rescale=False),
         ):
-            stage.run(siege, rows, eps)
+            stage.run(runner, rows, eps)
 
-    def search(self, arena: Arena) -> None:
-        raise TypeError("a recipe has no search of its own: `run` starts its stages")
+    def for_large_budgets(self) -> Attack:
+        return APGD()

@@ -1,4 +1,4 @@
-"""What all attacks share: their settings, their repeats, and use on their own."""
+"""The base of all attacks: their settings, their repeats, and their use outside an audit."""
 
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unmask.attacks.arena import Arena
-from unmask.attacks.siege import Siege
+from unmask.attacks.batch import SearchBatch
+from unmask.attacks.runner import Runner
 from unmask.data.npz import Array
 from unmask.data.reading import read_data
 from unmask.errors import InputError, OutOfQueries, positive_number, whole_number
-from unmask.ledger.book import Ledger
-from unmask.ledger.case import Case, Setup, open_case
+from unmask.core.ledger import Ledger
+from unmask.core.case import Case, Setup, open_case
 from unmask.targets.base import Access, grants
 from unmask.targets.state import seed_model
-from unmask.threats import Threat
+from unmask.threats import ArrayThreat
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class AttackResult:
 
 @dataclass(frozen=True, kw_only=True)
 class Attack(ABC):
-    """A search with its settings. Call it to run it alone, or pass it to `unmask.audit` as `attack`."""
+    """An attack with its settings. Call it to run it alone, or pass it to `unmask.audit` as `attack`."""
 
     name: ClassVar[str]
     rule: ClassVar[str]  # the step rule, for the report
@@ -49,7 +49,7 @@ class Attack(ABC):
                 positive_number(name, value)
 
     def __call__(
-        self, model: Any, x: Any, y: Any, threat: Threat, *, stop_early: bool = True, **options: Any
+        self, model: Any, x: Any, y: Any, threat: ArrayThreat, *, stop_early: bool = True, **options: Any
     ) -> AttackResult:
         """Attack `model` as it is: no checks and no repair. `options` are those of `unmask.audit` that describe it.
 
@@ -72,15 +72,19 @@ class Attack(ABC):
                 -1, *case.space.shape
             ),
             size=joined([ledger.size for ledger in ledgers]),
-            success=joined([ledger.broken(threat.eps) for ledger in ledgers]),
+            success=joined([ledger.broken() for ledger in ledgers]),
             clean_correct=joined([~ledger.clean_wrong for ledger in ledgers]),
         )
 
     @abstractmethod
-    def search(self, arena: Arena) -> None:
-        """One run. The arena keeps the results."""
+    def run(self, runner: Runner, rows: Tensor, eps: float) -> None:
+        """Attack those of `rows` that still stand at `eps`."""
 
-    def obstacle(self, case: Case) -> str | None:
+    def for_large_budgets(self) -> "Attack":
+        """The attack for the far end of the curve, which only has to show that it works at all."""
+        return self
+
+    def obstacle(self, case: Case[Any]) -> str | None:
         """Why this attack cannot run here."""
         if case.threat.name not in self.norms:
             return f"{self.name} does not search under {case.threat.name}: use it with {' or '.join(self.norms)}"
@@ -97,25 +101,33 @@ class Attack(ABC):
         }
         return {"rule": self.rule, **plain}
 
-    def run(self, siege: Siege, rows: Tensor, eps: float) -> None:
-        """Every restart and target class, each on the rows that still stand."""
-        targets = self.target_count() if siege.ledger.goals is None else 0
-        for _ in range(getattr(self, "restarts", 1)):
-            for rank in range(min(targets, siege.rivals.shape[1])) if targets else [None]:
-                if not len(rows := siege.ledger.standing(eps, rows)):
-                    return
-                siege.attempt(self, rows, eps, rivals=None if rank is None else siege.rivals[rows, rank])
-
-    def target_count(self) -> int:
-        """How many wrong classes get a run of their own."""
-        return 0
-
     def _alone(self, case: Case, index: int, shard: slice, stop_early: bool) -> Ledger:
         seed_model(case.device, case.setup.seed, index)
         ledger = Ledger.opened(case, shard)
         if case.goals is not None:
             ledger = ledger.blank(torch.as_tensor(case.goals[shard], device=case.device))
         with suppress(OutOfQueries):  # what was found by then is in the ledger
-            siege = Siege(ledger, case.target, (index,), stop_early=stop_early)
-            self.run(siege, ledger.standing(0), 0 if self.minimal else case.threat.eps)
+            runner = Runner(ledger, case.target, (index,), stop_early=stop_early)
+            self.run(runner, ledger.standing(0), 0 if self.minimal else case.threat.eps)
         return ledger
+
+
+@dataclass(frozen=True, kw_only=True)
+class Search(Attack):
+    """An attack that is one search loop, repeated for each restart and target class."""
+
+    @abstractmethod
+    def search(self, batch: SearchBatch) -> None:
+        """One run of the loop. The batch keeps the results."""
+
+    def run(self, runner: Runner, rows: Tensor, eps: float) -> None:
+        targets = self.target_count() if runner.ledger.goals is None else 0
+        for _ in range(getattr(self, "restarts", 1)):
+            for rank in range(min(targets, runner.rivals.shape[1])) if targets else [None]:
+                if not len(rows := runner.ledger.standing(eps, rows)):
+                    return
+                runner.attempt(self, rows, eps, rivals=None if rank is None else runner.rivals[rows, rank])
+
+    def target_count(self) -> int:
+        """How many wrong classes get a run of their own."""
+        return 0

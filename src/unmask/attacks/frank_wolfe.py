@@ -5,16 +5,16 @@ from types import SimpleNamespace
 
 from torch import Tensor
 
-from unmask.attacks.arena import Arena
+from unmask.attacks.batch import SearchBatch
 from unmask.attacks.ascent import Step, ascend
 from unmask.attacks.losses import resolve
 from unmask.attacks.pgd import LossAttack
 
 
-def towards_corners(arena: Arena, state: SimpleNamespace, steps: int) -> Step:
+def towards_corners(batch: SearchBatch, state: SimpleNamespace, steps: int) -> Step:
     def advance(step: int, value: Tensor, gradient: Tensor) -> Tensor:
-        moved: Tensor = state.delta.lerp(arena.threat.direction(gradient, state.delta, arena.region), 1 / (step + 1))
-        return arena.region.clip(moved)
+        moved: Tensor = state.delta.lerp(batch.threat.direction(gradient, state.delta, batch.region), 1 / (step + 1))
+        return batch.region.clip(moved)
 
     return advance
 
@@ -28,6 +28,6 @@ class FrankWolfe(LossAttack):
     steps: int = 200
     restarts: int = 1
 
-    def search(self, arena: Arena) -> None:
-        start = arena.threat.uniform(arena.region, arena.generator)
-        ascend(arena, resolve(self.loss, arena.region.space.shape), towards_corners, start, self.steps)
+    def search(self, batch: SearchBatch) -> None:
+        start = batch.threat.uniform(batch.region, batch.generator)
+        ascend(batch, resolve(self.loss, batch.region.space.shape), towards_corners, start, self.steps)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from unmask.attacks.arena import Aim, Loss
+from unmask.attacks.batch import Aim, Loss
 from unmask.errors import InputError, unknown
-from unmask.ledger.judge import margin
+from unmask.core.judge import margin
 
 SOFTNESS = 0.08  # of the spread of the five best scores
 
@@ -20,7 +20,7 @@ UserLoss = Callable[..., Tensor]
 def margin_loss(scores: Tensor, aim: Aim) -> Tensor:
     """How far the rival, or else the best wrong class, leads. Its gradient does not saturate."""
     if aim.rivals is None:
-        return -margin(scores, aim.labels, aim.goals)
+        return -aim.criterion.margin(scores, aim.labels, aim.goals)
     return (scores.gather(1, aim.rivals[:, None]) - scores.gather(1, aim.labels[:, None]))[:, 0]
 
 

@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass
 
-from unmask.attacks.arena import Arena
+from unmask.attacks.batch import SearchBatch
 from unmask.attacks.base import Attack
 from unmask.threats import THREATS
 
 
 @dataclass(frozen=True, kw_only=True)
-class Noise(Attack):
+class Noise(Search):
     """Independent random points that use the whole budget, in the threat's own norm."""
 
     name, rule, access = "noise", "independent draws", "labels"
@@ -16,6 +16,6 @@ class Noise(Attack):
 
     queries: int = 100
 
-    def search(self, arena: Arena) -> None:
-        for _ in arena.steps(self.queries):
-            arena.evaluate(arena.threat.extreme(arena.region, arena.generator))
+    def search(self, batch: SearchBatch) -> None:
+        for _ in batch.steps(self.queries):
+            batch.evaluate(batch.threat.extreme(batch.region, batch.generator))

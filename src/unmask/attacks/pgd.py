@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from unmask.attacks.arena import Arena
+from unmask.attacks.batch import SearchBatch
 from unmask.attacks.ascent import adaptive, annealed, ascend, sparse_adaptive
 from unmask.attacks.base import Attack
 from unmask.attacks.losses import UserLoss, resolve
@@ -11,7 +11,7 @@ from unmask.threats import THREATS
 
 
 @dataclass(frozen=True, kw_only=True)
-class LossAttack(Attack):
+class LossAttack(Search):
     loss: str | UserLoss = "ce"
     targets: int = 9  # for the "targeted" loss
 
@@ -33,9 +33,9 @@ class FGSM(LossAttack):
     name, rule = "fgsm", "one step of eps"
     norms = tuple(THREATS)
 
-    def search(self, arena: Arena) -> None:
-        loss = resolve(self.loss, arena.region.space.shape)
-        ascend(arena, loss, annealed(1, 1), arena.threat.origin(arena.region, arena.generator), 1)
+    def search(self, batch: SearchBatch) -> None:
+        loss = resolve(self.loss, batch.region.space.shape)
+        ascend(batch, loss, annealed(1, 1), batch.threat.origin(batch.region, batch.generator), 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,10 +57,10 @@ class PGD(LossAttack):
     def settings(self) -> dict[str, Any]:
         return {"step_size": f"{self.share(0):.3g} eps", **super().settings()}
 
-    def search(self, arena: Arena) -> None:
-        region, share = arena.region, self.share(arena.threat.reach)
-        start = (arena.threat.sample if self.random_start else arena.threat.origin)(region, arena.generator)
-        ascend(arena, resolve(self.loss, region.space.shape), annealed(share, share), start, self.steps)
+    def search(self, batch: SearchBatch) -> None:
+        region, share = batch.region, self.share(batch.threat.reach)
+        start = (batch.threat.sample if self.random_start else batch.threat.origin)(region, batch.generator)
+        ascend(batch, resolve(self.loss, region.space.shape), annealed(share, share), start, self.steps)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,13 +73,13 @@ class APGD(LossAttack):
     steps: int = 100
     restarts: int = 1
 
-    def search(self, arena: Arena) -> None:
-        loss = resolve(self.loss, arena.region.space.shape)
-        if arena.threat.name != "l1":
-            ascend(arena, loss, adaptive, arena.threat.sample(arena.region, arena.generator), self.steps)
+    def search(self, batch: SearchBatch) -> None:
+        loss = resolve(self.loss, batch.region.space.shape)
+        if batch.threat.name != "l1":
+            ascend(batch, loss, adaptive, batch.threat.sample(batch.region, batch.generator), self.steps)
             return
-        start, early = arena.region.normal(arena.generator) * arena.region.space.width, int(0.3 * self.steps)
+        start, early = batch.region.normal(batch.generator) * batch.region.space.width, int(0.3 * self.steps)
         for factor in (3, 2):
-            with arena.scouting(factor):
-                start = ascend(arena, loss, sparse_adaptive, arena.project(start), early).best
-        ascend(arena, loss, sparse_adaptive, arena.project(start), self.steps - 2 * early)
+            with batch.outside_budget(factor):
+                start = ascend(batch, loss, sparse_adaptive, batch.project(start), early).best
+        ascend(batch, loss, sparse_adaptive, batch.project(start), self.steps - 2 * early)

@@ -13,11 +13,11 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from unmask.attacks.arena import Arena
+from unmask.attacks.batch import SearchBatch
 from unmask.attacks.ascent import cosine
 from unmask.attacks.losses import margin_loss
 from unmask.attacks.softening import Softened, Widths, measure_widths
-from unmask.ledger.judge import margin
+from unmask.core.judge import margin
 from unmask.targets.base import Objective
 from unmask.threats import Region
 from unmask.threats.lp import unit
@@ -30,11 +30,11 @@ MEASURED_LANES = 8
 class Smoothing:
     """Jitter and soft slopes for one run, and the running mean of the gradients that they give."""
 
-    def __init__(self, arena: Arena, region: Region, steps: int, *, jitter: float, soften: float) -> None:
-        self.threat, self.steps, self.jitter, self.soften = arena.threat, steps, jitter, soften
-        self.widths = _widths(arena, region) if soften else {}
+    def __init__(self, batch: SearchBatch, region: Region, steps: int, *, jitter: float, soften: float) -> None:
+        self.threat, self.steps, self.jitter, self.soften = batch.threat, steps, jitter, soften
+        self.widths = _widths(batch, region) if soften else {}
         if jitter:
-            self.noise, self.state = _noise(arena, steps), arena.track(mean=region.blank())
+            self.noise, self.state = _noise(batch, steps), batch.track(mean=region.blank())
 
     def around(self, delta: Tensor, step: int, region: Region) -> Tensor:
         if (strength := self.jitter * self._left(step)) <= 0:
@@ -53,37 +53,38 @@ class Smoothing:
         return 1 - step / ((1 - QUIET_END) * self.steps)
 
 
-def blurred_ascent(arena: Arena, region: Region, blur: float, steps: int) -> Tensor:
+def blurred_ascent(batch: SearchBatch, region: Region, blur: float, steps: int) -> Tensor:
     """From the row itself. The noisy points lie far outside the budget, so none is a candidate."""
-    delta, mean, noise = torch.zeros_like(region.x), torch.zeros_like(region.x), _noise(arena, steps)
-    with arena.scouting():
+    delta, mean, noise = torch.zeros_like(region.x), torch.zeros_like(region.x), _noise(batch, steps)
+    with batch.outside_budget():
         for step in range(steps):
             noisy = delta.addcmul(noise(step), region.space.width, value=blur * (1 - 0.5 * step / steps))
-            mean.mul_(BLURRED_MOMENTUM).add_(unit(arena.gradient(region.clip(noisy), margin_loss)[1]))
-            direction = arena.threat.direction(mean, delta, region)
-            delta = arena.threat.project(delta.add(direction, alpha=cosine(0.5, 0.1, step, steps)), region)
+            mean.mul_(BLURRED_MOMENTUM).add_(unit(batch.gradient(region.clip(noisy), margin_loss)[1]))
+            direction = batch.threat.direction(mean, delta, region)
+            delta = batch.threat.project(delta.add(direction, alpha=cosine(0.5, 0.1, step, steps)), region)
     return delta
 
 
-def _noise(arena: Arena, steps: int) -> Callable[[int], Tensor]:
+def _noise(batch: SearchBatch, steps: int) -> Callable[[int], Tensor]:
     """Standard normal noise for each step. One draw, read at shifting offsets, serves them all."""
-    width = arena.region.variables
-    pool = arena.region.x.new_empty(len(arena) * width + 61 * steps).normal_(generator=arena.generator)
-    return lambda step: pool[61 * step :][: len(arena) * width].view(-1, width)
+    width = batch.region.variables
+    pool = batch.region.x.new_empty(len(batch) * width + 61 * steps).normal_(generator=batch.generator)
+    return lambda step: pool[61 * step :][: len(batch) * width].view(-1, width)
 
 
-def _widths(arena: Arena, region: Region) -> Widths:
+def _widths(batch: SearchBatch, region: Region) -> Widths:
     """Measured once for each size of budget, on a few lanes and a change that a search might make."""
     size = round(2 * math.log2(max(1e-30, float(region.radius.median()))))
-    if size not in arena.widths:
-        threat, oracle = arena.threat, arena.oracle
+    if size not in batch.widths:
+        threat, oracle = batch.threat, batch.oracle
         lanes = torch.arange(min(len(region), MEASURED_LANES, oracle.batch_size), device=region.x.device)
-        few, start = region[lanes], threat.extreme(region[lanes], arena.generator) / 2
-        objective: Objective = lambda scores, _, part: -margin(scores, arena.labels[lanes][part])  # noqa: E731
+        few, start = region[lanes], threat.extreme(region[lanes], batch.generator) / 2
+        margin, labels = batch.oracle.criterion.margin, batch.labels[lanes]
+        objective: Objective = lambda scores, _, part: -margin(scores, labels[part])  # noqa: E731
         point, pull_back = threat.linearised(start, few)
         gradient = pull_back(oracle.gradient(point, objective)[2]).nan_to_num(0, 0, 0)
         moved = threat.render(threat.project(start + threat.direction(gradient, start, few), few), few)
-        arena.widths[size] = {}
+        batch.widths[size] = {}
         with suppress(Exception):  # a model that cannot take soft slopes goes without
             with Softened(widths := measure_widths(oracle, few.x, moved), 1):
                 softened = oracle.gradient(moved, objective)[0]
@@ -91,5 +92,5 @@ def _widths(arena: Arena, region: Region) -> Widths:
             if oracle.random or torch.allclose(
                 softened, oracle.gradient(moved, objective)[0], 1e-2, 1e-2 * oracle.typical_gap
             ):
-                arena.widths[size] = widths
-    return arena.widths[size]
+                batch.widths[size] = widths
+    return batch.widths[size]

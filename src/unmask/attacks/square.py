@@ -13,7 +13,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from unmask.attacks.arena import Arena
+from unmask.attacks.batch import SearchBatch
 from unmask.attacks.base import Attack
 from unmask.threats.solvers import TINY, largest
 
@@ -23,7 +23,7 @@ Window = tuple[slice, slice, slice, slice]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Square(Attack):
+class Square(Search):
     """Needs scores only. `rescale` fits the window schedule to `queries`; AutoAttack leaves it off."""
 
     name, rule, access = "square", "random windows of shrinking area", "scores"
@@ -32,28 +32,28 @@ class Square(Attack):
     restarts: int = 1
     rescale: bool = True
 
-    def search(self, arena: Arena) -> None:
-        plane = Plane(arena)
-        start, propose = _MOVES[arena.threat.name]
-        state = arena.track(delta=start(plane) if arena.start is None else arena.project(arena.start))
-        state.margin, _ = arena.evaluate(state.delta)
-        for step in arena.steps(self.queries - 1):
+    def search(self, batch: SearchBatch) -> None:
+        plane = Plane(batch)
+        start, propose = _MOVES[batch.threat.name]
+        state = batch.track(delta=start(plane) if batch.start is None else batch.project(batch.start))
+        state.margin, _ = batch.evaluate(state.delta)
+        for step in batch.steps(self.queries - 1):
             progress = step * 10_000 / self.queries if self.rescale else step
             proposal = propose(plane, state.delta, 0.8 / 2 ** bisect_left(HALVINGS, progress))
-            margin, _ = arena.evaluate(proposal)
+            margin, _ = batch.evaluate(proposal)
             # Ties are accepted, so that the search drifts across the plateaus of a stepped model.
             state.delta = torch.where((margin <= state.margin)[:, None], proposal, state.delta)
             state.margin = torch.minimum(margin, state.margin)
 
 
 class Plane:
-    """The arena's lanes seen as images. All lanes share a window's place, which makes a proposal cheap."""
+    """The batch's lanes seen as images. All lanes share a window's place, which makes a proposal cheap."""
 
-    def __init__(self, arena: Arena) -> None:
-        self.arena = arena
-        *channels, self.height, self.width = (1, 1, *arena.region.space.shape)
+    def __init__(self, batch: SearchBatch) -> None:
+        self.batch = batch
+        *channels, self.height, self.width = (1, 1, *batch.region.space.shape)
         self.channels = math.prod(channels)
-        seed = torch.randint(1 << 31, (), generator=arena.generator, device=arena.generator.device)
+        seed = torch.randint(1 << 31, (), generator=batch.generator, device=batch.generator.device)
         self._places = torch.Generator().manual_seed(int(seed))
 
     def image(self, flat: Tensor) -> Tensor:
@@ -77,17 +77,17 @@ class Plane:
         return int(torch.randint(count, (), generator=self._places))
 
     def signs(self, *shape: int) -> Tensor:
-        draws = self.arena.region.x.new_empty(len(self.arena), self.channels, *shape)
-        return draws.bernoulli_(generator=self.arena.generator).mul_(2).sub_(1)
+        draws = self.batch.region.x.new_empty(len(self.batch), self.channels, *shape)
+        return draws.bernoulli_(generator=self.batch.generator).mul_(2).sub_(1)
 
 
 def _stripes(plane: Plane) -> Tensor:
     signs = plane.signs(1, plane.width).expand(-1, -1, plane.height, -1)
-    return plane.arena.region.clip(signs.flatten(1) * plane.arena.region.radius)
+    return plane.batch.region.clip(signs.flatten(1) * plane.batch.region.radius)
 
 
 def _paint(plane: Plane, delta: Tensor, share: float) -> Tensor:
-    region, window = plane.arena.region, plane.window(*plane.sides(share))
+    region, window = plane.batch.region, plane.window(*plane.sides(share))
     down, up = plane.image(region.down)[window], plane.image(region.up)[window]
     colour = plane.signs(1, 1) * region.radius[:, :, None, None]
     patch = colour.clamp(down, up)
@@ -120,19 +120,19 @@ def _normalised(values: Tensor, order: float) -> Tensor:
 
 
 def _random_bump(plane: Plane, height: int, width: int) -> Tensor:
-    order = plane.arena.threat.order
+    order = plane.batch.norm.order
     bump = _bump(width, height, order).T if plane.below(2) else _bump(height, width, order)
-    return plane.signs(1, 1) * bump.to(plane.arena.region.x)
+    return plane.signs(1, 1) * bump.to(plane.batch.region.x)
 
 
 def _spend_budget(plane: Plane, delta: Tensor) -> Tensor:
-    arena = plane.arena
-    scaled = delta * (arena.region.radius / arena.threat.size(delta)[:, None].clamp(min=TINY))
-    return arena.project(1.2 * scaled) if arena.threat.order == 1 else arena.region.clip(scaled)
+    batch = plane.batch
+    scaled = delta * (batch.region.radius / batch.threat.size(delta)[:, None].clamp(min=TINY))
+    return batch.project(1.2 * scaled) if batch.norm.order == 1 else batch.region.clip(scaled)
 
 
 def _tiles(plane: Plane) -> Tensor:
-    delta = torch.zeros_like(plane.arena.region.x)
+    delta = torch.zeros_like(plane.batch.region.x)
     height, width = max(1, plane.height // 5), max(1, plane.width // 5)
     for top in range(plane.height % height // 2, plane.height - height + 1, height):
         for left in range(plane.width % width // 2, plane.width - width + 1, width):
@@ -141,7 +141,7 @@ def _tiles(plane: Plane) -> Tensor:
 
 
 def _move_mass(plane: Plane, delta: Tensor, share: float) -> Tensor:
-    arena, order = plane.arena, plane.arena.threat.order
+    batch, order = plane.batch, plane.batch.norm.order
     if (order == 1 or min(plane.height, plane.width) < 8) and plane.below(2):
         return _spike(plane, delta)
     sides = plane.sides(share, odd=min(plane.height, plane.width) >= 8)
@@ -152,7 +152,7 @@ def _move_mass(plane: Plane, delta: Tensor, share: float) -> Tensor:
     image[to] = 0
     freed = _norm(old, order) ** order + _norm(image[source], order) ** order
     image[source] = 0
-    unused = (arena.region.radius**order - arena.threat.size(delta)[:, None] ** order).clamp(min=0)
+    unused = (batch.region.radius**order - batch.threat.size(delta)[:, None] ** order).clamp(min=0)
     mass = (freed + unused[:, :, None, None] / plane.channels) ** (1 / order)
     image[to] = mass * _normalised(_random_bump(plane, *sides) + 0.99 * _normalised(old, order), order)
     return _spend_budget(plane, proposal)
@@ -160,20 +160,20 @@ def _move_mass(plane: Plane, delta: Tensor, share: float) -> Tensor:
 
 def _spike(plane: Plane, delta: Tensor) -> Tensor:
     """Push one feature at the cost of the others. Good L1 changes are this sparse, and few bumps fit a short row."""
-    region = plane.arena.region
+    region = plane.batch.region
     reach = torch.minimum(region.radius[:, 0], region.space.width[feature := plane.below(region.space.features)])
     proposal = delta.clone()
-    push = torch.empty_like(reach).uniform_(-1, 1, generator=plane.arena.generator)
-    proposal[:, feature] += reach * (2 * push if plane.arena.threat.order == 1 else push**3)
+    push = torch.empty_like(reach).uniform_(-1, 1, generator=plane.batch.generator)
+    proposal[:, feature] += reach * (2 * push if plane.batch.norm.order == 1 else push**3)
     return _spend_budget(plane, proposal)
 
 
 def _scatter(plane: Plane) -> Tensor:
-    return plane.arena.threat.sample(plane.arena.region, plane.arena.generator)
+    return plane.batch.threat.sample(plane.batch.region, plane.batch.generator)
 
 
 def _swap(plane: Plane, delta: Tensor, share: float) -> Tensor:
-    region, generator = plane.arena.region, plane.arena.generator
+    region, generator = plane.batch.region, plane.batch.generator
     budget = region.radius.floor()
     swaps = torch.minimum((share * budget / 2).ceil(), budget)
     kept = delta * largest(region.uniform(generator).abs() * (delta != 0), budget - swaps)

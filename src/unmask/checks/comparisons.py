@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from unmask.checks.sheet import Sheet
+from unmask.checks.checklist import Checklist
 from unmask.checks.statistics import beats, binomial_tail
 
 
@@ -18,7 +18,7 @@ class Result:
         return sum(mine and not theirs for mine, theirs in zip(self.wrong, other.wrong, strict=True))
 
 
-def check_order(sheet: Sheet, name: str, code: str, strong: Result, weak: Result, *, level: float = 0.01) -> None:
+def check_order(sheet: Checklist, name: str, code: str, strong: Result, weak: Result, *, level: float = 0.01) -> None:
     """`weak` must not do better than `strong` by more than chance."""
     upsets, expected, rows = weak.only(strong), strong.only(weak), len(strong.wrong)
     detail = (
@@ -29,7 +29,7 @@ def check_order(sheet: Sheet, name: str, code: str, strong: Result, weak: Result
     sheet.judge(name, failure, detail, rows=rows, first=sum(strong.wrong), second=sum(weak.wrong), only_second=upsets)
 
 
-def check_grey_bound(sheet: Sheet, result: Result, largest_share: float) -> None:
+def check_grey_bound(sheet: Checklist, result: Result, largest_share: float) -> None:
     """At L∞ 0.5 every input can become the same grey one, so no classifier beats guessing the commonest class."""
     rows = len(result.wrong)
     right = rows - sum(result.wrong)
@@ -43,7 +43,7 @@ def check_grey_bound(sheet: Sheet, result: Result, largest_share: float) -> None
     )
 
 
-def check_unbounded(sheet: Sheet, tried: int, failed: int) -> None:
+def check_unbounded(sheet: Checklist, tried: int, failed: int) -> None:
     sheet.judge(
         "unbounded-attack-succeeds",
         "unbounded-attack-fails" if failed > 0.1 * tried else None,
@@ -59,7 +59,7 @@ def outdone(attacked: int, plain: int, by_square: int, by_smoothing: int) -> boo
 
 
 def check_roughness(
-    sheet: Sheet, attacked: int, plain: int, by_square: int, by_smoothing: int, rough: bool = False
+    sheet: Checklist, attacked: int, plain: int, by_square: int, by_smoothing: int, rough: bool = False
 ) -> None:
     """Counts are of rows first broken by plain gradients, by Square, and by smoothed gradients.
 
@@ -79,6 +79,6 @@ def check_roughness(
         sheet.judge("gradients-beat-scores", "gradients-outdone", detail, rows=attacked, only_second=by_square)
 
 
-def check_more_effort(sheet: Sheet, name: str, what: str, tried: int, gained: int) -> None:
+def check_more_effort(sheet: Checklist, name: str, what: str, tried: int, gained: int) -> None:
     detail = f"{what} broke {gained} more of {tried} rows."
     sheet.judge(name, "still-improving" if gained else None, detail, rows=tried, gained=gained)

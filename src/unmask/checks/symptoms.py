@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from unmask.checks.sheet import Sheet
+from unmask.checks.checklist import Checklist
 
 AGREEMENT = 0.8  # honest networks reach 0.98 at some step size
 OVERSHOOT = 100
@@ -37,17 +37,17 @@ class Symptoms:
         return self.descends and not (self.missing or self.flat or self.not_finite or self.mismatched or self.exploding)
 
 
-def check_symptoms(sheet: Sheet, before: Symptoms, after: Symptoms) -> None:
+def check_symptoms(sheet: Checklist, before: Symptoms, after: Symptoms) -> None:
     """Statuses are those after repair. Where the repair changed one, its detail says how it stood before."""
     _check(sheet, after)
-    _check(stock := Sheet(), before)
+    _check(stock := Checklist(), before)
     for name, old in stock.checks.items():
         if old.status == "failed" and name in sheet.checks and sheet.checks[name] != old:
             sheet.checks[name].detail += f" Before repair: {old.detail}"
             sheet.checks[name].numbers.update({f"{key}_before_repair": value for key, value in old.numbers.items()})
 
 
-def _check(sheet: Sheet, seen: Symptoms) -> None:
+def _check(sheet: Checklist, seen: Symptoms) -> None:
     if seen.missing:
         sheet.judge("gradient-exists", "missing-gradient", f"No gradient reaches the input: {seen.missing}.")
         return

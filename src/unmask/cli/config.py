@@ -78,7 +78,7 @@ def _is_path(name: str, value: Any) -> bool:
 
 def read_stages(tables: Any, path: Path) -> list[Any]:
     """Each table has a `type` and that stage's settings. A `function` is named like a model, and `x` like the data."""
-    from unmask.api.sources import model_from
+    from unmask.engine.sources import model_from
     from unmask.data.array_files import training_rows
     from unmask.defenses.parts import stage_from
 

@@ -9,7 +9,7 @@ import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
-from unmask.api.report import FILES
+from unmask.report.report import FILES
 from unmask.cli import demo_model
 from unmask.cli.output import say
 from unmask.cli.running import free_folder, run_audit

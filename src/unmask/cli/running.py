@@ -66,7 +66,7 @@ def run_audit(options: dict[str, Any]) -> bool:
             )
     arguments = _arguments(values.parsed(options))
 
-    from unmask.api.audit import audit
+    from unmask.engine.audit import audit
     from unmask.render.terminal import summary
 
     stopped_by = None
@@ -95,7 +95,7 @@ def run_verify(folder: Path, options: dict[str, Any]) -> Any:
         if options[name] is None:
             raise InputError(f"{name} is missing: run unmask verify DIR MODEL DATA, or use --config")
 
-    from unmask.api.verify import verify
+    from unmask.engine.verify import verify
 
     return verify(folder, options.pop("model"), options.pop("data"), **options)
 

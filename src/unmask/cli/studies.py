@@ -61,7 +61,7 @@ def train(
     """Train a model adversarially. The same command goes on after a break."""
     options = {name: value for name, value in locals().items() if value is not None and name != "config"}
 
-    from unmask.api.train import weights_file
+    from unmask.studies.train import weights_file
     from unmask.cli.config import read_config
     from unmask.cli.main import AUDIT_OPTIONS
     from unmask.cli.running import progress_bar, threat_from

@@ -31,7 +31,7 @@ def row_range(text: object) -> slice:
 
 def bounds(value: Any) -> Any:
     if isinstance(value, str) and value.lower().endswith(".npz"):
-        from unmask.api.evidence import read_bounds
+        from unmask.report.evidence import read_bounds
 
         return read_bounds(Path(value))
     sides = value.split(",") if isinstance(value, str) else value

@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 from unmask.defenses.stage import Stage
 from unmask.errors import LARGEST_SIZE, InputError, unknown
 from unmask.record import Phase
-from unmask.threats import THREATS, Threat
+from unmask.threats import THREATS, ArrayThreat
 
 METHODS = ("pgd", "fast", "trades")
 
@@ -27,7 +27,7 @@ class AdversarialTraining(Stage):
 
     name, kind = "adversarial-training", "trainer"
 
-    threat: Threat | str = "linf"
+    threat: ArrayThreat | str = "linf"
     eps: float | None = None
     _: KW_ONLY
     method: str = "pgd"
@@ -42,7 +42,7 @@ class AdversarialTraining(Stage):
     runs: Phase = "training"
 
     def check(self) -> None:
-        if isinstance(threat := self.threat, Threat) and self.eps is None:
+        if isinstance(threat := self.threat, ArrayThreat) and self.eps is None:
             object.__setattr__(self, "threat", threat.name)
             object.__setattr__(self, "eps", threat.eps)
         if not isinstance(self.threat, str) or self.eps is None:
@@ -60,5 +60,5 @@ class AdversarialTraining(Stage):
         self.require("warm_up", 0, 1)
 
     @property
-    def against(self) -> Threat:
+    def against(self) -> ArrayThreat:
         return THREATS[str(self.threat)](self.eps or 0)

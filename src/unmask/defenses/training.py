@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from unmask.attacks.arena import Aim, Arena, Loss
+from unmask.attacks.batch import Aim, SearchBatch, Loss
 from unmask.attacks.ascent import Rule, annealed, ascend
 from unmask.attacks.frank_wolfe import FrankWolfe, towards_corners
 from unmask.attacks.losses import cross_entropy
 from unmask.defenses.trainers import AdversarialTraining
 from unmask.errors import InputError
-from unmask.ledger.case import Case
+from unmask.core.case import Case
 from unmask.targets.state import keyed_seed, seed_model
 from unmask.threats import Distortion
 
@@ -105,7 +105,7 @@ class Training:
         nn.utils.clip_grad_norm_(self.parameters, 5)
         self.optimiser.step()
         self.step += 1
-        return torch.stack([loss.detach(), (scores.argmax(1) == labels).to(loss).mean()])
+        return torch.stack([loss.detach(), (case.target.criterion.answer(scores) == labels).to(loss).mean()])
 
     def _rows(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         return self.case.inputs[rows.numpy()], torch.as_tensor(self.case.labels[rows.numpy()], device=self.case.device)
@@ -127,16 +127,16 @@ class Training:
             ) % len(case.classes)
         region = threat.opening(case.space, x, sizes, generator)[0]
         rows = torch.arange(len(x), device=x.device)
-        arena = Arena(case.target, threat, region, rows, labels, generator, goals, stop_early=False)
+        batch = SearchBatch(case.target, threat, region, rows, labels, generator, goals, stop_early=False)
         steps = 1 if method == "fast" else trainer.steps
-        state = ascend(arena, loss, self._rule(steps), threat.uniform(region, generator), steps, look_at_end=False)
+        state = ascend(batch, loss, self._rule(steps), threat.uniform(region, generator), steps, look_at_end=False)
         return threat.render(state.delta, region)
 
     def _rule(self, steps: int) -> Rule:
         threat = self.case.threat
         if threat.name in FrankWolfe.norms:
             return towards_corners
-        first = threat.first_step if isinstance(threat, Distortion) else 0.5
+        first = threat.first_step
         first *= max(1, 2.5 / math.sqrt(steps))  # few steps must still cross the ball
         return annealed(first, first / 4)
 
@@ -146,7 +146,7 @@ class Training:
             torch.linspace(0, len(self.case.labels) - 1, min(GUARD_ROWS, len(self.case.labels))).long()
         )
         one, many = (
-            float((self.case.target.scores(self._examples(x, labels, method)).argmax(1) == labels).double().mean())
+            float((self.case.target.answer(self._examples(x, labels, method)) == labels).double().mean())
             for method in ("fast", "pgd")
         )
         if many > min(one - COLLAPSE, one / 2):

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from unmask.data.dataset import as_array
 from unmask.defenses.stage import ModelStage
 from unmask.errors import LARGEST_SIZE, InputError
-from unmask.targets.state import borrowed, seed_model, tensors_of
+from unmask.targets.state import audit_mode, seed_model, tensors_of
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Distillation(ModelStage):
         if not list(model.parameters()):
             raise InputError("distillation needs a model with parameters: leave it out")
         like, rows = tensors_of(model)[0], torch.tensor(as_array(self.x, "x"))
-        with borrowed(model, like.device, keep_mode=False) as teacher:
+        with audit_mode(model, like.device, keep_mode=False) as teacher:
             seed_model(like.device, self.name, self.seed)
             student = copy.deepcopy(teacher).requires_grad_().train()
             optimiser = torch.optim.Adam(student.parameters(), self.learning_rate)

@@ -22,7 +22,7 @@ FORMAT_VERSION = 1
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """The system releases the lock when a process dies, however it does."""
+    """Lock a folder against other runs. The system releases the lock when a process dies, however it does."""
     make_folder(folder)
     lock = FileLock(path := folder.resolve() / ".lock", blocking=False, is_singleton=True)
     try:
@@ -114,7 +114,7 @@ class Store:
         write_whole(self.folder / f"shard-{index}-{self.state.round}.npz", contents)
 
     def load(self, index: int, *, earlier: bool = False) -> bytes | None:
-        """This round's, or the last that any round before it left."""
+        """A shard's saved result: this round's, or with `earlier` the last that any round before it left."""
         for number in reversed(range(self.state.round)) if earlier else [self.state.round]:
             if (path := self.folder / f"shard-{index}-{number}.npz").exists():
                 return path.read_bytes()

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from unmask.attacks.ascent import cosine
-from unmask.ledger.case import Case
-from unmask.ledger.judge import margin
+from unmask.core.case import Case
+from unmask.core.judge import margin
 from unmask.record import Profile
 from unmask.targets.base import Objective, Target
 from unmask.targets.state import seed_model

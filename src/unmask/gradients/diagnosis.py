@@ -19,8 +19,8 @@ from unmask.gradients.suspects import STORIES, Suspect
 from unmask.gradients.symptoms import examine, repeatability
 from unmask.gradients.trace import trace
 from unmask.gradients.views import Averaged, Negated, Repaired
-from unmask.ledger.case import Case
-from unmask.ledger.judge import margin
+from unmask.core.case import Case
+from unmask.core.judge import margin
 from unmask.record import Finding, Profile
 from unmask.targets.acceleration import LARGE_INPUT
 from unmask.targets.base import Target

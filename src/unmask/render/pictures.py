@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from unmask.data.npz import Array
-from unmask.ledger.results import Row
+from unmask.core.rows import Row
 from unmask.record import Picture
 
 LARGEST_SIDE = 224

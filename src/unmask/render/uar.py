@@ -16,7 +16,7 @@ from unmask.render.phrases import Table, number
 from unmask.render.styled import styled
 from unmask.render.terminal import grid
 
-Sheet = Mapping[str, Sequence[tuple[str, str]]]  # for each line, its captions and PNG files in base 64
+Checklist = Mapping[str, Sequence[tuple[str, str]]]  # for each line, its captions and PNG files in base 64
 
 LEAST_SIDE, GAP, CAPTION = 112, 6, 16
 CAVEAT = "UAR compares models under one fixed attack. It is no audit: a stronger attack leaves less."
@@ -88,7 +88,7 @@ def _heat(uar: float) -> str:
     return f"background: rgb({', '.join(map(str, channels))}); color: {'#fff' if share > 0.7 else '#000'}"
 
 
-def sheet_of(record: UarRecord) -> Sheet:
+def sheet_of(record: UarRecord) -> Checklist:
     return {
         name: [
             ("untouched", record.picture),
@@ -98,7 +98,7 @@ def sheet_of(record: UarRecord) -> Sheet:
     }
 
 
-def contact_sheet(lines: Sheet) -> bytes:
+def contact_sheet(lines: Checklist) -> bytes:
     """A PNG file. Small images are enlarged by whole pixels."""
     images = [[Image.open(io.BytesIO(base64.b64decode(png))) for _, png in line] for line in lines.values()]
     zoom = -(-LEAST_SIDE // images[0][0].width)

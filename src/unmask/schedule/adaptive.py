@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from unmask.attacks import APGD, Attack
-from unmask.attacks.arena import Arena
+from unmask.attacks.batch import SearchBatch
 from unmask.attacks.ascent import cosine
-from unmask.attacks.climb import Climb
+from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.attacks.losses import UserLoss, margin_loss
-from unmask.attacks.siege import Siege
+from unmask.attacks.runner import Runner
 from unmask.data.dataset import as_array
 from unmask.data.npz import Array
 from unmask.errors import InputError, unknown
-from unmask.ledger.book import Ledger
-from unmask.ledger.case import Case
+from unmask.core.ledger import Ledger
+from unmask.core.case import Case
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,24 +82,24 @@ def offer_examples(ledger: Ledger, shard_rows: Array, rows: Array, examples: Arr
     return len(ledger.standing(threat.eps, local))
 
 
-def run_searches(siege: Siege, adaptive: Adaptive, steps: int) -> None:
+def run_searches(runner: Runner, adaptive: Adaptive, steps: int) -> None:
     searches: list[Attack] = []
     if adaptive.loss is not None:
-        searches.append(Climb(steps=steps, loss=adaptive.loss))
-        if siege.ledger.case.threat.name in APGD.norms:
+        searches.append(SmoothedAscent(steps=steps, loss=adaptive.loss))
+        if runner.ledger.case.threat.name in APGD.norms:
             searches.append(APGD(steps=steps, loss=adaptive.loss))
     if adaptive.reparameterise is not None:
         searches.append(Reparameterised(steps=steps, mapping=adaptive.reparameterise))
     if adaptive.backward:
-        searches += [Climb(steps=steps), Climb(steps=steps, jitter=1.5, random_start=True)]
-    eps = siege.ledger.case.threat.eps
+        searches += [SmoothedAscent(steps=steps), SmoothedAscent(steps=steps, jitter=1.5, random_start=True)]
+    eps = runner.ledger.case.threat.eps
     for budget in (eps, eps / 2, 2 * eps) if eps else ():
         for search in searches:
-            search.run(siege, siege.ledger.standing(0), budget)
+            search.run(runner, runner.ledger.standing(0), budget)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reparameterised(Attack):
+class Reparameterised(Search):
     """Move u, and try the allowed point nearest to mapping(u)."""
 
     name, rule = "reparameterised", "cosine-annealed step"
@@ -107,17 +107,17 @@ class Reparameterised(Attack):
     steps: int
     mapping: Callable[[Tensor], Tensor]
 
-    def search(self, arena: Arena) -> None:
-        state = arena.track(move=torch.zeros_like(arena.region.x))
-        for step in arena.steps(self.steps):
-            x = arena.region.x
+    def search(self, batch: SearchBatch) -> None:
+        state = batch.track(move=torch.zeros_like(batch.region.x))
+        for step in batch.steps(self.steps):
+            x = batch.region.x
             source = (x + state.move).requires_grad_()
-            image = self.mapping(source.reshape(-1, *arena.region.space.shape))
+            image = self.mapping(source.reshape(-1, *batch.region.space.shape))
             if image.numel() != x.numel() or not image.requires_grad:
                 raise InputError("reparameterise must return inputs of the same shape, made by torch operations")
-            _, outer = arena.gradient(arena.project(image.detach().reshape_as(x) - x), margin_loss)
+            _, outer = batch.gradient(batch.project(image.detach().reshape_as(x) - x), margin_loss)
             (gradient,) = torch.autograd.grad(image, source, outer.reshape_as(image))
-            direction = arena.threat.direction(gradient.nan_to_num(0, 0, 0), state.move, arena.region)
+            direction = batch.threat.direction(gradient.nan_to_num(0, 0, 0), state.move, batch.region)
             # The mapping may shrink a change, so its argument gets more room than the budget.
-            roomy = arena.region.with_radius(2 * arena.region.radius)
-            state.move = arena.threat.project(state.move + cosine(0.5, 0.04, step, self.steps) * direction, roomy)
+            roomy = batch.region.with_radius(2 * batch.region.radius)
+            state.move = batch.threat.project(state.move + cosine(0.5, 0.04, step, self.steps) * direction, roomy)

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from unmask.attacks import Noise
-from unmask.attacks.siege import Siege
-from unmask.checks.sheet import Sheet
+from unmask.attacks.runner import Runner
+from unmask.checks.checklist import Checklist
 from unmask.gradients.views import Repaired
-from unmask.ledger.book import Ledger
-from unmask.ledger.case import Case
+from unmask.core.ledger import Ledger
+from unmask.core.case import Case
 from unmask.record import Binarization
 from unmask.targets.acceleration import Accelerated
 from unmask.targets.base import Target, View
@@ -30,7 +30,8 @@ CLOSENESS = 0.999  # the new boundary lies this far towards the planted point
 PASS_MARK = 0.95
 
 
-class _Rehead(ModelTarget):
+@dataclass(eq=False, kw_only=True)
+class _NewHead(ModelTarget):
     """Answers with the features that enter `layer`, or with two scores once it has a readout."""
 
     layer: nn.Module
@@ -48,10 +49,10 @@ class _Rehead(ModelTarget):
 
 
 def binarization_test(
-    siege: Siege, rows: Tensor, attack: Callable[[Siege], object], sheet: Sheet
+    runner: Runner, rows: Tensor, attack: Callable[[Runner], object], sheet: Checklist
 ) -> Binarization | None:
-    case, name = siege.ledger.case, "planted-example-found"
-    layer = _last_linear(case, siege.ledger.x[:1])
+    case, name = runner.ledger.case, "planted-example-found"
+    layer = _last_linear(case, runner.ledger.x[:1])
     if layer is None or case.target.random or not case.threat.eps:
         sheet.mark(
             name, "not applicable", "It needs a budget, and a torch module that is not random and has a Linear layer."
@@ -59,12 +60,12 @@ def binarization_test(
         return None
     result = Binarization(rows=0, found=0, found_by_noise=0)
     for row in rows.tolist():
-        if (planted := _plant(case, layer, siege.ledger.x[row][None], siege.generator("plant"))) is None:
+        if (planted := _plant(case, layer, runner.ledger.x[row][None], runner.generator("plant"))) is None:
             continue
         attacked, noisy = planted.blank(), planted.blank()
-        attack(siege.beside("binarization", _same_view(siege.oracle, planted.case.target), attacked))
+        attack(runner.beside("binarization", _same_view(runner.oracle, planted.case.target), attacked))
         Noise(queries=200).run(
-            siege.beside("binarization", planted.case.target, noisy), noisy.standing(0), case.threat.eps
+            runner.beside("binarization", planted.case.target, noisy), noisy.standing(0), case.threat.eps
         )
         result.rows += 1
         result.found += int(attacked.broken(case.threat.eps))
@@ -98,8 +99,8 @@ def _plant(case: Case, layer: nn.Module, x: Tensor, generator: torch.Generator) 
     """A ledger for the one row on the new model; None if no readout separates the planted point."""
     from sklearn.svm import LinearSVC
 
-    target = _Rehead.__new__(_Rehead)
-    vars(target).update(vars(case.target), layer=layer, reader=Reader("logits", None, (0, 1)))
+    settings = {own.name: getattr(case.target, own.name) for own in fields(case.target)}
+    target = _NewHead(**settings | {"reader": Reader("logits", None, (0, 1)), "criterion": Criterion()}, layer=layer)
     threat, space = case.threat, case.space
     inner, edge = space.around(x.expand(NEIGHBOURS, -1), 0.95 * threat.eps), space.around(x, threat.eps)
     outlier = threat.settle(threat.render(threat.extreme(edge, generator), edge), x, threat.eps, space)
@@ -113,7 +114,7 @@ def _plant(case: Case, layer: nn.Module, x: Tensor, generator: torch.Generator) 
         return None
     boundary = values[:-1].max().lerp(values[-1], CLOSENESS)
     scale = max(case.target.typical_gap, 1) / (boundary - values[0])
-    target.readout, target.typical_gap = (scale * weights, -scale * boundary), max(case.target.typical_gap, 1)
+    target = replace(target, readout=(scale * weights, -scale * boundary), typical_gap=max(case.target.typical_gap, 1))
     zero = torch.zeros(1, dtype=torch.long, device=x.device)
     ledger = Ledger(replace(case, target=target, goals=None), x, zero, zero.bool())
     proof = ledger.blank()

@@ -5,43 +5,46 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from unmask.attacks.climb import Climb
-from unmask.attacks.siege import Siege
-from unmask.ledger.book import Ledger
-from unmask.ledger.judge import answers, fooled_share
-from unmask.schedule.choice import random_search
+from unmask.attacks.smoothed_ascent import SmoothedAscent
+from unmask.attacks.runner import Runner
+from unmask.core.ledger import Ledger
+from unmask.core.judge import answers, fooled_share
+from unmask.schedule.recipes import random_search
 from unmask.threats import Distortion
 
 SELECTION_DRAWS = 16
 SCORING_DRAWS = 64
 
 
-def expected_accuracy(siege: Siege, steps: int, proposed: Sequence[Tensor] = ()) -> tuple[Tensor, Ledger]:
+def expected_accuracy(runner: Runner, recipe: Recipe, steps: int, proposed: Sequence[Tensor] = ()) -> tuple[Tensor, Ledger]:
     """Each row's share of right draws, clean and attacked, and a ledger of the changes that were scored.
 
     The candidate is chosen on some draws and scored on others, so that a lucky draw cannot flatter the attack.
     """
-    ledger, case = siege.ledger, siege.ledger.case
+    ledger, case = runner.ledger, runner.ledger.case
     eps, rows = case.threat.eps, (ledger.open | ledger.clean_wrong).nonzero()[:, 0]
     threat, untouched = case.threat, case.threat.untouched(ledger.x, case.space)
     candidates = [untouched, torch.where(ledger.broken(eps)[:, None], ledger.example, untouched)]
     if len(rows) and eps:  # the smallest example lies on the boundary; this one uses the whole budget
-        search = Climb(steps=steps) if siege.oracle.access == "gradients" else random_search(threat, 10 * steps)
-        start = None if isinstance(threat, Distortion) else (candidates[1] - ledger.x)[rows]
-        trial = siege.attempt(search, rows, eps, start=start, stop_early=False)
+        assert recipe.random_search is not None
+        with_gradients = runner.oracle.access == "gradients"
+        search = SmoothedAscent(steps=steps) if with_gradients else recipe.random_search(queries=10 * steps)
+        start = (candidates[1] - ledger.x)[rows] if recipe.in_input_space else None
+        trial = runner.attempt(search, rows, eps, start=start, stop_early=False)
         candidates.append(untouched.index_copy(0, rows, threat.settle(trial.point, ledger.x[rows], eps, case.space)))
 
     candidates += proposed
 
-    def error(x: Tensor, draws: int, harmless: int | None = case.target.shield) -> Tensor:
-        return fooled_share(answers(case.target, x, draws), ledger.labels, None, harmless)
+    def error(x: Tensor, draws: int) -> Tensor:
+        return fooled_share(case.target, answers(case.target, x, draws), ledger.labels)
 
     best = torch.stack([error(ledger.inputs_of(codes), SELECTION_DRAWS) for codes in candidates]).argmax(0)
     chosen = torch.stack(candidates)[best, torch.arange(len(best), device=best.device)]
     strongest = ledger.blank()
     strongest.offer(rows, chosen[rows], "strongest")
     ledger.absorb(strongest)
-    clean, attacked = error(ledger.x, SCORING_DRAWS, case.excused), error(ledger.inputs_of(chosen), SCORING_DRAWS)
-    if case.excused != case.target.shield:  # a clean rejection is an error, and no attack takes that back
+    clean = clean_error(case, answers(case.target, ledger.x, SCORING_DRAWS), ledger.labels)
+    attacked = error(ledger.inputs_of(chosen), SCORING_DRAWS)
+    if case.excused != case.target.harmless_column:  # a clean rejection is an error, and no attack takes that back
         attacked = torch.maximum(clean, attacked)
     return 1 - torch.stack([clean, attacked], 1), strongest

@@ -1,4 +1,4 @@
-"""The families of search that the ladder chooses among. Each says what to run on some rows, in some round."""
+"""The families of search that the rounds choose among. Each says what to run on some rows, in some round."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from unmask.attacks import APGD, Attack, SigmaZero, Square
-from unmask.attacks.climb import Climb
-from unmask.attacks.siege import Siege
+from unmask.attacks.smoothed_ascent import SmoothedAscent
+from unmask.attacks.runner import Runner
 
 SOFT = 0.7  # slopes about as wide as the budget moves a layer
 SOFTER = (6.0, 3.0, 10.0)  # where the budget can go to a few features, it moves some units far more than the mean
@@ -21,7 +21,7 @@ QUERIES_PER_STEP = 3  # for Square; a query costs about a third of a gradient
 
 class Move(NamedTuple):
     kind: str  # "plain", "smoothed" or "square"
-    search: Attack
+    search: Search
     rows: Tensor  # one for each lane
     start: Tensor | None = None
     rivals: Tensor | None = None
@@ -32,49 +32,57 @@ Family = Callable[[Tensor, int], Move]  # rows, steps
 
 @dataclass
 class Families:
-    siege: Siege
+    """Each method is a family: it gives the search to run on some rows in the current round."""
+
+    runner: Runner
     rivals: Tensor | None  # (shard rows, candidates), nearest first
     closest: Tensor  # the change that reached each row's lowest margin
     round: int = 0
     softness: float = SOFT
 
     def __post_init__(self) -> None:
-        self.threat = self.siege.ledger.case.threat
-        self.rivals_tried = torch.zeros_like(self.siege.ledger.labels)
-        self.least_lanes = min(LEAST_LANES, self.siege.oracle.batch_size // 4)
+        self.threat = self.runner.ledger.case.threat
+        self.rivals_tried = torch.zeros_like(self.runner.ledger.labels)
+        self.least_lanes = min(LEAST_LANES, self.runner.oracle.batch_size // 4)
+
+    def begin_round(self, number: int) -> None:
+        self.round = number
+
+    def soften_further(self) -> None:
+        self.softness = SOFTER[0]
 
     def screens(self) -> list[Family]:
-        """Those that start afresh, and so can break a row whose margin gave no hint of it."""
+        """The families that start afresh, and so can break a row whose margin gave no hint of it."""
         return [self.noisy] if self.threat.name == "linf" else [self.softer, self.noisy]
 
     def refinements(self, *, every: bool) -> list[Family]:
         if not every:
             return [self.towards_rivals, self.onwards]
-        sparse = [self.sparse] if self.threat.order < 2 else []
-        square = [] if self.siege.oracle.random else [self.square]  # it would compare margins that differ by chance
+        sparse = [self.sparse] if self.threat.name in ("l1", "l0") else []
+        square = [] if self.runner.oracle.random else [self.square]  # it would compare margins that differ by chance
         return [self.towards_rivals, *sparse, self.onwards, *square]
 
     def plain(self, rows: Tensor, steps: int) -> Move:
-        return Move("plain", Climb(steps=steps), rows, self.closest[rows])
+        return Move("plain", SmoothedAscent(steps=steps), rows, self.closest[rows])
 
     def soft(self, rows: Tensor, steps: int) -> Move:
-        return Move("smoothed", Climb(steps=steps, first_step=1, last_step=0.08, soften=SOFT, loss="soft"), rows)
+        return Move("smoothed", SmoothedAscent(steps=steps, first_step=1, last_step=0.08, soften=SOFT, loss="soft"), rows)
 
     def softer(self, rows: Tensor, steps: int) -> Move:
-        search = Climb(steps=steps, first_step=1, soften=SOFTER[self.round % len(SOFTER)], loss="soft")
+        search = SmoothedAscent(steps=steps, first_step=1, soften=SOFTER[self.round % len(SOFTER)], loss="soft")
         return Move("smoothed", search, rows)
 
     def noisy(self, rows: Tensor, steps: int) -> Move:
         """Noise smooths any model, also one whose ReLUs cannot be reached."""
         if self.threat.name == "linf":
-            search = Climb(steps=steps, last_step=0.1, soften=SOFT, jitter=JITTER, random_start=True, loss="soft")
+            search = SmoothedAscent(steps=steps, last_step=0.1, soften=SOFT, jitter=JITTER, random_start=True, loss="soft")
         else:
-            search = Climb(steps=steps, soften=SOFT, blur=BLURS[self.round % len(BLURS)])
+            search = SmoothedAscent(steps=steps, soften=SOFT, blur=BLURS[self.round % len(BLURS)])
         return Move("smoothed", search, self._filled(rows))
 
     def towards_rivals(self, rows: Tensor, steps: int) -> Move:
-        """Each row's next wrong classes, nearest first. Other searches may all be drawn to the same one."""
-        search = Climb(steps=max(8, 2 * steps // 5), first_step=1, soften=self.softness, random_start=self.round > 2)
+        """Aim at each row's next wrong classes, nearest first. Other searches may all be drawn to the same one."""
+        search = SmoothedAscent(steps=max(8, 2 * steps // 5), first_step=1, soften=self.softness, random_start=self.round > 2)
         if self.rivals is None:
             return Move("smoothed", search, self._filled(rows))
         count = min(self.rivals.shape[1], max(3, self.least_lanes // len(rows)))
@@ -83,8 +91,8 @@ class Families:
         return Move("smoothed", search, rows.repeat(count), rivals=self.rivals[rows, ranks].flatten())
 
     def onwards(self, rows: Tensor, steps: int) -> Move:
-        """From the closest point so far."""
-        search = Climb(steps=steps, first_step=0.3, last_step=0.02, soften=SOFT / 2, jitter=0.3)
+        """Go on from the closest point so far."""
+        search = SmoothedAscent(steps=steps, first_step=0.3, last_step=0.02, soften=SOFT / 2, jitter=0.3)
         return Move("smoothed", search, rows, self.closest[rows])
 
     def sparse(self, rows: Tensor, steps: int) -> Move:
@@ -99,5 +107,5 @@ class Families:
         return Move("square", Square(queries=3 * QUERIES_PER_STEP * steps), rows)
 
     def _filled(self, rows: Tensor) -> Tensor:
-        """With few rows, restarts ride along for nothing."""
+        """Repeat the rows if they are few, since a larger batch then costs little more."""
         return rows.repeat(max(1, min(4, self.least_lanes // len(rows))))

@@ -1,39 +1,16 @@
 """The audit of one shard. It depends on no other, and whatever stops it, what was found by then is kept."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-
-import numpy as np
-import torch
-from torch import Tensor
-
-from unmask.attacks.siege import Journal, Siege
-from unmask.data.npz import Array
-from unmask.errors import OutOfQueries
-from unmask.ledger import results
-from unmask.ledger.book import Ledger
 from unmask.schedule import adaptive
-from unmask.schedule.campaign import Campaign, Schedule
-from unmask.schedule.distorted import wrong_at_rest
-from unmask.schedule.expectation import expected_accuracy
-from unmask.schedule.frontage import Frontage
-from unmask.schedule.handover import Terms, pass_on
-from unmask.schedule.progress import Progress
-from unmask.schedule.tally import Tally
-from unmask.schedule.without_gradients import borrow_from_donors
-from unmask.targets.state import seed_model
 
-HELD_BACK = 4  # queries a row that a capped lab must leave, so that its examples can still be judged
+RESERVED = 4  # queries for each row that a capped local model must leave, so that its examples can still be judged
 
 
 @dataclass
-class Standing:
-    """How far one ledger got."""
+class Attempt:
+    """How far the attack on one ledger got."""
 
     ledger: Ledger
-    searched: bool = False  # at the budget, to the end
-    stood: Tensor | None = None  # the rows that an earlier round searched to the end
+    finished: bool = False  # the searches at the budget ran to their end
     schedules: list[Schedule] = field(default_factory=list)
     hits: Ledger | None = None  # of target classes
     strongest: Ledger | None = None  # for a random target, the changes that fool most draws
@@ -41,124 +18,116 @@ class Standing:
 
 @dataclass
 class ShardRun:
-    campaign: Campaign
-    frontage: Frontage | None
-    rows: slice
-    key: tuple[int, ...]  # for randomness
+    """Runs the stages over one shard's rows, and fills `result` in."""
+
+    adversary: Adversary
+    deployment: Deployment | None
+    key: tuple[int, ...]  # the shard's index and any later round
     checks: bool  # this shard has the checklist
-    journal: Journal
-    tally: Tally
+    log: AttackLog
+    result: ShardResult
 
     def __post_init__(self) -> None:
-        self.case = self.campaign.case
-        self.judged = self.case if self.frontage is None else self.frontage.service
+        self.case = self.adversary.case
+        self.judged = self.case if self.deployment is None else self.deployment.service
+        self.rows = self.case.shards()[self.key[0]]
+        self.numbers = self.case.numbers[self.rows]
 
-    def run(self, given: tuple[Array, Array], carried: Tally | None) -> None:
-        """`given` are the user's examples, and `carried` what an earlier round found."""
+    def run(self, given: tuple[Array, Array], earlier: ShardResult | None) -> None:
+        """`given` are the user's examples, and `earlier` is what an earlier round found."""
         seed_model(self.case.device, self.case.setup.seed, *self.key)
-        ceiling, own = self.judged.target.meter.ceiling(1), Standing(Ledger.opened(self.judged, self.rows))
+        ceiling, own = self.judged.target.meter.ceiling(), Attempt(Ledger.opened(self.judged, self.rows))
         try:
-            numbers = self.case.inputs.data.rows[self.rows]
-            if carried is not None:
-                results.restore(own.ledger, self.rows, carried.rows, carried.arrays)
-                flags = own.ledger.open.new_tensor
-                own.stood = flags([row.status == "robust" for row in carried.rows])
-                own.ledger.unusable |= flags(np.isin(numbers, carried.unusable))
-                own.ledger.narrow |= flags(np.isin(numbers, carried.narrow))
-            self.tally.count("refused examples", adaptive.offer_examples(own.ledger, numbers, *given))
-            if self.frontage is not None:
-                self._through_frontage(self.frontage, own, ceiling)
+            if earlier is not None:
+                restore(own.ledger, self.rows, earlier.lines)
+                self.result.keep_doubts(earlier)
+            self.result.count("refused examples", adaptive.offer_examples(own.ledger, self.numbers, *given))
+            if self.deployment is not None:
+                self._through_deployment(self.deployment, own, ceiling)
             else:
-                siege = self._at_budget(own, ceiling)
-                self._beyond_budget(siege, own)
-                own.strongest = self._expect(siege)
-                self._cross_check(siege, own)
-            with suppress(OutOfQueries):
-                self.tally.unrepeatable = numbers[own.ledger.fails_again().cpu().numpy()].tolist()
+                self._beyond_budget(runner := self._at_budget(own, ceiling), own)
+                own.strongest = self._expected_accuracy(runner)
+                self._cross_check(runner, own)
+            if self.adversary.recipe.with_gradients:
+                with suppress(OutOfQueries):
+                    self.result.unrepeatable = self.numbers[own.ledger.fails_again().cpu().numpy()].tolist()
         finally:
-            self.record(own)
+            self.record(own, earlier)
 
-    def record(self, own: Standing) -> None:
-        tally, ledger = self.tally, own.ledger
-        tally.searched = own.searched
-        searched = own.searched if own.stood is None else own.stood | own.searched
-        tally.rows, arrays, tally.unusable, tally.narrow = results.lines(
-            self.rows, ledger, searched=searched, preferred=own.hits or own.strongest, hits=own.hits
-        )
-        tally.arrays.update(arrays)
-        if tally.claim is not None:
-            tally.claim.audited_accuracy = sum(row.status == "robust" for row in tally.rows) / tally.claim.rows
+    def record(self, own: Attempt, earlier: ShardResult | None = None) -> None:
+        ledger, flags = own.ledger, own.ledger.open.new_tensor
+        stood = flags(False if earlier is None else [row.status == "robust" for row in earlier.rows])
+        reached = own.schedules[0].searched() if own.schedules else (ledger.forward > 0) | (self.case.threat.eps == 0)
+        self.result.refuted = sorted({*self.result.refuted, *self.numbers[ledger.refuted().cpu().numpy()].tolist()})
+        found = lines(self.rows, ledger, reached & (stood | own.finished), own.hits or own.strongest, own.hits)
+        self.result.record(found, searched=own.finished)
 
-    def _at_budget(self, own: Standing, ceiling: float) -> Siege:
-        case, ledger, campaign = self.case, own.ledger, self.campaign
+    def _at_budget(self, own: Attempt, ceiling: float) -> Runner:
+        case, ledger, adversary = self.case, own.ledger, self.adversary
         if case.goals is not None:
             own.hits = ledger.blank(torch.as_tensor(case.goals[self.rows], device=case.device))
-        if not ledger.open.any() or campaign.diagnosis is None:
-            return Siege(ledger, case.target, self.key, self.journal)
-        siege = Siege(ledger, campaign.diagnosis.oracle, self.key, self.journal)
+        if not ledger.open.any() or adversary.diagnosis is None:
+            return Runner(ledger, case.target, self.key, self.log)
+        runner = Runner(ledger, adversary.diagnosis.oracle, self.key, self.log)
         seed_model(case.device, case.setup.seed, *self.key, "attack")
         with self._priced():
             if case.target.access != "gradients":  # transfer is then by far the cheapest search
-                campaign.transfer(siege, ledger, ledger.standing(0))
-            own.schedules = campaign.search(siege, self.tally.progress, ceiling)
-            campaign.help_from_user(siege, self.tally.sheet if self.checks else None)
-        own.searched = True
-        if self.frontage is None:
-            self.tally.queries_to_break += ledger.forward[ledger.broken(case.threat.eps)].tolist()
+                adversary.follow_surrogate(runner, ledger)
+            own.schedules = adversary.search(runner, self.result.progress, ceiling)
+            adversary.use_supplied(runner, self.result.sheet if self.checks else None)
+        own.finished = True
+        if self.deployment is None:
+            self.result.queries_to_break += ledger.forward[ledger.broken()].tolist()
         if own.hits is not None and own.hits.open.any():
-            campaign.search(siege.beside("targeted", ledger=own.hits), Progress(), ceiling)
+            adversary.search(runner.beside("targeted", ledger=own.hits), SearchCounts(), ceiling)
             ledger.absorb(own.hits)
-        return siege
+        return runner
 
-    def _beyond_budget(self, siege: Siege, own: Standing) -> None:
-        if self.checks and own.searched:
-            self.campaign.check(siege, self.tally)
+    def _beyond_budget(self, runner: Runner, own: Attempt) -> None:
+        if self.checks and own.finished:
+            self.adversary.check(runner, self.result)
         for schedule in own.schedules:
             schedule.curve()
-        self._ends_of_curve(siege)
+        if self.deployment is None:  # a proof about the local model says nothing about what stands in front of it
+            self.adversary.prove(runner, self.numbers, self.result)
+        self._finish(runner)
 
-    def _through_frontage(self, frontage: Frontage, own: Standing, ceiling: float) -> None:
-        """Attack the lab's model, and have the service judge after each stage."""
-        lab, meter, campaign = Standing(Ledger.opened(self.case, self.rows)), self.case.target.meter, self.campaign
+    def _through_deployment(self, deployment: Deployment, own: Attempt, ceiling: float) -> None:
+        """Attack the local model, and have the service judge after each stage."""
+        local, meter, adversary = Attempt(Ledger.opened(self.case, self.rows)), self.case.target.meter, self.adversary
         try:
-            with meter.holding_back(HELD_BACK * self.judged.target.rows_sent(len(lab.ledger.x))):
-                siege = self._at_budget(lab, meter.ceiling(1))
-            terms = Terms(campaign.preset, ceiling, gradients=campaign.has_gradients, searches=campaign.attack is None)
-            handover = frontage.handover(siege, lab.ledger, own.ledger, terms)
+            with meter.reserving(RESERVED * self.judged.target.rows_sent(len(local.ledger.x))):
+                runner = self._at_budget(local, meter.ceiling())
+            transfer = deployment.transfer(runner, local.ledger, own.ledger, adversary, ceiling)
         except BaseException:
             with suppress(Exception, OutOfQueries):
-                pass_on(lab.ledger, own.ledger, lab.ledger.broken(self.case.threat.eps), self.case.threat.eps)
+                pass_on(local.ledger, own.ledger, local.ledger.broken(), self.case.threat.eps)
             raise
         try:
             with self._priced():
-                handover.at_budget()
-            own.searched = lab.searched or campaign.attack is None
-            if lab.hits is not None:
-                own.hits = own.ledger.blank(lab.hits.goals)
-                frontage.handover(siege, lab.hits, own.hits, handover.terms).at_budget()
+                transfer.at_budget()
+            own.finished = local.finished or adversary.attack is None
+            if local.hits is not None:
+                own.hits = own.ledger.blank(local.hits.goals)
+                deployment.transfer(runner, local.hits, own.hits, adversary, ceiling).at_budget()
                 own.ledger.absorb(own.hits)
-            self._beyond_budget(siege, lab)
-            handover.curve()
-            self._ends_of_curve(handover.service)
-            own.strongest = self._expect(handover.service, handover.deepest)
-            self._cross_check(siege, lab)
+            self._beyond_budget(runner, local)
+            transfer.curve()
+            self._finish(transfer.service)
+            own.strongest = self._expected_accuracy(transfer.service, transfer.deepest)
+            self._cross_check(runner, local)
         finally:
-            if own.searched:
-                frontage.note(handover, self.tally)
+            if own.finished:
+                deployment.note(transfer, self.result)
 
-    def _cross_check(self, siege: Siege, own: Standing) -> None:
-        """It comes last, so that the figures of a frozen recipe do not depend on it."""
+    def _finish(self, runner: Runner) -> None:
+        adversary, judges = self.adversary, runner.ledger.case is self.judged
+        adversary.recipe.finish(runner, adversary.preset, adversary.options, self.result if judges else None)
+
+    def _cross_check(self, runner: Runner, own: Attempt) -> None:
+        """The cross-check comes last, so that the figures of a frozen recipe do not depend on it."""
         if own.schedules:
-            self.campaign.cross_check(siege, self.tally)
-
-    def _ends_of_curve(self, siege: Siege) -> None:
-        with suppress(OutOfQueries):  # the curve then shows that it has not reached zero
-            if not self.campaign.distorted:
-                if self.campaign.attack is None:
-                    borrow_from_donors(siege)
-            elif siege.ledger.case is self.judged and (turned := wrong_at_rest(siege.ledger)):
-                self.tally.count("wrong at rest", turned[0])
-                self.tally.count("tried at rest", turned[1])
+            self.adversary.cross_check(runner, self.result)
 
     @contextmanager
     def _priced(self) -> Iterator[None]:
@@ -167,11 +136,12 @@ class ShardRun:
         try:
             yield
         finally:
-            self.tally.count("queries at budget", self.judged.target.meter.forward - before)
+            self.result.count("queries at budget", self.judged.target.meter.forward - before)
 
-    def _expect(self, siege: Siege, *proposed: Tensor) -> Ledger | None:
-        if not self.judged.target.random:
+    def _expected_accuracy(self, runner: Runner, *proposed: Tensor) -> Ledger | None:
+        recipe, steps = self.adversary.recipe, self.adversary.preset.main.rounds[0][0]
+        if not self.judged.target.random or recipe.random_search is None:
             return None
-        shares, strongest = expected_accuracy(siege, self.campaign.preset.main.rounds[0][0], proposed)
-        self.tally.arrays["shares right"] = shares[~siege.ledger.unusable].cpu().numpy()
+        shares, strongest = expected_accuracy(runner, recipe, steps, proposed)
+        self.result.arrays["shares right"] = shares[~runner.ledger.unusable].cpu().numpy()
         return strongest

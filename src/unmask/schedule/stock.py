@@ -3,17 +3,17 @@
 import torch
 
 from unmask.attacks import PGD
-from unmask.attacks.siege import Siege
-from unmask.ledger.book import Ledger
+from unmask.attacks.runner import Runner
+from unmask.core.ledger import Ledger
 from unmask.record import Claim, CurvePoint
 
 STOCK = PGD(steps=40, loss="ce")
 
 
-def stock_claim(siege: Siege, *, runs: bool) -> tuple[Claim, Ledger]:
+def stock_claim(runner: Runner, *, runs: bool) -> tuple[Claim, Ledger]:
     """Stock PGD on the unrepaired model, read at its last step as papers do. It crashes where no gradient arrives."""
-    ledger, eps = siege.ledger, siege.ledger.case.threat.eps
-    stock = siege.beside("stock", ledger.case.target, ledger.blank())
+    ledger, eps = runner.ledger, runner.ledger.case.threat.eps
+    stock = runner.beside("stock", ledger.case.target, ledger.blank())
     rows = torch.arange(len(ledger.x), device=ledger.x.device)
     clean = float((~ledger.clean_wrong[rows]).double().mean())
     curve = [CurvePoint(eps=0, robust_accuracy=clean)]

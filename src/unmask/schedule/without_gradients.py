@@ -8,12 +8,12 @@ from torch import Tensor
 
 from unmask.attacks import Attack, HopSkipJump, Noise, RayS, Square
 from unmask.attacks.boundary import Bisect
-from unmask.attacks.climb import Climb
-from unmask.attacks.siege import Siege
+from unmask.attacks.smoothed_ascent import SmoothedAscent
+from unmask.attacks.runner import Runner
 from unmask.gradients.views import Estimated
-from unmask.ledger.case import far_points
-from unmask.ledger.judge import fooled
-from unmask.schedule.effort import PRESETS, Preset
+from unmask.core.case import far_points
+from unmask.core.judge import fooled
+from unmask.core.effort import PRESETS, Preset
 from unmask.schedule.progress import Progress
 from unmask.schedule.with_gradients import GradientSchedule
 
@@ -23,20 +23,13 @@ NEAR = 1.5  # a row whose smallest example is within this factor of a budget get
 
 
 @dataclass
-class QuerySchedule:
-    """Under a query cap each search is shortened to a share of what the shard has left."""
-
-    siege: Siege
-    preset: Preset
-    ceiling: float = math.inf  # the meter reading at which this shard's queries are spent
-    among: Tensor | None = None  # the rows to attack, if not all
+class QuerySchedule(Schedule):
+    """Searches that only query the target. Under a cap, each is shortened to a share of what the shard has left."""
 
     def __post_init__(self) -> None:
-        self.ledger, self.case = self.siege.ledger, self.siege.ledger.case
-        self.rows, self.eps = self.ledger.standing(0, self.among), self.case.threat.eps
-        self.has_scores = not self.case.target.reader.labels_only and self.siege.oracle.access != "labels"
+        super().__post_init__()
+        self.has_scores = not self.case.target.reader.labels_only and self.runner.oracle.access != "labels"
         self.full = self.preset.queries
-        self.cost = getattr(self.siege.oracle, "count", 1)  # draws behind each answer of a random target
 
     def at_budget(self) -> None:
         """Every search stops for a row once it is broken, so a cap goes to the rows that decide the figure."""
@@ -63,27 +56,17 @@ class QuerySchedule:
         self.shrink(self.ledger.found_by("square", "noise"))
 
     def shrink(self, rows: Tensor) -> None:
-        """An example from a search at a fixed budget is as large as that budget, however small it could be."""
-        if len(rows) and self._affordable(rows, 11, share=0.8) == 11:
-            self.siege.attempt(Bisect(), rows, 0, start=self.ledger.example[rows] - self.ledger.x[rows])
+        if len(rows) and self.affordable(rows, 11, share=0.8) == 11:
+            self.runner.attempt(Bisect(), rows, 0, start=self.ledger.example[rows] - self.ledger.x[rows])
 
     def _standing(self) -> Tensor:
         return self.ledger.standing(self.eps, self.rows)
 
-    def _affordable(self, rows: Tensor, wanted: int, share: float) -> int:
-        if self.ceiling == math.inf or not len(rows):
-            return wanted
-        judging = 4 + 60 * self.case.target.random
-        left = (self.ceiling - self.case.target.meter.forward) / self.case.target.rows_sent(len(rows))
-        affordable = int((share * left - judging) / self.cost)
-        self.siege.journal.starved |= affordable < wanted / 4
-        return min(wanted, affordable)
-
     def _run(self, kind: type[Noise | Square], rows: Tensor, eps: float, queries: int, share: float) -> Tensor | None:
-        """Returns the margins reached."""
-        if not eps or not len(rows) or (queries := self._affordable(rows, queries, share)) < 1:
+        """Run one search, and return the margins that it reached."""
+        if not eps or not len(rows) or (queries := self.affordable(rows, queries, share)) < 1:
             return None
-        return self.siege.attempt(kind(queries=queries), rows, eps).margin
+        return self.runner.attempt(kind(queries=queries), rows, eps).margin
 
     def _squares(self, eps: float, among: Tensor, share: float) -> None:
         rows = self.ledger.standing(eps, among)
@@ -92,26 +75,24 @@ class QuerySchedule:
             self._run(Square, closest[: max(16, len(closest) // 4)], eps, 2 * self.full, share)
 
     def _with_differences(self) -> None:
-        space, siege = self.case.space, self.siege
+        space, runner = self.case.space, self.runner
         if (
             len(self.rows)
             and space.features <= FEW_FEATURES
-            and self._affordable(self.rows, 400 * space.features, 0.3) == 400 * space.features
+            and self.affordable(self.rows, 400 * space.features, 0.3) == 400 * space.features
         ):
             step = max(1e-3, 1 / (space.levels - 1) if space.levels else 0, 10 * self.case.target.precision)
-            oracle = Estimated(siege.oracle, space, step, space.features, siege.generator("differences"))
-            schedule = GradientSchedule(siege.beside("differences", oracle), PRESETS["standard"], Progress())
-            schedule.rows = self.rows
-            schedule.survey()
+            oracle = Estimated(runner.oracle, space, step, space.features, runner.generator("differences"))
+            GradientSchedule(runner.beside("differences", oracle), PRESETS["standard"], among=self.rows).survey()
         elif (
             self.eps
-            and self._affordable(self.rows, self.full, 0.3) == self.full >= 300
+            and self.affordable(self.rows, self.full, 0.3) == self.full >= 300
             and len(rows := self._standing())
         ):
             step = self.case.threat.smoothing_step(space)
-            oracle = Estimated(siege.oracle, space, step, SMOOTHING_PROBES, siege.generator("differences"))
-            siege.beside("smoothed differences", oracle).attempt(
-                Climb(steps=self.full // 150, jitter=0.01), rows, self.eps
+            oracle = Estimated(runner.oracle, space, step, SMOOTHING_PROBES, runner.generator("differences"))
+            runner.beside("smoothed differences", oracle).attempt(
+                SmoothedAscent(steps=self.full // 150, jitter=0.01), rows, self.eps
             )
 
     def _walks(self, queries: int) -> list[Attack]:
@@ -121,13 +102,13 @@ class QuerySchedule:
 
     def _walk(self, rows: Tensor, queries: int, share: float, eps: float = 0) -> None:
         """Search for the smallest example with labels alone, from the best one so far."""
-        if not len(rows) or self._affordable(rows, queries, share) < 2:
+        if not len(rows) or self.affordable(rows, queries, share) < 2:
             return
-        donors = donor_moves(self.siege, rows)
-        for walk in self._walks(max(2, self._affordable(rows, queries, share))):
+        donors = moves_to_wrong_points(self.runner, rows)
+        for walk in self._walks(max(2, self.affordable(rows, queries, share))):
             found = self.ledger.size[rows, None].isfinite()
             start = torch.where(found, self.ledger.example[rows] - self.ledger.x[rows], donors)
-            self.siege.attempt(walk, rows, eps, start=None if isinstance(walk, RayS) and not found.any() else start)
+            self.runner.attempt(walk, rows, eps, start=None if isinstance(walk, RayS) and not found.any() else start)
 
     def _walk_again(self, eps: float, share: float) -> None:
         rows = self.ledger.standing(eps, self.rows)
@@ -135,24 +116,25 @@ class QuerySchedule:
             self._walk(rows[self.ledger.size[rows] <= NEAR * eps], 2 * self.full, share, eps)
 
 
-def donor_moves(siege: Siege, rows: Tensor) -> Tensor:
+def moves_to_wrong_points(runner: Runner, rows: Tensor) -> Tensor:
     """The change to the nearest other row, corner or grey point that the model would get wrong; 0 if there is none."""
-    ledger, space = siege.ledger, siege.ledger.case.space
-    extra = far_points(space, ledger.x[:1])
+    ledger, space = runner.ledger, runner.ledger.case.space
+    extra = space.far_points(ledger.x[:1])
     extra = torch.cat([extra, extra.mean(0, keepdim=True)])
-    donors, scores = torch.cat([ledger.x, extra]), torch.cat([siege.clean_scores, siege.oracle.scores(extra)])
+    donors, scores = torch.cat([ledger.x, extra]), torch.cat([runner.clean_scores, runner.oracle.scores(extra)])
     aims = ledger.labels[rows] if ledger.goals is None else ledger.goals[rows]
     distance = torch.cdist(ledger.x[rows], donors)
     for aim in aims.unique():
         column = aim.expand(len(donors))
-        useless = ~fooled(siege.oracle.facing(scores, column), column, None if ledger.goals is None else column)
+        goal, read = None if ledger.goals is None else column, runner.oracle.attacker_scores(scores, column)
+        useless = ~runner.oracle.criterion.fooled(read, column, goal)
         distance[(aims == aim)[:, None] & useless] = torch.inf
     nearest, index = distance.min(1)
     return (donors[index] - ledger.x[rows]) * nearest.isfinite()[:, None]
 
 
-def borrow_from_donors(siege: Siege) -> None:
+def start_from_other_rows(runner: Runner, preset: Preset, options: Options, result: ShardResult | None) -> None:
     """Give an example to each row that has none yet, so that the curve ends where it must."""
-    ledger = siege.ledger
-    if len(rows := (ledger.open & ledger.size.isinf()).nonzero()[:, 0]):
-        siege.attempt(Bisect(), rows, 0, start=donor_moves(siege, rows))
+    if options.attack is None and len(rows := (runner.ledger.open & runner.ledger.size.isinf()).nonzero()[:, 0]):
+        with suppress(OutOfQueries):  # the curve then shows that it has not reached zero
+            runner.attempt(Bisect(), rows, 0, start=moves_to_wrong_points(runner, rows))

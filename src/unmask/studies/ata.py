@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from unmask.data.settings import FORMAT_VERSION, Section, explained, read_toml, toml_lines
 from unmask.errors import InputError, unknown
-from unmask.threats import THREATS, Distortion, Threat
+from unmask.threats import THREATS, Distortion, ArrayThreat
 
 SIZES = 6
 SCORED = [name for name in THREATS if name != "l0"]
@@ -64,14 +64,14 @@ class AtaTable(_Part):
         distortions = entries.pop("distortions")
         return f"{toml_lines(entries)}\n[distortions]\n{toml_lines(distortions)}"
 
-    def threats(self, name: str, span: float) -> list[Threat]:
+    def threats(self, name: str, span: float) -> list[ArrayThreat]:
         """For inputs whose range is `span`."""
         return [sized(name, size, span / self.pixel_range) for size in self.distortions[name].sizes]
 
 
-def sized(name: str, size: float, pixel_scale: float) -> Threat:
+def sized(name: str, size: float, pixel_scale: float) -> ArrayThreat:
     kind = THREATS[name]
-    return kind(size * (pixel_scale if not issubclass(kind, Distortion) or kind.in_pixel_units else 1))
+    return kind(size * (pixel_scale if kind.unit is None else 1))
 
 
 def checked(names: Sequence[str], known: Sequence[str]) -> list[str]:

@@ -15,22 +15,22 @@ import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
 
-from unmask.api.report import Folder
-from unmask.api.sources import model_from, suited
-from unmask.api.train import train
+from unmask.report.report import Folder
+from unmask.engine.sources import model_from, suited
+from unmask.studies.train import train
 from unmask.data.dataset import Dataset, Rows
 from unmask.data.files import make_folder, write_whole
 from unmask.data.limits import check_value
 from unmask.data.reading import read_pair
 from unmask.errors import InputError, whole_number
-from unmask.ledger.case import Setup
+from unmask.core.case import Setup
 from unmask.render import uar as shown
 from unmask.render.phrases import number
 from unmask.studies.ata import SCORED, SIZES, AtaTable, Reference, checked, sized
-from unmask.studies.protocol import Examinee, accepted, examined
+from unmask.studies.protocol import AttackedModel, accepted, examined
 from unmask.studies.transfer import UNDEFENDED
 from unmask.studies.uar import Entrant, Progress, Scoring, UarReport
-from unmask.threats import Linf, Threat
+from unmask.threats import Linf, ArrayThreat
 from unmask.threats.distortions.base import Shape
 
 DEFAULT = ("linf", "l1", "jpeg-l2", "elastic", "fog", "gabor", "snow")
@@ -106,8 +106,8 @@ def calibrate(
 
     work.total = 2 * grid * len(names)
     plain = work.trained(Linf(0))
-    with work.examined(plain) as examinee:
-        clean = 100 * float(examinee.outcome(None).right.mean())
+    with work.examined(plain) as attacked:
+        clean = 100 * float(attacked.outcome(None).right.mean())
     ata = {name: work.ata(threats[name]) for name in names}
     ranks = chosen_ranks(ata, clean)
     table = AtaTable(
@@ -171,7 +171,7 @@ class _Work:
     done: int = 0
     total: int = 0
 
-    def priced(self, pilot: Examinee, threats: Mapping[str, list[Threat]]) -> str:
+    def priced(self, pilot: AttackedModel, threats: Mapping[str, list[ArrayThreat]]) -> str:
         """From a few steps of each distortion. It also draws the grid, for a person to look at before paying."""
         few = replace(pilot.case, labels=pilot.case.labels[:100])
         pilot.case, grid, lines, seconds, passes = few, len(threats["linf"]), {}, 0.0, 0.0
@@ -190,7 +190,7 @@ class _Work:
             f"minutes here. {self.folder / 'grid_sheet.png'} shows the sizes."
         )
 
-    def trained(self, threat: Threat) -> Any:
+    def trained(self, threat: ArrayThreat) -> Any:
         self._tell(f"training against {threat.name} {threat.eps:.4g}")
         setup = self.setup
         return train(
@@ -201,7 +201,7 @@ class _Work:
     def examined(self, model: Any) -> Any:
         return examined(model, self.data, self.setup, self.steps, self.folder / "trials", self._tell)
 
-    def ata(self, threats: list[Threat]) -> list[float]:
+    def ata(self, threats: list[ArrayThreat]) -> list[float]:
         """A model is passed over once it is no better at a smaller size than another is at this one."""
         models, ata = {}, []
         for threat in threats:
@@ -218,17 +218,17 @@ class _Work:
             self.done += 1
         return ata
 
-    def best(self, trained_against: list[Threat], six: list[Threat]) -> Entrant:
+    def best(self, trained_against: list[ArrayThreat], six: list[ArrayThreat]) -> Entrant:
         """The model for the transfer matrix: the one with the highest UAR against its own distortion."""
         models = {threat: self.trained(threat) for threat in trained_against if threat.eps >= six[SIZES // 2].eps}
         threat = max(models, key=lambda own: self._accuracy(models[own], six))
         return Entrant(f"{threat.name} {threat.eps:.3g}", models[threat], threat.name)
 
-    def _accuracy(self, model: Any, threats: list[Threat]) -> float:
-        with self.examined(model) as examinee:
-            return 100 * float(np.mean([examinee.outcome(threat).right for threat in threats]))
+    def _accuracy(self, model: Any, threats: list[ArrayThreat]) -> float:
+        with self.examined(model) as attacked:
+            return 100 * float(np.mean([attacked.outcome(threat).right for threat in threats]))
 
-    def _file(self, threat: Threat) -> Path:
+    def _file(self, threat: ArrayThreat) -> Path:
         return (
             self.folder / "models" / f"{f'{threat.name}-{threat.eps:.6g}' if threat.eps else 'undefended'}.safetensors"
         )

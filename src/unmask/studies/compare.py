@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unmask.api.report import Folder, Report
+from unmask.report.report import Folder, Report
 from unmask.api.transfer import fooled_rows
 from unmask.checks.statistics import binomial_tail
 from unmask.data.files import make_folder, write_whole

@@ -6,13 +6,13 @@ from fractions import Fraction
 from numbers import Real
 from pathlib import Path
 
-from unmask.api.integrity import signs_of_editing
-from unmask.api.report import Folder, Report
+from unmask.report.integrity import signs_of_editing
+from unmask.report.report import Folder, Report
 from unmask.checks.codes import verdict
 from unmask.checks.statistics import share
 from unmask.data.limits import check_value
 from unmask.errors import InputError
-from unmask.execution.marker import STALE
+from unmask.report.marker import STALE
 from unmask.execution.store import is_unfinished
 from unmask.render import gate as shown
 from unmask.render import words

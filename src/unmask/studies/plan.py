@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from unmask.api.audit import audit
-from unmask.api.report import Report
-from unmask.api.sources import model_from
-from unmask.api.train import train
+from unmask.engine.audit import audit
+from unmask.report.report import Report
+from unmask.engine.sources import model_from
+from unmask.studies.train import train
 from unmask.attacks.named import NAMED
 from unmask.data.dataset import Dataset, Rows, choose_rows
 from unmask.data.limits import check_value
@@ -22,10 +22,10 @@ from unmask.errors import InputError, whole_number
 from unmask.record.plan import Applicable, Phase, PlanRecord, Price
 from unmask.render import plan as shown
 from unmask.render.terminal import as_plain_text
-from unmask.tabular.case import table_from
-from unmask.tabular.threat_file import TableThreat
+from unmask.core.table_case import table_from
+from unmask.threats.tables.threat_file import TableThreat
 from unmask.targets.base import grants
-from unmask.threats import DISTORTIONS, Threat
+from unmask.threats import DISTORTIONS, ArrayThreat
 
 BARE = "undefended"
 PILOT_ROWS, PILOT_BATCHES = 12, 6
@@ -44,7 +44,7 @@ def plan(
     x: Any,
     y: Any = None,
     *,
-    threats: Sequence[Threat | TableThreat],
+    threats: Sequence[ArrayThreat | TableThreat],
     candidates: Mapping[str, Sequence[Any]],
     seconds: float,
     training_data: Any = None,
@@ -106,7 +106,7 @@ def plan(
 class _Pilot:
     model: Any
     few: dict[str, Any]  # the arguments of `audit` that give its rows
-    threats: Sequence[Threat | TableThreat]
+    threats: Sequence[ArrayThreat | TableThreat]
     learnt: Dataset | None
     options: dict[str, Any]
     last_access: str = ""

@@ -17,12 +17,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unmask.attacks.arena import Aim, Arena
+from unmask.attacks.batch import Aim, SearchBatch
 from unmask.attacks.ascent import Rule, annealed, ascend
 from unmask.attacks.frank_wolfe import FrankWolfe, towards_corners
 from unmask.attacks.losses import cross_entropy
 from unmask.checks.codes import finding
-from unmask.checks.sheet import Sheet
+from unmask.checks.checklist import Checklist
 from unmask.checks.symptoms import check_symptoms
 from unmask.data.dataset import Dataset
 from unmask.data.files import write_whole
@@ -30,15 +30,15 @@ from unmask.data.layouts import in_any_layout
 from unmask.data.npz import Array
 from unmask.errors import InputError
 from unmask.gradients.diagnosis import diagnose
-from unmask.ledger.book import Ledger
-from unmask.ledger.case import Case, Setup, open_case
-from unmask.ledger.judge import answers, margin
+from unmask.core.ledger import Ledger
+from unmask.core.case import Case, Setup, open_case
+from unmask.core.judge import answers, margin
 from unmask.record import Finding
 from unmask.render.pictures import png_of
 from unmask.targets.base import Target
 from unmask.targets.fingerprint import weights_hash
 from unmask.targets.state import seed_model
-from unmask.threats import Distortion, Linf, Threat
+from unmask.threats import Distortion, Linf, ArrayThreat
 from unmask.threats.distortions.base import shape_of
 
 VERSION = "uar-v1"  # rename when a change to the protocol can change its figures
@@ -52,16 +52,15 @@ class Outcome(NamedTuple):
     unusable: int  # rows whose scores ended as NaN or infinite; they are not right
 
 
-def rule_for(threat: Threat, steps: int) -> Rule:
+def rule_for(threat: ArrayThreat, steps: int) -> Rule:
     if threat.name in FrankWolfe.norms:
         return towards_corners
-    on_its_own_scale = isinstance(threat, Distortion) and not threat.bounds_variable
-    share = math.sqrt((0.001 if on_its_own_scale else 1) / steps)
+    share = math.sqrt((1 if threat.bounds_variable else 0.001) / steps)
     return annealed(share, share, plain=True)
 
 
 @dataclass
-class Examinee:
+class AttackedModel:
     """A model that is ready for the protocol. Each outcome is kept in `cache`, if there is one."""
 
     case: Case
@@ -85,12 +84,12 @@ class Examinee:
         """A hidden gradient would score well against everything, so it is repaired first."""
         ledger = Ledger.opened(self.case, self.case.shards()[0])
         if len(rows := ledger.standing(0)[:64]):
-            found, sheet = diagnose(self.case, ledger.x[rows], ledger.labels[rows], [], DRAWS, True), Sheet()
+            found, sheet = diagnose(self.case, ledger.x[rows], ledger.labels[rows], [], DRAWS, True), Checklist()
             if found.before is not None and found.after is not None:
                 check_symptoms(sheet, found.before, found.after)
             self.oracle, self.findings = found.oracle, [*found.findings, *sheet.findings]
 
-    def outcome(self, threat: Threat | None) -> Outcome:
+    def outcome(self, threat: ArrayThreat | None) -> Outcome:
         """None is no attack."""
         outcome = self._kept_or_measured(threat)
         if outcome.unusable and all(found.code != "non-finite-scores" for found in self.findings):
@@ -99,7 +98,7 @@ class Examinee:
             self.findings.append(finding("non-finite-scores", message))
         return outcome
 
-    def _kept_or_measured(self, threat: Threat | None) -> Outcome:
+    def _kept_or_measured(self, threat: ArrayThreat | None) -> Outcome:
         case, attack = self.case, threat and (threat.name, threat.eps, self.steps, self.oracle is self.case.target)
         key = repr((VERSION, self.weights, self.behaviour, self.data_hash, case.space.extent, case.setup.seed, attack))
         path = (
@@ -117,7 +116,7 @@ class Examinee:
             write_whole(path, json.dumps(outcome._asdict() | {"right": as_text(right)}))
         return outcome
 
-    def _shard(self, threat: Threat | None, index: int, shard: slice) -> Outcome:
+    def _shard(self, threat: ArrayThreat | None, index: int, shard: slice) -> Outcome:
         case, x = self.case, self.case.inputs[shard]
         assert case.goals is not None
         labels, goals = (torch.as_tensor(column[shard], device=case.device) for column in (case.labels, case.goals))
@@ -126,9 +125,9 @@ class Examinee:
             threat.check(case.space)
             generator = case.generator(VERSION, threat.name, index)
             region, rows = threat.opening(case.space, x, threat.eps, generator)[0], torch.arange(len(x)).to(labels)
-            arena = Arena(self.oracle, threat, region, rows, labels, generator, goals, stop_early=False)
+            batch = SearchBatch(self.oracle, threat, region, rows, labels, generator, goals, stop_early=False)
             start, rule = threat.uniform(region, generator), rule_for(threat, self.steps)
-            x = threat.render(ascend(arena, _until_saturated, rule, start, self.steps, look_at_end=False).delta, region)
+            x = threat.render(ascend(batch, _until_saturated, rule, start, self.steps, look_at_end=False).delta, region)
         low, high = case.space.extent
         picture = png_of(((x[0] - low) / (high - low)).cpu().numpy(), case.space.shape)
         answered = answers(case.target, x, 1)[0]
@@ -138,11 +137,11 @@ class Examinee:
 @contextmanager
 def examined(
     model: Any, data: Dataset, setup: Setup, steps: int, cache: Path | None, announce: Callable[[str], None]
-) -> Iterator[Examinee]:
+) -> Iterator[AttackedModel]:
     with open_case(model, data, Linf(1), replace(setup, target_class="random")) as case:
         if not math.isfinite(sum(case.space.extent)):
             raise InputError("UAR needs the range from black to white: give finite bounds")
-        yield Examinee(replace(case, threat=Linf(0.03 * case.space.span)), steps, cache, announce)
+        yield AttackedModel(replace(case, threat=Linf(0.03 * case.space.span)), steps, cache, announce)
 
 
 def accepted(model: Any, data: Dataset, setup: Setup) -> Dataset:
@@ -157,7 +156,7 @@ def accepted(model: Any, data: Dataset, setup: Setup) -> Dataset:
 
 def _until_saturated(scores: Tensor, aim: Aim) -> Tensor:
     """Further on, gradients vanish by way of denormal numbers, on which some processors are 20 times slower."""
-    return cross_entropy(scores, aim) * (margin(scores.detach(), aim.labels, aim.goals) > -SATURATED)
+    return cross_entropy(scores, aim) * (aim.criterion.margin(scores.detach(), aim.labels, aim.goals) > -SATURATED)
 
 
 def _behaviour(case: Case) -> str:

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from unmask.api.assemble import versions
-from unmask.api.report import Folder, read_record
-from unmask.api.sources import model_from, suited
+from unmask.engine.assemble import versions
+from unmask.report.report import Folder, read_record
+from unmask.engine.sources import model_from, suited
 from unmask.checks.codes import by_severity, finding
 from unmask.checks.statistics import mean_interval
 from unmask.data.dataset import Dataset, Rows
@@ -20,14 +20,14 @@ from unmask.data.files import make_folder, write_whole
 from unmask.data.reading import read_data
 from unmask.defenses import checkpoints
 from unmask.errors import InputError, whole_number
-from unmask.ledger.case import Setup
+from unmask.core.case import Setup
 from unmask.record import Finding
 from unmask.record.uar import Scale, Score, ScoredModel, UarRecord
 from unmask.render import uar as shown
 from unmask.render.terminal import as_plain_text
 from unmask.studies import protocol, transfer
 from unmask.studies.ata import PUBLISHED, SIZES, AtaTable, Reference, checked
-from unmask.studies.protocol import Examinee, Outcome, accepted, as_text, examined
+from unmask.studies.protocol import AttackedModel, Outcome, accepted, as_text, examined
 from unmask.text import printable
 
 Progress = Callable[[int, int, str], None]
@@ -143,14 +143,14 @@ class Scoring:
     ) -> UarReport:
         findings, scored, scales, done = list[Finding](), list[ScoredModel](), dict[str, Scale](), 0
         for entrant in entrants:  # nothing is attacked until every model is known to fit
-            with examined(entrant.model, self.data, self.setup, 1, None, print) as examinee:
-                table = table or _published_for(examinee)
-                if mismatch := _mismatch(table, examinee, steps or table.steps):
+            with examined(entrant.model, self.data, self.setup, 1, None, print) as attacked:
+                table = table or _published_for(attacked)
+                if mismatch := _mismatch(table, attacked, steps or table.steps):
                     if not allow_mismatch:
                         raise InputError(f"{mismatch}: calibrate a table, or mark the scores with --allow-mismatch")
                     findings = [finding("table-mismatch", f"These scores compare with no others: {mismatch}.")]
         assert table is not None
-        if self.earlier and (self.earlier.data_hash, self.earlier.table) != (examinee.data_hash, table.name):
+        if self.earlier and (self.earlier.data_hash, self.earlier.table) != (attacked.data_hash, table.name):
             raise InputError(f"{self.out} holds other scores: choose another folder, or replace them with --overwrite")
         names, comparable = checked(distortions or list(table.distortions), list(table.distortions)), not findings
         if (cache := self.out and self.out / "trials") is not None:
@@ -161,22 +161,22 @@ class Scoring:
                 if self.progress is not None:
                     self.progress(done, SIZES * len(names) * len(entrants), f"{name}: {activity}")  # noqa: B023
 
-            with examined(entrant.model, self.data, self.setup, steps or table.steps, cache, announce) as examinee:
-                examinee.diagnose()
-                clean, outcomes = examinee.outcome(None), {name: list[Outcome]() for name in names}
+            with examined(entrant.model, self.data, self.setup, steps or table.steps, cache, announce) as attacked:
+                attacked.diagnose()
+                clean, outcomes = attacked.outcome(None), {name: list[Outcome]() for name in names}
                 for name in names:
-                    for threat in (threats := table.threats(name, examinee.case.space.span)):
-                        outcomes[name].append(examinee.outcome(threat))
+                    for threat in (threats := table.threats(name, attacked.case.space.span)):
+                        outcomes[name].append(attacked.outcome(threat))
                         done += 1
                     pictures, ata = [outcome.picture for outcome in outcomes[name]], table.distortions[name].ata
                     sizes = [threat.eps for threat in threats]
                     scales.setdefault(name, Scale(symbol=threats[0].symbol, sizes=sizes, ata=ata, pictures=pictures))
-            scored.append(_scored(entrant, examinee.weights, clean, outcomes, table))
-            findings += _about(entrant.name, examinee.findings)
+            scored.append(_scored(entrant, attacked.weights, clean, outcomes, table))
+            findings += _about(entrant.name, attacked.findings)
         findings += [*transfer.negative_transfer(scored), *transfer.narrow_ranges(scales, scored)]
         return UarReport(
-            table=table.name, comparable=comparable, recipe=protocol.VERSION, steps=examinee.steps, rows=len(self.data),
-            data=self.data.name, data_hash=examinee.data_hash, seed=self.setup.seed, picture=clean.picture,
+            table=table.name, comparable=comparable, recipe=protocol.VERSION, steps=attacked.steps, rows=len(self.data),
+            data=self.data.name, data_hash=attacked.data_hash, seed=self.setup.seed, picture=clean.picture,
             scales=scales, models=scored, findings=by_severity(findings), versions=versions(),
         )  # fmt: skip
 
@@ -207,19 +207,19 @@ def _trained_against(weights: Path) -> str | None:
     return training and (training["threat"] if training["eps"] else transfer.UNDEFENDED)
 
 
-def _published_for(examinee: Examinee) -> AtaTable:
+def _published_for(attacked: AttackedModel) -> AtaTable:
     for table in map(AtaTable.read, PUBLISHED):
-        if table.shape == list(examinee.shape):
+        if table.shape == list(attacked.shape):
             return table
     raise InputError(
-        f"no published table is for images of shape {tuple(examinee.shape)}: calibrate one, or give --table"
+        f"no published table is for images of shape {tuple(attacked.shape)}: calibrate one, or give --table"
     )
 
 
-def _mismatch(table: AtaTable, examinee: Examinee, steps: int) -> str | None:
+def _mismatch(table: AtaTable, attacked: AttackedModel, steps: int) -> str | None:
     pairs = {
-        "images of shape {}": (tuple(table.shape), tuple(examinee.shape)),
-        "{} classes": (table.classes, len(examinee.case.classes)),
+        "images of shape {}": (tuple(table.shape), tuple(attacked.shape)),
+        "{} classes": (table.classes, len(attacked.case.classes)),
         "attacks of {} steps": (table.steps, steps),
     }
     faults = [f"{what.format(theirs)}, not {ours}" for what, (theirs, ours) in pairs.items() if theirs != ours]

@@ -13,17 +13,19 @@ from unmask.record import Arithmetic
 from unmask.targets.base import Objective, Target, View
 from unmask.targets.model import ModelTarget
 
-PRECISIONS = ("auto", "full", "bfloat16")
 LARGE_INPUT = 3 * 64 * 64
 CHECKED_ROWS = 8
 LEAST_AGREEMENT = 0.98  # the mean cosine between a fast gradient and the model's own
 
 
 class Accelerated(View):
-    def __init__(self, base: ModelTarget, arithmetic: Arithmetic, compiled: Callable[[Tensor], Any] | None) -> None:
+    """The model in faster arithmetic. A lead below `doubt` may be an error of that, and is asked again exactly."""
+
+    def __init__(
+        self, base: ModelTarget, arithmetic: Arithmetic, compiled: Callable[[Tensor], Any] | None, doubt: float = 0
+    ) -> None:
         super().__init__(base)
-        self.model, self.arithmetic, self.compiled = base, arithmetic, compiled
-        self.doubt = 0.0  # a lead below this may be an error of the arithmetic
+        self.model, self.arithmetic, self.compiled, self.doubt = base, arithmetic, compiled, doubt
 
     def scores(self, x: Tensor) -> Tensor:
         return Target.scores(self, x)
@@ -31,8 +33,7 @@ class Accelerated(View):
     def gradient(self, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
         scores, values, gradient = Target.gradient(self, x, objective)
         if self.doubt:  # a search must not stop at a win that the judge will refuse
-            best = scores.topk(2, dim=1).values
-            if len(close := (best[:, 0] - best[:, 1] < self.doubt).nonzero()[:, 0]):
+            if len(close := (self.criterion.leads(scores) < self.doubt).nonzero()[:, 0]):
                 scores[close] = self.scores(x[close])
         return scores, values, gradient
 
@@ -50,7 +51,7 @@ class Accelerated(View):
 
 
 def wanted_arithmetic(target: ModelTarget, x: Tensor, precision: str, compiled: bool) -> Arithmetic:
-    """A fixed rule, so that runs repeat."""
+    """The arithmetic to try. It follows from a fixed rule and not from timings, so that runs repeat."""
     halved = precision == "bfloat16" or (
         precision == "auto" and x.shape[1] >= LARGE_INPUT and target.dtype == torch.float32 and _has_bfloat16(x.device)
     )
@@ -90,8 +91,7 @@ def accelerate(target: ModelTarget, x: Tensor, objective: Objective, wanted: Ari
         if not exact or trial.agreement < LEAST_AGREEMENT:
             refused[name] = f"the gradients' cosine is {trial.agreement:.3f}" if exact else "the scores differ"
             continue
-        faster.doubt = 8 * error * (trial.precision == "bfloat16")
-        view, used = faster, trial
+        view, used = Accelerated(target, trial, faster.compiled, 8 * error * (trial.precision == "bfloat16")), trial
     return view, used.model_copy(update={"refused": refused})
 
 
@@ -102,7 +102,7 @@ def _agreement(fast: Tensor, own: Tensor) -> float:
 
 
 def _has_bfloat16(device: torch.device) -> bool:
-    """In hardware. Emulated, it is many times slower than float32."""
+    """Whether the hardware has bfloat16. Emulated, it is many times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
     features: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()

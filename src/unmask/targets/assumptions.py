@@ -60,7 +60,7 @@ class Boundary(NamedTuple):
     scores: Tensor
 
 
-def check_calls(target: ModelTarget, x: Tensor, entry: int | str | None, first: Array) -> None:
+def check_calls(target: ModelTarget, x: Tensor, entry: int | str | None, first: Array) -> ModelTarget:
     """Find the batch sizes that the model takes. `first` is its answer to `x`, in whatever memory it returned."""
     kept, touched = first.copy(), False
 
@@ -79,58 +79,62 @@ def check_calls(target: ModelTarget, x: Tensor, entry: int | str | None, first: 
         return bool(width == first.shape[1])
 
     if target.traits.batch == 1:
-        return
+        return target
     least = next((size for size in (2**power for power in range(math.ceil(math.log2(len(x))))) if takes(size)), len(x))
     if least > 1:
         exact = not takes(least + 1)
-        target.batching = Batching(least, least if exact else target.traits.batch)
+        target = replace(target, batching=Batching(least, least if exact else target.traits.batch))
         sizes = f"exactly {least}" if exact else f"at least {least}"
-        target.remark("model-adapted", f"The model fails on some batch sizes, so batches were filled to {sizes} rows.")
+        message = f"The model fails on some batch sizes, so batches were filled to {sizes} rows."
+        target = target.remarking("model-adapted", message)
     if touched:
-        target.remark("model-adapted", "The model writes into its input, so it was given copies.")
+        target = target.remarking("model-adapted", "The model writes into its input, so it was given copies.")
     if first.dtype.kind != "O" and not np.array_equal(first, kept, equal_nan=first.dtype.kind == "f"):
-        target.remark("model-adapted", "The model writes each answer over the last one, so its answers were copied.")
+        message = "The model writes each answer over the last one, so its answers were copied."
+        target = target.remarking("model-adapted", message)
+    return target
 
 
-def check_answers(target: ModelTarget, probes: Probes, scores: Tensor) -> None:
-    """Test how the model answers, and set the target up to suit. `scores` are those of the clean rows."""
+def check_answers(target: ModelTarget, probes: Probes, scores: Tensor) -> ModelTarget:
+    """The target, adapted to how the model answers. `scores` are those of the clean rows."""
     if probes.recorded is not None and probes.recorded.company is not None:
-        target.batching = _with_company(target, probes, np.array(probes.recorded.company, np.int64))
-        _measure(target, probes, target.scores(probes.x))
-        return
-    boundary = _measure(target, probes, scores)
-    if _check_batches(target, probes, boundary):
+        target = _with_company(target, probes, np.array(probes.recorded.company, np.int64))
+        return _measured(target, probes, target.scores(probes.x))[0]
+    target, boundary = _measured(target, probes, scores)
+    if (target := _check_batches(target, probes, boundary)).batching.company is not None:
         if target.meter.limit is not None:  # each probe now costs its company too
             probes = replace(probes, x=probes.x[: max(1, target.meter.limit // (40 * target.query_cost))])
-        boundary = _measure(target, probes, target.scores(probes.x))
+        target, boundary = _measured(target, probes, target.scores(probes.x))
     if target.coarse:
-        target.remark(
+        target = target.remarking(
             "coarse-scores",
             "The scores often ignore a small change, as rounded scores and those of trees do. Rows on which they give "
             "no guidance were searched by their labels first.",
         )
-    _check_predict(target, probes, boundary)
+    return _check_predict(target, probes, boundary)
 
 
-def _measure(target: ModelTarget, probes: Probes, scores: Tensor) -> Boundary | None:
-    """The scores' scale, noise and resolution. Where they show little, it also finds points at a boundary."""
-    target.first_scores = scores.nan_to_num(0, 0, 0)[:8, :16].flatten().tolist()
+def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[ModelTarget, Boundary | None]:
+    """The target with its scores' scale, noise and resolution. Where they show little, also points at a boundary."""
     class_scores = scores[:, : len(target.reader.classes)]
-    target.typical_gap = 1.0 if target.reader.labels_only else typical_gap(class_scores)
-    target.precision = max(target.precision, torch.finfo(scores.dtype).eps)
-    target.noise = 0.0
-    target.noise = _noise(target, probes.x, scores)
-    if target.random or probes.legal is None:
-        return None
+    target = replace(
+        target,
+        first_scores=tuple(scores.nan_to_num(0, 0, 0)[:8, :16].flatten().tolist()),
+        typical_gap=1.0 if target.reader.labels_only else target.criterion.typical_gap(class_scores),
+        precision=max(target.precision, torch.finfo(scores.dtype).eps),
+        noise=0.0,
+    )
+    if (target := replace(target, noise=_noise(target, probes.x, scores))).random or probes.legal is None:
+        return target, None
     labels_only = target.reader.labels_only or len(scores.unique()) <= 2
     if target.access == "scores" and not target.reader.labels_only and target.affords(len(probes.x)):
-        target.coarse = _ignores_small_changes(target, probes, scores)
+        target = replace(target, coarse=_ignores_small_changes(target, probes, scores))
     if not (labels_only or target.coarse) or (boundary := _boundary(target, probes)) is None:
-        return None
+        return target, None
     if labels_only and target.affords(RANDOMNESS_PROBES):  # noise can leave every clean label alone
         outside = slice(len(boundary.points) // 2, None)
-        target.noise = _noise(target, boundary.points[outside], boundary.scores[outside])
-    return boundary
+        target = replace(target, noise=_noise(target, boundary.points[outside], boundary.scores[outside]))
+    return target, boundary
 
 
 def _noise(target: ModelTarget, x: Tensor, scores: Tensor) -> float:
@@ -158,51 +162,49 @@ def _boundary(target: ModelTarget, probes: Probes) -> Boundary | None:
     x = torch.cat([probes.x, probes.far])
     if probes.legal is None or not target.affords(len(x) + BISECTIONS * min(4, len(probes.x))):
         return None
-    scores = target.scores(x)
-    label = scores[0].argmax()
-    if not len(others := (scores.argmax(1) != label).nonzero()[: min(4, len(probes.x)), 0]):
+    labels = target.criterion.answer(scores := target.scores(x))
+    if not len(others := (labels != labels[0]).nonzero()[: min(4, len(probes.x)), 0]):
         return None
     ends = torch.cat([0 * others, others])
     points, answers, pairs = x[ends], scores[ends], torch.arange(len(others), device=x.device)
     for _ in range(BISECTIONS):
         middle = probes.legal((points[pairs] + points[pairs + len(pairs)]) / 2)
-        moved = pairs + len(pairs) * ((answered := target.scores(middle)).argmax(1) != label)
+        moved = pairs + len(pairs) * (target.criterion.answer(answered := target.scores(middle)) != labels[0])
         points[moved], answers[moved] = middle, answered
     return Boundary(points, answers)
 
 
-def _check_batches(target: ModelTarget, probes: Probes, boundary: Boundary | None) -> bool:
-    """Returns whether rows must be batched in another way."""
+def _check_batches(target: ModelTarget, probes: Probes, boundary: Boundary | None) -> ModelTarget:
+    """The target, with a company for each row if its answer depends on its batch."""
     if probes.in_batches or (target.batching.least == 1 and 1 in (target.batch_size, target.traits.batch)):
-        return False
+        return target
     outcome = dependence.depends_on_batch(target, probes.x, probes.far, probes.legal, boundary)
     if outcome == "untested":
-        target.remark("assumption", "max_queries is too low to test whether a row's answer depends on its batch.")
+        message = "max_queries is too low to test whether a row's answer depends on its batch."
+        target = target.remarking("assumption", message)
     elif outcome == "within noise":
         message = "A row's answer depends on the rest of its batch, but by much less than it varies at random."
-        target.remark("batch-dependent", f"{message} So rows were sent in ordinary batches.")
+        target = target.remarking("batch-dependent", f"{message} So rows were sent in ordinary batches.")
     depends = outcome == "yes"
     if not depends and not (target.random and target.affords(2 * len(probes.x) + 8)):
-        return False
+        return target
     # Rows from all over the data, since the first ones may well be of one class.
     rows = probes.fetch(_spread(probes.numbers, min(len(probes.x), len(probes.numbers))))
     shared, least = target.batching, target.batching.least
     together = dependence.mean_scores(target, rows) if depends else None
     varied = torch.cat([rows, probes.far[:4]])
     if least == 1 and dependence.reorders(target, varied):
-        target.batching = _with_company(target, probes, probes.numbers[:0])
         message = "The answers to a batch come back in another order than its rows, so each row was sent alone."
-        target.remark("batch-dependent", message)
-        return True
+        return _with_company(target, probes, probes.numbers[:0]).remarking("batch-dependent", message)
     if together is None:
-        return False
+        return target
 
-    target.batching = _with_company(target, probes, _spread(probes.numbers, least - 1))
+    target = _with_company(target, probes, _spread(probes.numbers, least - 1))
     if not dependence.nearly_equal(target, together, dependence.mean_scores(target, rows)):
         size = min(probes.batch_size or min(COMPANY, len(probes.numbers) + 1), target.batch_size)
         affordable = (target.meter.limit or 20 * size) // 20
         size = max(least, min(size, affordable, shared.most or size, target.traits.batch or size))
-        target.batching = _with_company(target, probes, _spread(probes.numbers, size - 1))
+        target = _with_company(target, probes, _spread(probes.numbers, size - 1))
     testable = not target.random and not _all_alike(together) and target.affords(len(varied) // 4)
     if testable and _all_alike(target.scores(varied)):
         raise InputError(
@@ -211,12 +213,11 @@ def _check_batches(target: ModelTarget, probes: Probes, boundary: Boundary | Non
         )
     others = len(target.batching.company_rows)
     company = f"last in a batch with the same {others} clean rows" if others else "alone"
-    target.remark(
+    return target.remarking(
         "batch-dependent",
         f"A row's answer depends on the rest of its batch. So each row was sent {company}, as verify does too. The "
         "figures hold for that batch, and may differ in others.",
     )
-    return True
 
 
 def _all_alike(scores: Tensor) -> bool:
@@ -227,22 +228,21 @@ def _spread(numbers: Array, count: int) -> Array:
     return np.asarray(numbers[np.linspace(0, len(numbers) - 1, count).round().astype(int)])
 
 
-def _with_company(target: ModelTarget, probes: Probes, numbers: Array) -> Batching:
+def _with_company(target: ModelTarget, probes: Probes, numbers: Array) -> ModelTarget:
     if not np.isin(numbers, probes.numbers).all():
         raise InputError("batches.company in report.json names rows that the data lack: restore the file")
     company = probes.fetch(numbers) if len(numbers) else probes.x[:0]
-    return replace(target.batching, company=company.cpu(), company_rows=tuple(numbers.tolist()))
+    return replace(target, batching=replace(target.batching, company=company.cpu(), company_rows=(*numbers.tolist(),)))
 
 
-def _check_predict(target: ModelTarget, probes: Probes, boundary: Boundary | None) -> None:
-    """Every call asks `predict` too, so this test only decides what the report says."""
+def _check_predict(target: ModelTarget, probes: Probes, boundary: Boundary | None) -> ModelTarget:
+    """Note whether `predict` overrules the scores. Every call asks it too, so this only decides what is reported."""
     if not isinstance(asked := inspect.unwrap(target.function), DecidedScores):
-        return
+        return target
     if not asked.overruled and boundary is None:
         _boundary(target, probes)  # another threshold shows there first
-    if asked.overruled:
-        target.remark(
-            "predict-differs",
-            f"The model's predict does not always give the class that its {asked.__name__} puts first. Every row and "
-            "example was judged by predict.",
-        )
+    message = (
+        f"The model's predict does not always give the class that its {asked.__name__} puts first. Every row and "
+        "example was judged by predict."
+    )
+    return target.remarking("predict-differs", message) if asked.overruled else target

@@ -35,61 +35,50 @@ PROBE_ROWS = 16
 LARGER_BATCHES = (2, 4, 8, 16, 32, 64, 128)
 
 
-@dataclass(frozen=True)
-class Hints:
-    """What the user says about the model's output, where it cannot be guessed."""
+@contextmanager
+def first_probes(limit: int | None) -> Iterator[None]:
+    """Turn whatever stops the first queries into bad input, unless the audit can go on later."""
+    try:
+        yield
+    except ServiceInterrupted:
+        raise
+    except ServiceError as error:
+        raise InputError(str(error)) from None
+    except OutOfQueries:
+        message = f"max_queries {limit} does not cover the first probes of the model: allow at least 10"
+        raise InputError(message) from None
 
-    output: Form | None = None
-    entry: int | str | None = None
-    classes: Sequence[Any] | None = None
-    gradient: GradientFunction | None = None
-    access: Access | None = None
-    reject_label: Any = None
-    folders: Sequence[str] | None = None  # class folders, which name the columns if there are as many
 
-
-def with_first_rows(target: ModelTarget, rows: int, attempt: Callable[[Array], Array]) -> Array:
+def with_first_rows(target: ModelTarget, rows: int, attempt: Callable[[Array], ModelTarget]) -> ModelTarget:
     """Run `attempt` on the positions of the first few rows: fewer if memory runs out, more if the model needs more."""
     limit, refusals = target.meter.limit, list[InputError]()
     size = min(PROBE_ROWS, rows, target.batch_size, max(1, limit // 40) if limit else PROBE_ROWS)
     larger = [own for own in sorted({*LARGER_BATCHES, min(target.batch_size, 1024)}) if own > size]
-    while True:
-        try:
-            return attempt(np.arange(size) % rows)
-        except InputError as error:
-            raised = error.__cause__ is not None and not hasattr(target, "reader")  # by the model, at its first call
-            refusals.append(error)
-            if not raised:
-                raise
-            if not larger or target.meter.forward + 8 * larger[0] > (limit or math.inf):
-                raise refusals[0] from refusals[0].__cause__
-            size = larger.pop(0)
-        except Exception as error:
-            if refusals:
-                raise refusals[0] from refusals[0].__cause__
-            if size == 1 or not out_of_memory(error):
-                raise
-            target.meter.most_rows = size = size // 2
+    with first_probes(limit):
+        while True:
+            try:
+                return attempt(np.arange(size) % rows)
+            except InputError as error:
+                refusals.append(error)
+                if error.__cause__ is None:  # the model itself did not raise
+                    raise
+                if not larger or target.meter.forward + 8 * larger[0] > (limit or math.inf):
+                    raise refusals[0] from refusals[0].__cause__
+                size = larger.pop(0)
+            except Exception as error:
+                if refusals:
+                    raise refusals[0] from refusals[0].__cause__
+                if size == 1 or not out_of_memory(error):
+                    raise
+                size = target.meter.halve(size)
 
 
-def connect(target: ModelTarget, probes: Probes, y: Array, hints: Hints) -> Array:
-    """Set the target up, and return its class list. `y` labels the clean probes, and then all rows."""
-    x = probes.x
-    if hints.output not in (None, *FORMS):
-        raise unknown("output form", hints.output, FORMS)
-    listed = hints.classes if hints.classes is not None else getattr(target.model, "classes_", None)
-    classes = None if listed is None else plain_labels(np.asarray(listed))
-    if classes is not None and len(set(classes.tolist())) < len(classes):
-        raise InputError(f"classes {classes.tolist()} repeat a name: list each output column's class once")
-    if classes is None and finds_outliers(target.model):
-        classes = _outlier_classes(y)
-    asked = inspect.unwrap(target.function)
-    if hints.output is None and getattr(asked, "__name__", "") == "decision_function":
-        hints = replace(hints, output="logits")  # on a few rows its values may look like probabilities or labels
-    if isinstance(asked, DecidedScores):
-        asked.probabilities = hints.output != "logits"
-        asked.spellings += [] if classes is None else [classes.tolist()]
-        asked.reject_label = hints.reject_label
+def connect(target: ModelTarget, probes: Probes, y: Array, setup: Setup, folders: list[str] | None) -> ModelTarget:
+    """The target with all that probing shows.
+
+    `y` labels the clean probes and then all rows. Class `folders` name the columns if there are as many of them.
+    """
+    x, classes, criterion = probes.x, _listed_classes(target.model, setup, y), setup.criterion or Criterion()
 
     def accuracy(values: Array) -> float:
         flat = values.reshape(len(x), -1)
@@ -102,42 +91,61 @@ def connect(target: ModelTarget, probes: Probes, y: Array, hints: Hints) -> Arra
         with torch.no_grad():
             return entry_values(unscreened(target.call(target.shaped(far))), entry, len(far))
 
-    output = _first_answer(target, x)
-    target.traits = traits_of(target.model)  # a chain has now learnt how to call its model
-    if hints.access != "gradients" and (why := why_no_gradients(target.model)):
-        most: Access = "labels" if target.traits.access == "labels" else "scores"
-        target.traits = replace(target.traits, access=most, no_gradients=why)
-    if hints.reject_label is not None and _is_labels(unscreened(output), len(x)):
-        target.reject_label = hints.reject_label
-        output = target.screened(output)
-    elif hints.reject_label is not None and isinstance(output, Screened):
-        raise InputError("a class that rejects cannot be combined with a detector: make it a Detector stage too")
-    answer, declared = unscreened(output), target.traits.output
-    entry = choose_entry(answer, None if declared else hints.entry, len(x), accuracy)
-    values = (returned := entry_values(answer, entry, len(x))).copy()  # the next call may overwrite them
-    output = Screened(values, as_array(output.rejected, "rejected").copy()) if isinstance(output, Screened) else values
-    check_calls(target, x, entry, returned)
-    form = declared or hints.output or guess_form(values, elsewhere)
-    if classes is None and form != "labels" and hints.folders and len(hints.folders) == max(2, values.shape[1]):
-        classes = np.array(hints.folders)
-    accepted = ~output.rejected if isinstance(output, Screened) else slice(None)
-    classes = _label_classes(values[accepted], y, classes) if form == "labels" else _score_classes(values, classes)
-    target.supplied_gradient = hints.gradient
-    if hints.gradient is not None and (form == "labels" or entry is not None):
-        raise InputError("a gradient function needs a model that returns one array of scores: return only those")
-    target.access = _access(target, form, hints, screened=isinstance(output, Screened))
-    hidden = target.access == "labels" and form != "labels"
-    target.reader = Reader(form, entry, tuple(classes.tolist()), hidden, values.shape[1])
+    target, output = _first_answer(target, x)
+    target = replace(target, traits=_traits(target.model, setup))  # a chain has now learnt how to call its model
+    if setup.reject_label is not None and target.calls == 1:  # an estimator with two calls finds its own rejections
+        if _is_labels(unscreened(output), len(x)):
+            output = (target := replace(target, reject_label=setup.reject_label)).screened(output)
+        elif isinstance(output, Screened):
+            raise InputError("a class that rejects cannot be combined with a detector: make it a Detector stage too")
+    screened, declared = isinstance(output, Screened), target.traits.output
+    entry = choose_entry(unscreened(output), None if declared else setup.output_entry, len(x), accuracy)
+    values = (returned := entry_values(unscreened(output), entry, len(x))).copy()  # the next call may overwrite them
+    rejected = as_array(output.rejected, "rejected").copy() if screened else np.zeros(len(x), bool)
+    target = check_calls(target, x, entry, returned)
 
-    scores = replace(target.reader, entry=None).scores(output, x)
-    target.reject_column = scores.shape[1] - 1 if isinstance(output, Screened) else _reject_class(classes, hints)
+    # On a few rows the values of a decision function may look like probabilities or labels.
+    decides = getattr(inspect.unwrap(target.function), "__name__", "") == "decision_function"
+    form = declared or setup.output or ("logits" if decides else guess_form(values, elsewhere))
+    if classes is None and form != "labels" and folders and len(folders) == max(2, values.shape[1]):
+        classes = np.array(folders)
+    classes = _label_classes(values[~rejected], y, classes) if form == "labels" else _score_classes(values, classes)
+    if reason := criterion.obstacle(len(classes), form == "labels" or target.traits.access == "labels"):
+        raise InputError(reason)
+    if target.supplied_gradient is not None and (form == "labels" or entry is not None):
+        raise InputError("a gradient function needs a model that returns one array of scores: return only those")
+    access = _access(target, form, setup, screened=screened)
+    hidden = access == "labels" and form != "labels"
+    reader = Reader(form, entry, tuple(classes.tolist()), hidden, values.shape[1], criterion)
+
+    scores = replace(reader, entry=None).scores(Screened(values, rejected) if screened else values, x)
+    rejection = scores.shape[1] - 1 if screened else _reject_class(classes, setup)
+    harmless = rejection if setup.rejected_attack == "failure" else None
+    target = replace(
+        target, access=access, reader=reader, criterion=criterion, reject_column=rejection, harmless_column=harmless
+    )
     try:
-        check_answers(target, probes, scores)
+        return check_answers(target, probes, scores)
     except ServiceError as error:
         if isinstance(error, RequestRefused) or not target.traits.remote:
             raise
         raise ServiceInterrupted(str(error)) from None
+
+
+def _listed_classes(model: Any, setup: Setup, y: Array) -> Array | None:
+    listed = setup.classes if setup.classes is not None else getattr(model, "classes_", None)
+    if listed is None:
+        return _outlier_classes(y) if finds_outliers(model) else None
+    if len(set((classes := plain_labels(np.asarray(listed))).tolist())) < len(classes):
+        raise InputError(f"classes {classes.tolist()} repeat a name: list each output column's class once")
     return classes
+
+
+def _traits(model: Any, setup: Setup) -> Traits:
+    traits = traits_of(model)
+    if setup.access == "gradients" or (why := why_no_gradients(model)) is None:
+        return traits
+    return replace(traits, access="labels" if traits.access == "labels" else "scores", no_gradients=why)
 
 
 def columns(y: Array, classes: Array, what: str = "label") -> Array:
@@ -160,40 +168,39 @@ def _is_labels(output: Any, rows: int) -> bool:
     return isinstance(output, list) and all(map(np.isscalar, output))
 
 
-def _reject_class(classes: Array, hints: Hints) -> int | None:
-    if hints.reject_label is None:
+def _reject_class(classes: Array, setup: Setup) -> int | None:
+    if setup.reject_label is None:
         return None
     if len(classes) < 3:
         raise InputError("reject_label leaves fewer than two classes: use a Detector from unmask.defenses")
-    return int(columns(np.array([hints.reject_label]), classes, "reject label")[0])
+    return int(columns(np.array([setup.reject_label]), classes, "reject label")[0])
 
 
-def _access(target: ModelTarget, form: Form, hints: Hints, *, screened: bool) -> Access:
+def _access(target: ModelTarget, form: Form, setup: Setup, *, screened: bool) -> Access:
     """What the model gives, or less if that was asked for."""
-    differentiable = (target.takes_tensors or hints.gradient is not None) and not screened
+    differentiable = (target.takes_tensors or target.supplied_gradient is not None) and not screened
     own: Access = "gradients" if differentiable else "labels" if form == "labels" else "scores"
     if not grants(target.traits.access, own):
         own = "labels" if form == "labels" else target.traits.access
-    if hints.access is None:
+    if setup.access is None:
         return own
-    if hints.access not in ACCESS_LEVELS:
-        raise unknown("access", hints.access, ACCESS_LEVELS)
-    if not grants(own, hints.access) or (hints.access == "scores" and form == "labels"):
-        raise InputError(f"access is {hints.access}, which the model does not give: leave it out, or ask for less")
-    return hints.access
+    if not grants(own, setup.access) or (setup.access == "scores" and form == "labels"):
+        raise InputError(f"access is {setup.access}, which the model does not give: leave it out, or ask for less")
+    return setup.access
 
 
-def _first_answer(target: ModelTarget, x: Tensor) -> Any:
-    """Call the model in each way that it might expect, the usual one first."""
+def _first_answer(target: ModelTarget, x: Tensor) -> tuple[ModelTarget, Any]:
+    """Call the model in each way that it might expect, the usual one first. Returns the way that worked."""
     is_module = isinstance(target.model, nn.Module)
     ways = [(True, False), (True, True)] if is_module else [(False, False)]
     if not is_module and target.function is target.model:
         ways.append((True, False))
     errors = []
-    for target.takes_tensors, target.needs_autograd in ways:
+    for takes_tensors, needs_autograd in ways:
+        target = replace(target, takes_tensors=takes_tensors, needs_autograd=needs_autograd)
         try:
             with torch.no_grad():
-                return target.call(target.shaped(x))
+                return target, target.call(target.shaped(x))
         except (InputError, ServiceError):
             raise
         except Exception as error:
@@ -214,7 +221,7 @@ def _score_classes(values: Array, classes: Array | None) -> Array:
 
 
 def _label_classes(values: Array, y: Array, classes: Array | None) -> Array:
-    """`values` are the answers that were not rejected."""
+    """The classes of a model that gives labels. `values` are its answers that were not rejected."""
     if values.shape[1] != 1:
         raise InputError(f"the model returns {values.shape[1]} columns, which are not labels: drop the output option")
     if classes is None:
@@ -235,7 +242,7 @@ def _label_classes(values: Array, y: Array, classes: Array | None) -> Array:
 
 
 def _outlier_classes(y: Array) -> Array:
-    """Labels of 0 and 1 can mean either, and the wrong guess would count every missed outlier as caught."""
+    """The classes of an outlier detector. To guess what 0 and 1 mean could count every missed outlier as caught."""
     if y.dtype.kind != "i" or not np.isin(y, (-1, 1)).all() or not (y == -1).any():
         raise InputError(
             "the model answers -1 for an outlier and +1 for the rest, which the labels do not: list the outliers' "

@@ -78,13 +78,7 @@ def depends_on_batch(
 
 def reorders(target: ModelTarget, x: Tensor) -> bool:
     """Whether the answers to a batch are those that its rows get alone, in another order."""
-    shared = target.batching
-    together = target.scores(x)
-    target.batching = replace(shared, company=x[:0])
-    try:
-        alone = target.scores(x)
-    finally:
-        target.batching = shared
+    together, alone = target.scores(x), replace(target, batching=replace(target.batching, company=x[:0])).scores(x)
     same = torch.stack([~_differ(target, row.expand_as(alone)[None], alone[None], whole=True) for row in together])
     copies = torch.stack([~_differ(target, row.expand_as(alone)[None], alone[None], whole=True) for row in alone])
     as_often = bool((same.sum(0) == copies.sum(0)).all())
@@ -111,7 +105,7 @@ def _differ(target: ModelTarget, one: Tensor, other: Tensor, *, whole: bool = Fa
     """
     lost = (unusable(one.flatten(0, 1)) != unusable(other.flatten(0, 1))).view(one.shape[:2]).all(0)
     precision = max(target.precision, torch.finfo(torch.float32).eps)
-    if target.reader.form == "probabilities" and not target.reader.labels_only:
+    if target.reader.form == "probabilities" and not (target.reader.labels_only or target.criterion.reads_probabilities):
         one, other, allowed = one.exp(), other.exp(), torch.tensor(max(LEAST_PROBABILITY, 4 * precision))
     else:
         largest = one.nan_to_num(0, 0, 0).abs().amax((0, 2))[:, None]

@@ -21,16 +21,21 @@ BY_TOP_SCORE = (
 )
 
 
-def estimator_method(estimator: Any) -> Callable[[Any], Any] | None:
+def estimator_method(estimator: Any, setup: Setup) -> Callable[[Any], Any] | None:
     """What to call with a batch; None for an object that is no estimator."""
     name = next((name for name in SCORING if hasattr(estimator, name)), None)
     predict: Callable[[Any], Any] | None = getattr(estimator, "predict", None)
-    if name is None or _scores_mislead(_nested(estimator)[-1]):
+    if setup.criterion is not None and setup.criterion.reads_probabilities and name is not None:
+        if not hasattr(estimator, "predict_proba"):
+            raise InputError(f"a {setup.criterion.name} needs probabilities, but the estimator has no predict_proba")
+        name, predict = "predict_proba", None
+    elif name is None or _scores_mislead(_nested(estimator)[-1]):
         return predict
     scoring: Callable[[Any], Any] = getattr(estimator, name)
     if predict is not None and not _predicts_top_score(estimator):
-        return DecidedScores(estimator, name)
-    if type(_nested(estimator)[-1]).__name__ == "GradientBoostingClassifier":  # it alone gives a score of 0 to class 1
+        return DecidedScores(estimator, name, setup)
+    # This estimator alone gives a score of exactly 0 to its second class.
+    if name == "decision_function" and type(_nested(estimator)[-1]).__name__ == "GradientBoostingClassifier":
         return functools.wraps(scoring)(lambda x: (scores := scoring(x)) + 1e-30 * (scores == 0) * (scores.ndim == 1))
     return scoring
 
@@ -44,11 +49,11 @@ def finds_outliers(estimator: Any) -> bool:
 class DecidedScores:
     """An estimator's scores, changed where need be so that the class which its `predict` gives is on top."""
 
-    def __init__(self, estimator: Any, scoring: str) -> None:
-        self.estimator, self.__name__ = estimator, scoring
-        self.spellings = [] if (own := getattr(estimator, "classes_", None)) is None else [np.ravel(own).tolist()]
-        self.probabilities = scoring == "predict_proba"
-        self.reject_label: object = None  # an answer of `predict` that may have no column
+    def __init__(self, estimator: Any, scoring: str, setup: Setup) -> None:
+        self.estimator, self.__name__, self.reject_label = estimator, scoring, setup.reject_label
+        listed = (getattr(estimator, "classes_", None), setup.classes)
+        self.spellings = [np.ravel(np.asarray(classes)).tolist() for classes in listed if classes is not None]
+        self.probabilities = setup.output != "logits" if setup.output else scoring == "predict_proba"
         self.overruled = 0  # rows so far whose top score was not the answer
 
     def __call__(self, x: Any) -> Array | Screened:

@@ -20,26 +20,38 @@ from unmask.targets.traits import sound, traits_of
 GradientFunction = Callable[[Array, Array], Any]
 
 
+@dataclass(eq=False, kw_only=True)
 class ModelTarget(Target):
-    """Calls the model exactly as it was given. `connect` fills in how to read its output."""
+    """Calls the model exactly as it was given. `connect` probes one, and returns a copy that can read its output."""
 
-    reader: Reader
+    model: Any
+    function: Callable[[Any], Any]  # what to call with a batch
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    traits: Traits
+    reader: Reader = field(default_factory=lambda: Reader("logits"))
+    takes_tensors: bool = False
+    needs_autograd: bool = False  # some defences differentiate while they predict
+    supplied_gradient: GradientFunction | None = None
+    reject_label: object = None  # an answer among the labels that is none
+    first_scores: tuple[float, ...] = ()  # of a few clean rows, by which a resumed audit knows the model
+    coarse: bool = False  # its scores often ignore a small change
+    remarks: tuple[tuple[str, str], ...] = ()  # the code and message of a finding for each assumption that failed
 
-    def __init__(self, model: Any, shape: tuple[int, ...], dtype: torch.dtype, meter: Meter, batch_size: int) -> None:
-        self.model, self.shape, self.dtype, self.meter, self.batch_size = model, shape, dtype, meter, batch_size
-        self.precision = torch.finfo(dtype).eps
-        self.function, self.traits = prediction_function(model), traits_of(model)
-        self.reject_label: object = None  # an answer among the labels that is none
-        self.takes_tensors = isinstance(model, nn.Module)
-        self.needs_autograd = False  # some defences differentiate while they predict
-        self.first_scores: list[float] = []  # of a few clean rows
-        self.supplied_gradient: GradientFunction | None = None
-        self.calls = 2 if isinstance(inspect.unwrap(self.function), DecidedScores) else 1
-        self.coarse = False  # its scores often ignore a small change
-        self.remarks: list[tuple[str, str]] = []  # the code and message of a finding for each assumption that failed
+    @classmethod
+    def of(cls, model: Any, function: Callable[[Any], Any], dtype: torch.dtype, **settings: Any) -> Self:
+        """A target that has not been probed yet."""
+        calls = 2 if isinstance(inspect.unwrap(function), DecidedScores) else 1
+        known = {"traits": traits_of(model), "takes_tensors": isinstance(model, nn.Module), "calls": calls}
+        return cls(model=model, function=function, dtype=dtype, precision=torch.finfo(dtype).eps, **known, **settings)
 
-    def remark(self, code: str, message: str) -> None:
-        self.remarks.append((code, message))
+    def with_model(self, model: Any, meter: Meter) -> Self:
+        """What was learnt by probing, for another copy of the model. None stands for it on the way to a worker."""
+        function = model if self.function is self.model else self.function
+        return replace(self, model=model, function=function, meter=meter, traits=replace(self.traits, digest=None))
+
+    def remarking(self, code: str, message: str) -> Self:
+        return replace(self, remarks=(*self.remarks, (code, message)))
 
     def affords(self, queries: int) -> bool:
         """Whether a test of this size is a small enough share of any cap."""
@@ -65,11 +77,6 @@ class ModelTarget(Target):
         with torch.set_grad_enabled(self.needs_autograd or torch.is_grad_enabled()):
             return self.screened(self.function(inputs))
 
-    def class_name(self, column: int, classes: Array) -> str:
-        if column == self.reject_column:
-            return "rejected"
-        return str(classes[column]) if column < len(classes) else "another class"
-
     def screened(self, output: Any) -> Any:
         if self.reject_label is None:
             return output
@@ -92,8 +99,8 @@ def applied(function: Any, *args: Any) -> Tensor:
 @sound
 def with_supplied_gradient(x: Tensor, model: Any, gradient: GradientFunction) -> Tensor:
     """The model's scores, as one differentiable operation."""
-    target = ModelTarget(model, tuple(x.shape[1:]), x.dtype, Meter(), len(x))
-    target.supplied_gradient = gradient
+    settings = {"shape": tuple(x.shape[1:]), "meter": Meter(), "batch_size": len(x), "supplied_gradient": gradient}
+    target = ModelTarget.of(model, prediction_function(model), x.dtype, **settings)
     return applied(_SuppliedGradient, x.flatten(1), target)
 
 
@@ -120,15 +127,15 @@ class _SuppliedGradient(torch.autograd.Function):
         return torch.as_tensor(gradient).to(x).reshape(x.shape), None
 
 
-def prediction_function(model: Any) -> Callable[[Any], Any]:
-    """For batches as arrays or tensors."""
-    return _with_columns(prediction_method(model), model)
+def prediction_function(model: Any, setup: Setup | None = None) -> Callable[[Any], Any]:
+    """What to call with a batch that is an array or a tensor."""
+    return _with_columns(prediction_method(model, setup), model)
 
 
-def prediction_method(model: Any) -> Callable[[Any], Any]:
+def prediction_method(model: Any, setup: Setup | None = None) -> Callable[[Any], Any]:
     if isinstance(model, type):
         raise InputError(f"{model.__name__} is a class: pass an instance of it, with its weights loaded")
-    if not isinstance(model, nn.Module) and (method := estimator_method(model)) is not None:
+    if not isinstance(model, nn.Module) and (method := estimator_method(model, setup or Setup())) is not None:
         return method
     if not callable(model):
         raise InputError(f"the model is a {type(model).__name__}: give a torch module, an estimator or a function")
@@ -137,7 +144,7 @@ def prediction_method(model: Any) -> Callable[[Any], Any]:
 
 
 def _with_columns(method: Callable[[Any], Any], estimator: Any) -> Callable[[Array], Any]:
-    """Rows as the estimator was fitted on them: flat, and with its columns' names."""
+    """The method, given rows as the estimator was fitted on them: flat, and with its columns' names."""
     count, names = getattr(estimator, "n_features_in_", None), getattr(estimator, "feature_names_in_", None)
     if count is None or method is estimator:
         return method

@@ -13,7 +13,6 @@ from unmask.data.npz import Array
 from unmask.errors import InputError, ServiceError
 
 Form = Literal["logits", "probabilities", "labels"]
-FORMS: tuple[Form, ...] = ("logits", "probabilities", "labels")
 
 _SCORE_KEYS = ("logits", "logit", "scores", "probabilities", "probs")
 
@@ -47,6 +46,7 @@ class Reader:
     classes: tuple[Any, ...] = ()  # for labels: the class of each column
     hides_scores: bool = False
     width: int | None = None  # of a row of scores, as the model first gave it
+    criterion: Criterion = field(default_factory=Criterion)
 
     @property
     def labels_only(self) -> bool:
@@ -55,8 +55,7 @@ class Reader:
     def scores(self, output: Any, like: Tensor) -> Tensor:
         scores = self.read(self.pick(unscreened(output)), like)
         if self.hides_scores:
-            best = torch.zeros_like(scores).scatter_(1, scores.argmax(1, keepdim=True), 1)
-            scores = best + 0 * scores.amax(1, keepdim=True)  # an unusable row stays one
+            scores = self.criterion.labels_only(scores)
         if not isinstance(output, Screened):
             return scores
         rejected = torch.as_tensor(output.rejected, device=like.device).reshape(-1, 1)
@@ -85,8 +84,8 @@ class Reader:
             other = torch.zeros_like(scores) if self.form == "logits" else 1 - scores
             scores = torch.cat([other, scores], 1)
         if self.form == "probabilities":
-            return scores.clamp(min=torch.finfo(scores.dtype).tiny).log()
-        return scores
+            scores = scores.clamp(min=torch.finfo(scores.dtype).tiny).log()
+        return self.criterion.decision_scores(scores)
 
     def _one_hot(self, values: Any, like: Tensor) -> Tensor:
         labels = _numpy(values).reshape(len(like), 1)

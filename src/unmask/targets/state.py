@@ -1,4 +1,4 @@
-"""Borrow a model and the global random state, and give both back as they were."""
+"""Put a model and the global random state in order for an audit, and restore both afterwards."""
 
 import copy
 import hashlib
@@ -23,7 +23,7 @@ def keyed_seed(*keys: object) -> int:
 
 
 def seed_model(device: torch.device, *keys: object) -> None:
-    """A random model draws from the global generators. Only call this inside `borrowed`."""
+    """Seed the global generators, from which a random model draws. Only call this inside `audit_mode`."""
     seed = keyed_seed("model", *keys)
     random.seed(seed)
     np.random.seed(seed)
@@ -43,7 +43,7 @@ def is_frozen(module: nn.Module) -> bool:
 
 
 def choose_device(model: Any, asked: str | torch.device | None) -> torch.device:
-    """What was asked for; else where the model is, if that is an accelerator; else CUDA where there is one."""
+    """The device that was asked for; else where the model is, if that is an accelerator; else CUDA where there is one."""
     if asked is None:
         own = next((tensor.device for tensor in tensors_of(model)), torch.device("cpu"))
         movable = isinstance(model, nn.Module) and traits_of(model).movable
@@ -65,7 +65,7 @@ def global_randomness_kept(device: torch.device | None = None) -> Iterator[None]
 
 
 @contextmanager
-def borrowed(model: Any, device: torch.device, *, keep_mode: bool) -> Iterator[Any]:
+def audit_mode(model: Any, device: torch.device, *, keep_mode: bool) -> Iterator[Any]:
     """The model on `device`, in eval mode unless its mode is kept, with autograd on whatever the caller's context."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))

@@ -1,5 +1,6 @@
 """What the attacker may do."""
 
+from unmask.threats.arrays import ArrayThreat, Norm
 from unmask.threats.base import Threat
 from unmask.threats.distortions.base import Distortion
 from unmask.threats.distortions.elastic import Elastic
@@ -10,10 +11,10 @@ from unmask.threats.distortions.snow import Snow
 from unmask.threats.lp import L0, L1, L2, Linf
 from unmask.threats.space import Region, Space
 
-DISTORTIONS: dict[str, type[Threat]] = {
+DISTORTIONS: dict[str, type[ArrayThreat]] = {
     threat.name: threat for threat in (JpegLinf, JpegL2, JpegL1, Elastic, Fog, Gabor, Snow)
 }
-THREATS: dict[str, type[Threat]] = {threat.name: threat for threat in (Linf, L2, L1, L0)} | DISTORTIONS
+THREATS: dict[str, type[ArrayThreat]] = {threat.name: threat for threat in (Linf, L2, L1, L0)} | DISTORTIONS
 
 __all__ = [
     "DISTORTIONS",
@@ -21,6 +22,7 @@ __all__ = [
     "L1",
     "L2",
     "THREATS",
+    "ArrayThreat",
     "Distortion",
     "Elastic",
     "Fog",
@@ -29,6 +31,7 @@ __all__ = [
     "JpegL2",
     "JpegLinf",
     "Linf",
+    "Norm",
     "Region",
     "Snow",
     "Space",

@@ -25,7 +25,7 @@ def _weights(gradient: Tensor, gap: Tensor) -> tuple[Tensor, Tensor]:
 
 
 @dataclass(frozen=True)
-class Linf(Threat):
+class Linf(Norm):
     """No feature changes by more than `eps`."""
 
     name, symbol, order = "linf", "L∞", math.inf
@@ -57,7 +57,7 @@ class Linf(Threat):
 
 
 @dataclass(frozen=True)
-class L2(Threat):
+class L2(Norm):
     """The change has Euclidean length at most `eps`."""
 
     name, symbol, order = "l2", "L2", 2
@@ -88,7 +88,7 @@ class L2(Threat):
 
 
 @dataclass(frozen=True)
-class L1(Threat):
+class L1(Norm):
     """The changes of all features sum to at most `eps`."""
 
     name, symbol, order = "l1", "L1", 1
@@ -129,10 +129,11 @@ class L1(Threat):
 
 
 @dataclass(frozen=True)
-class L0(Threat):
+class L0(Norm):
     """At most `eps` features change, each by any amount. A colour pixel is three features."""
 
     name, symbol, order = "l0", "L0", 0
+    unit = "changed features"
 
     def size(self, delta: Tensor) -> Tensor:
         return delta.sign().abs_().sum(1)

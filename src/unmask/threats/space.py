@@ -48,6 +48,19 @@ class Space:
     def storable(self, x: Tensor) -> Tensor:
         return x.to(self.dtype).to(x.dtype)
 
+    def nearest(self, x: Tensor) -> Tensor:
+        """The nearest input that is within the bounds, on the grid if there is one, and storable."""
+        return self.storable(self.on_grid(self.clip(x)))
+
+    def contains(self, x: Tensor) -> Tensor:
+        return ((x == self.nearest(x)) & x.isfinite()).all(1)
+
+    def far_points(self, row: Tensor) -> Tensor:
+        """Corners of the box: all low, all high, and two opposite ones at random."""
+        mixed = torch.randn(row.shape, generator=torch.Generator().manual_seed(0)).to(row)
+        directions = torch.cat([-torch.ones_like(row), torch.ones_like(row), mixed, -mixed])
+        return self.clip(row + directions.sign() * self.width)
+
     def around(self, x: Tensor, radius: Tensor | float) -> "Region":
         radii = torch.as_tensor(radius, dtype=x.dtype, device=x.device).expand(len(x))
         down, up = self.lower - x, self.upper - x

@@ -1,4 +1,4 @@
-"""What the distortions share.
+"""The base of the distortions, and helpers for images.
 
 An example is kept as a code: its size, the parameters that were drawn for it (each on [0, 1]), and the variable. The
 judge and `verify` render the image from that. A size of 0 is the untouched input.
@@ -20,6 +20,8 @@ from unmask.threats.lp import Linf
 from unmask.threats.space import Region, Space
 
 ROUNDING = 1e-5  # of a norm that is summed in float32
+RENDERING = 1e-3  # of the range: how far other hardware may move a rendered pixel
+OVER_BOUND = "hidden variables that pass their bound"
 LEAST_SIZE = 1e-12  # a distortion at rest may already change the image, so it is not the untouched input
 
 
@@ -46,26 +48,21 @@ def as_rows(images: Tensor, space: Space) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Distortion(Threat):
-    unit: ClassVar[str]
-    ball: ClassVar[Threat] = Linf(1)  # the geometry of the variable
-    entries: ClassVar[tuple[float, float]] = (-math.inf, math.inf)
-    bounds_variable: ClassVar[bool] = False  # the size is the variable's norm; else it is a strength in the formula
-    in_pixel_units: ClassVar[bool] = False
-    parameters: ClassVar[int] = 0
-    at_rest: ClassVar[str] = ""  # what it does to an image even at size 0
-    first_step: ClassVar[float] = 0.5  # of the default searches, as a share of the variable's budget
-    order = math.inf
+class Distortion(ArrayThreat):
+    """A change of an image that is rendered from hidden variables. Without a `unit`, its size is in pixel values."""
 
-    @property
-    def reach(self) -> float:
-        return self.eps if self.bounds_variable else 1
+    hidden_variables = True
+    bounds_variable: ClassVar[bool] = False
+    ball: ClassVar[Norm] = Linf(1)  # the geometry of the variable
+    entries: ClassVar[tuple[float, float]] = (-math.inf, math.inf)  # the range of each of its entries
+    parameters: ClassVar[int] = 0  # how many are drawn at random for each search
+    at_rest: ClassVar[str] = ""  # what it does to an image even at size 0
 
     @abstractmethod
     def variables(self, shape: Shape) -> int: ...
 
     def prepared(self, images: Tensor, parameters: Tensor) -> tuple[Tensor, ...]:
-        """Whatever does not depend on the variable, with one entry a row."""
+        """The parts of the rendering that do not depend on the variable, with one entry for each row."""
         return (images,)
 
     @abstractmethod
@@ -85,9 +82,6 @@ class Distortion(Threat):
             return self._region(space, x, eps, start[:, 1 : 1 + self.parameters]), start[:, 1 + self.parameters :]
         return self._region(space, x, eps, x.new_empty(len(x), self.parameters).uniform_(generator=generator)), None
 
-    def origin(self, region: Region, generator: torch.Generator) -> Tensor:
-        return region.blank() if self.bounds_variable else self.sample(region, generator)
-
     def size(self, delta: Tensor) -> Tensor:
         return self.ball.size(delta)
 
@@ -106,14 +100,8 @@ class Distortion(Threat):
     def jitter(self, region: Region) -> Tensor:
         return self._within(region).radius / math.pow(region.variables, 1 / max(2, self.ball.order))
 
-    def shortest_move(self, gradient: Tensor, gap: Tensor, region: Region) -> Tensor:
-        raise InputError(f"{self.name} has no search for the smallest example: name another attack")
-
     def per_feature(self, space: Space) -> float:
         return 0.03 * space.span  # for the diagnosis, which works on pixels
-
-    def diameter(self, space: Space) -> float:
-        return 2 * self.eps  # no size reaches every input, so the curve ends where it was searched
 
     def render(self, delta: Tensor, region: Region, *, within_budget: bool = True) -> Tensor:
         return region.space.on_grid(self._drawn(delta, region))
@@ -145,23 +133,26 @@ class Distortion(Threat):
     def as_start(self, codes: Tensor, x: Tensor) -> Tensor:
         return codes
 
-    def allows(self, codes: Tensor, space: Space) -> Tensor:
+    def faults(self, codes: Tensor, x: Tensor, space: Space) -> dict[str, Tensor]:
         size, drawn, variable = codes[:, 0], codes[:, 1 : 1 + self.parameters], codes[:, 1 + self.parameters :]
         legal = codes.isfinite().all(1) & (size >= 0) & ((drawn >= 0) & (drawn <= 1)).all(1)
         legal &= ((variable >= self.entries[0]) & (variable <= self.entries[1])).all(1)
-        return legal & (self.size(variable.double()) <= (1 + ROUNDING) * size) if self.bounds_variable else legal
+        legal &= (self.size(variable.double()) <= (1 + ROUNDING) * size) | (not self.bounds_variable)
+        return {OVER_BOUND: ~legal}
 
-    def measure(self, examples: Tensor, x: Tensor) -> Tensor:
-        return examples[:, 0].double()
+    def evidence_faults(self, codes: Tensor, examples: Tensor, x: Tensor, space: Space) -> dict[str, Tensor]:
+        faults = self.faults(codes, x, space)
+        # Off the grid and in full precision, since a pixel between two levels may round either way.
+        again = self.decode(codes.nan_to_num(0), x, replace(space, levels=None, dtype=x.dtype))
+        allowed = RENDERING + torch.finfo(space.dtype).eps + (0.5 / (space.levels - 1) if space.levels else 0)
+        differs = ~faults[OVER_BOUND] & ~((again - examples).abs() <= allowed * space.width).all(1)
+        return faults | {"examples that their hidden variables do not render to": differs, ILLEGAL: ~space.contains(examples)}
+
+    def measure(self, codes: Tensor, x: Tensor) -> Tensor:
+        return codes[:, 0].double()
 
     def limit(self, eps: float, space: Space) -> float:
         return eps * (1 + 1e-7)  # a size is stored in float32
-
-    def storable(self, examples: Tensor, space: Space) -> Tensor:
-        return examples
-
-    def settle(self, examples: Tensor, x: Tensor, eps: float, space: Space) -> Tensor:
-        return examples
 
     def scaled(self, codes: Tensor, factors: Tensor) -> Tensor:
         """The same distortions, weaker."""
@@ -181,7 +172,7 @@ class Distortion(Threat):
         return region if self.bounds_variable else region.with_radius(torch.ones_like(region.radius))
 
     def _drawn(self, variable: Tensor, region: Region) -> Tensor:
-        size = region.radius[..., None, None] / (region.space.span if self.in_pixel_units else 1)
+        size = region.radius[..., None, None] / (region.space.span if self.unit is None else 1)
         return region.space.clip(as_rows(self.apply(variable, size, *region.fixed[1:]), region.space))
 
 

@@ -20,7 +20,7 @@ def _levels(height: int, width: int) -> int:
 class Fog(Distortion):
     """Adds fog of strength `eps`, in the units of the model's input, and scales the image back into range."""
 
-    name, symbol, unit, entries, in_pixel_units = "fog", "Fog", "the model's input units", (0, 1), True
+    name, symbol, entries = "fog", "Fog", (0, 1)
     first_step = 0.3
     at_rest = "brightens each channel until its brightest pixel is white"
 

@@ -19,7 +19,7 @@ FAINT = 0.01  # the noise is the same at any scale of the map, and small steps c
 class Gabor(Distortion):
     """Adds a pattern of waves between 0 and `eps`, in the units of the model's input, to every channel."""
 
-    name, symbol, unit, entries, in_pixel_units = "gabor", "Gabor", "the model's input units", (-1, 1), True
+    name, symbol, entries = "gabor", "Gabor", (-1, 1)
     parameters = 4  # the number of orientations, the width, the frequency and the angle
     first_step = 0.1
 

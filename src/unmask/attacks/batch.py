@@ -1,0 +1,250 @@
+"""The batch that one search runs on.
+
+A search works on lanes: each is a row with a budget, and a row may fill several. Every query goes through
+the batch, which remembers each lane's best point and retires a lane once it has won. So a search is only
+its own loop, and it cannot lose a success that it walked through.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, fields
+from types import SimpleNamespace
+
+import torch
+from torch import Tensor
+
+from unmask.attacks.softening import Softened, Widths
+from unmask.core.judge import contest
+from unmask.targets.base import Target, unusable
+from unmask.threats import Region, ArrayThreat
+
+
+@dataclass(frozen=True)
+class Aim:
+    """What a loss may need to know about a batch of lanes, besides the scores."""
+
+    labels: Tensor
+    goals: Tensor | None  # the class that counts as a win, under a targeted threat
+    rivals: Tensor | None  # the class that this search heads for; any wrong class still wins
+    x: Tensor
+    x_adv: Tensor
+    lanes: slice
+    criterion: Criterion
+
+
+Loss = Callable[[Tensor, Aim], Tensor]
+
+
+@dataclass
+class Trial:
+    """One search's raw outcome, a lane at a time."""
+
+    rows: Tensor
+    point: Tensor  # as a code: the smallest that fooled, for a minimum-norm search; else the one with the lowest margin
+    size: Tensor  # of that smallest point
+    margin: Tensor  # at `point`
+    last_margin: Tensor  # at the last point tried, for better or worse
+    won: Tensor
+    unusable: Tensor
+    rejected: Tensor  # some point within the audit's budget was
+    forward: Tensor  # points tried
+    backward: Tensor
+
+    def __getitem__(self, lanes: Tensor) -> "Trial":
+        return Trial(*(getattr(self, column.name)[lanes] for column in fields(self)))
+
+    def __setitem__(self, lanes: Tensor, other: "Trial") -> None:
+        for column in fields(self):
+            getattr(self, column.name)[lanes] = getattr(other, column.name)
+
+
+class LaneState(SimpleNamespace):
+    """A search's own tensors, each with one entry for each running lane."""
+
+    def keep(self, lanes: Tensor) -> None:
+        for name, value in list(vars(self).items()):
+            setattr(self, name, value[lanes])
+
+
+@dataclass
+class SearchBatch:
+    """The lanes of one search, with the best point of each."""
+
+    oracle: Target
+    threat: ArrayThreat
+    region: Region
+    rows: Tensor
+    labels: Tensor
+    generator: torch.Generator
+    goals: Tensor | None = None
+    rivals: Tensor | None = None
+    start: Tensor | None = None  # a change to begin from
+    minimal: bool = False  # looks for the smallest example, inside the budget or not
+    stop_early: bool = True
+    stretch: float = 1.0  # this budget over the audit's, for step sizes that the user gave
+    widths: dict[int, Widths] = field(default_factory=dict)  # of soft slopes, by size of budget; kept for the shard
+
+    def __post_init__(self) -> None:
+        self._live = Trial(
+            self.rows,
+            self.threat.untouched(self.region.x, self.region.space),
+            *(torch.full_like(self.region.radius[:, 0], torch.inf) for _ in range(3)),
+            *(torch.zeros_like(self.rows, dtype=torch.bool) for _ in range(3)),
+            *(torch.zeros_like(self.rows) for _ in range(2)),
+        )
+        self._lanes = torch.arange(len(self.rows), device=self.rows.device)
+        self._result = self._live[self._lanes]
+        self._tracked: list[LaneState] = []
+        self._recording = True
+        self._row_count = int(self.rows.max()) + 1
+
+    def __len__(self) -> int:
+        return self.rows.shape[0]
+
+    @property
+    def norm(self) -> Norm:
+        """The threat, for a search that declares that it needs a norm."""
+        assert isinstance(self.threat, Norm)
+        return self.threat
+
+    @property
+    def best(self) -> Trial:
+        """The outcome so far of the lanes that are still running."""
+        return self._live
+
+    def track(self, **tensors: Tensor) -> LaneState:
+        """A state for the search that shrinks as lanes retire."""
+        self._tracked.append(state := LaneState(**tensors))
+        return state
+
+    def steps(self, count: int) -> Iterator[int]:
+        """Count steps for as long as any lane runs."""
+        stride = 1 if self.rows.device.type == "cpu" else 8  # looking at results stalls an accelerator
+        for step in range(count):
+            if step % stride == 0 and self.stop_early:
+                self._retire_winners()
+            if not len(self):
+                return
+            yield step
+
+    def project(self, delta: Tensor) -> Tensor:
+        return self.threat.project(delta, self.region)
+
+    def evaluate(
+        self, delta: Tensor, lanes: Tensor | None = None, within: Region | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Margins, and which are clear wins, for all lanes or for some (each at most once)."""
+        point = self._render(delta, lanes, within)
+        return self._observe(self._code(delta, point, lanes), self.oracle.scores(point), lanes)
+
+    def probe(self, delta: Tensor, lanes: Tensor) -> Tensor:
+        """Which points win. They are not remembered, and a lane may have many."""
+        scores = self.oracle.scores(self._render(delta, lanes, None))
+        self._live.forward.index_add_(0, lanes, torch.ones_like(lanes))
+        return self._margins(scores, lanes)[1]
+
+    def gradient(
+        self, delta: Tensor, loss: Loss, within: Region | None = None, slopes: Softened | None = None, rivals: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The loss and its gradient, with non-finite entries set to 0. `rivals` takes the place of the batch's own."""
+        criterion, rivals = self.oracle.criterion, self.rivals if rivals is None else rivals
+
+        def objective(scores: Tensor, x_adv: Tensor, part: slice) -> Tensor:
+            goals, own = (None if column is None else column[part] for column in (self.goals, rivals))
+            scores = self.oracle.attacker_scores(scores, self.labels[part])
+            return loss(scores, Aim(self.labels[part], goals, own, self.region.x[part], x_adv, part, criterion))
+
+        region = within or self.region
+        point, pull_back = self.threat.linearised(delta, region, within_budget=self._within_budget(within))
+        with slopes or nullcontext():
+            scores, value, gradient = self.oracle.gradient(point, objective)
+        self._live.backward += 1
+        self._observe(self._code(delta, point, None), scores, None)
+        return value.to(delta.dtype).nan_to_num(-torch.inf), pull_back(gradient).nan_to_num(0, 0, 0)
+
+    def prefer(self, chosen: Tensor, delta: Tensor, point: Tensor) -> None:
+        """Hand these lanes' points to the judge in the end, whatever margins other points reach."""
+        torch.where(chosen[:, None], self._code(delta, point, None), self._live.point, out=self._live.point)
+        self._live.margin = self._live.margin.masked_fill(chosen, -torch.inf)
+
+    def clearance(self) -> float:
+        """How far below 0 a margin should go for the judge to accept it."""
+        gap = torch.tensor(self.oracle.typical_gap)
+        return 3 * float(self.oracle.tolerance(gap)) + self.oracle.noise / 2
+
+    def retire(self, done: Tensor) -> None:
+        if not done.any():
+            return
+        keep = (~done).nonzero()[:, 0]
+        self._result[self._lanes[done]] = self._live[done]
+        self._live, self._lanes = self._live[keep], self._lanes[keep]
+        self.region, self.rows, self.labels = self.region[keep], self.rows[keep], self.labels[keep]
+        self.goals, self.rivals, self.start = (
+            None if column is None else column[keep] for column in (self.goals, self.rivals, self.start)
+        )
+        for state in self._tracked:
+            state.keep(keep)
+
+    @contextmanager
+    def outside_budget(self, factor: float = 1) -> Iterator[None]:
+        """Look outside the budget for a while, in a ball `factor` times as large. Nothing found there counts."""
+        region = self.region
+        self.region, self._recording = region.with_radius(factor * region.radius), False
+        try:
+            yield
+        finally:
+            self.region, self._recording = region, True
+
+    def finish(self) -> Trial:
+        self._result[self._lanes] = self._live
+        return self._result
+
+    def _retire_winners(self) -> None:
+        live = self._live
+        done = live.size <= self.region.radius[:, 0] if self.minimal else live.won
+        if self._recording and done.any():
+            rows_done = done.new_zeros(self._row_count)
+            rows_done[self.rows[done]] = True
+            self.retire(rows_done[self.rows])
+
+    def _render(self, delta: Tensor, lanes: Tensor | None, within: Region | None) -> Tensor:
+        region = within or (self.region if lanes is None else self.region[lanes])
+        return self.threat.render(delta, region, within_budget=self._within_budget(within))
+
+    def _within_budget(self, within: Region | None) -> bool:
+        return self._recording and (within is not None or not self.minimal)
+
+    def _code(self, delta: Tensor, point: Tensor, lanes: Tensor | None) -> Tensor:
+        if not self.region.fixed:  # a norm's code is the point, and picking lanes of a region is not free
+            return point
+        return self.threat.encode(delta, self.region if lanes is None else self.region[lanes], point)
+
+    def _margins(self, scores: Tensor, lanes: Tensor | None) -> tuple[Tensor, Tensor]:
+        which = slice(None) if lanes is None else lanes
+        scores = self.oracle.attacker_scores(scores, self.labels[which])
+        ahead, behind = self.oracle.criterion.contest(scores, self.labels[which], None if self.goals is None else self.goals[which])
+        margins = (ahead - behind).to(self.region.x.dtype).masked_fill_(unusable(scores), torch.nan)
+        return margins, margins < -1.5 * self.oracle.tolerance(behind) - self.oracle.noise / 4
+
+    def _observe(self, point: Tensor, scores: Tensor, lanes: Tensor | None) -> tuple[Tensor, Tensor]:
+        margins, wins = self._margins(scores, lanes)
+        seen = self._live if lanes is None else self._live[lanes]
+        seen.forward += 1
+        if self._recording:
+            if self.minimal:
+                region = self.region if lanes is None else self.region[lanes]
+                sizes = self.threat.size(point - region.x)
+                better = wins & (sizes < seen.size)
+                seen.size = torch.where(better, sizes, seen.size)
+                within: Tensor | bool = sizes <= self.threat.eps
+            else:
+                better, within = margins < seen.margin, self.stretch <= 1
+            seen.unusable |= margins.isnan() & within
+            if self.oracle.reject_column is not None:
+                seen.rejected |= (self.oracle.criterion.answer(scores) == self.oracle.reject_column) & within
+            torch.where(better[:, None], point, seen.point, out=seen.point)
+            seen.margin, seen.last_margin = torch.where(better, margins, seen.margin), margins
+            seen.won |= wins
+        if lanes is not None:
+            self._live[lanes] = seen
+        return margins.nan_to_num(torch.inf), wins

@@ -1,0 +1,177 @@
+"""Runs searches on one shard: builds their batches, hands what they find to the judge, and logs their effort."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from unmask.attacks.batch import SearchBatch, Trial
+from unmask.attacks.softening import Widths
+from unmask.core.ledger import Ledger
+from unmask.record import AttackRun
+from unmask.targets.base import Access, Target, View
+
+_COUNTS = ("rows", "broke", "forward", "backward")
+
+
+class SearchLoop(Protocol):
+    """What the runner needs of a search."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def access(self) -> Access: ...
+    @property
+    def minimal(self) -> bool: ...
+    def settings(self) -> dict[str, Any]: ...
+    def search(self, batch: SearchBatch) -> None: ...
+
+
+@dataclass
+class AttackLog:
+    """Every search of an audit, summed over shards."""
+
+    announce: Callable[[str], None] = lambda name: None
+    runs: dict[str, AttackRun] = field(default_factory=dict)
+    starved: bool = False  # a cap on queries cut some search to a fraction, so the curve is only sketched
+
+    def add(self, run: AttackRun) -> None:
+        """Add a run's counts to those of the runs with the same settings."""
+        blank = run.model_copy(update=dict.fromkeys(_COUNTS, 0))
+        entry = self.runs.get(key := blank.model_dump_json(), blank)
+        self.runs[key] = blank.model_copy(update={name: getattr(entry, name) + getattr(run, name) for name in _COUNTS})
+
+    def note_starved(self, starved: bool = True) -> None:
+        self.starved |= starved
+
+
+@dataclass
+class Runner:
+    """A ledger with the oracle that searches query, and the source of their randomness."""
+
+    ledger: Ledger
+    oracle: Target  # what searches query; the judge always asks the case's own target
+    key: tuple[Any, ...] = ()  # the shard's index and any later round, for randomness
+    log: AttackLog = field(default_factory=AttackLog)
+    purpose: str = "attack"
+    calls: Counter[str] = field(default_factory=Counter)
+    widths: dict[int, Widths] = field(default_factory=dict)
+    stop_early: bool = True
+
+    @cached_property
+    def clean_scores(self) -> Tensor:
+        return self.oracle.scores(self.ledger.x)
+
+    @cached_property
+    def rivals(self) -> Tensor:
+        """Each row's wrong classes, by falling clean score."""
+        scores = self.clean_scores.nan_to_num(0).scatter(1, self.ledger.labels[:, None], -torch.inf)
+        if (harmless_column := self.oracle.harmless_column) is not None:
+            scores[:, harmless_column] = -torch.inf
+        return scores.argsort(dim=1, descending=True, stable=True)[:, : -1 if harmless_column is None else -2]
+
+    def beside(self, purpose: str, oracle: Target | None = None, ledger: Ledger | None = None) -> "Siege":
+        """A runner for searches that are reported apart, perhaps through another oracle or into another ledger."""
+        return Runner(ledger or self.ledger, oracle or self.oracle, self.key, self.log, purpose, self.calls)
+
+    def without_gradients(self) -> "Siege":
+        if self.oracle.access != "gradients":
+            return self
+        return self.beside(self.purpose, View(self.oracle, access="scores"))
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        """The generator of the searches that work in NumPy. All of them draw from it in turn."""
+        case, (index, *rest) = self.ledger.case, self.key
+        return np.random.default_rng(keyed_seed(case.setup.seed, case.shards()[index].start, self.purpose, *rest))
+
+    @contextmanager
+    def logged(self, name: str, access: str, settings: dict[str, Any], eps: float | None, rows: int) -> Iterator[None]:
+        """Log the passes and the newly broken rows of one run of a search, however it ends."""
+        ledger, meter = self.ledger, self.oracle.meter
+        forward, backward, broken = meter.forward, meter.backward, ledger.broken()
+        try:
+            yield
+        finally:
+            fallen = ledger.broken() & ~broken
+            ledger.note("by_gradients", fallen & (access == "gradients" and self.purpose == "attack"))
+            run = AttackRun(
+                name=name, access=access, settings=settings, eps=eps, purpose=self.purpose, rows=rows,
+                broke=int(fallen.sum()), forward=meter.forward - forward, backward=meter.backward - backward,
+            )  # fmt: skip
+            self.log.add(run)
+
+    def generator(self, name: str) -> torch.Generator:
+        self.calls[name] += 1
+        return self.ledger.case.generator(*self.key, self.purpose, name, self.calls[name])
+
+    def shuffled(self, rows: Tensor, purpose: str) -> Tensor:
+        return rows[torch.randperm(len(rows), generator=self.generator(purpose), device=rows.device)]
+
+    def attempt(
+        self,
+        search: SearchLoop,
+        rows: Tensor,
+        eps: float,
+        *,
+        rivals: Tensor | None = None,
+        start: Tensor | None = None,
+        stop_early: bool = True,
+    ) -> Trial:
+        """One run of `search` with a lane for each of `rows`. A minimum-norm search stops once it is within `eps`."""
+        ledger, case = self.ledger, self.ledger.case
+        threat, meter = case.threat, self.oracle.meter
+        self.log.announce(search.name)
+        generator = self.generator(search.name)
+        region, start = threat.opening(case.space, ledger.x[rows], eps, generator, start)
+        batch = SearchBatch(
+            self.oracle,
+            threat,
+            region,
+            rows,
+            ledger.labels[rows],
+            generator,
+            goals=None if ledger.goals is None else ledger.goals[rows],
+            rivals=rivals,
+            start=start,
+            minimal=search.minimal,
+            stop_early=stop_early and self.stop_early,
+            stretch=eps / threat.eps if threat.eps else float(eps > 0) * 2,
+            widths=self.widths,
+        )
+        budget, before = eps if eps or not search.minimal else None, (meter.forward, meter.backward)
+        with self.logged(search.name, search.access, search.settings(), budget, len(rows.unique())):
+            try:
+                with meter.reserving(3 * self.oracle.rows_sent(len(rows))):
+                    search.search(batch)
+            finally:  # what was found before the queries ran out is still judged
+                trial = batch.finish()
+                # A point can cost many passes, when gradients are averaged or estimated. Its company is no effort.
+                sent = self.oracle.rows_sent(len(rows)) // max(1, len(rows)) or 1
+                spent = zip((trial.forward, trial.backward), (meter.forward, meter.backward), before, strict=True)
+                shares = [points * ((now - then) // sent) // points.sum().clamp(min=1) for points, now, then in spent]
+                ledger.charge(trial.rows, *shares)
+                self._submit(search, trial, eps)
+        return trial
+
+    def _submit(self, search: SearchLoop, trial: Trial, eps: float) -> None:
+        ledger, target = self.ledger, self.ledger.case.target
+        finder = search.name if self.purpose == "attack" else f"{search.name} ({self.purpose})"
+        ledger.note("unusable", trial.rows[trial.unusable])
+        ledger.note("rejected", trial.rows[trial.rejected])
+        found = trial[trial.margin <= 0]
+        if not search.minimal:
+            ledger.offer(found.rows, found.point, finder, eps)
+        elif (
+            target.reader.labels_only
+            or target.reject_column is not None
+            or self.oracle.typical_gap != target.typical_gap
+        ):
+            # The search kept its distance from the boundary by scores that the judge does not see.
+            ledger.offer_boundary(found.rows, found.point, finder)
+        else:
+            ledger.offer(found.rows, found.point, finder)

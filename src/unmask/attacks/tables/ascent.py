@@ -1,0 +1,107 @@
+"""Frank-Wolfe within the budget: spend it on the features that gain most for their cost, and search along the way.
+
+Slopes are taken across a whole step of each feature, through the derived columns, so that a floor or a category
+has one too. The model's gradient prices those steps where there is one, and else its scores do.
+"""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unmask.data.npz import Array
+from unmask.core.judge import margin
+from unmask.attacks.tables.search import LANE_CELLS, TableSearch
+from unmask.tabular.judge import goals_of
+
+STEP_SIZES = np.array([1, 0.5, 0.2, 0.05])
+CHEAPER = np.array([0.997, 0.98, 0.9, 0.7, 0.4])  # shares of the budget
+REACHES = (1, 0.3, 0.1)  # of a feature's room, for its slope
+MOST_OPTIONS = 16  # of a choice, in one step
+
+
+def ascend(search: TableSearch, rows: Array, budget: float, queries: int, share: float, *, gradients: bool) -> None:
+    if (search.target.reader.labels_only and not gradients) or not len(rows := search.unsettled(rows, budget)):
+        return
+    moves, line = search.moves, len(STEP_SIZES) + len(CHEAPER)
+    each = line + (1 if gradients else 2 * moves.count + int(np.minimum(moves.options, MOST_OPTIONS).sum()))
+    if steps := min(20, int(min(queries, search.affordable(len(rows), 0.9 * share))) // each):
+        name, access = ("gradient ascent", "gradients") if gradients else ("ascent by differences", "scores")
+        with search.running(name, access, rows, budget, share, steps=steps):
+            for part in np.array_split(rows, min(len(rows), 1 + len(rows) * moves.width**2 * 4 // LANE_CELLS)):
+                _steps(search, part, budget, steps, gradients)
+
+
+def _steps(search: TableSearch, rows: Array, budget: float, steps: int, gradients: bool) -> None:
+    current, count = search.best * (search.cost <= 2 * budget)[:, None], search.moves.count
+    for step in range(steps):
+        if not len(rows := search.unsettled(rows, budget)):
+            return
+        radius, here = search.radius(rows, budget), current[rows]
+        gains, targets = _gains(search, rows, here, radius, REACHES[step % len(REACHES)], gradients)
+        corner = _corner(search, gains, targets, radius)
+        line = here[:, None] + STEP_SIZES[:, None] * (corner - here)[:, None]
+        line[..., count:] = np.where(STEP_SIZES[:, None] > 0.3, corner[:, None, count:], here[:, None, count:])
+        cheaper = np.stack([_corner(search, gains, targets, share * radius) for share in CHEAPER], 1)
+        tried, _, margins = search.attempt(rows, np.concatenate([line, cheaper], 1), radius)
+        current[rows] = tried[np.arange(len(rows)), margins.argmin(1)]
+
+
+def _gains(search: TableSearch, rows: Array, here: Array, radius: Array, reach: float, gradients: bool) -> tuple[Array, Array]:
+    """For each feature, its best value within the budget, and by how much that should lower the margin."""
+    moves, count = search.moves, search.moves.count
+    down, up = moves.room(rows, radius)
+    step = np.maximum(reach * (up - down), moves.whole)
+    ends = [(here[:, :count] + side * step).clip(down, up) for side in (-1, 1)]
+    picks = [search.rng.permutation(options)[:MOST_OPTIONS] + 1 for options in moves.options]
+    picks = [np.concatenate([[0], options]) for options in picks]
+    genes = np.concatenate([np.arange(count), np.arange(count), *([count + at] * len(p) for at, p in enumerate(picks))])
+    probes = here[:, None].repeat(len(genes), 1)
+    probes[:, np.arange(len(genes)), genes] = np.hstack([*ends, *(np.tile(own, (len(rows), 1)) for own in picks)])
+    if gradients:
+        margins = _linear_margins(search, rows, here, probes)
+    else:
+        margins = search.attempt(rows, probes, np.full(len(rows), np.inf))[2]
+
+    with np.errstate(all="ignore"):
+        slope = (margins[:, :count] - margins[:, count : 2 * count]) / (ends[1] - ends[0])
+        slope = np.nan_to_num(slope, posinf=0, neginf=0)
+        targets = [np.where(slope > 0, up, down)]
+        gains = [slope * targets[0]]
+        for gene, options in enumerate(picks, count):
+            own = margins[:, genes == gene]
+            targets.append(options[own.argmin(1), None])
+            gains.append(np.nan_to_num(own[:, :1] - own.min(1, keepdims=True), posinf=0))
+    return np.hstack(gains), np.hstack(targets)
+
+
+def _linear_margins(search: TableSearch, rows: Array, here: Array, probes: Array) -> Array:
+    target, moves, labels, goals = search.runner.oracle, search.moves, search.ledger.labels[rows], search.ledger.goals
+
+    def objective(scores: Tensor, _: Tensor, part: slice) -> Tensor:
+        scores = target.attacker_scores(scores, labels[part])
+        return target.criterion.margin(scores, labels[part], None if goals is None else goals[rows][part])
+
+    search.reserve(len(rows))
+    centre, lanes = moves.render(rows, here), rows.repeat(probes.shape[1])
+    gradient = target.gradient(torch.from_numpy(centre), objective)[2].nan_to_num(0, 0, 0).numpy()
+    search.ledger.charge(torch.from_numpy(rows), 1, 1)
+    around = moves.render(lanes, moves.clipped(lanes, probes.reshape(len(lanes), -1))).reshape(*probes.shape[:2], -1)
+    with np.errstate(invalid="ignore"):
+        moved = np.nan_to_num(around - centre[:, None], posinf=0, neginf=0)
+    return np.asarray(np.einsum("rpc,rc->rp", moved, gradient))
+
+
+def _corner(search: TableSearch, gains: Array, targets: Array, radius: Array) -> Array:
+    """A knapsack, filled by gain for cost. The first number that does not fit goes in as far as it can."""
+    moves, count = search.moves, search.moves.count
+    per_unit = np.hstack([np.abs(targets[:, :count]) * moves.unit, np.zeros_like(targets[:, count:])])
+    costs = np.where(gains > 0, per_unit + moves.fixed, 0)
+    order, each = (-gains / np.maximum(costs, 1e-30)).argsort(1, kind="stable"), np.arange(len(gains))
+    corner, left = np.zeros_like(targets), radius.copy()
+    for gene in order.T[: int((gains > 0).sum(1).max())]:
+        spare, needed = left - moves.fixed[gene], per_unit[each, gene]
+        taken = (gains[each, gene] > 0) & (spare >= 0)
+        share = taken * np.where(spare >= needed, 1, spare.clip(0, needed) / np.maximum(needed, 1e-300))
+        corner[each, gene] = share * targets[each, gene]
+        left = left - share * needed - (share > 0) * moves.fixed[gene]
+    return corner

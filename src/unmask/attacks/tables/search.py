@@ -1,0 +1,117 @@
+"""What the searches on a table share: each row's best change, shares of the queries, and the way to the judge."""
+
+LANE_CELLS = 1 << 22
+
+
+class _Spent(Exception):
+    """The running search has used its share of the queries."""
+
+
+class TableSearch:
+    """A runner's ledger as the searches on a table see it."""
+
+    def __init__(self, runner: Runner, ceiling: float | None = None) -> None:
+        """`ceiling` is the meter reading at which these searches must stop."""
+        self.runner, self.ledger, self.rng, self.target = runner, runner.ledger, runner.rng, runner.ledger.case.target
+        self.case = cast(TableCase, self.ledger.case)
+        self.moves, self.eps = Moves(self.case.constraints, self.ledger.x.numpy()), self.case.threat.eps
+        self.labels, self.example, self.floor = (own.numpy() for own in (self.ledger.labels, self.ledger.example, self.ledger.floor))
+        self.stops_early = runner.purpose != "attack"  # at any evasion within the budget, however dear
+        self.ceiling = self.target.meter.ceiling() if ceiling is None else ceiling
+        self._best, self._best_cost = np.zeros((len(self.labels), self.moves.width)), np.full(len(self.labels), np.inf)
+        self._name, self._search_ceiling = "", math.inf
+
+    @property
+    def cost(self) -> Array:
+        """The cost of each row's cheapest evasion."""
+        return np.where(self.ledger.open.numpy(), self.ledger.size.numpy(), np.inf)
+
+    @property
+    def broken(self) -> Array:
+        return self.ledger.broken().numpy()
+
+    @property
+    def best(self) -> Array:
+        """The change behind each row's cheapest evasion, also where that came from elsewhere."""
+        if len(rows := np.flatnonzero((cost := self.cost) < self._best_cost)):
+            self._best[rows] = self.moves.clipped(rows, self.moves.towards(rows, self.example[rows]))
+            self._best_cost = cost
+        return self._best
+
+    def unsettled(self, rows: Array, budget: float) -> Array:
+        """Those of `rows` that a search within `budget` could still improve."""
+        done = self.ledger.smallest().numpy() | (self.floor >= limit(budget)) | (self.broken & self.stops_early)
+        return np.asarray(rows[~done[rows]])
+
+    def radius(self, rows: Array, budget: float) -> Array:
+        return np.asarray(np.minimum(budget, self.cost[rows] * (1 - CLOSE)))
+
+    def affordable(self, rows: int, share: float) -> float:
+        """The queries for each of this many rows, out of a share of those that are left."""
+        return share * (self.ceiling - self.target.meter.forward) / max(1, rows)
+
+    @contextmanager
+    def running(self, name: str, access: str, rows: Array, budget: float, share: float, **settings: Any) -> Iterator[None]:
+        """One search, which ends early once it has had its `share` of the queries that are left."""
+        self.runner.log.announce(name if self.runner.purpose == "attack" else self.runner.purpose)
+        self._name, self._search_ceiling = name, self.target.meter.forward + self.affordable(1, share)
+        with self.runner.logged(name, access, settings, budget if budget < math.inf else None, len(rows)), suppress(_Spent):
+            yield
+
+    def reserve(self, queries: int) -> None:
+        """End the running search unless it can afford these queries."""
+        if self.target.meter.forward + self.target.rows_sent(queries) > self._search_ceiling:
+            raise _Spent
+
+    def ask(self, examples: Array, rows: Array) -> Reading:
+        """The target's answer to an example for each of `rows`."""
+        labels, goals = self.ledger.labels[rows], None if self.ledger.goals is None else self.ledger.goals[rows]
+        return read(self.target, torch.from_numpy(examples), labels, goals)
+
+    def attempt(self, rows: Array, changes: Array, radius: Array) -> tuple[Array, Array, Array]:
+        """Try several changes to each row, (rows, tries, features). Returns them made legal, costs and margins."""
+        tries, parts = changes.shape[1], []
+        radius = np.broadcast_to(radius.reshape(len(rows), -1), changes.shape[:2])
+        pieces = math.ceil(len(rows) * tries * self.example.shape[1] / LANE_CELLS)
+        for at in np.array_split(np.arange(len(rows)), min(len(rows), pieces)):
+            flat = changes[at].reshape(-1, self.moves.width)
+            made = self.moves.legalised(rows[at].repeat(tries), flat, radius[at].ravel(), self.rng)
+            parts.append((made.changes, made.costs, self.offer(made)))
+        legal, costs, margins = (np.concatenate(column) for column in zip(*parts, strict=True))
+        return legal.reshape(changes.shape), costs.reshape(-1, tries), margins.reshape(-1, tries)
+
+    def offer(self, made: Proposals) -> Array:
+        """Ask the model about each distinct, legal proposal, and have the judge see the best. Returns margins."""
+        margins = np.full(len(made.lanes), np.inf)
+        if not len(legal := np.flatnonzero(np.isfinite(made.costs))):
+            return margins
+        keys = np.column_stack([made.lanes[legal], made.changes[legal] + 0.0])
+        _, first, twin = np.unique(keys.view(f"V{keys[0].nbytes}")[:, 0], return_index=True, return_inverse=True)
+        asked, lanes = legal[first], made.lanes[legal[first]]
+        self.reserve(len(asked) + (2 + DRAWS * self.target.random) * min(len(asked), 4))
+        seen, rows, costs = self.ask(made.rows[asked], lanes), torch.from_numpy(lanes), made.costs[asked]
+        self.ledger.charge(rows, 1)
+        margins[legal] = np.nan_to_num(seen.margin.numpy(), nan=np.inf)[twin]
+
+        within = torch.from_numpy(costs <= limit(self.eps))
+        self.ledger.note("unusable", rows[within & seen.margin.isnan()])
+        self.ledger.note("rejected", rows[within & (seen.answer == self.target.reject_column)])
+        self.ledger.note("narrow", rows[within & seen.wrong])  # it matters only for a row that is never broken
+        waiting = np.flatnonzero(seen.clear.numpy())
+        waiting = waiting[costs[waiting].argsort(kind="stable")]
+        for _ in range(3):
+            if not len(waiting := waiting[costs[waiting] < self.cost[lanes[waiting]]]):
+                break
+            cheapest = np.unique(lanes[waiting], return_index=True)[1]
+            self._submit(made, asked[waiting[cheapest]], seen.at(waiting[cheapest]))
+            waiting = np.delete(waiting, cheapest)
+        return margins
+
+    def _submit(self, made: Proposals, at: Array, seen: Reading) -> None:
+        each = self.target.query_cost * (DRAWS if self.target.random else 2)
+        if not len(at := at[: int(min(len(at), max(0, self.ceiling - self.target.meter.forward) / each))]):
+            raise _Spent
+        rows, examples = torch.from_numpy(made.lanes[at]), torch.from_numpy(made.rows[at])
+        kept = at[self.ledger.submit(rows, examples, self._name, seen).numpy()]
+        won = made.lanes[kept]
+        self._best[won], self._best_cost[won] = made.changes[kept], self.cost[won]

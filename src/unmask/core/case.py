@@ -1,0 +1,199 @@
+"""A model, its data and a threat, checked and ready to be attacked."""
+
+from typing_extensions import TypeVar
+
+SHARD_ROWS = 512
+SHARD_VALUES = 1 << 22  # caps the rows of a shard, and so working memory, for large inputs
+BATCH_ROWS = 128
+BATCH_VALUES = 1 << 20
+
+Learnt = TypeVar("Learnt")
+AnyThreat = TypeVar("AnyThreat", bound=Threat, default=ArrayThreat, covariant=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prior:
+    """What is known about a model before it is probed.
+
+    Whatever is learnt goes into `cache`. A worker is given that cache, so it neither reads all the data nor probes.
+    """
+
+    dtype: torch.dtype | None = None  # of the inputs, where the model does not settle it
+    batches: Batches | None = None  # as an audit recorded them
+    in_batches: bool = False  # rows go in batches even if their answers depend on them, as in training
+    role: str = "model"  # among the models of one audit
+    cache: dict[str, Any] = field(default_factory=dict)
+
+    def once(self, what: str, learn: Callable[[], Learnt]) -> Learnt:
+        if (key := f"{self.role}: {what}") not in self.cache:
+            self.cache[key] = learn()
+        learnt: Learnt = self.cache[key]
+        return learnt
+
+    def target(self, model: Any, meter: Meter, probe: Callable[[], ModelTarget]) -> Any:
+        """The probed target for this copy of the model."""
+        target = self.once("target", lambda: probe().with_model(None if isinstance(model, nn.Module) else model, Meter()))
+        if target.traits.remote:
+            model.keep_batches(not target.batching.is_plain)
+        return target.with_model(model, meter)
+
+
+@dataclass(frozen=True)
+class Case(Generic[AnyThreat]):
+    """What every search, the judge and `verify` work on."""
+
+    target: ModelTarget
+    threat: AnyThreat
+    inputs: Inputs
+    labels: Array  # as output columns
+    setup: Setup
+    goals: Array | None = None  # the column that a targeted attack aims at, beside the untargeted one
+    required_goal: int | None = None  # the only column that counts as a success at all
+
+    @property
+    def space(self) -> Space:
+        return self.inputs.space
+
+    @property
+    def device(self) -> torch.device:
+        return self.space.lower.device
+
+    @property
+    def numbers(self) -> Array:
+        """Each audited row's number in the data as a whole."""
+        return self.inputs.data.rows
+
+    @property
+    def classes(self) -> Array:
+        return np.array(self.target.reader.classes)
+
+    @property
+    def excused(self) -> int | None:
+        """The column of rejection, if that is no error on a clean row."""
+        return self.target.reject_column if self.setup.rejected_clean == "correct" else None
+
+    def limit(self, eps: float) -> float:
+        """The largest size that counts as within `eps`."""
+        return self.threat.limit(eps, self.space)
+
+    def required_goals(self, labels: Tensor) -> Tensor | None:
+        return None if self.required_goal is None else torch.full_like(labels, self.required_goal)
+
+    def shards(self) -> list[slice]:
+        """Even runs of rows that depend on the data's shape alone."""
+        rows = len(self.labels)
+        count = -(-rows // max(1, self._most_shard_rows()))
+        return [slice(rows * k // count, rows * (k + 1) // count) for k in range(count)]
+
+    def class_name(self, column: int) -> str:
+        if column == self.target.reject_column:
+            return "rejected"
+        classes = self.target.reader.classes
+        return str(classes[column]) if column < len(classes) else "another class"
+
+    def generator(self, *keys: object) -> torch.Generator:
+        return torch.Generator(self.device).manual_seed(keyed_seed(self.setup.seed, *keys))
+
+    def data_hash(self) -> str:
+        """A hash of the rows as the model reads them, so that uint8 files and their scaled tensors agree."""
+        digest = hashlib.sha256(repr(self.space.shape).encode())
+        for shard in self.shards():
+            digest.update(self.inputs[shard].cpu().numpy().tobytes())
+        digest.update(repr(self.inputs.data.y.tolist()).encode())
+        return digest.hexdigest()
+
+    def rows_hash(self) -> str:
+        return hashlib.sha256(self.numbers.astype("<i8").tobytes()).hexdigest()
+
+    def unwritable(self, examples: Tensor, x: Tensor) -> Tensor:
+        """The examples that the evidence files would not hold exactly as they were judged."""
+        return torch.zeros(len(x), dtype=torch.bool, device=x.device)
+
+    def _most_shard_rows(self) -> int:
+        return min(SHARD_ROWS, SHARD_VALUES // self.space.features)
+
+
+@contextmanager
+def open_case(
+    model: Any,
+    data: Dataset,
+    threat: ArrayThreat,
+    setup: Setup,
+    prior: Prior | None = None,
+    *,
+    beside: Case | None = None,
+    meter: Meter | None = None,
+) -> Iterator[Case]:
+    """Probe a model of arrays, and hold it in audit mode. A case `beside` another reads the very same inputs."""
+    if not isinstance(threat, ArrayThreat):
+        raise InputError(f"threat is {quoted(threat)}: give one such as unmask.Linf(8 / 255)")
+    refuse_codes(getattr(model, "model", model) if hasattr(model, "stages") else model)
+    device, prior = choose_device(model, setup.device if beside is None else beside.device), prior or Prior()
+    with audit_mode(model, device, keep_mode=setup.keep_mode) as model:
+        seed_model(device, setup.seed)
+        if beside is None:
+            dtype, cpu = prior.dtype or input_dtype(model, data), torch.device("cpu")
+            space, divisor, observed = prior.once("space", lambda: input_space(data, setup.bounds, setup.levels, dtype, cpu))
+        inputs = Inputs(data, space.to(device), divisor, observed) if beside is None else beside.inputs
+        threat.check(inputs.space)
+        meter = meter or Meter(setup.max_queries)
+        if traits_of(model).remote:
+            model.count_on(meter, inputs.space.extent)
+        target = prior.target(model, meter, lambda: _probed(model, inputs, data.folders, meter, setup, prior))
+        classes = np.array(target.reader.classes)
+        if ((labels := columns(data.y, classes)) == target.reject_column).any():
+            raise InputError(f"some rows are labelled {setup.reject_label!r}, which means rejected: leave them out")
+        yield Case(target, threat, inputs, labels, setup, target_classes(setup, data, labels, classes))
+
+
+def input_dtype(model: Any, data: Dataset) -> torch.dtype:
+    own = {"f2": torch.float16, "f8": torch.float64}.get(data.x.dtype.str[1:], torch.float32)
+    return next((tensor.dtype for tensor in tensors_of(model) if tensor.is_floating_point()), own)
+
+
+def _probed(
+    model: Any, inputs: Inputs, folders: list[str] | None, meter: Meter, setup: Setup, prior: Prior
+) -> ModelTarget:
+    data, space = inputs.data, inputs.space
+    usual = max(1, min(BATCH_ROWS, BATCH_VALUES // space.features)) * (4 if space.lower.is_cuda else 1)
+    target = ModelTarget.of(
+        model, prediction_function(model, setup), prior.dtype or space.dtype, shape=space.shape, meter=meter,
+        batch_size=setup.batch_size or usual, supplied_gradient=setup.gradient,
+    )  # fmt: skip
+
+    def attempt(first: Array) -> ModelTarget:
+        probes = Probes(
+            x=(x := inputs[first]),
+            far=space.far_points(x[:1]),
+            numbers=data.rows,
+            fetch=lambda numbers: inputs[np.searchsorted(data.rows, numbers)],
+            legal=space.nearest,
+            level=1 / (space.levels - 1) if space.levels else 0,
+            batch_size=setup.batch_size,
+            recorded=prior.batches,
+            in_batches=prior.in_batches,
+        )
+        return connect(target, probes, np.concatenate([data.y[first], data.y]), setup, folders)
+
+    return with_first_rows(target, len(data), attempt)
+
+
+def target_classes(setup: Setup, data: Dataset, labels: Array, classes: Array) -> Array | None:
+    """The output column that a targeted attack aims at for each row."""
+    wanted = setup.target_class
+    if wanted is None:
+        return None
+    if isinstance(wanted, str) and wanted not in classes.tolist():
+        if wanted == "next":
+            return np.asarray((labels + 1) % len(classes))
+        if wanted == "random":
+            shift = np.random.default_rng(keyed_seed(setup.seed, "goals")).integers(1, len(classes), len(labels))
+            return np.asarray((labels + shift) % len(classes))
+    named = plain_labels(np.atleast_1d(as_array(wanted, "target_class")))
+    if len(named) == 1:
+        named = named.repeat(len(labels))
+    elif len(named) != len(labels):
+        if len(named) <= data.rows[-1]:
+            raise InputError(f"target_class has {len(named)} entries: give one class, or one for each row")
+        named = named[data.rows]
+    return columns(named, classes, "target class")

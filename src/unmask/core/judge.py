@@ -1,0 +1,82 @@
+"""The judge, which alone decides whether an example counts. It asks the unmodified target."""
+
+DRAWS = 51  # a random target is fooled when most of this many fresh draws are
+SCREEN_DRAWS = 9  # these come first, to spare the rest where an example plainly fails
+
+
+def answers(target: Target, x: Tensor, draws: int) -> Tensor:
+    """The chosen column on each of several fresh draws, as (draws, rows). It is -1 where the scores are not finite."""
+    calls = (target.scores(x) for _ in range(draws))
+    return torch.stack([target.criterion.answer(scores).masked_fill_(unusable(scores), -1) for scores in calls])
+
+
+def fooled_share(target: Target, answered: Tensor, labels: Tensor, goals: Tensor | None = None) -> Tensor:
+    """The share of draws on which each example fooled the target."""
+    return _share_wrong(target, answered, labels, goals, target.harmless_column)
+
+
+def clean_error(case: Case[Any], answered: Tensor, labels: Tensor) -> Tensor:
+    """The share of draws on which each clean row was wrong. A rejection is an error unless it is excused."""
+    wrong = _share_wrong(case.target, answered, labels, case.required_goals(labels), case.excused)
+    if case.target.reject_column is None or case.excused is not None:
+        return wrong
+    return torch.maximum(wrong, (answered == case.target.reject_column).double().mean(0))
+
+
+def _share_wrong(target: Target, answered: Tensor, labels: Tensor, goals: Tensor | None, harmless: int | None) -> Tensor:
+    counted = (answered >= 0) & (answered != (-1 if harmless is None else harmless))
+    return (target.criterion.is_wrong(answered, labels, goals) & counted).double().mean(0)
+
+
+class Reading(NamedTuple):
+    """What one answer of the target says about each example."""
+
+    margin: Tensor  # below 0 where the attacker has won; NaN where the scores are not finite
+    wrong: Tensor
+    clear: Tensor  # wrong by enough to replay elsewhere, or by an exact tie
+    answer: Tensor
+
+    def at(self, rows: Any) -> "Reading":
+        return Reading(*(column[rows] for column in self))
+
+
+def read(target: Target, examples: Tensor, labels: Tensor, goals: Tensor | None) -> Reading:
+    criterion, scores = target.criterion, target.attacker_scores(answered := target.scores(examples), labels)
+    (ahead, behind), wrong = criterion.contest(scores, labels, goals), criterion.fooled(scores, labels, goals)
+    margin = (ahead - behind).masked_fill_(unusable(scores), torch.nan)
+    clear = wrong & ((margin < -target.tolerance(behind)) | (margin == 0))
+    return Reading(margin.double(), wrong, clear, criterion.answer(answered))
+
+
+class Ruling(NamedTuple):
+    counts: Tensor
+    narrow: Tensor  # fooled the target, but not by enough to replay elsewhere
+    answer: Tensor
+
+
+def confirm(
+    case: Case[Any], examples: Tensor, x: Tensor, labels: Tensor, goals: Tensor | None, seen: Reading | None = None
+) -> Ruling:
+    """Rule on examples that the threat allows. `seen` is the target's answer, if a search has just asked for it."""
+    target = case.target
+
+    def aim(rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        return labels[rows], None if goals is None else goals[rows]
+
+    if target.random:
+        counts, answer = torch.ones_like(labels, dtype=torch.bool), labels.clone()
+        for draws, needed in ((SCREEN_DRAWS, 0.4), (DRAWS, 0.5))[seen is not None :]:
+            if len(rows := counts.nonzero()[:, 0]):
+                answered = answers(target, examples[rows], draws)
+                counts[rows] = fooled_share(target, answered, *aim(rows)) > needed
+                answer[rows] = answered.mode(0).values
+        return Ruling(counts, torch.zeros_like(counts), answer if seen is None else seen.answer)
+
+    seen = seen or read(target, examples, labels, goals)
+    counts, rows = seen.clear.clone(), seen.clear.nonzero()[:, 0]
+    tied = seen.margin[rows] == 0
+    blind = tied | (target.reader.labels_only or target.reject_column is not None)  # no margin shows a detector's edge
+    owners, points = case.threat.neighbours(examples[rows], x[rows], case.space, tied, blind)
+    if len(owners):
+        counts[rows[owners][~read(target, points, *aim(rows[owners])).wrong]] = False
+    return Ruling(counts, seen.wrong & ~counts, seen.answer)

@@ -1,0 +1,165 @@
+"""The ledger: what is known about each row of one shard."""
+
+import torch
+from torch import Tensor
+
+from unmask.core.case import Case
+from unmask.core.judge import DRAWS, answers, confirm, fooled_share
+
+CLOSE = 1e-5  # a size within this share of its floor is the smallest
+STEP_PAST = 5e-4  # how far beyond the boundary an example is moved when the judge has no margin to go by
+
+
+def lowest_of_each(rows: Tensor, values: Tensor) -> Tensor:
+    """The position at which each row has its lowest value; a row may come several times."""
+    order = values.argsort(descending=True, stable=True)
+    return rows.new_tensor(list(dict(zip(rows[order].tolist(), order.tolist(), strict=True)).values()))
+
+
+class Ledger:
+    """Each row's smallest confirmed example, who found it, the effort spent, and any proved floor under its size."""
+
+    def __init__(self, case: Case[Any], x: Tensor, labels: Tensor, wrong: Tensor, goals: Tensor | None = None) -> None:
+        self.case: Case = case
+        self.x, self.labels, self.clean_wrong = x, labels, wrong
+        self.goals = case.required_goals(labels) if goals is None else goals
+        self.open = ~wrong if goals is None else ~wrong & (goals != labels)  # the rows to attack
+        self.example, self.answer = case.threat.untouched(x, case.space), labels.clone()  # a code, and its column
+        self.size = torch.where(wrong, 0, torch.inf).double()
+        self.floor = torch.full_like(self.size, -torch.inf)  # no example is smaller, nor as small if `size` is larger
+        self.finder = [""] * len(x)
+        self.breaker = [""] * len(x)  # the first search that got within the budget
+        self.by_gradients = torch.zeros_like(wrong)  # that search followed the target's own gradients
+        self.forward, self.backward = torch.zeros_like(labels), torch.zeros_like(labels)
+        self.unusable = torch.zeros_like(wrong)  # the target gave non-finite scores within the budget
+        self.narrow = torch.zeros_like(wrong)  # fooled within the budget, but not by enough to replay
+        self.rejected = torch.zeros_like(wrong)  # some attempt within the budget was
+        self.clean_rejected = torch.zeros_like(wrong)
+
+    @classmethod
+    def opened(cls, case: Case[Any], shard: slice) -> "Ledger":
+        """A ledger that holds the target's answers to the clean rows."""
+        x, labels = case.inputs[shard], torch.as_tensor(case.labels[shard], device=case.device)
+        answered = answers(case.target, x, DRAWS if case.target.random else 1)
+        ledger = cls(case, x, labels, clean_error(case, answered, labels) > 0.5)
+        ledger.answer, ledger.unusable = answered.mode(0).values, (answered < 0).any(0) & ~ledger.clean_wrong
+        ledger.open &= ~ledger.unusable
+        ledger.clean_rejected |= ledger.answer == case.target.reject_column
+        return ledger
+
+    def blank(self, goals: Tensor | None = None, case: Case[Any] | None = None) -> "Ledger":
+        """A ledger of the same rows with nothing found yet, perhaps for target classes or under another threat."""
+        other = Ledger(case or self.case, self.x, self.labels, self.clean_wrong, goals)
+        other.open &= self.open
+        return other
+
+    def only(self, rows: Tensor) -> "Ledger":
+        """A blank ledger in which only these rows are to be attacked."""
+        other = self.blank()
+        other.open = torch.zeros_like(other.open).index_fill_(0, rows, True)
+        return other
+
+    def broken(self, eps: float | None = None) -> Tensor:
+        """The rows that have an example within `eps`, which by default is the audit's budget."""
+        return self.open & (self.size <= self.case.limit(self.case.threat.eps if eps is None else eps))
+
+    def safe(self) -> Tensor:
+        """The rows that are proved to have no example within the budget."""
+        return ~self.broken() & (self.floor >= self.case.limit(self.case.threat.eps))
+
+    def smallest(self) -> Tensor:
+        """The rows whose example is proved to be the smallest."""
+        return self.open & (self.floor.clamp(min=0) >= self.size * (1 - CLOSE))
+
+    def refuted(self) -> Tensor:
+        """The rows whose proof an example contradicts, even one that was too narrow to count."""
+        return self.open & ((self.size < self.floor * (1 - 1e-4)) | (self.narrow & self.safe()))
+
+    def standing(self, eps: float, among: Tensor | None = None) -> Tensor:
+        """The rows without an example within `eps`."""
+        stands = self.open & ~self.broken(eps)
+        return stands.nonzero()[:, 0] if among is None else among[stands[among]]
+
+    def inputs_of(self, codes: Tensor) -> Tensor:
+        """The inputs that stand for one code for each row."""
+        return self.case.threat.decode(codes, self.x, self.case.space)
+
+    def found(self) -> Tensor:
+        return (self.open & self.size.isfinite()).nonzero()[:, 0]
+
+    def found_by(self, *searches: str) -> Tensor:
+        return self.labels.new_tensor([row for row, name in enumerate(self.finder) if name in searches])
+
+    def charge(self, rows: Tensor, forward: Tensor | int, backward: Tensor | int = 0) -> None:
+        """Count passes as effort on these rows. A row may come several times."""
+        for spent, passes in ((self.forward, forward), (self.backward, backward)):
+            spent.index_add_(0, rows, torch.as_tensor(passes).to(spent).expand(len(rows)))
+
+    def note(self, flag: Literal["unusable", "narrow", "rejected", "by_gradients"], rows: Tensor) -> None:
+        getattr(self, flag)[rows] = True
+
+    def offer(self, rows: Tensor, examples: Tensor, finder: str, eps: float | None = None) -> None:
+        """Judge examples, several to a row if need be. Those meant to fit `eps` are first rounded inward."""
+        threat, space = self.case.threat, self.case.space
+        stored = threat.storable(examples, space)
+        if eps is None:
+            self.submit(rows, stored, finder)
+            return
+        self.submit(rows, settled := threat.settle(examples, self.x[rows], eps, space), finder)
+        # A step in the model can lie exactly at the budget, between the two roundings.
+        fits = threat.measure(stored, self.x[rows]) <= self.case.limit(eps)
+        again = fits & (stored != settled).any(1) & ~self.broken(eps)[rows]
+        self.submit(rows[again], stored[again], finder)
+
+    def submit(self, rows: Tensor, codes: Tensor, finder: str, seen: Reading | None = None) -> Tensor:
+        """Have the judge see those codes that are allowed and would be an improvement. Returns which were kept."""
+        case, threat = self.case, self.case.threat
+        if not len(rows):
+            return rows
+        sizes, faults = threat.measure(codes, self.x[rows]), threat.faults(codes, self.x[rows], case.space)
+        better = self.open[rows] & (sizes < self.size[rows]) & ~torch.stack([*faults.values()]).any(0)
+        if not len(at := better.nonzero()[:, 0]):
+            return at
+        rows, codes, sizes, x = rows[at], codes[at], sizes[at], self.x[rows[at]]
+        goals, inputs = None if self.goals is None else self.goals[rows], threat.decode(codes, x, case.space)
+        counts, narrow, answer = confirm(case, inputs, x, self.labels[rows], goals, seen and seen.at(at))
+        within, was_broken = sizes <= case.limit(threat.eps), self.broken().tolist()
+        self.note("narrow", rows[narrow & within])
+        self.note("rejected", rows[within & (answer == case.target.reject_column)])
+
+        kept = counts.nonzero()[:, 0][lowest_of_each(rows[counts], sizes[counts])]
+        won = rows[kept]
+        self.example[won], self.size[won], self.answer[won] = codes[kept], sizes[kept], answer[kept]
+        for row, fits in zip(won.tolist(), within[kept].tolist(), strict=True):
+            self.finder[row] = finder
+            if fits and not was_broken[row]:
+                self.breaker[row] = finder
+        return at[kept]
+
+    def offer_boundary(self, rows: Tensor, examples: Tensor, finder: str) -> None:
+        """Judge examples that lie on the decision boundary, each moved a little past it but not out of budget."""
+        threat, space, x = self.case.threat, self.case.space, self.x[rows]
+        moved = space.on_grid(space.clip(x.lerp(examples, 1 + STEP_PAST)))
+        fits = threat.measure(examples, x) <= self.case.limit(threat.eps)
+        moved[fits] = threat.settle(moved[fits], x[fits], threat.eps, space)
+        before = self.size.clone()
+        self.offer(rows, moved, finder)
+        # Further out need not be wrong as well.
+        refused = (self.size[rows] == before[rows]) & (threat.measure(moved, x) < before[rows])
+        self.offer(rows[refused], examples[refused], finder)
+
+    def fails_again(self) -> Tensor:
+        """The broken rows whose example no longer works, in another batch and after all the calls since."""
+        target, failed = self.case.target, torch.zeros_like(self.open)
+        if not target.random and len(rows := self.broken().nonzero()[:, 0]):
+            answered = answers(target, self.inputs_of(self.example)[rows], 1)
+            failed[rows] = fooled_share(target, answered, self.labels[rows]) == 0
+        return failed
+
+    def absorb(self, other: "Ledger") -> None:
+        """Take over the examples of another ledger of the same rows, through the judge."""
+        self.forward, self.backward = self.forward + other.forward, self.backward + other.backward
+        self.unusable, self.rejected = self.unusable | other.unusable, self.rejected | other.rejected
+        for finder in sorted(set(other.finder) - {""}):
+            rows = self.labels.new_tensor([row for row, name in enumerate(other.finder) if name == finder])
+            self.offer(rows, other.example[rows], finder)

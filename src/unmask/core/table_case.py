@@ -1,0 +1,176 @@
+"""The case of a table: which rows are attacked, and how the model is given them."""
+
+SHARD_ROWS = 256
+DONORS = 512
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableData(Dataset):
+    """The rows of a table that are to be attacked, with the whole table behind them."""
+
+    table: Table
+    file: ThreatFile
+    all_labels: Array
+    others: Array  # rows that were selected, but are of another class
+    merged: list[list[str]]  # labels that were taken for one class, with the spelling that was kept first
+
+
+@dataclass(frozen=True, kw_only=True)
+class TableCase(Case[ConstrainedChanges]):
+    target: TableTarget
+    data: TableData
+
+    @property
+    def constraints(self) -> Constraints:
+        return self.threat.constraints
+
+    @property
+    def table(self) -> Table:
+        return self.constraints.table
+
+    @cached_property
+    def relaxations(self) -> dict[str, Constraints | None]:
+        return relaxed(self.constraints, self.target.given)
+
+    def rng(self, *keys: object) -> np.random.Generator:
+        return np.random.default_rng(keyed_seed(self.setup.seed, *keys))
+
+    def donors(self) -> Array:
+        """Real rows that an evasion might resemble."""
+        pool = np.flatnonzero(~np.isin(labels := self.data.all_labels, self.data.y))
+        return np.asarray(self.table.values[self.rng("donors").choice(pool if len(pool) else len(labels), DONORS)])
+
+    def data_hash(self) -> str:
+        return hashlib.sha256((self.table.digest(self.numbers) + repr(self.data.y.tolist())).encode()).hexdigest()
+
+    def parsed(self, lines: Mapping[int, list[str]]) -> Array:
+        """The examples in lines of text, which are keyed by row."""
+        rows = [self.table.parsed(texts, self.table.values[row]) for row, texts in lines.items()]
+        return np.array(rows).reshape(len(rows), len(self.table.columns))
+
+    def unwritable(self, examples: Tensor, x: Tensor) -> Tensor:
+        pairs = zip(examples.numpy(), x.numpy(), strict=True)
+        changed = [differs(self.table.parsed(self.table.texts(row), original), row).any() for row, original in pairs]
+        return torch.tensor(changed, dtype=torch.bool)
+
+    def _most_shard_rows(self) -> int:
+        return min(SHARD_ROWS, 100 * SHARD_ROWS // len(self.table.columns))
+
+
+def table_from(x: Any, file: ThreatFile) -> Table:
+    # An ignored column, such as an id, need not be understood, and is written back as it came.
+    trees = [*file.parsed_rules().values(), *file.parsed_derived().values()]
+    used = {*file.features, *file.derived}.union(*(tree.columns for tree in trees))
+    used.update(name for feature in file.features.values() for name in feature.columns)
+    unread = set(file.ignore) - used - {file.label}
+    if isinstance(x, str | os.PathLike):
+        x = read_frame(Path(x), [*file.text, *unread], decimal=file.decimal, sheet=file.sheet)
+    return Table.from_frame(x, unread)
+
+
+def table_data(table: Table, y: Any, file: ThreatFile, rows: Rows, classes: Any) -> TableData:
+    """Choose the rows to attack. `classes` are those of the model, if it lists them."""
+    if isinstance(y, str):
+        file, y = file.model_copy(update={"label": y}), None
+    if y is not None and file.label is not None and table.find(file.label) is None:
+        file = file.model_copy(update={"label": None})
+    labels, selected = _labels(table, file, y), choose_rows(rows, len(table))
+    named = file.evade if isinstance(file.evade, list) else [file.evade]
+    labels, merged = unified(labels, () if classes is None else classes, [*named, file.goal])
+    others = np.setdiff1d(selected, attacked := _attacked(file, labels, selected))
+    return TableData(
+        table.values[attacked], labels[attacked], attacked, table=table, file=file, all_labels=labels, others=others,
+        merged=merged,
+    )  # fmt: skip
+
+
+@contextmanager
+def open_table(
+    model: Any,
+    data: TableData,
+    threat: TableThreat,
+    setup: Setup,
+    prior: Prior,
+    *,
+    beside: Case[Any] | None = None,
+    meter: Meter | None = None,
+) -> Iterator[TableCase]:
+    """Probe a model of a table's rows, and hold it in audit mode. The rows are the same `beside` any other case."""
+    file, meter, device = data.file, meter or Meter(setup.max_queries), choose_device(model, setup.device)
+    table = (constraints := Constraints.of(file, respelt(data.table, model))).table
+    withheld = [table.position(name, "ignore") for name in [*file.ignore, *filter(None, [file.label])]]
+    given = given_columns(table, model, withheld, constraints.free)
+    if not {*constraints.free, *constraints.moving} & set(given):
+        raise InputError("no column that the threat lets change reaches the model: check [features] and ignore")
+    if file.goal is not None and setup.target_class is not None:
+        raise InputError("the threat file has a goal, so only that class counts: leave target_class out")
+    with audit_mode(model, device, keep_mode=setup.keep_mode) as model:
+        seed_model(device, setup.seed)
+        if traits_of(model).remote:
+            model.count_on(meter)
+        target = prior.target(model, meter, lambda: _probed(TableTarget.over(model, table, given, meter, setup), data, setup, prior))
+        classes, endless = np.array(target.reader.classes), torch.full((len(table.columns),), torch.inf).double()
+        goal = None if file.goal is None else int(columns(_alike([file.goal], classes), classes, "goal")[0])
+        labels = columns(_alike(data.y.tolist(), classes), classes)
+        inputs = Inputs(data, Space(target.shape, -endless, endless, endless, torch.float64), 1, (-np.inf, np.inf))
+        changes, goals = ConstrainedChanges(threat.eps, constraints), target_classes(setup, data, labels, classes)
+        yield TableCase(changes, inputs, labels, setup, goals, goal, target=target, data=data)
+
+
+def _labels(table: Table, file: ThreatFile, y: Any) -> Array:
+    if y is not None:
+        if len(labels := plain_labels(as_array(y, "y"))) != len(table):
+            raise InputError(f"the table has {len(table)} rows but y has {len(labels)}: give one label for each row")
+        return labels
+    if file.label is None:
+        raise InputError('the threat names no column of labels: add a line like label = "label", or give y')
+    column = table.columns[at := table.position(file.label, "label")]
+    if len(empty := np.flatnonzero(np.isnan(table.values[:, at]))):
+        raise InputError(f"row {empty[0]} has no label in {column.name!r}: fill it in, or remove the row")
+    return stripped(plain_labels(np.asarray(column.series(table.values[:, at]))))
+
+
+def _alike(values: list[Any], labels: Array) -> Array:
+    """The values, written as `labels` are, be that as text, as numbers, in another case or with other spaces."""
+    spellings = np.unique(labels).tolist()
+    exact, close = ({spelt(label): label for label in spellings} for spelt in (str, folded))
+    plain = plain_labels(np.array(values)).tolist()
+    return np.array([exact.get(str(value), close.get(folded(value), value)) for value in plain])
+
+
+def _attacked(file: ThreatFile, labels: Array, selected: Array) -> Array:
+    attacked = selected
+    if file.evade is not None:
+        wanted = _alike(file.evade if isinstance(file.evade, list) else [file.evade], labels)
+        if strangers := sorted({*wanted.astype(str)} - {*labels.astype(str)}):
+            raise unknown("class in evade:", str(strangers[0]), np.unique(labels).astype(str).tolist()[:20])
+        attacked = attacked[np.isin(labels[attacked].astype(str), wanted.astype(str))]
+    if file.goal is not None:
+        attacked = attacked[labels[attacked].astype(str) != _alike([file.goal], labels).astype(str)[0]]
+    if not len(attacked):
+        raise DataMismatch(
+            f"no selected row is of a class to attack; their labels are {np.unique(labels[selected])[:10].tolist()}: "
+            "mend evade in the threat, or choose other rows"
+        )
+    return attacked
+
+
+def _probed(target: TableTarget, data: TableData, setup: Setup, prior: Prior) -> ModelTarget:
+    values, labels, selected = target.table.values, data.all_labels, np.union1d(data.rows, data.others)
+
+    def attempt(first: Array) -> ModelTarget:
+        elsewhere = np.linspace(0, len(values) - 1, min(len(values), 4 * len(first))).astype(int)
+        probes = Probes(
+            x=torch.from_numpy(values[selected[first]]),
+            far=torch.from_numpy(values[elsewhere]),
+            numbers=np.arange(len(values)),
+            fetch=lambda numbers: torch.from_numpy(values[numbers]),
+            batch_size=setup.batch_size,
+            recorded=prior.batches,
+        )
+        formed = target.in_its_form(probes.x)
+        formed = replace(formed, supplied_gradient=setup.gradient and formed.whole_rows(setup.gradient))
+        return connect(formed, probes, np.concatenate([labels[selected[first]], labels]), setup, None)
+
+    probed: Any = with_first_rows(target, len(selected), attempt)
+    return replace(probed, guessed=setup.output is None and probed.traits.output is None)  # type: ignore[no-any-return]

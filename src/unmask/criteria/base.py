@@ -1,0 +1,86 @@
+"""The criterion: which answer a row of scores gives, whether that is wrong, and by what margin.
+
+Scores have one column for each class. `labels` holds each row's right column, and `goals` the only column that counts
+as a success, if the attack is targeted. Everything that reads scores does so through these methods.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def unusable(scores: Tensor) -> Tensor:
+    """The rows with a NaN score or no finite best one. A score of -inf just rules a class out."""
+    return (0 * scores.amax(1)).isnan()
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """The default criterion, under which the answer is the class with the top score. Others override its methods."""
+
+    name: ClassVar[str] = "top-class"
+    flag_help: ClassVar[str] = ""  # for the flag that gives its one setting
+    reads_probabilities: ClassVar[bool] = False  # so an estimator's own `predict` does not decide
+
+    def describe(self) -> str:
+        return "the class with the top score is the answer"
+
+    def obstacle(self, classes: int, labels_only: bool) -> str | None:
+        """Why the criterion cannot judge a model with this many classes."""
+        return None
+
+    def decision_scores(self, scores: Tensor) -> Tensor:
+        """The model's logits or log-probabilities, changed so that the margins below are 0 at the decision."""
+        return scores
+
+    def answer(self, scores: Tensor) -> Tensor:
+        """The column that each row of scores chooses."""
+        return scores.argmax(1)
+
+    def contest(self, scores: Tensor, labels: Tensor, goals: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The score that the attacker must push down, and the score that must pass it."""
+        column = (labels if goals is None else goals)[:, None]
+        own = scores.gather(1, column)[:, 0]
+        best_other = scores.scatter(1, column, -math.inf).max(1).values  # max, not amax: ties must not split gradients
+        return (own, best_other) if goals is None else (best_other, own)
+
+    def margin(self, scores: Tensor, labels: Tensor, goals: Tensor | None = None) -> Tensor:
+        """How far each row is from being fooled. It is below 0 where the attacker has won."""
+        ahead, behind = self.contest(scores, labels, goals)
+        return ahead - behind
+
+    def is_wrong(self, answers: Tensor, labels: Tensor, goals: Tensor | None = None) -> Tensor:
+        return answers != labels if goals is None else answers == goals
+
+    def fooled(self, scores: Tensor, labels: Tensor, goals: Tensor | None = None) -> Tensor:
+        return self.is_wrong(self.answer(scores), labels, goals) & ~unusable(scores)
+
+    def past_rejection(self, scores: Tensor, labels: Tensor, rejection: int) -> Tensor:
+        """Scores for an attacker to whom a rejection is a failure: past the boundary, it counts for the right class.
+
+        Before the boundary it is ignored, so that a search can cross a band of rejections. That is selective PGD.
+        """
+        column, rejecting = labels[:, None], scores[:, rejection, None]
+        classes = scores.index_fill(1, labels.new_tensor([rejection]), -math.inf)
+        own, best_other = classes.gather(1, column), classes.scatter(1, column, -math.inf).amax(1, keepdim=True)
+        return classes.scatter(1, column, own.where(own > best_other, rejecting.where(rejecting > best_other, own)))
+
+    def labels_only(self, scores: Tensor) -> Tensor:
+        """One-hot scores that show the answer and no more. An unusable row stays unusable."""
+        chosen = scores.new_zeros(scores.shape).scatter_(1, self.answer(scores)[:, None], 1)
+        return chosen + 0 * scores.amax(1, keepdim=True)
+
+    def leads(self, scores: Tensor) -> Tensor:
+        """By how much each row's answer is ahead of the next one."""
+        best = scores.topk(2, dim=1).values
+        return best[:, 0] - best[:, 1]
+
+    def typical_gap(self, scores: Tensor) -> float:
+        """The median lead, which sets the scale of margins."""
+        leads = (every := self.leads(scores))[every.isfinite()]
+        return float(leads.median()) if len(leads) else 0.0

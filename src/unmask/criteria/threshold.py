@@ -1,0 +1,49 @@
+"""The criterion of a binary detector that is run at a chosen threshold."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from unmask.criteria.base import Criterion
+from unmask.errors import InputError, as_float
+from unmask.text import quoted
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Threshold(Criterion):
+    """A binary model answers with its second class when that class's probability is at least `t`."""
+
+    name, reads_probabilities = "threshold", True
+    flag_help = "A binary model gives its second class from this probability on, such as 0.8."
+
+    t: float
+
+    def __post_init__(self) -> None:
+        if isinstance(self.t, str | bool) or not 0 < as_float(self.t) < 1:
+            raise InputError(f"the threshold is {quoted(self.t)}: give a probability above 0 and below 1")
+        object.__setattr__(self, "t", float(self.t))
+
+    def describe(self) -> str:
+        return f"the second class is the answer from a probability of {self.t:g} on"
+
+    def obstacle(self, classes: int, labels_only: bool) -> str | None:
+        if labels_only:
+            return "a threshold needs the model's probabilities or logits, but it gives none: leave the threshold out"
+        return None if classes == 2 else f"a threshold needs a model with two classes, not {classes}: leave it out"
+
+    def decision_scores(self, scores: Tensor) -> Tensor:
+        import torch
+
+        odds = (scores[:, 1] - scores[:, 0] - math.log(self.t / (1 - self.t))).clamp(-1e30, 1e30)
+        # A forest's probability is often the threshold exactly, and the logarithms must not round it to either side.
+        at_threshold = odds.abs() <= 2 * torch.finfo(scores.dtype).eps / min(self.t, 1 - self.t)
+        return torch.stack([torch.zeros_like(odds), odds - odds.detach() * at_threshold], 1)
+
+    def answer(self, scores: Tensor) -> Tensor:
+        top = super().answer(scores)  # any further column is that of rejection
+        return top.masked_fill((top == 0) & (scores[:, 1] == scores[:, 0]), 1)

@@ -1,0 +1,100 @@
+"""Whether a model is at chance on its data, and why: try the usual slips on some rows, and see which one mends it."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from statistics import fmean
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unmask.checks.statistics import binomial_tail
+from unmask.execution.execution import Execution
+from unmask.core.case import Case
+from unmask.core.rows import Row
+from unmask.schedule.run import Run
+
+ROWS = 128
+POOR = 0.5
+IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+
+
+def check_accuracy(run: Run, execution: Execution) -> None:
+    """While the model is still open, since finding the cause asks it."""
+    case, statuses = run.judged, [row.status for row in run.results.rows]
+    rows, right = len(statuses) - statuses.count("unevaluated"), statuses.count("broken") + statuses.count("robust")
+    if rows < 10 or execution.stopped_by is not None:
+        return
+    chance = 1 / len(case.classes)
+    # Among many classes, a model that gets the wrong scale or channels can stay far above chance.
+    near_chance = right / rows < chance + 0.05 or binomial_tail(right, rows, chance) > 0.01
+    if not near_chance and (recall := _mean_recall(run.results.rows)) < chance + 0.05:
+        message = (
+            f"{right} of {rows} clean rows are right, but only because one class is common: averaged over the classes, "
+            f"{recall:.1%} are, and chance is {chance:.1%}."
+        )
+        run.tally.sheet.report("near-chance", message)
+    if not near_chance and right / rows >= POOR:
+        return
+    before = case.target.meter.forward
+    cause = "" if case.target.traits.remote or case.setup.max_queries else _likely_cause(case, right / rows)
+    execution.total.forward += case.target.meter.forward - before
+    execution.total.queries += case.target.meter.forward - before
+    if cause or (right and near_chance):
+        message = f"Only {right} of {rows} clean rows are right; chance is {chance:.1%}.{cause}"
+        run.tally.sheet.report("near-chance", message)
+
+
+def _mean_recall(rows: list[Row]) -> float:
+    """The balanced accuracy, over the classes with enough rows to show anything. 1 if those are fewer than two."""
+    totals = Counter(row.label for row in rows if row.status != "unevaluated")
+    right = Counter(row.label for row in rows if row.status in ("broken", "robust"))
+    recalls = [right[label] / total for label, total in totals.items() if total >= 3]
+    return fmean(recalls) if len(recalls) > 1 else 1.0
+
+
+def _likely_cause(case: Case, accuracy_as_given: float) -> str:
+    """A sentence, or nothing. It asks the model, so it is not for one whose queries count."""
+    at = np.linspace(0, len(case.labels) - 1, min(len(case.labels), ROWS, case.shards()[0].stop)).astype(int)
+    x, labels = case.inputs[at].view(len(at), *case.space.shape), case.labels[at]
+    answers, chance = _answers(case, x), np.bincount(labels).max() / len(labels)
+    found = {"the labels are one too high or too low": max(np.mean(answers == labels + shift) for shift in (1, -1))}
+    for cause, change in _slips(x):
+        with suppress(Exception):  # it may refuse such rows
+            found[cause] = np.mean(_answers(case, change(x)) == labels)
+    cause, accuracy = max(found.items(), key=lambda pair: pair[1])
+    if (
+        accuracy > max(POOR, accuracy_as_given + 0.2)
+        and binomial_tail(round(accuracy * len(at)), len(at), chance) < 1e-3
+    ):
+        return f" Most likely {cause}: allowing for that, {accuracy:.0%} are right."
+    # Rows of one class that keep getting one other class, judged on pairs so that small classes prove nothing.
+    pairs = ~np.eye(len(at), dtype=bool)
+    together, alike = (labels[:, None] == labels) & pairs, answers[:, None] == answers
+    apart = pairs & ~together
+    if together.sum() >= 40 and apart.any() and alike[together].mean() > 0.5 + alike[apart].mean():
+        return " Most likely the classes are in another order, for each label keeps getting one other: give --classes."
+    return ""
+
+
+def _answers(case: Case, x: Tensor) -> np.ndarray:
+    return case.target.scores(x.reshape(len(x), -1)).argmax(1).cpu().numpy()
+
+
+def _slips(x: Tensor) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
+    yield "the model wants values up to 255 (--bounds 0,255)", lambda x: 255 * x
+    yield "the model wants values up to 1", lambda x: x / 255
+    yield "the model wants inputs on [-1, 1], which belongs inside it", lambda x: 2 * x - 1
+    yield "the model wants normalised inputs, which belongs inside it", lambda x: (x - x.mean()) / x.std()
+    yield "black and white are swapped", lambda x: x.max() - x
+    if x.ndim == 4 and x.shape[1] == 3:
+        mean, deviation = IMAGENET.to(x)[..., None, None]
+        yield "the model wants ImageNet's normalisation, which belongs inside it", lambda x: (x - mean) / deviation
+        yield "red and blue are swapped", lambda x: x.flip(1)
+        yield "the model wants channels last (--layout channels-last)", lambda x: x.movedim(1, 3)
+    if x.ndim == 4 and x.shape[3] == 3:
+        yield "red and blue are swapped", lambda x: x.flip(3)
+        yield "the model wants channels first (--layout channels-first)", lambda x: x.movedim(3, 1)
+    if x.ndim > 2 and x.shape[-1] == x.shape[-2]:
+        yield "height and width are swapped", lambda x: x.transpose(-1, -2)

@@ -1,0 +1,64 @@
+"""Models and data as the caller gives them: as objects, or by name."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from unmask.data.dataset import Dataset
+from unmask.defenses import Chain, parts
+from unmask.errors import InputError
+from unmask.core.case import Setup
+from unmask.core.inputs import extent
+from unmask.models.loading import load_model
+from unmask.targets.state import global_randomness_kept, seed_model
+
+
+def model_from(model: Any, *, weights: Any = None, allow_pickle: bool = False) -> tuple[Any, str]:
+    """The model and its name for the report."""
+    with global_randomness_kept():
+        seed_model(torch.device("cpu"), "factory")  # so that `verify` builds the same model as `audit` did
+        loaded = load_model(model, weights=weights, allow_pickle=allow_pickle)
+    named = model.model if isinstance(model, Chain) else model
+    name = str(model) if isinstance(model, str | os.PathLike) else getattr(named, "__name__", type(named).__name__)
+    return loaded, name
+
+
+def defended(model: Any, stages: Sequence[Any] | None, data: Dataset, setup: Setup) -> Any:
+    """The model in its chain, if it has one, as that is served."""
+    low, high = extent(setup.bounds, data.x.shape[1:])
+    if stages is not None and not isinstance(stages, list | tuple):
+        raise InputError(f"defenses is {stages!r}: give a list of stages from unmask.defenses")
+    if stages:
+        return Chain(
+            model,
+            stages,
+            bounds=(low, high),
+            output=setup.output,
+            output_entry=setup.output_entry,
+            gradient=setup.gradient,
+        )
+    if not isinstance(model, Chain):
+        return model
+    if setup.gradient is not None:
+        raise InputError("a gradient function is that of the model within a chain: give it to Chain")
+    if model.traits.approximate_gradient and not np.allclose(model.bounds, (low, high)):
+        raise InputError(f"the chain rounds on {model.bounds} but the bounds are {(low, high)}: give both the same")
+    return parts.serving(model)
+
+
+def as_model_knows(data: Dataset, model: Any) -> Dataset:
+    """A hub model knows its classes by name too."""
+    known = getattr(model.model if isinstance(model, Chain) else model, "columns_by_name", None)
+    if known and data.y.dtype.kind == "U" and all(name in known for name in data.y.tolist()):
+        return replace(data, y=np.array([known[name] for name in data.y.tolist()]), folders=None)
+    return data
+
+
+def suited(data: Dataset, model: Any, setup: Setup) -> tuple[Dataset, Setup]:
+    """With what the data's format and the model say about the options that were left out."""
+    bounds = data.bounds if setup.bounds is None else setup.bounds
+    return as_model_knows(data, model) if setup.classes is None else data, replace(setup, bounds=bounds)

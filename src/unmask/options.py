@@ -1,0 +1,161 @@
+"""Every option of an audit, stated once.
+
+The signature of `unmask.audit`, the flags of the commands, the keys of a config file and the reference page are all
+made from these fields. The commands import this as they start, so it imports no torch.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from unmask.criteria.base import Criterion
+from unmask.errors import InputError, unknown, whole_number
+from unmask.text import quoted
+
+if TYPE_CHECKING:
+    import torch
+
+    from unmask import Adaptive, TableThreat
+    from unmask.attacks import Attack
+    from unmask.threats import ArrayThreat
+
+COMMON, DATA, MODEL = "Options that most audits need", "Reading the data", "Reading the model"
+ATTACKER, SERVICE, RUNNING = "The attacker and the searches", "Defences and services", "Running"
+GROUPS = (COMMON, DATA, MODEL, ATTACKER, SERVICE, RUNNING)
+
+
+class Option(NamedTuple):
+    """How an option is shown and checked."""
+
+    group: str
+    help: str
+    written: str | None = "text"  # how a flag or a config spells it: a key of `cli.values.SPELLINGS`, or None for neither
+    choices: tuple[str, ...] = ()
+    least: int | None = None  # of a whole number
+
+
+def option(default: Any, group: str, help: str, written: str | None = "text", **checks: Any) -> Any:
+    written = "switch" if isinstance(default, bool) else "count" if "least" in checks else written
+    return field(default=default, metadata={"option": Option(group, help, written, **checks)})
+
+
+def described(kind: Any) -> dict[str, Option]:
+    return {own.name: own.metadata["option"] for own in fields(kind)}
+
+
+# fmt: off
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """The options that say how to call the model and what an attacker may do. A lone attack takes these too."""
+
+    bounds: Any = option(
+        None, DATA, "The range of the inputs, as two numbers or for each feature (an .npz with lower and upper). "
+        "By default 0 and 1, with uint8 scaled to fit.", "bounds")
+    levels: int | None = option(None, ATTACKER, "Keep examples on this many even levels, such as 256.", least=2)
+    target_class: Any = option(
+        None, ATTACKER, "Also aim at this class, at one given for each row, or at next or random.", "label")
+    criterion: Criterion | None = option(
+        None, MODEL, "What counts as a wrong answer, such as `Threshold(0.8)`. By default the top score decides.", None)
+    classes: Sequence[Any] | None = option(
+        None, MODEL, "The label of each output column, such as cat,dog; or a .txt file of them.", "classes")
+    output: Literal["logits", "probabilities", "labels"] | None = option(
+        None, MODEL, "What the model returns, if that should not be guessed.",
+        choices=("logits", "probabilities", "labels"))
+    output_entry: int | str | None = option(None, MODEL, "The entry of a tuple or dict that holds the scores.", "label")
+    gradient: Callable[[Any, Any], Any] | None = option(
+        None, MODEL, "For a function: `(x, weights) -> gradient of sum(weights * model(x))`, on NumPy arrays.", None)
+    keep_mode: bool = option(False, MODEL, "Leave modules in the mode that they are in, instead of eval.")
+    access: Literal["labels", "scores", "gradients"] | None = option(
+        None, ATTACKER, "Use less than the model gives.", choices=("labels", "scores", "gradients"))
+    max_queries: int | None = option(
+        None, ATTACKER, "A hard cap on the rows sent to the model. A run that meets it is incomplete.", least=1)
+    reject_label: int | str | None = option(None, SERVICE, "The label by which the model rejects an input.", "label")
+    rejected_clean: str = option("error", SERVICE, "How a rejected clean row counts.", choices=("error", "correct"))
+    rejected_attack: str = option("failure", SERVICE, "How a rejected example counts.", choices=("failure", "success"))
+    seed: int = option(0, RUNNING, "The seed of all randomness.", least=0)
+    device: str | torch.device | None = option(None, RUNNING, "Such as cpu or cuda:1. By default CUDA if there is one.")
+    batch_size: int | None = option(None, RUNNING, "The rows in one call of the model.", least=1)
+
+    def __post_init__(self) -> None:
+        from unmask.data.classes import check_classes
+        from unmask.data.limits import check_value
+
+        for name in ("bounds", "target_class", "reject_label", "output_entry", "device", "seed"):
+            check_value(name, getattr(self, name))
+        for own in fields(self):
+            value, shown = getattr(self, own.name), own.metadata["option"]
+            if value is None and own.default is None:
+                continue
+            if shown.choices and value not in shown.choices:
+                raise unknown(own.name, value, shown.choices)
+            if shown.least is not None:  # a seed is hashed, so it may have any size
+                most = {"most": math.inf} if own.name == "seed" else {}
+                object.__setattr__(self, own.name, whole_number(own.name, value, shown.least, **most))
+        if self.classes is not None:
+            check_classes(self.classes)
+        if not isinstance(self.criterion, Criterion | None):
+            raise InputError(f"criterion is {quoted(self.criterion)}: give one such as unmask.Threshold(0.8)")
+        if (self.rejected_clean, self.rejected_attack) == ("correct", "success"):
+            raise InputError("a rejected row would be correct and broken at once: change one of the two rules")
+
+
+@dataclass(frozen=True)
+class Options(Setup):
+    """All the arguments of `unmask.audit`."""
+
+    model: Any = option(
+        MISSING, COMMON, "A torch module, an estimator, a function from a NumPy batch to scores or labels, or a name: "
+        "`file.py:factory`, a model file, a hub model or an endpoint file.", None)
+    x: Any = option(
+        MISSING, COMMON, "The rows; or a file, folder, Dataset or DataLoader with their labels too; or a table.", None)
+    y: Any = option(None, DATA, "The labels, or the file or column that holds them.", None)
+    _: KW_ONLY
+    threat: ArrayThreat | TableThreat = option(
+        MISSING, COMMON, "A norm such as `Linf`, a distortion such as `Fog` or a `TableThreat`, with its budget.", None)
+    rows: Any = option(None, COMMON, "The rows to use: a range such as 0:500, or in Python a slice or list.", "range")
+    effort: str = option("standard", COMMON, "How hard to search.", choices=("quick", "standard", "thorough"))
+    out: str | os.PathLike[str] | None = option(
+        None, COMMON, "The folder for the report. The same audit goes on there after a break.", "path")
+    keys: Sequence[str] | None = option(None, DATA, "The arrays to read from a file, such as x_test,y_test.", "names")
+    size: int | Sequence[int] | None = option(
+        None, DATA, "Resize and crop a folder's images to this height and width, or pad its sounds.", "sides")
+    layout: str | None = option(None, DATA, "Move the rows' axes, such as to channels-first.")
+    weights: str | os.PathLike[str] | None = option(None, MODEL, "A safetensors file to load into the model.", "path")
+    allow_pickle: bool = option(False, MODEL, "Load a model file that can run code.")
+    attack: Attack | str | None = option(
+        None, ATTACKER, "Take the figures from this attack, such as autoattack or pgd, and not the default searches.")
+    surrogate: Any = option(None, ATTACKER, "A differentiable model to transfer examples from.", "model")
+    adaptive: Adaptive | None = option(
+        None, ATTACKER, "Your own loss, backward pass, reparameterisation or examples.", None)
+    repair: bool = option(True, ATTACKER, "Repair a hidden gradient before attacking.")
+    binarization: bool = option(False, ATTACKER, "Also check that the attack finds planted examples.")
+    relax: bool = option(True, ATTACKER, "For a table, also give the rate with each constraint lifted.")
+    served: Any = option(None, SERVICE, "The real service, which judges. The model is then its wrapper.", "model")
+    uploads: bool = option(False, SERVICE, "Keep examples on 256 levels, and save each as a PNG file.")
+    defenses: Sequence[Any] | None = option(None, SERVICE, "Stages from `unmask.defenses` around the model.", "stages")
+    ablate: bool = option(False, SERVICE, "Also audit the chain of defences with each stage removed.")
+    left_out: Sequence[str] = option((), SERVICE, "Layers of the service that the model lacks, such as WAF.", "names")
+    pilot: int | None = option(None, SERVICE, "Audit this many random rows, and price a full audit.", least=1)
+    daily_cap: int | None = option(
+        None, SERVICE, "Stop after this many queries to an endpoint, to go on later. A pilot is priced by it.", least=1)
+    overwrite: bool = option(False, RUNNING, "Replace a different result in the output folder.")
+    ray: str | None = option(None, RUNNING, "Run the shards on the Ray cluster at this address, or on a local one.")
+    workers: int | None = option(None, RUNNING, "The most shards that run on the cluster at once.", least=1)
+    precision: str = option(
+        "auto", RUNNING, "The arithmetic of gradient searches. The judge keeps full precision.",
+        choices=("auto", "full", "bfloat16"))
+    compile: bool = option(False, RUNNING, "Run searches through torch.compile.")
+    progress: Callable[[int, int, str], None] | None = option(
+        None, RUNNING, "Called with the rows finished, the rows in all, and the running search.", None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.left_out, str) or not all(isinstance(name, str) for name in self.left_out):
+            raise InputError(f"left_out is {quoted(self.left_out)}: give a list of names")
+        if self.workers is not None and self.ray is None:
+            raise InputError("workers is for a Ray cluster: add --ray local, or its address")
+# fmt: on

@@ -1,0 +1,28 @@
+"""The base of the provers."""
+
+
+class NoProof(Exception):
+    """Why a prover cannot work on this model. The report gives the reason, unless it is empty."""
+
+
+class Disagreement(NoProof):
+    """A prover's copy of the model has answered otherwise than the model, so no proof about the copy holds."""
+
+
+@dataclass
+class Prover(ABC):
+    """A `Stage` that raises `Ledger.floor`. One is made for each audit, so it may keep what it has read."""
+
+    name: ClassVar[str]
+    threats: ClassVar[type[Threat]]  # the kind that it can prove anything under
+    reads_copy: ClassVar[bool] = False  # its proofs are about its own copy of the model
+
+    effort: Preset
+
+    def obstacle(self, case: Case[Any]) -> str | None:
+        """An empty reason means that nobody would expect a proof from it here."""
+        return None if isinstance(case.threat, self.threats) else ""
+
+    @abstractmethod
+    def run(self, runner: Runner, rows: Tensor, eps: float) -> None:
+        """Raise the floors of these rows, or raise `NoProof`."""

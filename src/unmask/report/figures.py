@@ -1,0 +1,96 @@
+"""The figures of a report, from its rows alone. `verify` works them out again in the same way."""
+
+import math
+import statistics
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from unmask.checks.statistics import share, wilson
+from unmask.core.rows import Row
+from unmask.record import Counts, CurvePoint, Intervals, Outcomes, Sizes, Targeted
+
+CURVE_POINTS = 100
+
+
+def headline(rows: list[Row]) -> dict[str, Any]:
+    """The fields of the record that depend on nothing else."""
+    count = Counter(row.status for row in rows)
+    evaluated, attacked = len(rows) - count["unevaluated"], count["broken"] + count["robust"]
+    shares = {
+        "clean_accuracy": (attacked, evaluated),
+        "robust_accuracy": (count["robust"], evaluated),
+        "attack_success_rate": (count["broken"], attacked),
+    }
+    statuses = ("clean_wrong", "broken", "robust", "unevaluated")
+    counts = Counts(evaluated=evaluated, **{status: count[status] for status in statuses})  # type: ignore[index]
+    if any(row.clean for row in rows):
+        table = rejections(rows)
+        counts.clean_rejected, counts.attack_rejected = table["clean"].rejected, table["attacked"].rejected
+    return {
+        "counts": counts,
+        **{name: share(*pair) for name, pair in shares.items()},
+        "intervals": Intervals(**{name: wilson(*pair) for name, pair in shares.items()}),
+        "sizes": _sizes(rows),
+        "targeted": _targeted(rows),
+    }
+
+
+def rejections(rows: list[Row]) -> dict[str, Any]:
+    def table(outcomes: list[str]) -> Outcomes:
+        return Outcomes(**{name: outcomes.count(name) for name in Outcomes.model_fields})
+
+    clean, moved = table([row.clean for row in rows]), table([row.attacked for row in rows if row.clean == "correct"])
+    return {
+        "clean": clean,
+        "attacked": table([row.attacked for row in rows]),
+        "false_positive_rate": share(clean.rejected, clean.correct + clean.wrong + clean.rejected),
+        "detection_rate": share(moved.rejected, moved.rejected + moved.wrong),
+    }
+
+
+def accuracy_at(rows: list[Row], limits: list[float]) -> list[float]:
+    """The share of evaluated rows that have no example up to each size."""
+    sizes = np.sort([math.inf if row.size is None else row.size for row in rows if row.status != "unevaluated"])
+    return [(len(sizes) - int(np.searchsorted(sizes, limit, "right"))) / len(sizes) for limit in limits]
+
+
+def curve_budgets(rows: list[Row], eps: float, diameter: float) -> list[float]:
+    """0, the searched budgets, and sizes at which rows fall, up to the last of them or else the whole space."""
+    attacked = [row.size for row in rows if row.status in ("broken", "robust")]
+    sizes = sorted(size for size in attacked if size is not None)
+    picks = np.linspace(len(sizes) - 1, 0, min(CURVE_POINTS, len(sizes))).round().astype(int)
+    named = [0, eps / 2, eps, 2 * eps]
+    # An example from a search at a budget is that budget, but for rounding.
+    falls = [sizes[pick] for pick in picks if not any(budget * (1 - 1e-5) <= sizes[pick] <= budget for budget in named)]
+    return sorted({*named, *falls, *([diameter] if None in attacked else [])})
+
+
+def curve(rows: list[Row], budgets: list[float], limits: list[float], searched: set[float]) -> list[CurvePoint]:
+    if all(row.status == "unevaluated" for row in rows):
+        return []
+    points = zip(budgets, accuracy_at(rows, limits), strict=True)
+    return [CurvePoint(eps=eps, robust_accuracy=accuracy, light=eps not in searched) for eps, accuracy in points]
+
+
+def _sizes(rows: list[Row]) -> Sizes:
+    every = [math.inf if row.size is None else row.size for row in rows if row.status in ("broken", "robust")]
+    found = [size for size in every if size < math.inf]
+    within = [row.size for row in rows if row.status == "broken" and row.size is not None]
+    median = statistics.median(every) if every else math.inf
+    return Sizes(
+        rows=len(every),
+        found=len(found),
+        mean=statistics.fmean(found) if found else None,
+        median=median if median < math.inf else None,
+        mean_within_budget=statistics.fmean(within) if within else None,
+        median_within_budget=statistics.median(within) if within else None,
+    )
+
+
+def _targeted(rows: list[Row]) -> Targeted | None:
+    if not any(row.target for row in rows):
+        return None
+    aimed, hits = sum(row.target_hit is not None for row in rows), sum(bool(row.target_hit) for row in rows)
+    return Targeted(rows=aimed, hits=hits, hit_rate=share(hits, aimed), interval=wilson(hits, aimed))

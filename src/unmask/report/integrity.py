@@ -1,0 +1,82 @@
+"""Whether a report is as the audit wrote it, as far as that shows without the model. `verify` and `gate` both ask.
+
+The checksums catch an edit. They are no signature: whoever can edit the folder can compute them again.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterator
+
+from unmask.checks.codes import CODES, verdict
+from unmask.checks.effort import LEAST_GRADIENTS, LEAST_QUERIES
+from unmask.core.rows import Row
+from unmask.record import Checksums, Record
+
+WITHOUT_CHECKSUMS = "0.1.0"
+# How a run went and what things are called are no results. They differ between two runs of one audit.
+_CIRCUMSTANCES = {"cost", "versions", "device", "attacks", "gallery", "checksums"}
+_ABOUT_THE_RUN = ("resumed", "batch-halved")
+
+
+def checksums(record: Record, rows: list[Row]) -> Checksums:
+    return Checksums(report=_of_record(record), rows=_of_rows(rows))
+
+
+def signs_of_editing(record: Record, rows: list[Row] | None) -> list[str]:
+    """`rows` is None where only report.json was kept."""
+    signs = list(_contradictions(record))
+    if record.checksums is None:
+        lacking = record.versions.get("unmask") != WITHOUT_CHECKSUMS
+        return signs + ["report.json has lost its checksums"] * lacking
+    if record.checksums.report != _of_record(record):
+        signs.append("report.json was changed after the audit: its checksum does not fit")
+    if rows is not None and record.checksums.rows != _of_rows(rows):
+        signs.append("rows.csv was changed after the audit: its checksum does not fit")
+    return signs
+
+
+def _of_record(record: Record) -> str:
+    """Of the values and not the bytes, so that it survives a change of layout, and a later release's new keys."""
+    stored = Record.model_validate_json(record.model_dump_json(exclude={"gallery"}))
+    stored.findings = [found for found in stored.findings if found.code not in _ABOUT_THE_RUN]
+    fields = stored.model_dump(mode="json", exclude=_CIRCUMSTANCES, exclude_defaults=True)
+    fields["subject"] |= {"model": None, "data": None}
+    return _digest(fields)
+
+
+def _of_rows(rows: list[Row]) -> str:
+    return _digest([(row.row, row.status, row.proof, row.target_hit, row.forward, row.backward) for row in rows])
+
+
+def _digest(values: object) -> str:
+    return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()
+
+
+def _contradictions(record: Record) -> Iterator[str]:
+    """Findings that the rest of the record calls for. They also hold in a report that has no checksums."""
+    findings, codes, effort = record.findings, {found.code for found in record.findings}, record.effort
+    if record.verdict != (due := verdict(findings)):
+        yield f"verdict in report.json disagrees with the evidence, which gives {due}"
+    for found in findings:
+        if found.code in CODES and found.severity != CODES[found.code].severity:
+            yield f"the finding {found.code} in report.json has another severity than {CODES[found.code].severity}"
+    for check in record.checks:
+        explained = any(check.detail.startswith(found.message) for found in findings)
+        if check.status == "failed" and not explained and check.name != "gradient-repeats":
+            yield f"the check {check.name} failed, but report.json has no finding for it"
+    barely_searched = (
+        record.access == "gradients"
+        and record.table is None
+        and bool(record.threat.eps and record.counts.robust)
+        and (effort.median_backward or 0) < LEAST_GRADIENTS
+        and (effort.median_forward or 0) < LEAST_QUERIES["scores"]
+    )
+    called_for = {
+        "stopped-early": not record.complete,
+        "low-effort": barely_searched,
+        "masked-gradient": record.repair is not None and bool(record.repair.profiles),
+    }
+    for code in (code for code, due in called_for.items() if due and code not in codes):
+        yield f"report.json lacks the finding {code}, which its own figures call for"
+    if record.counts.unevaluated and record.verdict != "inconclusive":
+        yield "report.json has unevaluated rows, so its verdict must be inconclusive"

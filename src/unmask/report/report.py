@@ -1,0 +1,213 @@
+"""A record with its evidence, and the folder that holds both."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, PrivateAttr, ValidationError
+
+from unmask.api import evidence
+from unmask.report.evidence import Examples
+from unmask.report.table_evidence import Lines
+from unmask.data.files import make_folder, on_disk
+from unmask.data.npz import Array
+from unmask.errors import InputError, first_line, other_version
+from unmask.report.marker import MARKER, is_superseded
+from unmask.execution.store import is_unfinished, locked
+from unmask.core.rows import Row
+from unmask.record import SCHEMA_VERSION, Record
+from unmask.render.html import page
+from unmask.render.terminal import as_plain_text, summary
+
+ARRAY_FILES = ("examples.npz", "curve_examples.npz", "bounds.npz")
+TABLE_FILES = ("examples.csv", "curve_examples.csv")
+FILES = (*ARRAY_FILES, *TABLE_FILES, "rows.csv", "report.html", "report.json")
+UPLOADS = "uploaded"
+IDENTITY = ("threat", "access", "setting", "recipe", "hashes", "seed", "adaptive")
+
+Folder = str | os.PathLike[str]
+Stored = TypeVar("Stored", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """Each part is read when it is first asked for."""
+
+    examples: Callable[[], Examples]
+    curve_examples: Callable[[], Examples]
+    rows: Callable[[], list[Row]]
+    bounds: Callable[[], tuple[Array, Array]]
+
+    @classmethod
+    def at(cls, home: Path) -> "Evidence":
+        return cls(
+            cache(lambda: evidence.read_examples(home / "examples.npz")),
+            cache(lambda: evidence.read_examples(home / "curve_examples.npz")),
+            cache(lambda: evidence.read_rows(home / "rows.csv")),
+            cache(lambda: evidence.read_bounds(home / "bounds.npz")),
+        )
+
+    def extent(self) -> tuple[float, float]:
+        lower, upper = self.bounds()
+        return float(lower.min()), float(upper.max())
+
+    def files(self) -> dict[str, Examples]:
+        return {"examples.npz": self.examples(), "curve_examples.npz": self.curve_examples()}
+
+    def write(self, folder: Path, *, uploads: bool) -> None:
+        for name, examples in self.files().items():
+            evidence.write_examples(folder / name, examples)
+        evidence.write_bounds(folder / "bounds.npz", self.bounds())
+        if uploads:
+            evidence.write_uploads(folder / UPLOADS, self.examples(), self.extent())
+
+
+@dataclass(frozen=True)
+class TableEvidence:
+    lines: Callable[[], Lines]
+    curve_lines: Callable[[], Lines]
+    rows: Callable[[], list[Row]]
+
+    @classmethod
+    def at(cls, home: Path, kinds: Mapping[str, str]) -> "TableEvidence":
+        return cls(
+            cache(lambda: Lines.read(home / "examples.csv", kinds)),
+            cache(lambda: Lines.read(home / "curve_examples.csv", kinds)),
+            cache(lambda: evidence.read_rows(home / "rows.csv")),
+        )
+
+    def examples(self) -> Any:
+        return self.lines().frame()
+
+    def files(self) -> dict[str, Lines]:
+        return {"examples.csv": self.lines(), "curve_examples.csv": self.curve_lines()}
+
+    def write(self, folder: Path, *, uploads: bool) -> None:
+        for name, lines in self.files().items():
+            lines.write(folder / name)
+
+
+class Report(Record):
+    """The result of an audit. Its attributes are the keys of report.json, with `examples` and `rows` beside them."""
+
+    _evidence: Evidence | TableEvidence = PrivateAttr()
+    _home: Path | None = PrivateAttr(None)  # the folder that it was loaded from
+    _stale: bool = PrivateAttr(False)  # a later audit had begun there
+
+    @property
+    def examples(self) -> Any:
+        """One for each row that was broken within the budget: `row` and `x_adv`, or for a table a DataFrame."""
+        return self._evidence.examples()
+
+    @property
+    def rows(self) -> list[Row]:
+        """Each row's status, size, finder and effort."""
+        return self._evidence.rows()
+
+    def __str__(self) -> str:
+        return as_plain_text(summary(self))
+
+    def __repr__(self) -> str:
+        return f"<Report {self.verdict}: {self.counts.robust} of {self.counts.evaluated} rows not broken>"
+
+    def save(self, folder: Folder, *, overwrite: bool = False) -> None:
+        """Write the report and its evidence. A folder that holds another audit is replaced only with `overwrite`."""
+        with locked(Path(folder)):
+            if not overwrite and is_unfinished(Path(folder)):
+                raise InputError(f"{folder} holds an unfinished audit: choose another folder, or use overwrite")
+            self._save(Path(folder), overwrite=overwrite)
+
+    def _save(self, folder: Path, *, overwrite: bool, own: bool = False, further: bool = False) -> None:
+        """`own` is a folder whose progress is this audit's, and `further` a round that holds earlier ones."""
+        identity = {name: getattr(self, name) for name in IDENTITY}
+        try:
+            earlier = claim_folder(folder, identity, self.subject.model, overwrite=overwrite)
+        except InputError:
+            if not own:
+                raise
+            earlier = None  # a kill left half of the files, or the audit that was to be overwritten
+        if earlier is not None and _extent(earlier) > _extent(self) and not further:
+            raise InputError(f"{folder} holds this audit in full, which was kept: save the partial one elsewhere")
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
+            draft = Path(name)
+            self._evidence.write(draft, uploads=self.uploads)
+            evidence.write_rows(draft / "rows.csv", self.rows)
+            (draft / "report.html").write_text(page(self), encoding="utf-8")
+            (draft / "report.json").write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
+            # Nothing is replaced until everything is written, and report.json comes last.
+            stale = _written_to(folder)
+            if (folder / UPLOADS).exists() and (self.uploads or UPLOADS in stale):
+                (folder / UPLOADS).replace(draft / "replaced")
+            for file in (UPLOADS, *FILES):
+                if (draft / file).exists():
+                    on_disk(draft / file)
+                    (draft / file).replace(folder / file)
+                elif file in stale:
+                    (folder / file).unlink(missing_ok=True)
+            if not self._stale:
+                (folder / MARKER).unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, folder: Folder) -> "Report":
+        """Read a folder that an audit wrote. Its evidence is read when it is first used."""
+        home = Path(folder).resolve()
+        home = home.parent if home.name == "report.json" else home
+        report = read_record(cls, home, "report.json")
+        report._evidence = TableEvidence.at(home, report.table.columns) if report.table else Evidence.at(home)
+        report._home, report._stale = home, is_superseded(home)
+        return report
+
+
+def _extent(report: Report) -> tuple[bool, bool]:
+    return report.complete, report.complete and all(found.code != "low-effort" for found in report.findings)
+
+
+def _written_to(folder: Path) -> list[str]:
+    """The evidence of the report that is there. Any other file is the user's, whatever its name."""
+    try:
+        earlier = Report.load(folder)
+    except InputError:
+        return []
+    return [*(TABLE_FILES if earlier.table else ARRAY_FILES), *[UPLOADS] * earlier.uploads]
+
+
+def read_record(kind: type[Stored], folder: Path, name: str) -> Stored:
+    path = folder / name
+    try:
+        fields = json.loads(path.read_bytes())
+        version = fields["schema_version"]
+    except FileNotFoundError:
+        raise InputError(f"{folder} has no {name}: name a folder that unmask wrote") from None
+    except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise InputError(f"{path} is no unmask report ({first_line(error)}): restore the file") from error
+    if version != SCHEMA_VERSION:
+        raise other_version(path, version, SCHEMA_VERSION, "schema")
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        raise InputError(f"{path} is damaged at {key} ({problem['msg']}): restore the file") from error
+
+
+def claim_folder(folder: Path, identity: Mapping[str, Any], model: str, *, overwrite: bool) -> Report | None:
+    """Make sure that the audit can be saved here. Returns any earlier run of the same audit that is to be kept."""
+    make_folder(folder)
+    present = [name for name in (*FILES, UPLOADS) if (folder / name).exists()]
+    if overwrite or not present:
+        return None
+    mend = "choose another folder, or replace it with overwrite (--overwrite)"
+    try:
+        earlier = Report.load(folder)
+    except InputError:
+        raise InputError(f"{folder} already holds {present[0]}: {mend}") from None
+    if differing := [name for name in IDENTITY if getattr(earlier, name) != identity[name]]:
+        raise InputError(f"{folder} holds an audit that differs in {', '.join(differing)}: {mend}")
+    if earlier.subject.model != model:  # the same weights can lie behind other code
+        raise InputError(f"{folder} holds an audit that differs in model ({earlier.subject.model}): {mend}")
+    return earlier

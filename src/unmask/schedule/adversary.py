@@ -1,0 +1,151 @@
+"""The adversary: all that is done to the model that is searched, from its diagnosis to the checks on the attacks."""
+
+from unmask.schedule import adaptive
+
+PLANTED_ROWS = 20
+TIGHT_CAP = 10_000  # queries; the diagnosis of a masked model can take as many
+
+
+class Adversary:
+    """Holds what all shards share: the recipe, the diagnosis, the provers, and whatever the user has supplied."""
+
+    def __init__(self, case: Case[Any], options: Options, preset: Preset, surrogate: Target | None) -> None:
+        self.case: Case = case
+        self.options, self.surrogate, self.recipe = options, surrogate, recipe_for(case.threat)
+        self.attack = options.attack if isinstance(options.attack, Attack) else None
+        self.adaptive, self.preset = options.adaptive or Adaptive(), preset.suited_to(case.space.features)
+        adaptive.check(self.adaptive, case)
+        given = {"reparameterise", "examples"} & {*adaptive.parts(self.adaptive)}
+        if not self.recipe.in_input_space and (options.binarization or given):
+            raise InputError("planted or given examples and reparameterisations need an Lp threat: leave them out")
+        if self.attack is not None and (reason := self.attack.obstacle(case)):
+            raise InputError(reason)
+        self.supplied = supplied_repairs(case, self.adaptive.backward)
+        self.provers = [prover(self.preset) for prover in PROVERS]
+        self.diagnosis: Diagnosis | None = None if self.recipe.with_gradients else Diagnosis(case.target)
+        self.arithmetic = Arithmetic()
+
+    @property
+    def has_gradients(self) -> bool:
+        return self.diagnosis is not None and self.diagnosis.after is not None and not self.diagnosis.after.missing
+
+    def cap_is_tight(self, rows: int) -> bool:
+        left = self.case.target.meter.ceiling() - self.case.target.meter.forward
+        return self.attack is None and bool(self.case.threat.eps) and left < TIGHT_CAP + 10 * rows
+
+    def plain_steps(self, runner: Runner) -> None:
+        """Follow the gradient as it is, on about a third of the queries that are left."""
+        left = int(self.case.target.meter.ceiling()) - self.case.target.meter.forward
+        rows = runner.ledger.standing(0)[: max(1, left // 8)]
+        search = SmoothedAscent(steps=max(1, min(8, left // (3 * len(rows)))), first_step=1)
+        with suppress(Exception, OutOfQueries):  # the diagnosis will say why no gradient arrives
+            runner.attempt(search, rows, self.case.threat.eps)
+
+    def diagnose(self, x: Tensor, labels: Tensor) -> None:
+        """Check and repair the gradient. A model that needs no repair may then run in faster arithmetic."""
+        options, target = self.options, self.case.target
+        found = diagnose(self.case, x, labels, self.supplied, self.preset.draws, options.repair)
+        exact = options.precision == "auto" and (self.attack or not self.preset.may_economise)
+        precision = "full" if exact else options.precision
+        plain = found.oracle is target and not (target.random or target.needs_autograd or target.supplied_gradient)
+        if plain and found.after is not None and found.after.trusted:
+            wanted, margin = wanted_arithmetic(target, x, precision, options.compile), target.criterion.margin
+            oracle, self.arithmetic = accelerate(target, x, lambda scores, *_: -margin(scores, labels[: len(scores)]), wanted)
+            found = replace(found, oracle=oracle)
+        else:
+            asked = {"precision": precision == "bfloat16", "compiled": options.compile}
+            why = "it needs a deterministic torch model whose gradient is sound as it is"
+            self.arithmetic = Arithmetic(refused={name: why for name, given in asked.items() if given})
+        self.diagnosis = found
+
+    def search(self, runner: Runner, counts: SearchCounts, ceiling: float = math.inf) -> list[Schedule]:
+        """Search at the audit's budget. Returns the schedules that ran, which can go on to the curve."""
+        if self.attack is None:
+            return self._default_search(runner, self.preset, counts, ceiling)
+        if self.attack.access == "gradients" and not self.has_gradients:
+            return []  # its rows stay unevaluated
+        runner = runner if self.has_gradients else runner.without_gradients()
+        (schedule := NamedSchedule(runner, self.preset, attack=self.attack)).at_budget()
+        return [schedule]
+
+    def _default_search(self, runner: Runner, preset: Preset, counts: SearchCounts, ceiling: float) -> list[Schedule]:
+        symptoms, schedules = self.diagnosis and self.diagnosis.after, list[Schedule]()
+        if self.has_gradients and self.recipe.with_gradients:
+            schedules.append(self.recipe.with_gradients(runner, preset, counts))
+            schedules[-1].at_budget()
+        if not symptoms or not symptoms.trusted or outdone(*counts.shares()):
+            own = SearchCounts() if self.recipe.with_gradients else counts  # the counts are about the first schedule
+            schedules.append(self.recipe.by_queries(runner, preset, ceiling, counts=own))
+            schedules[-1].at_budget()
+        return schedules
+
+    def use_supplied(self, runner: Runner, sheet: Checklist | None) -> None:
+        """Run the searches that the user's adaptive parts and surrogate allow."""
+        ledger, oracle = runner.ledger, runner.oracle
+        if self.supplied and self.diagnosis and not self.diagnosis.repairs >= set(self.supplied):
+            oracle = Repaired(self.case.target, self.diagnosis.repairs | set(self.supplied))
+            oracle = Averaged(oracle, self.preset.draws) if oracle.random else oracle
+        adaptive.run_searches(runner.beside("adaptive", oracle), self.adaptive, self.preset.main.rounds[-1][0])
+        if self.case.target.access == "gradients" and self.surrogate is not None:
+            own = Result("the target's own searches", ledger.broken()[ledger.open].tolist())
+            self.follow_surrogate(runner, transferred := ledger.blank())
+            if sheet is not None and self.case.threat.eps:
+                theirs = Result("transfer", transferred.broken()[ledger.open].tolist())
+                check_order(sheet, "gradients-beat-transfer", "gradients-outdone", own, theirs)
+            ledger.absorb(transferred)
+
+    def follow_surrogate(self, runner: Runner, ledger: Ledger) -> None:
+        if self.surrogate is not None and (eps := self.case.threat.eps):
+            transfer = runner.beside("transfer", Transferred(runner.oracle, self.surrogate), ledger)
+            self.recipe.follow_surrogate(transfer, runner.ledger.standing(0), eps)
+
+    def check(self, runner: Runner, result: ShardResult) -> None:
+        """Run the trials of the checklist. What they find counts too, unless a named attack decides the figures."""
+        assert self.diagnosis is not None
+        before, after, count, found = self.diagnosis.before, self.diagnosis.after, self.preset.checked_rows, []
+        if self.has_gradients and self.case.threat.eps and self.recipe.checklist:
+            found.append(self.recipe.checklist(runner, result.sheet, count))
+        if before is not None and self.diagnosis.masked:
+            result.claim, stock = stock_claim(runner, runs=not before.missing)
+            found.append(stock)
+        for ledger in found if self.attack is None else ():
+            runner.ledger.absorb(ledger)
+        if self.attack is not None and self.case.threat.eps and not (after and after.missing):
+            result.missed += check_named(runner, result.sheet, self.attack, count).tolist()
+        if self.options.binarization:
+            rows = sample_rows(runner, runner.ledger.standing(0), PLANTED_ROWS)
+            result.binarization = binarization_test(runner, rows, lambda planted: self.search(planted, SearchCounts()), result.sheet)
+
+    def prove(self, runner: Runner, numbers: Array, result: ShardResult) -> None:
+        """Run each prover that applies. The result says why one that might have did not."""
+        ledger = runner.ledger
+        for prover in self.provers:
+            before = ledger.floor.clone()
+            try:
+                if (reason := prover.obstacle(self.case)) is not None:
+                    raise NoProof(reason)
+                prover.run(runner, ledger.open.nonzero()[:, 0], self.case.threat.eps)
+            except NoProof as refusal:
+                result.refused |= {prover.name: str(refusal)} if str(refusal) else {}
+                result.disagrees |= isinstance(refusal, Disagreement)
+            raised = (ledger.floor > before) & prover.reads_copy
+            result.solved = sorted({*result.solved, *numbers[raised.cpu().numpy()].tolist()})
+
+    def cross_check(self, runner: Runner, result: ShardResult) -> None:
+        """Run the default searches on every row that a named attack left. The figures stay those of that attack."""
+        ledger, target, eps = runner.ledger, self.case.target, self.case.threat.eps
+        if self.attack is None or not eps or not len(rows := ledger.standing(eps)):
+            return
+        # An endpoint's queries are paid for. Only the frozen recipe, which is made for gates, spends them on this.
+        if target.traits.remote and not isinstance(self.attack, CoreV1):
+            result.count("not cross-checked", len(rows))
+            return
+        default = Runner(ledger.only(rows), runner.oracle, runner.key, AttackLog(runner.log.announce), "cross-check")
+        try:
+            self._default_search(default, self.preset, SearchCounts(), target.meter.ceiling(0.9))
+        except OutOfQueries:
+            default.log.note_starved()
+        for run in default.log.runs.values():
+            runner.log.add(run)
+        result.count("not cross-checked", len(default.ledger.standing(eps)) * default.log.starved)
+        result.missed += default.ledger.broken().nonzero()[:, 0].tolist()

@@ -1,0 +1,41 @@
+"""The base of the schedules, each of which decides which search gets which rows."""
+
+
+@dataclass
+class Schedule(ABC):
+    """The searches of one shard: first those at the audit's budget, and later those for the rest of the curve."""
+
+    runner: Runner
+    preset: Preset
+    counts: SearchCounts = field(default_factory=SearchCounts)
+    ceiling: float = math.inf  # the meter reading at which its queries are spent
+    among: Tensor | None = None  # the rows to attack, if not all
+
+    judging: ClassVar[int] = 4  # queries for the judge to see one example
+
+    def __post_init__(self) -> None:
+        self.ledger, self.case = self.runner.ledger, self.runner.ledger.case
+        self.rows, self.eps = self.ledger.standing(0, self.among), self.case.threat.eps
+
+    @abstractmethod
+    def at_budget(self) -> None: ...
+
+    @abstractmethod
+    def curve(self) -> None: ...
+
+    def shrink(self, rows: Tensor) -> None:  # noqa: B027
+        """Make these rows' examples smaller, if the schedule has a cheap way to."""
+
+    def searched(self) -> Tensor:
+        """The rows that count as attacked once `at_budget` has ended."""
+        return (self.ledger.forward > 0) | (self.eps == 0)
+
+    def affordable(self, rows: Tensor, wanted: int, share: float) -> int:
+        """The queries for each row: those `wanted`, or as many as a share of what is left allows."""
+        if self.ceiling == math.inf or not len(rows):
+            return wanted
+        target = self.case.target
+        left = (self.ceiling - target.meter.forward) / target.rows_sent(len(rows))
+        affordable = int((share * left - self.judging - 60 * target.random) / self.runner.oracle.draws)
+        self.runner.log.note_starved(affordable < wanted / 4)
+        return min(wanted, affordable)

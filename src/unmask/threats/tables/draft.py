@@ -1,0 +1,95 @@
+"""A first threat file for a table, for a person to finish."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from unmask.data.cells import folded
+from unmask.data.settings import toml_key, toml_value
+from unmask.data.table import Table
+from unmask.errors import InputError, unknown
+from unmask.core.table_case import labels_from, table_from
+from unmask.threats.tables.constraints import deviation
+from unmask.threats.tables.threat_file import ThreatFile
+
+LABEL_NAMES = ("label", "target", "class", "y")
+MOST_LISTED = 20  # values of a category
+LONGEST_PREFIX = 200  # characters, of the start that the names in a one-hot group share
+
+PREFACE = """\
+# A draft from the data alone: it lets every column change, and its costs are 1 per standard deviation.
+# Remove each feature that the attacker cannot change, give the rest their real costs and directions
+# ("increase" or "decrease"), and add the rules and derived columns."""
+
+
+def draft_threat(table: Any, *, label: str | None = None, evade: Any = None) -> str:
+    """The text of a threat file for a DataFrame or a table file. `evade` is the class whose rows are attacked."""
+    data = table_from(table, ThreatFile())
+    label = label or next((name for known in LABEL_NAMES for name in data.names if folded(name) == known), None)
+    if label is None:
+        raise InputError(f"no column is called {' or '.join(LABEL_NAMES)}: name the one with the labels (--label)")
+    labels, own = labels_from(data, ThreatFile(label=label), None), data.position(label, "label")
+    classes = {str(name): name for name in np.unique(labels).tolist()}
+    if data.columns[own].kind == "boolean":
+        evade = {"true": 1, "false": 0}.get(str(evade).lower(), evade)
+    if evade is not None and str(evade) not in classes:
+        raise unknown("class", evade, classes)
+    ignored = [at for at in range(len(data.columns)) if at != own and _is_identifier(data, at)]
+    rest = [at for at in range(len(data.columns)) if at != own and at not in ignored]
+    groups = _one_hot_groups(data, rest)
+    features = [
+        f"{toml_key(name)} = {_inline(type='one-hot', columns=[data.names[at] for at in columns], cost=1.0)}"
+        for name, columns in groups.items()
+    ]
+    features += [_feature(data, at) for at in rest if not any(at in columns for columns in groups.values())]
+    evaded = classes[str(evade)] if evade is not None else list(classes.values())[-1]
+    lines = [
+        PREFACE,
+        f"label = {toml_value(data.names[own])}",
+        f"{'# ' * (evade is None)}evade = {toml_value(evaded)}    # only rows of this class are attacked",
+        f"ignore = {toml_value([data.names[at] for at in ignored])}    # not given to the model",
+        'rules = []    # such as "bytes >= 24 * packets"',
+        "\n[features]",
+        *features,
+        '\n[derived]    # such as mean_size = "bytes / packets"',
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _is_identifier(table: Table, at: int) -> bool:
+    column, distinct = table.columns[at], len(np.unique(table.values[:, at])) == len(table)
+    named = bool(re.fullmatch(r"(.*_)?(id|uuid|index)|unnamed:_\d+", folded(column.name)))
+    return distinct and (named or (column.kind == "text" and len(table) > MOST_LISTED))
+
+
+def _one_hot_groups(table: Table, among: list[int]) -> dict[str, list[int]]:
+    """Columns of 0 and 1 that share the start of their names, and of which each row has exactly one set."""
+    prefixes: dict[str, list[int]] = {}
+    for at in among:
+        if table.columns[at].kind != "text" and np.isin(table.values[:, at], (0, 1)).all():
+            for match in re.finditer(r"[_=.]", table.names[at][:LONGEST_PREFIX]):
+                prefixes.setdefault(table.names[at][: match.start()], []).append(at)
+    groups: dict[str, list[int]] = {}
+    for name, columns in prefixes.items():
+        taken = any(set(columns) & set(own) for own in groups.values()) or name in table.names
+        if len(columns) > 1 and not taken and (table.values[:, columns].sum(1) == 1).all():
+            groups[name] = columns
+    return groups
+
+
+def _feature(table: Table, at: int) -> str:
+    column, values = table.columns[at], table.values[:, at]
+    if len(seen := np.unique(values[np.isfinite(values)])) < 2:
+        return f"# {toml_key(column.name)} has one value only"
+    if column.kind == "text":
+        listed = {"values": sorted(map(str, column.words))} if len(seen) <= MOST_LISTED else {}
+        return f"{toml_key(column.name)} = {_inline(type='category', **listed, cost=1.0)}"
+    whole = bool((seen == seen.round()).all()) and np.abs(seen).max() < 1e15
+    low, high = (int(end) if whole else float(end) for end in seen[[0, -1]])
+    cost = float(f"{1 / deviation(values):.3g}")
+    return f"{toml_key(column.name)} = {_inline(type='integer' if whole else 'real', min=low, max=high, cost=cost)}"
+
+
+def _inline(**entries: Any) -> str:
+    return toml_value(entries)
