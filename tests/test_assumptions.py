@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from exact import Calls, audit, codes, linear_case, linear_distances
-from service import serving
+from service import TENSORS, serving
 from sklearn.ensemble import BaggingClassifier, GradientBoostingClassifier, IsolationForest
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -525,3 +525,95 @@ def test_a_reply_of_another_width_is_not_kept_for_the_next_run(spoil, tmp_path):
         book.write_text(json.dumps([key, scores[:2], *rest]) + "\n" + book.read_text())
         report = audit(service.file, EPS, X, Y, **options)
     assert report.complete and broken(report) == BREAKABLE
+
+
+@pytest.mark.parametrize("labels", [False, True])
+@pytest.mark.parametrize("number", [0, 4, 9])
+def test_one_bad_reply_among_the_probes_makes_a_service_neither_random_nor_dependent(number, labels, tmp_path):
+    def answer(request):
+        scores = LINEAR(torch.tensor(request.json["instances"]))
+        scores = scores.roll(1, 1) if request.number == number else scores
+        return {"predictions": (scores.argmax(1) if labels else scores).tolist()}
+
+    with serving(answer, tmp_path, TENSORS.replace("scores", "label") if labels else TENSORS) as service:
+        report = audit(service.file, 0, X, Y, attack=unmask.attacks.Noise(queries=1), max_queries=20_000)
+    assert not codes(report) & {"random-target", "batch-dependent"} and report.clean_accuracy == 1
+
+
+# Large batches, and the batches of tables
+
+MANY = X.repeat(7, 1), Y.repeat(7)
+
+
+def test_batches_are_split_for_a_model_that_refuses_large_ones():
+    def fussy(x):
+        assert len(x) <= 20
+        return LINEAR(x)
+
+    report = audit(Calls(fussy), EPS, *MANY)
+    assert report.counts.broken == 7 * len(BREAKABLE) and "at most 16" in message(report, "model-adapted")
+
+
+def test_answers_that_change_order_only_in_large_batches_are_seen():
+    report = audit(Calls(lambda x: LINEAR(x.flip(0) if len(x) > 40 else x)), 0, *MANY, attack="fgsm")
+    assert report.clean_accuracy == 1 and "batch-dependent" in codes(report)
+
+
+def test_labels_that_depend_on_the_batch_are_not_called_random():
+    def model(x):
+        return LINEAR(torch.as_tensor(x + 0.05 * (x.mean(0) - 0.5))).argmax(1).numpy()
+
+    found = codes(audit(model, 0, X, Y, attack=unmask.attacks.Noise(queries=1)))
+    assert "batch-dependent" in found and "random-target" not in found
+
+
+PAYMENTS = pd.DataFrame(
+    {"card": range(40), "amount": [9, 12, 2, 1] * 10, "age": [np.nan, 1, 3, 9] * 10, "label": [1, 1, 0, 0] * 10}
+)
+BY_BATCH = {
+    "repeats of a key": lambda rows: (rows.amount > 7) | (rows.groupby("card").card.transform("size") > 3),
+    "gaps filled from the batch": lambda rows: rows.amount + 9 * (rows.age.fillna(rows.age.mean()) < 2) > 7,
+    "the batch's mean": lambda rows: (rows.amount > 7) | (rows.amount.mean() > 8.2),
+}
+
+
+@pytest.mark.parametrize("name", BY_BATCH)
+def test_no_row_of_a_table_is_proved_safe_that_evades_when_it_is_sent_alone(name):
+    def model(rows):
+        return 1 * BY_BATCH[name](rows)
+
+    features = {"amount": {"type": "integer", "min": 0, "max": 20, "cost": 1}}
+    threat = unmask.TableThreat({"label": "label", "evade": 1, "features": features}, 3)
+    report = unmask.audit(model, PAYMENTS, threat=threat, effort="quick", relax=False)
+    assert model(PAYMENTS[:1].assign(amount=7)).item() == 0
+    assert report.rows[0].proof != "safe"
+    assert report.rows[0].status == "broken" or report.verdict == "inconclusive"
+
+
+# Other ways to answer
+
+
+def test_an_object_without_predict_is_judged_by_what_a_call_answers():
+    class Service:
+        def predict_proba(self, x):
+            return np.c_[1 - x[:, 0], x[:, 0]]
+
+        def __call__(self, x):
+            return 1 * (x[:, 0] > 0.8)
+
+    report = audit(Service(), 0.15, np.array([[0.9], [0.99]], np.float32), [1, 1])
+    assert broken(report) == [0] and "predict-differs" in codes(report)
+
+
+def test_a_module_with_a_predict_of_its_own_is_noted():
+    model = Calls(LINEAR)
+    model.predict = lambda x: 0 * x[:, 0]
+    assert "calls its predict" in message(audit(model, 0, X, Y, attack="fgsm"), "assumption")
+
+
+@pytest.mark.parametrize("name", ["mask", "lengths"])
+def test_an_input_that_the_service_takes_by_another_name_is_refused(name):
+    service = {"mask": lambda x, padding=None: LINEAR(x), "lengths": lambda x, seq_lens=None: LINEAR(x)}[name]
+    data = torch.utils.data.TensorDataset(X, Y, torch.ones_like(X if name == "mask" else Y))
+    with pytest.raises(unmask.InputError, match="entry 2"):
+        audit(LINEAR, EPS, data, None, served=service)

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from exact import CENTRE, ZERO, Calls, audit, codes, r
@@ -57,6 +58,7 @@ EDITS = {
     "access": lambda fields: fields.update(access="labels"),
     "effort": lambda fields: fields["effort"].update(median_backward=500.0),
     "cross-check": lambda fields: fields["cross_check"].update(broken=[]),
+    "attacks": lambda fields: fields.update(attacks=[]),
     "checksums removed": lambda fields: fields.pop("checksums"),
     "passed off as the first release's": as_first_release,
 }
@@ -174,3 +176,41 @@ def test_a_named_attack_that_was_not_cross_checked_does_not_pass(tmp_path):
         report = audit(service.file, 0.05, CENTRE, ZERO, attack=unmask.attacks.Noise(queries=5), max_queries=900)
     assert report.complete and report.cross_check.unchecked == 1
     assert "cross-checked" in failures(report)
+
+
+def test_the_frozen_recipe_is_cross_checked_on_a_table_too():
+    """The one evasion is among more changes than the frozen recipe lists."""
+
+    def model(rows):
+        return 1 * ((rows.a != 37) | (rows.b != 61))
+
+    feature = {"type": "integer", "min": 0, "max": 120, "cost": 1}
+    threat = unmask.TableThreat({"features": {"a": feature, "b": feature}}, 150)
+    x = pd.DataFrame({"a": [0], "b": [0]})
+    report = unmask.audit(model, x, [1], threat=threat, attack="core-v1", relax=False)
+    assert (report.counts.broken, report.cross_check.broken) == (0, [0])
+    assert "1 of 1 rows broken" in failures(report, max_success_rate=0.5)
+
+
+@pytest.mark.parametrize(
+    "slip", [["--eps", "much"], ["--threat", "l9"], ["--attack", "none"], ["--config", "lost.toml"]]
+)
+def test_a_refused_command_leaves_no_pass_where_it_was_to_overwrite(slip, command):
+    audit(line(0), 0.05, X, Y, out="out")
+    assert command("audit", "model.onnx", "data.npz", "--eps", "1", "--out", "out", "--overwrite", *slip)[0] == 2
+    assert "stale" in failures("out")
+
+
+@pytest.mark.parametrize(("right", "rows"), [(9, 10), (13, 16), (18, 24)])
+def test_a_fair_model_on_few_rows_is_not_near_chance(right, rows):
+    y = torch.arange(rows) % 2
+    x = torch.where((y == 1) == (torch.arange(rows) < right), 0.1, 0.7)[:, None].expand(rows, 2)
+    report = audit(Calls(r), 0.01, x, y)
+    assert report.counts.robust == right and failures(report) == ""
+
+
+def test_an_edited_label_in_the_rows_is_an_edit(tmp_path):
+    audit(line(0), 0.05, X, Y, out=tmp_path)
+    rows = pd.read_csv(tmp_path / "rows.csv", dtype=str)
+    rows.assign(label="7").to_csv(tmp_path / "rows.csv", index=False)
+    assert "rows.csv was changed" in failures(tmp_path)

@@ -328,6 +328,13 @@ def test_enumeration_proves_nothing_if_labels_vary_near_the_boundary(noise, monk
     assert proofs(report) == pytest.approx({} if noise else {0: math.inf, 1: 2.8, 2: math.inf})
 
 
+@pytest.mark.parametrize("objective", ["xentlambda", "regression", "huber"])
+def test_lightgbm_with_an_unusual_objective_is_judged_by_its_predict(objective):
+    model, (x, y) = lgb(objective=objective).fit(*mail(300, 0)), mail(12, 1)
+    truth, proved = brute_force(model.predict, x, y), proofs(audit(model, x, y))
+    assert proved and proved == pytest.approx({row: truth[row] for row in proved})
+
+
 @pytest.mark.parametrize("solver", [False, True])
 def test_a_tie_that_predict_gives_to_the_other_class_is_not_proved_safe(solver, monkeypatch):
     leave_out(monkeypatch, "evolve", "ascend", "trim", *["exhaust"] * solver)

@@ -32,7 +32,9 @@ def _takes(model: Any, extra: Extra) -> bool:
         others = list(inspect.signature(model.forward if isinstance(model, nn.Module) else model).parameters.values())
     except (TypeError, ValueError):  # an estimator, or compiled code that shows no signature
         return False
-    if isinstance(extra.key, int):
-        return extra.is_array and any(own.kind is own.POSITIONAL_OR_KEYWORD for own in others[1:])
-    takes_any = extra.is_array and any(own.kind is own.VAR_KEYWORD for own in others)
-    return takes_any or any(own.name == extra.key for own in others[1:])
+    for own in others[1:]:
+        # A parameter for a mask or for lengths may have another name than the data give it.
+        takes_data = own.default is None or own.default is own.empty
+        if own.name == extra.key or (takes_data and (extra.is_array or "len" in own.name)):
+            return True
+    return False

@@ -6,6 +6,7 @@ The checksums catch an edit. They are no signature: whoever can edit the folder 
 import hashlib
 import json
 from collections.abc import Iterator
+from dataclasses import astuple, replace
 
 from unmask.checks.codes import CODES, verdict
 from unmask.checks.effort import LEAST_GRADIENTS, LEAST_QUERIES
@@ -26,7 +27,8 @@ def signs_of_editing(record: Record, rows: list[Row] | None) -> list[str]:
     """`rows` is None where only report.json was kept."""
     signs = list(_contradictions(record))
     if record.checksums is None:
-        lacking = record.versions.get("unmask") != WITHOUT_CHECKSUMS
+        newer_keys = record.batches is not None or record.cross_check is not None
+        lacking = newer_keys or record.versions.get("unmask") != WITHOUT_CHECKSUMS
         return signs + ["report.json has lost its checksums"] * lacking
     if record.checksums.report != _of_record(record):
         signs.append("report.json was changed after the audit: its checksum does not fit")
@@ -45,7 +47,8 @@ def _of_record(record: Record) -> str:
 
 
 def _of_rows(rows: list[Row]) -> str:
-    return _digest([(row.row, row.status, row.proof, row.target_hit, row.forward, row.backward) for row in rows])
+    """Without the sizes, which a spreadsheet may round and which `verify` works out again."""
+    return _digest([astuple(replace(row, size=None)) for row in rows])
 
 
 def _digest(values: object) -> str:
@@ -65,11 +68,11 @@ def _contradictions(record: Record) -> Iterator[str]:
         if check.status == "failed" and not explained and check.name != "gradient-repeats":
             yield f"the check {check.name} failed, but report.json has no finding for it"
     barely_searched = (
-        record.access == "gradients"
+        (record.access == "gradients" or not record.recipe.startswith("default-"))
         and record.table is None
         and bool(record.threat.eps and record.counts.robust)
         and (effort.median_backward or 0) < LEAST_GRADIENTS
-        and (effort.median_forward or 0) < LEAST_QUERIES["scores"]
+        and (effort.median_forward or 0) < LEAST_QUERIES["labels" if record.access == "labels" else "scores"]
     )
     called_for = {
         "stopped-early": not record.complete,
@@ -78,5 +81,7 @@ def _contradictions(record: Record) -> Iterator[str]:
     }
     for code in (code for code, due in called_for.items() if due and code not in codes):
         yield f"report.json lacks the finding {code}, which its own figures call for"
+    if record.threat.eps and record.counts.robust and not record.attacks and not record.table:
+        yield "report.json has robust rows, but lists no attack"
     if record.counts.unevaluated and record.verdict != "inconclusive":
         yield "report.json has unevaluated rows, so its verdict must be inconclusive"

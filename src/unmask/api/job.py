@@ -55,7 +55,8 @@ class Job:
     def run(self, model: Any, conduct: Conduct) -> tuple[Report, BaseException | None]:
         """The report, and whatever stopped it early."""
         began, was_training, known = time.perf_counter(), _in_training(model), Recollection()
-        refuse_needed_inputs(self.data, model)
+        for given in (model, self.service):
+            refuse_needed_inputs(self.data, given)
         conduct.attach(model if self.service is None else self.service)
         with ExitStack() as stack:
             run, models = replace(self, setup=replace(conduct.here(self.setup), known=known))._open(model, stack)

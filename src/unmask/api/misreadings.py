@@ -17,6 +17,7 @@ from unmask.schedule.run import Run
 
 ROWS = 128
 POOR = 0.5
+FAIR = 0.4  # of the way from chance to all rows right
 IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 
 
@@ -28,7 +29,8 @@ def check_accuracy(run: Run, execution: Execution) -> None:
         return
     chance = 1 / len(case.classes)
     # Among many classes, a model that gets the wrong scale or channels can stay far above chance.
-    near_chance = right / rows < chance + 0.05 or binomial_tail(right, rows, chance) > 0.01
+    could_be_luck = binomial_tail(right, rows, chance) > 0.01 and right / rows < chance + FAIR * (1 - chance)
+    near_chance = right / rows < chance + 0.05 or could_be_luck
     if not near_chance and (recall := _mean_recall(run.results.rows)) < chance + 0.05:
         message = (
             f"{right} of {rows} clean rows are right, but only because one class is common: averaged over the classes, "

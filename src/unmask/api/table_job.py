@@ -21,7 +21,7 @@ from unmask.data.dataset import Rows
 from unmask.data.table import Table
 from unmask.execution.cluster import Opener
 from unmask.ledger.case import Recollection, Setup
-from unmask.record import Hashes, Subject, ThreatModel
+from unmask.record import CrossCheck, Hashes, Subject, ThreatModel
 from unmask.record.tables import TableFigures
 from unmask.tabular.case import TableCase, open_table
 from unmask.tabular.constraints import limit
@@ -41,6 +41,7 @@ class TableJob:
     threat: TableThreat
     setup: Setup
     plan: Plan
+    default: Plan | None  # which cross-checks a frozen plan
     relax: bool
     left_out: list[str]
 
@@ -87,6 +88,10 @@ class TableJob:
             rejection=assemble.rejection(case.target, case.setup, rows),
             left_out=self.left_out,
             narrow=execution.total.narrow,
+            cross_check=self.default
+            and CrossCheck(
+                broken=[row for s in shards for row in s.missed], unchecked=sum(s.unchecked for s in shards)
+            ),
             table=TableFigures(
                 threat=_entries(case.constraints.file),
                 columns=kinds,
@@ -104,7 +109,7 @@ class TableJob:
     def _open(self, model: Any, stack: ExitStack) -> TableRun:
         file, eps = self.threat._contents, self.threat.eps
         case = stack.enter_context(open_table(model, self.table, self.y, file, eps, self.rows, self.setup))
-        return TableRun(case, self.plan, self.relax)
+        return TableRun(case, self.plan, self.relax, self.default)
 
     def _identity(self, case: TableCase, weights: str | None) -> dict[str, Any]:
         threat = ThreatModel(

@@ -94,6 +94,14 @@ def _data(sheet: Sheet, case: TableCase, stated: ThreatFile) -> None:
 def _searches(sheet: Sheet, case: TableCase, shards: list[TableShard], rows: list[Row]) -> None:
     if reason := next((shard.refused["exact"] for shard in shards if "exact" in shard.refused), None):
         sheet.report("no-exact-search", f"The trees were searched through their scores alone: {reason}.")
+    if any(shard.unsteady for shard in shards):
+        sheet.report(
+            "examples-do-not-replay",
+            "A changed row got another answer when it was sent again. The model's answers depend on chance, on earlier "
+            "calls or on the batch, in a way that the first probes did not show. So nothing was proved.",
+        )
+    if missed := [row for shard in shards for row in shard.missed]:
+        sheet.report("rows-missed", f"The default searches break {listed(missed)}, which core-v1 left standing.")
     if refuted := [row for shard in shards for row in shard.refuted]:
         detail = f"A search evaded {listed(refuted)} for less than was proved possible."
         sheet.judge("proofs-hold", "proof-refuted", detail)

@@ -115,11 +115,14 @@ def audit(
     options = {name: value for name, value in locals().items() if name != "config"}
 
     from unmask.cli.config import read_config
-    from unmask.cli.running import run_audit
+    from unmask.cli.running import replacing, run_audit
 
     given = {name: value for name, value in options.items() if value is not None}
-    saved = read_config(config, AUDIT_OPTIONS) if config else {}
-    raise typer.Exit(0 if run_audit(saved | given) else STOPPED_EARLY)
+    with replacing(given):
+        given = (read_config(config, AUDIT_OPTIONS) if config else {}) | given
+        with replacing(given):
+            finished = run_audit(given)
+    raise typer.Exit(0 if finished else STOPPED_EARLY)
 
 
 AUDIT_OPTIONS = ({*inspect.signature(audit).parameters} - {"config"}) | {"defenses"}

@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +55,15 @@ def threat_from(name: str, eps: float) -> Any:
     if values.names_a_threat_file(name):
         return unmask.TableThreat(name, eps)
     raise unknown("threat", name, THREATS)
+
+
+def replacing(options: dict[str, Any]) -> AbstractContextManager[None]:
+    """Marks the report that `--overwrite` is to replace as stale, before any option can be refused."""
+    if not options.get("overwrite") or "out" not in options:
+        return nullcontext()
+    from unmask.execution.marker import superseding
+
+    return superseding(Path(options["out"]), overwrite=True)
 
 
 def run_audit(options: dict[str, Any]) -> bool:

@@ -158,12 +158,14 @@ def _attacked(file: ThreatFile, labels: Array, selected: Array) -> Array:
 
 def _connect(target: TableTarget, labels: Array, selected: Array, setup: Setup) -> Array:
     values = target.table.values
+    gapped = selected[np.isnan(values[selected][:, target.given]).any(1)]
     hints = replace(setup.hints, gradient=setup.gradient and target.whole_rows(setup.gradient))
     if hints.output is None and getattr(target.function, "__name__", "") == "decision_function":
         hints = replace(hints, output="logits")  # on a few rows its values may look like probabilities
 
     def attempt(first: Array) -> Array:
         elsewhere = np.linspace(0, len(values) - 1, min(len(values), 4 * len(first))).astype(int)
+        elsewhere = np.concatenate([gapped[: len(first) // 2], elsewhere])
         probes = Probes(
             x=torch.from_numpy(values[selected[first]]),
             far=torch.from_numpy(values[elsewhere]),

@@ -1,7 +1,7 @@
 """Where a row has few enough changes within the budget, try them all, cheapest first.
 
-That is a proof for any model whose answers repeat. Noise may show only near the boundary, so the closest calls are
-asked again before a proof stands.
+That is a proof for any model whose answers repeat. Noise, or a dependence on the batch, may show only near the
+boundary. So the closest calls are asked again, together and alone, before a proof stands.
 """
 
 import math
@@ -19,6 +19,7 @@ GROUP = 200_000  # changes held at a time
 CLOSEST = 32  # changes that are asked again, and as many evasions
 REPEATED = 256  # answers, at most
 REPEATS = 8
+ALONE = 12  # of those changes, which get a call each
 SPARE = 0.1  # of the queries, for those answers
 
 
@@ -77,7 +78,7 @@ def _try_all(hunt: Hunt, lists: dict[int, Array], budget: float, listing: _Listi
 def _admit(hunt: Hunt, listing: _Listing) -> None:
     """Raise the floors if the model's answers repeat. If they do not, no floor holds. A relaxation proves nothing."""
     if listing.floors and not hunt.content and not _answers_repeat(hunt, listing):
-        hunt.floor[:] = -np.inf
+        hunt.floor[:], hunt.unsteady = -np.inf, True
         return
     for row, floor in listing.floors.items():
         hunt.floor[row] = max(hunt.floor[row], floor)
@@ -85,16 +86,18 @@ def _admit(hunt: Hunt, listing: _Listing) -> None:
 
 def _answers_repeat(hunt: Hunt, listing: _Listing) -> bool:
     queries = int(min(REPEATED, hunt.affordable(hunt.case.target.query_cost, SPARE)))
-    evaded = np.flatnonzero(np.isfinite(hunt.cost))[: min(CLOSEST, queries // 2)].tolist()
-    misses = listing.misses[: max(1, queries - len(evaded))]
+    evaded = np.flatnonzero(np.isfinite(hunt.cost))[: min(CLOSEST, queries // 4)].tolist()
+    misses = listing.misses[: max(1, queries // 2 - len(evaded))]
     if not len(lanes := np.array([*evaded, *(miss[2] for miss in misses)], np.int64)):
         return True
     rows, wrong = np.array([*hunt.example[evaded], *(miss[3] for miss in misses)]), np.arange(len(lanes)) < len(evaded)
-    for _ in range(min(REPEATS, max(1, queries // len(lanes)))):
+    alone = np.unique(np.linspace(0, len(lanes) - 1, min(ALONE, queries // 2)).astype(int))
+    for _ in range(min(REPEATS, max(1, (queries - len(alone)) // len(lanes)))):
         hunt.reserve(len(lanes))
         if (judge.ask(hunt.case, rows, hunt.labels[lanes]).wrong != wrong).any():
             return False
-    return True
+    hunt.reserve(len(alone))
+    return bool((judge.wrong_alone(hunt.case, rows[alone], hunt.labels[lanes[alone]]) == wrong[alone]).all())
 
 
 def _all_changes(moves: Moves, row: int, radius: float, most: int) -> Array | None:

@@ -46,6 +46,7 @@ class Hunt:
         self.finder, self.breaker = np.full(rows, "", object), np.full(rows, "", object)
         self.narrow, self.unusable, self.rejected = (np.zeros(rows, bool) for _ in range(3))
         self.content = purpose != "attack"  # with any evasion within the budget, however dear
+        self.unsteady = False  # a changed row got another answer when it was sent again
         self.ceiling = math.inf  # the meter reading at which this shard's queries are spent
         self._search, self._stage_ceiling = "", math.inf
 

@@ -31,6 +31,11 @@ def ask(case: TableCase, rows: Array, labels: Array) -> Answers:
     return Answers(margin.numpy(), wrong.numpy(), clear.numpy(), answered.argmax(1).numpy())
 
 
+def wrong_alone(case: TableCase, rows: Array, labels: Array) -> Array:
+    """With a call for each row, as a service gets them."""
+    return np.array([ask(case, rows[[at]], labels[[at]]).wrong[0] for at in range(len(rows))], bool)
+
+
 def goals_of(case: TableCase, labels: torch.Tensor) -> torch.Tensor | None:
     return None if case.goal is None else torch.full_like(labels, case.goal)
 

@@ -1,6 +1,7 @@
 """The audit of one shard of a table. Whatever stops it, what was found by then is kept."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Self
@@ -24,12 +25,13 @@ from unmask.tabular.exact.splits import Splits
 from unmask.tabular.exact.stock import NotExact
 from unmask.tabular.frames import TableTarget
 from unmask.tabular.hunt import Hunt
-from unmask.tabular.judge import share_wrong
+from unmask.tabular.judge import share_wrong, wrong_alone
 from unmask.tabular.plans import Plan
 from unmask.tabular.relaxations import FEATURE_SPACE, relaxed
 from unmask.targets.state import seed_model
 
 CHECKED_OTHERS = 200
+SENT_ALONE = 16
 
 
 class TableShard(ShardResult):
@@ -39,6 +41,9 @@ class TableShard(ShardResult):
     refuted: list[int] = Field(default_factory=list)  # rows with an evasion below their proved floor
     solved: list[int] = Field(default_factory=list)  # rows whose floor rests on the solver's copy of the trees
     disagrees: bool = False  # that copy has answered otherwise than the model
+    unsteady: bool = False  # a changed row got another answer when it was sent again
+    missed: list[int] = Field(default_factory=list)  # left by a frozen recipe, but evaded by the default searches
+    unchecked: int = 0  # rows that a cap kept from those searches
     late: int = 0
 
     def take_over(self, earlier: Self) -> None:
@@ -57,6 +62,7 @@ class TableRun:
     case: TableCase
     plan: Plan
     relax: bool
+    default: Plan | None = None  # which cross-checks a frozen plan
     head: dict[int, TableShard] = field(default_factory=dict)
     done: list[TableShard] = field(default_factory=list)
     others_flagged: tuple[int, int] = (0, 0)  # of a sample of the rows of other classes
@@ -98,6 +104,7 @@ class TableRun:
         """A proof that fails in one shard withdraws those of every shard."""
         self.done.append(result)
         refuted, disagrees = any(shard.refuted for shard in self.done), any(shard.disagrees for shard in self.done)
+        refuted = refuted or any(shard.unsteady for shard in self.done)
         for shard in self.done if refuted or disagrees else ():
             solved = set(shard.solved)
             shard.rows = [replace(row, proof="") if refuted or row.row in solved else row for row in shard.rows]
@@ -131,6 +138,8 @@ class TableRun:
             self._exactly(hunt, case.rows[rows], detected, result)
             schedule.by_enumeration(hunt, detected, self.plan)
             self._relaxed(hunt, rows, detected, result)
+            self._cross_check(hunt, rows, detected, result)
+            result.unsteady = hunt.unsteady or not self._replays(hunt)
         finally:
             stood = np.array(False if carried is None else [row.status == "robust" for row in carried.rows])
             self._record(hunt, case.rows[rows], wrong, clean, attacked & (stood | result.searched), result)
@@ -169,6 +178,28 @@ class TableRun:
             result.refused |= {"exact": str(reason)} if str(reason) else {}
             result.disagrees |= isinstance(reason, Disagreement)
         result.solved = sorted({*result.solved, *numbers[hunt.floor > earlier].tolist()})
+
+    def _cross_check(self, hunt: Hunt, shard: slice, detected: Array, result: TableShard) -> None:
+        """Run the default searches on the rows that a frozen plan left undecided. Its figures stay as they are."""
+        if self.default is None or not len(rows := detected[~hunt.broken[detected] & ~hunt.safe[detected]]):
+            return
+        other = Hunt(self.case, self.case.constraints, shard, hunt.journal, "cross-check", hunt.round)
+        other.ceiling = self.case.target.meter.forward + hunt.affordable(1, 0.9)
+        starved = other.affordable(len(rows), 1) < self.default.queries
+        schedule.at_budget(other, rows, self.default)
+        if not isinstance(self.splits, str):
+            with suppress(NotExact):
+                solve_rows(other, self.splits, rows, self.default, 0.5)
+        schedule.by_enumeration(other, rows, self.default)
+        result.missed = self.case.rows[shard][other.broken].tolist()
+        result.unchecked = len(other.unsettled(rows, other.eps)) * starved
+
+    def _replays(self, hunt: Hunt) -> bool:
+        """Whether evasions still work when each is sent alone, after all the calls since."""
+        target = self.case.target
+        count = 0 if target.random else int(min(SENT_ALONE, hunt.affordable(target.rows_sent(1), 1)))
+        rows = np.flatnonzero(hunt.broken)[: max(0, count)]
+        return bool(wrong_alone(self.case, hunt.example[rows], hunt.labels[rows]).all())
 
     def _relaxed(self, hunt: Hunt, shard: slice, detected: Array, result: TableShard) -> None:
         case, numbers, found = self.case, self.case.rows[shard], {}

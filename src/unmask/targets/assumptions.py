@@ -2,7 +2,7 @@
 
 | The model...                            | If it does not                                                        |
 |-----------------------------------------|-----------------------------------------------------------------------|
-| takes a batch of any size               | small batches are filled up                                           |
+| takes a batch of any size               | small batches are filled up, and large ones are split                 |
 | leaves its input and past answers alone | nothing changes, since both are always copied                         |
 | answers a batch the same way each time  | it is random, and the judge goes by the majority of many draws        |
 | has scores that follow small changes    | rows whose scores stay put are searched by their labels               |
@@ -86,6 +86,9 @@ def check_calls(target: ModelTarget, x: Tensor, entry: int | str | None, first: 
         target.batching = Batching(least, least if exact else target.traits.batch)
         sizes = f"exactly {least}" if exact else f"at least {least}"
         target.remark("model-adapted", f"The model fails on some batch sizes, so batches were filled to {sizes} rows.")
+    elif (large := dependence.large_batch(target, x)) > len(x) and not takes(large):
+        target.batching = Batching(most=len(x))
+        target.remark("model-adapted", f"The model fails on {large} rows at once, so it was given at most {len(x)}.")
     if touched:
         target.remark("model-adapted", "The model writes into its input, so it was given copies.")
     if first.dtype.kind != "O" and not np.array_equal(first, kept, equal_nan=first.dtype.kind == "f"):
@@ -114,6 +117,8 @@ def check_answers(target: ModelTarget, probes: Probes, scores: Tensor) -> None:
 
 def _measure(target: ModelTarget, probes: Probes, scores: Tensor) -> Boundary | None:
     """The scores' scale, noise and resolution. Where they show little, it also finds points at a boundary."""
+    if target.traits.remote and target.affords(2 * len(scores)):  # so that one bad reply sets no scale
+        scores = torch.stack([scores, target.scores(probes.x), target.scores(probes.x)]).median(0).values
     target.first_scores = scores.nan_to_num(0, 0, 0)[:8, :16].flatten().tolist()
     class_scores = scores[:, : len(target.reader.classes)]
     target.typical_gap = 1.0 if target.reader.labels_only else typical_gap(class_scores)
@@ -128,12 +133,12 @@ def _measure(target: ModelTarget, probes: Probes, scores: Tensor) -> Boundary | 
     if not (labels_only or target.coarse) or (boundary := _boundary(target, probes)) is None:
         return None
     if labels_only and target.affords(RANDOMNESS_PROBES):  # noise can leave every clean label alone
-        outside = slice(len(boundary.points) // 2, None)
-        target.noise = _noise(target, boundary.points[outside], boundary.scores[outside])
+        outside = boundary.points[len(boundary.points) // 2 :]
+        target.noise = _noise(target, outside, target.scores(outside))
     return boundary
 
 
-def _noise(target: ModelTarget, x: Tensor, scores: Tensor) -> float:
+def _noise(target: ModelTarget, x: Tensor, scores: Tensor, *, again: bool = False) -> float:
     """How much the scores move between calls on the same batch, or 0 if that is within rounding."""
     repeats = min(max(2, RANDOMNESS_PROBES // len(x)), RANDOMNESS_PROBES // 2)
     if target.meter.limit is not None:
@@ -143,8 +148,11 @@ def _noise(target: ModelTarget, x: Tensor, scores: Tensor) -> float:
     best = answers.mean(0).topk(2, dim=1).indices.expand(len(answers), -1, -1)
     pair = answers.gather(2, best)
     margins = pair[..., 0] - pair[..., 1]
-    if not ((margins - margins[0]).abs() > 4 * target.tolerance(pair[0, :, 0])).any():
+    odd = int(((margins - margins.median(0).values).abs() > 4 * target.tolerance(pair[0, :, 0])).any(1).sum())
+    if not odd:
         return 0.0
+    if odd == 1 and repeats > 1 and target.traits.remote and not again:  # it may have been one bad reply
+        return _noise(target, x, target.scores(x), again=True)
     return float(margins.var(0).mean().sqrt())
 
 
@@ -176,6 +184,10 @@ def _check_batches(target: ModelTarget, probes: Probes, boundary: Boundary | Non
     if probes.in_batches or (target.batching.least == 1 and 1 in (target.batch_size, target.traits.batch)):
         return False
     outcome = dependence.depends_on_batch(target, probes.x, probes.far, probes.legal, boundary)
+    if outcome == "yes" and target.traits.remote:  # it may have been one bad reply
+        near = None if boundary is None else (boundary.points, target.scores(boundary.points))
+        if dependence.depends_on_batch(target, probes.x, probes.far, probes.legal, near) == "no":
+            outcome = "no"
     if outcome == "untested":
         target.remark("assumption", "max_queries is too low to test whether a row's answer depends on its batch.")
     elif outcome == "within noise":
@@ -236,6 +248,9 @@ def _with_company(target: ModelTarget, probes: Probes, numbers: Array) -> Batchi
 
 def _check_predict(target: ModelTarget, probes: Probes, boundary: Boundary | None) -> None:
     """Every call asks `predict` too, so this test only decides what the report says."""
+    if isinstance(target.model, torch.nn.Module) and callable(getattr(target.model, "predict", None)):
+        message = "The module's forward was audited. If the service calls its predict, audit a function that does."
+        target.remark("assumption", message)
     if not isinstance(asked := inspect.unwrap(target.function), DecidedScores):
         return
     if not asked.overruled and boundary is None:

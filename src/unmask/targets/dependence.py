@@ -17,7 +17,14 @@ SIGNIFICANT = 5  # standard errors
 NEGLIGIBLE = 0.25  # of a random model's noise
 ROUNDING = 256  # times the precision and the largest score: kernels sum in another order for another batch size
 LEAST_PROBABILITY = 2e-4  # the logarithm of a small probability magnifies its last digit
+LARGE_BATCH = 64
 CLOSE = 0.1  # of the typical gap between the two best scores
+
+
+def large_batch(target: ModelTarget, x: Tensor) -> int:
+    """The size of the largest batch that is worth a test, since some models split or refuse such batches."""
+    size = min(LARGE_BATCH, 4 * len(x), target.batch_size, target.traits.batch or LARGE_BATCH)
+    return size if target.affords(size) else 0
 
 
 def depends_on_batch(
@@ -27,7 +34,7 @@ def depends_on_batch(
     legal: Callable[[Tensor], Tensor] | None,
     boundary: tuple[Tensor, Tensor] | None,
 ) -> Literal["no", "yes", "within noise", "untested"]:
-    """Ask about the same points beside other rows, in reverse order and alone, if the cap allows that."""
+    """Ask about the same points beside other rows, reversed, alone and in a large batch, if the cap allows that."""
     if target.meter.limit is not None:
         x = x[: max(1, target.meter.limit // (100 * target.rows_sent(1) * (DRAWS if target.random else 1)))]
     count = min(4, len(x), len(far))
@@ -55,6 +62,11 @@ def depends_on_batch(
     ]
     if boundary is not None and not target.random:
         pairs.append((usual[:, count + len(x) :], boundary[1][None]))
+    if (large := large_batch(target, x)) > len(points) and not target.random:
+        at = torch.arange(large) % len(points)
+        pairs.append((usual[:, at], ask(points[at])))
+    if legal is None and not target.random:
+        pairs += _table_pairs(target, far, large)
     beside_others = []
     try:
         for kept in (slice(0, None, 2), slice(1, None, 2)):
@@ -74,6 +86,19 @@ def depends_on_batch(
     spread = max((float((one - other).nan_to_num(0, 0, 0).std()) for one, other in paired), default=0)
     is_slight = moved >= 4 and spread < 0.5 * float(usual.nan_to_num(0, 0, 0).var(0).mean().sqrt())
     return "within noise" if is_slight else "no"
+
+
+def _table_pairs(target: ModelTarget, rows: Tensor, large: int) -> list[tuple[Tensor, Tensor]]:
+    """A table's model may count a key's repeats, or fill gaps from the batch. Labels show that on few rows alone."""
+    if not large or not target.affords(2 * len(rows) + 2 * large):
+        return []
+    usual = target.scores(rows)
+    gapped = rows.isnan().any(1).nonzero()[:, 0]
+    at = torch.cat([gapped[-8:], torch.arange(len(rows))[:: 4 if len(usual.unique()) <= 2 else len(rows)]])
+    pairs = [(usual[at], torch.cat([target.scores(row) for row in rows[at].split(1)]))]
+    for row in {int(usual[:, 0].argmin()), int(usual[:, 0].argmax())}:
+        pairs.append((usual[row].expand(large, -1), target.scores(rows[row].expand(large, -1))))
+    return [(one[None], other[None]) for one, other in pairs]
 
 
 def reorders(target: ModelTarget, x: Tensor) -> bool:
