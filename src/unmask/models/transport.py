@@ -1,4 +1,4 @@
-"""POST to one address, patiently: a rate limit, time-outs, backoff and Retry-After."""
+"""Send POST requests to one address, with a rate limit, time-outs, retries and Retry-After."""
 
 import ssl
 import time
@@ -10,17 +10,18 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+from tenacity import Retrying, retry_if_result, stop_after_attempt
 
 from unmask.errors import InputError, RequestRefused, ServiceError, first_line
 from unmask.models.endpoint_file import EndpointFile
 from unmask.models.secrets import Secrets
 
-PASSING_FAULTS = {408, 425, 429, 500, 502, 503, 504}
+TRANSIENT_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 
 
 class Transport:
     def __init__(self, file: EndpointFile, secrets: Secrets, folder: Path) -> None:
-        self.limits, self.secrets, self.earliest = file.limits, secrets, 0.0
+        self.limits, self.secrets, self.next_request_time = file.limits, secrets, 0.0
         address, headers = secrets.filled(file.url), secrets.filled(file.headers)
         try:
             self.url = httpx.URL(address)
@@ -39,30 +40,37 @@ class Transport:
         )
         weakref.finalize(self, self.client.close)
 
-    def post(self, body: dict[str, Any], expected: Collection[int], retrying: Callable[[], None]) -> bytes | None:
-        """The reply; None for a status among `expected`. `retrying` may refuse a further attempt by raising."""
-        for attempt in range(self.limits.retries + 1):
-            if attempt:
-                retrying()
-            time.sleep(max(0, self.earliest - time.monotonic()))
-            self.earliest = time.monotonic() + (1 / self.limits.rate if self.limits.rate else 0)
-            wait = min(self.limits.backoff * 2 ** min(attempt, 30), self.limits.longest_wait)
-            try:
-                response, contents = self._exchange(body)
-            except httpx.HTTPError as error:
-                fault = self.secrets.hidden(first_line(error))
-            else:
-                if response.status_code in expected:
-                    return None
-                if response.is_success:
-                    return contents
-                fault, wait = self._passing_fault(response), max(wait, _retry_after(response))
-            if wait > self.limits.longest_wait:
-                raise ServiceError(f"the endpoint asks for a wait of {wait:.0f} s ({fault}): raise limits.longest_wait")
-            self.earliest = max(self.earliest, time.monotonic() + wait)
-        raise ServiceError(
-            f"the endpoint failed {self.limits.retries + 1} times, last with {fault}: check that it is up"
+    def post(self, body: dict[str, Any], expected: Collection[int], on_retry: Callable[[], None]) -> bytes | None:
+        """The reply's body, or None for a status among `expected`. `on_retry` may refuse a retry by raising."""
+        limits, attempts = self.limits, self.limits.retries + 1
+        retrying = Retrying(
+            retry=retry_if_result(lambda outcome: isinstance(outcome, str)),
+            stop=stop_after_attempt(attempts),
+            wait=lambda state: min(limits.backoff * 2 ** min(state.attempt_number - 1, 30), limits.longest_wait),
+            before_sleep=lambda _: on_retry(),
+            retry_error_callback=lambda state: state.outcome and state.outcome.result(),
         )
+        if isinstance(outcome := retrying(self._attempt, body, expected), str):
+            raise ServiceError(f"the endpoint failed {attempts} times, last with {outcome}: check that it is up")
+        return outcome
+
+    def _attempt(self, body: dict[str, Any], expected: Collection[int]) -> bytes | str | None:
+        """Send one request. A string describes a failure that is worth a retry."""
+        time.sleep(max(0, self.next_request_time - time.monotonic()))
+        self.next_request_time = time.monotonic() + (1 / self.limits.rate if self.limits.rate else 0)
+        try:
+            response, contents = self._exchange(body)
+        except httpx.HTTPError as error:
+            return self.secrets.hidden(first_line(error))
+        if response.status_code in expected:
+            return None
+        if response.is_success:
+            return contents
+        failure, wait = self._transient_failure(response), _retry_after(response)
+        if wait > self.limits.longest_wait:
+            raise ServiceError(f"the endpoint asks for a wait of {wait:.0f} s ({failure}): raise limits.longest_wait")
+        self.next_request_time = max(self.next_request_time, time.monotonic() + wait)
+        return failure
 
     def _exchange(self, body: dict[str, Any]) -> tuple[httpx.Response, bytes]:
         deadline, contents = time.monotonic() + self.limits.timeout, bytearray()
@@ -77,10 +85,10 @@ class Transport:
                     raise httpx.ReadTimeout("the reply did not end in time")
         return response, bytes(contents)
 
-    def _passing_fault(self, response: httpx.Response) -> str:
-        """Raises for a lasting one. The reply is never quoted, since it may echo a secret."""
+    def _transient_failure(self, response: httpx.Response) -> str:
+        """Describe a status worth a retry, and raise for any other. The body may echo a secret, so is not quoted."""
         status = f"status {response.status_code} {httpx.codes.get_reason_phrase(response.status_code)}".strip()
-        if response.status_code in PASSING_FAULTS:
+        if response.status_code in TRANSIENT_STATUSES:
             return status
         if 300 <= response.status_code < 400:
             raise ServiceError(f"the endpoint redirects ({status}), which is never followed: give the final address")
@@ -90,7 +98,7 @@ class Transport:
 
 
 def _retry_after(response: httpx.Response) -> float:
-    """In seconds, from a number or a date (RFC 9110, section 10.2.3)."""
+    """The Retry-After header in seconds, from a number or a date (RFC 9110, section 10.2.3)."""
     text = response.headers.get("Retry-After", "0").strip()
     try:
         if text[:1].isdigit():
