@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from unmask.data.cells import folded
-from unmask.data.settings import toml_key, toml_value
+from unmask.data.settings import toml_lines
 from unmask.data.table import Table
 from unmask.errors import InputError, unknown
 from unmask.tabular.case import labels_from, table_from
@@ -39,16 +39,16 @@ def draft_threat(table: Any, *, label: str | None = None, evade: Any = None) -> 
     rest = [at for at in range(len(data.columns)) if at != own and at not in ignored]
     groups = _one_hot_groups(data, rest)
     features = [
-        f"{toml_key(name)} = {_inline(type='one-hot', columns=[data.names[at] for at in columns], cost=1.0)}"
+        _inline_table(name, type="one-hot", columns=[data.names[at] for at in columns], cost=1.0)
         for name, columns in groups.items()
     ]
     features += [_feature(data, at) for at in rest if not any(at in columns for columns in groups.values())]
     evaded = classes[str(evade)] if evade is not None else list(classes.values())[-1]
     lines = [
         PREFACE,
-        f"label = {toml_value(data.names[own])}",
-        f"{'# ' * (evade is None)}evade = {toml_value(evaded)}    # only rows of this class are attacked",
-        f"ignore = {toml_value([data.names[at] for at in ignored])}    # not given to the model",
+        _one_line(label=data.names[own]),
+        f"{'# ' * (evade is None)}{_one_line(evade=evaded)}    # only rows of this class are attacked",
+        f"{_one_line(ignore=[data.names[at] for at in ignored])}    # not given to the model",
         'rules = []    # such as "bytes >= 24 * packets"',
         "\n[features]",
         *features,
@@ -81,15 +81,25 @@ def _one_hot_groups(table: Table, among: list[int]) -> dict[str, list[int]]:
 def _feature(table: Table, at: int) -> str:
     column, values = table.columns[at], table.values[:, at]
     if len(seen := np.unique(values[np.isfinite(values)])) < 2:
-        return f"# {toml_key(column.name)} has one value only"
+        return f"# {_key(column.name)} has one value only"
     if column.kind == "text":
         listed = {"values": sorted(map(str, column.words))} if len(seen) <= MOST_LISTED else {}
-        return f"{toml_key(column.name)} = {_inline(type='category', **listed, cost=1.0)}"
+        return _inline_table(column.name, type="category", **listed, cost=1.0)
     whole = bool((seen == seen.round()).all()) and np.abs(seen).max() < 1e15
     low, high = (int(end) if whole else float(end) for end in seen[[0, -1]])
     cost = float(f"{1 / deviation(values):.3g}")
-    return f"{toml_key(column.name)} = {_inline(type='integer' if whole else 'real', min=low, max=high, cost=cost)}"
+    return _inline_table(column.name, type="integer" if whole else "real", min=low, max=high, cost=cost)
 
 
-def _inline(**entries: Any) -> str:
-    return toml_value(entries)
+def _inline_table(name: str, **entries: Any) -> str:
+    """A feature on one line, so that it is easy to remove."""
+    return f"{_key(name)} = {{ {_one_line(**entries)} }}"
+
+
+def _key(name: str) -> str:
+    return toml_lines({name: 0}).removesuffix(" = 0\n")
+
+
+def _one_line(**entries: Any) -> str:
+    text = re.sub(r"(?<=\[)\n +|,\n(?=\])|\n\Z", "", toml_lines(entries))
+    return re.sub(r",?\n *", ", ", text)

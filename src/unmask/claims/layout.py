@@ -6,7 +6,7 @@ from itertools import pairwise, zip_longest
 from statistics import multimode
 
 from unmask.claims.vocabulary import column_role, dataset_in, mentions, settings_in
-from unmask.data.grids import Grid
+from unmask.data.cells import Grid
 from unmask.errors import InputError
 
 BLANK = re.compile(r"[-–—−/?.×x*]*|n/?a|n\.a\.|nan|null|none|oom|tbd|#n/a", re.IGNORECASE)

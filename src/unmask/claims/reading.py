@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from unmask.claims.layout import BLANK, VALUE, Cell, records_of
 from unmask.claims.vocabulary import Family, Settings, dataset_in, lowered, norm_in, settings_in
-from unmask.data.grids import Grid
+from unmask.data.cells import Grid
 from unmask.data.limits import check_digits
 from unmask.errors import InputError
 from unmask.text import quoted

@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,13 @@ _COMMA = re.compile(r"[+-]?((\d+|[1-9]\d{0,2}([. ]\d{3})+)(,\d+)?(e[+-]?\d+)?|in
 _GROUPED = re.compile(r"[+-]?((\d+|[1-9]\d{0,2}([, ]\d{3})+)(\.\d+)?(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
 _ADDRESS = re.compile(r"\d{1,3}(\.(1\d\d|2[0-5]\d)){3}")  # 192.168.100.147 is no number with thousands separators
 _TIDY = str.maketrans({"−": "-", "∞": "inf"})
+
+Line = tuple[int, list[str]]  # a row of a table: its line number in the file, and its cells
+
+
+class Grid(NamedTuple):
+    lines: list[Line]
+    title: str = ""  # a caption, heading or sheet name
 
 
 def numbers(cells: Sequence[str], column: str, *, decimal_comma: bool | None) -> list[Any] | None:

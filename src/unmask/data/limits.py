@@ -8,6 +8,7 @@ from numbers import Rational
 
 import numpy as np
 
+from unmask.data.cells import Line
 from unmask.errors import InputError
 
 DEEPEST = 100  # levels of tables and lists
@@ -48,7 +49,7 @@ class CellCount:
     source: str
     cells: int = 0
 
-    def checked(self, number: int, cells: list[str]) -> tuple[int, list[str]]:
+    def checked(self, number: int, cells: list[str]) -> Line:
         self.cells += len(cells)
         if self.cells > MOST_CELLS:
             raise InputError(f"{self.source} has more than {MOST_CELLS:,} cells: give only the table of results")

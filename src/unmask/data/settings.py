@@ -1,18 +1,18 @@
 """TOML files, however an editor saved them, and what to say about a mistake in one."""
 
-import json
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
 
+import tomli_w
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from unmask.data.grids import decoded
 from unmask.data.limits import DEEPEST, check_value
+from unmask.data.text_files import decoded
 from unmask.errors import InputError, other_version, unknown
-from unmask.text import printable, quoted
+from unmask.text import printable_lines, quoted
 
 FORMAT_VERSION = 1
 LARGEST_SETTINGS = 5_000_000  # bytes
@@ -77,20 +77,9 @@ def unversioned(entries: Mapping[str, Any], source: object) -> dict[str, Any]:
     return {key: value for key, value in entries.items() if key != "format_version"}
 
 
-def toml_value(value: Any) -> str:
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{toml_key(key)} = {toml_value(entry)}" for key, entry in value.items()) + " }"
-    if isinstance(value, list):
-        return f"[{', '.join(map(toml_value, value))}]"
-    return repr(value) if isinstance(value, float) else printable(json.dumps(value, ensure_ascii=False))
-
-
-def toml_key(name: str) -> str:
-    return name if name.isascii() and name.replace("-", "").replace("_", "").isalnum() else toml_value(name)
-
-
-def toml_lines(entries: dict[str, Any]) -> str:
-    return "".join(f"{toml_key(key)} = {toml_value(value)}\n" for key, value in entries.items())
+def toml_lines(entries: Mapping[str, Any]) -> str:
+    """The entries as the text of a TOML file, with control characters escaped."""
+    return printable_lines(tomli_w.dumps(entries))
 
 
 def explained(error: ValidationError, kind: type[Section], source: object) -> InputError:

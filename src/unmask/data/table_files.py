@@ -1,19 +1,21 @@
 """Tables of data from CSV, Parquet or XLSX, as people save them."""
 
-import codecs
 import csv
 import gzip
 import io
 import itertools
 import zlib
-from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 
-from unmask.data import cells, grids
+from unmask.data import cells
+from unmask.data.cells import Line
+from unmask.data.refusals import refuse_on_error
+from unmask.data.text_files import delimiter_of, encoding_of
+from unmask.data.workbooks import has_uncomputed_formulas, read_workbook
 from unmask.errors import InputError, first_line, imported, unknown
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq", ".xlsx")
@@ -44,25 +46,21 @@ def read_frame(path: Path, text: Collection[str] = (), *, decimal: str | None = 
 
 def _parquet(path: Path) -> Any:
     parquet = imported("pyarrow.parquet")
-    try:
+    with refuse_on_error(f"{path} is not a readable Parquet file", "save it again"):
         about = parquet.read_metadata(path)
         unpacked = sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
         if about.num_rows * about.num_columns <= MOST_CELLS and unpacked <= 2 * LARGEST_TABLE:
             return imported("pandas").read_parquet(path)
-    except Exception as error:  # Arrow has many kinds
-        raise InputError(f"{path} is not a readable Parquet file ({first_line(error)}): save it again") from error
     raise _too_large(path)
 
 
 def _workbook(path: Path, text: Collection[str], sheet: str | None) -> Any:
-    sheets = {
-        grid.title: [*_filled(grid.lines)]
-        for grid in grids.workbook(path, LARGEST_WORKBOOK, LARGEST_WORKBOOK // 20, tidy=False)
-    }
+    grids = read_workbook(path, LARGEST_WORKBOOK, LARGEST_WORKBOOK // 20, as_shown=False)
+    sheets = {title: [*_filled(lines)] for lines, title in grids}
     if sheet is not None and sheet not in sheets:
         raise unknown(f"sheet in {path}:", sheet, sheets)
     frame = _frame(path, iter(_only_table(path, sheets) if sheet is None else sheets[sheet]), text, None, None)
-    if (empty := frame.isna().all()).any() and grids.has_uncomputed_formulas(path):
+    if (empty := frame.isna().all()).any() and has_uncomputed_formulas(path):
         raise InputError(
             f"column {empty.idxmax()!r} is empty, and {path} has formulas without results: "
             "open it in a spreadsheet, and save it"
@@ -70,7 +68,7 @@ def _workbook(path: Path, text: Collection[str], sheet: str | None) -> Any:
     return frame
 
 
-def _only_table(path: Path, sheets: dict[str, list[grids.Line]]) -> list[grids.Line]:
+def _only_table(path: Path, sheets: dict[str, list[Line]]) -> list[Line]:
     """The longest sheet, where the others are notes or the like."""
     headers = {
         name: {*map(cells.folded, lines[_header_at(lines[:HEAD_LINES])][1])} - {""}
@@ -94,43 +92,27 @@ def _too_large(path: Path) -> InputError:
     )
 
 
-def _encoding(path: Path, raw: IO[bytes]) -> str:
-    """One pass that keeps nothing, so that a small archive of a huge table is refused at little cost."""
-    decoder, size, encoding = codecs.getincrementaldecoder("utf-8")(), 0, "utf-8-sig"
-    while block := raw.read(1 << 22):
-        if not size and block[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-            encoding = "utf-16"
-        if (size := size + len(block)) > LARGEST_TABLE:
-            raise _too_large(path)
-        if encoding != "utf-16" and b"\0" in block:
-            raise InputError(f"{path} is not text: save the table as CSV, Parquet or XLSX")
-        try:
-            decoder.decode(block if encoding == "utf-8-sig" else b"")
-        except UnicodeError:
-            encoding = "cp1252"
-    raw.seek(0)
-    return encoding
-
-
 def _separated(path: Path, raw: IO[bytes], text: Collection[str], decimal: str | None) -> Any:
-    file = io.TextIOWrapper(raw, _encoding(path, raw), "replace", newline="")
+    raw.seek(LARGEST_TABLE)  # this keeps nothing, so a small archive of a huge table is refused at little cost
+    if raw.read(1):
+        raise _too_large(path)
+    raw.seek(0)
+    # Blocks of plain ASCII say nothing about the encoding, and need not be held.
+    encoding = encoding_of(b"".join(itertools.filterfalse(bytes.isascii, iter(lambda: raw.read(4096), b""))))
+    raw.seek(0)
+    file = io.TextIOWrapper(raw, encoding, "replace", newline="")
 
     def lines() -> Iterator[str]:
         while line := file.readline(LONGEST_LINE):
+            if "\0" in line and encoding != "utf-16":
+                raise InputError(f"{path} is not text: save the table as CSV, Parquet or XLSX")
             if len(line) == LONGEST_LINE:
                 raise InputError(f"{path} has a line of more than {LONGEST_LINE:,} characters: give a table")
             yield line
 
     head = list(itertools.islice(rest := lines(), HEAD_LINES))
     head = ["\n" if number == 0 and line.lower().startswith("sep=") else line for number, line in enumerate(head)]
-
-    def regularity(delimiter: str) -> float:
-        """A share, since a wrong delimiter also cuts quoted cells into more lines."""
-        widths = Counter(len(line) for line in csv.reader(head, delimiter=delimiter) if line)
-        return max((count / widths.total() for width, count in widths.items() if width > 1), default=0)
-
-    # Decimal commas make a comma look regular too, so it comes last.
-    delimiter = max("\t;|,", key=regularity) if any(map(regularity, "\t;|,")) else ","
+    delimiter = delimiter_of(head)
     # Where the header has no space after its delimiters, a model may have learnt the cells with theirs.
     padded = all(2 * line.count(f"{delimiter} ") > line.count(delimiter) for line in head if delimiter in line)
     spaced = delimiter != "\t" and (padded or any(f'{delimiter} "' in line for line in head))
@@ -138,7 +120,7 @@ def _separated(path: Path, raw: IO[bytes], text: Collection[str], decimal: str |
     return _frame(path, _filled(records), text, delimiter, decimal)
 
 
-def _records(path: Path, lines: Iterable[str], delimiter: str, *, spaced: bool) -> Iterator[grids.Line]:
+def _records(path: Path, lines: Iterable[str], delimiter: str, *, spaced: bool) -> Iterator[Line]:
     """A quote that never closes would silently swallow every later row, and so also the mark put after them."""
     reader = csv.reader(itertools.chain(lines, [END]), delimiter=delimiter, skipinitialspace=spaced)
     first = 1
@@ -151,11 +133,11 @@ def _records(path: Path, lines: Iterable[str], delimiter: str, *, spaced: bool) 
         first = reader.line_num + 1
 
 
-def _filled(lines: Iterable[grids.Line]) -> Iterator[grids.Line]:
+def _filled(lines: Iterable[Line]) -> Iterator[Line]:
     return ((number, line) for number, line in lines if any(cell.strip() for cell in line))
 
 
-def _header_at(head: list[grids.Line]) -> int:
+def _header_at(head: list[Line]) -> int:
     """Titles fill fewer cells."""
     counts = [sum(bool(cell.strip()) for cell in line) for _, line in head]
     start = next(at for at, count in enumerate(counts) if count > max(counts) / 2)
@@ -164,7 +146,7 @@ def _header_at(head: list[grids.Line]) -> int:
 
 
 def _frame(
-    path: Path, filled: Iterator[grids.Line], text: Collection[str], delimiter: str | None, decimal: str | None
+    path: Path, filled: Iterator[Line], text: Collection[str], delimiter: str | None, decimal: str | None
 ) -> Any:
     head = list(itertools.islice(filled, HEAD_LINES))
     if len(head) < 2:
@@ -199,7 +181,7 @@ def _frame(
     return pandas.concat(series, axis=1)
 
 
-def _columns(path: Path, lines: Iterable[grids.Line], width: int, *, ragged: bool) -> list[tuple[list[str], Any]]:
+def _columns(path: Path, lines: Iterable[Line], width: int, *, ragged: bool) -> list[tuple[list[str], Any]]:
     """Each column's distinct cells, and which of them each row has."""
     seen: list[dict[str, int]] = [{} for _ in range(width)]
     blocks, lines = [np.empty((width, 0), np.int32)], iter(lines)

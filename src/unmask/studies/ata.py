@@ -60,9 +60,7 @@ class AtaTable(_Part):
         return table
 
     def text(self) -> str:
-        entries = self.model_dump()
-        distortions = entries.pop("distortions")
-        return f"{toml_lines(entries)}\n[distortions]\n{toml_lines(distortions)}"
+        return toml_lines(self.model_dump())
 
     def threats(self, name: str, span: float) -> list[Threat]:
         """For inputs whose range is `span`."""
