@@ -10,6 +10,8 @@ from scipy import stats
 
 import unmask
 from unmask.checks.statistics import exceeds
+from unmask.data.latex import latex_tables
+from unmask.data.markdown import markdown_tables
 
 HEAD = "defense,dataset,attack,steps,norm,eps,accuracy"
 
@@ -197,6 +199,25 @@ def test_latex_headings_and_captions_are_read(lint):
     )
 
 
+@pytest.mark.parametrize(
+    ("cell", "text"),
+    [
+        (r"\(93.1 \pm 0.2\)", "93.1 ± 0.2"),
+        (r"\textbf{93.1^*}", "93.1"),
+        (r"C\&W \citep[see][p.~3]{cw}", "C&W"),
+        (r"\begin{tabular}[c]{@{}c@{}}No\\ attack\end{tabular}", "No attack"),
+    ],
+)
+def test_latex_markup_is_removed(cell, text):
+    (grid,) = latex_tables(rf"\begin{{tabular}}{{>{{$}}c<{{$}}c}} {cell} & 1 \end{{tabular}}", "paper.tex")
+    assert grid.lines == [(1, [text, "1"])]
+
+
+def test_markdown_rows_keep_every_cell_under_a_short_rule():
+    (grid,) = markdown_tables("| a | b |\n|---|\n| [Ours](my paper.pdf) | <b>1</b><br>(2) | 3 |", "paper.md")
+    assert grid.lines == [(1, ["a", "b"]), (3, ["Ours", "1 (2)", "3"])]
+
+
 def test_budgets_in_headings(lint):
     assert found(lint("Model,PGD (ε=0.1),PGD (ε=0.3),PGD-L2 (ε=2)\nOurs,80,90,95")) == ["accuracy-rises-with-budget"]
     assert found(lint("Model,Attack,eps=0.1,eps=0.5\nOurs,PGD,90,80", dataset="MNIST")) == ["impossible-robustness"]
@@ -224,6 +245,7 @@ def test_a_workbook(tmp_path):
         ("attack,eps,accuracy\nPGD,small,50", "where a budget belongs"),
         ("attack,steps,accuracy\nPGD,many,50", "whole number"),
         ("attack,accuracy\nPGD,93,1", "more cells than the heading"),
+        pytest.param(r"\begin{tabular}{c}" + "{" * 5000, "nested too deeply", id="braces"),
         ("PK\x03\x04broken", "not a readable XLSX"),
         ("\0\1\2", "not text"),
     ],

@@ -60,6 +60,17 @@ def test_what_a_column_holds(cells, values, read):
     assert read("a,b\n" + "".join(f"{cell},1\n" for cell in cells))["a"] == values
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1252"])
+@pytest.mark.parametrize("word", ["é", "×", "€5", "Zoë"])
+@pytest.mark.parametrize("rows_before", [0, 1022, 5000])
+def test_one_accent_anywhere_settles_the_encoding(rows_before, word, encoding, read):
+    assert read(("a,b\n" + "1,x\n" * rows_before + f"22,{word}").encode(encoding))["b"][-1] == word
+
+
+def test_a_byte_that_windows_1252_lacks_is_replaced(read):
+    assert read(b"a,b\n1,\xe9\x81\n")["b"] == ["é\ufffd"]
+
+
 def test_only_columns_of_numbers_settle_the_decimal_mark(read):
     assert read("a|b\n1.234|Smith, J\n")["a"] == [1.234]
     assert read('a,b\n1.234,"1,2"\n2.500,none at all\n')["a"] == [1.234, 2.5]

@@ -14,6 +14,7 @@ import torch
 
 from unmask.data.dataset import Dataset, Extra, Rows, as_array, check_layout, choose_rows, plain_labels
 from unmask.data.npz import ALWAYS_UNPACKED, MOST_EXPANSION, Archive, Array, Header
+from unmask.data.refusals import refuse_on_error
 from unmask.data.stored import StoredRows, rows_of
 from unmask.errors import InputError, first_line, imported, unknown
 
@@ -23,12 +24,12 @@ SPLITS = ("train", "val", "valid", "validation", "test")
 
 
 def chosen_keys(names: Sequence[str], keys: Sequence[str] | None, source: str, split: str = "test") -> tuple[str, str]:
-    """Of a file with several splits, it takes `split`."""
+    """The names of the arrays that hold the rows and the labels. Of several splits, `split` is taken."""
     if keys is not None:
         if isinstance(keys, str) or len(keys) != 2:
             raise InputError(f"keys is {keys!r}: name the rows and then the labels, such as x_test,y_test")
-        for key in (key for key in keys if key not in names):
-            raise unknown(f"array in {source}:", key, names)
+        if missing := [key for key in keys if key not in names]:
+            raise unknown(f"array in {source}:", missing[0], names)
         return keys[0], keys[1]
     for inputs, labels in zip(_matches(names, INPUTS, split), _matches(names, LABELS, split), strict=True):
         if len(inputs) == len(labels) == 1:
@@ -92,7 +93,7 @@ def read_arrays(path: Path, y: Any, rows: Rows, keys: Sequence[str] | None, spli
 
 
 def _extras(shapes: Mapping[str, tuple[int, ...]], x_key: str, y_key: str) -> list[Extra]:
-    """The other arrays with an entry for each row, apart from the rows and labels of other splits."""
+    """A file's other arrays with an entry for each row, apart from the rows and labels of other splits."""
     names = list(shapes)
     splits = {name for split in SPLITS for found in _matches(names, INPUTS + LABELS, split)[:2] for name in found}
     return [
@@ -103,7 +104,9 @@ def _extras(shapes: Mapping[str, tuple[int, ...]], x_key: str, y_key: str) -> li
 
 
 def _stored(path: Path) -> Array | StoredRows:
-    try:
+    with refuse_on_error(
+        f"{path} is not a readable .npy file", "write it with numpy.save", OSError, ValueError, EOFError
+    ):
         with path.open("rb") as file:
             header, offset = Header.read(file), file.tell()
         shape, fortran_order, dtype = header
@@ -112,14 +115,10 @@ def _stored(path: Path) -> Array | StoredRows:
         if fortran_order or not dtype.isnative or 0 in shape:
             return np.asarray(np.load(path), dtype.newbyteorder("="))
         return StoredRows(path.open("rb"), offset, np.arange(shape[0]), shape[1:], dtype)
-    except (OSError, ValueError, EOFError) as error:
-        raise InputError(
-            f"{path} is not a readable .npy file ({first_line(error)}): write it with numpy.save"
-        ) from error
 
 
 def _tensors(path: Path) -> Mapping[str, Any]:
-    """PyTorch's safe reader runs no code."""
+    """The tensors of a safetensors or PyTorch file by name, read without running its code."""
     try:
         if path.suffix.lower() == ".safetensors":
             return dict(imported("safetensors.torch").load_file(path))

@@ -30,7 +30,7 @@ class Grid(NamedTuple):
 
 def numbers(cells: Sequence[str], column: str, *, decimal_comma: bool | None) -> list[Any] | None:
     """The cells as numbers or truth values, or None if they are text. `decimal_comma` is what the file suggests."""
-    tidy = [*map(_tidied, cells)]
+    tidy = [*map(_normalized, cells)]
     present = [cell for cell in tidy if cell not in MISSING]
     if present and set(present) <= {"true", "false"}:
         return [math.nan if cell in MISSING else cell == "true" for cell in tidy]
@@ -49,17 +49,19 @@ def numbers(cells: Sequence[str], column: str, *, decimal_comma: bool | None) ->
                 break
     if len(readings) > 1 and not np.array_equal(readings[0], readings[-1], equal_nan=True):
         if decimal_comma is None:
-            raise _doubt(column, present, ",")
+            raise _ambiguous_mark(column, present, ",")
         readings = readings[-1:] if decimal_comma else readings
     if not readings:
         return None
-    giants = sum(len(cell) > FLOAT_DIGITS and math.isinf(value) for cell, value in zip(tidy, readings[0], strict=True))
-    if 0 < giants < len(present):  # a column of nothing else holds keys or hashes
+    overflows = sum(
+        len(cell) > FLOAT_DIGITS and math.isinf(value) for cell, value in zip(tidy, readings[0], strict=True)
+    )
+    if 0 < overflows < len(present):  # a column of nothing else holds keys or hashes
         raise InputError(
             f"column {column!r} has a number of more than {FLOAT_DIGITS} digits, too large for a float: "
             "mend it, or list the column under text in the threat file"
         )
-    if giants or any(isinstance(value, int) and abs(value) >= EXACT for value in readings[0]):
+    if overflows or any(isinstance(value, int) and abs(value) >= EXACT for value in readings[0]):
         return None
     return readings[0]
 
@@ -69,28 +71,28 @@ def is_number(cell: object) -> bool:
 
 
 def has_decimal_commas(columns: Mapping[str, Sequence[str]], delimiter: str | None) -> bool | None:
-    """What a file's columns of numbers show. None where they disagree, or show nothing."""
-    marks, doubtful = set[str](), list[tuple[str, list[str], str]]()
+    """Whether a file's numbers use decimal commas. None where its columns disagree, or give no evidence."""
+    marks, ambiguous = set[str](), list[tuple[str, list[str], str]]()
     for name, cells in columns.items():
-        present = [cell for cell in map(_tidied, cells) if cell not in MISSING]
+        present = [cell for cell in map(_normalized, cells) if cell not in MISSING]
         comma = all(map(_COMMA.fullmatch, present))
         point = all(_PLAIN.fullmatch(cell) or _GROUPED.fullmatch(cell) for cell in present)
         mark = next((mark for mark in ",." if any(mark in cell for cell in present)), None)
         if comma and point and mark:
-            doubtful.append((name, present, mark))
+            ambiguous.append((name, present, mark))
         elif point != comma and (point or mark == ","):
             marks.add("," if comma else ".")
-    if marks or not doubtful:
+    if marks or not ambiguous:
         return "," in marks if len(marks) == 1 else None
-    for name, present, mark in doubtful if delimiter not in (",", None) else ():
+    for name, present, mark in ambiguous if delimiter not in (",", None) else ():
         # Semicolons go with decimal commas. And nothing that writes 900 as it is pads 1.2 to 1.200.
         padded = any(mark in cell and cell[-1] == "0" for cell in present) and any(map(str.isdecimal, present))
         if padded or (mark, delimiter) == (".", ";"):
-            raise _doubt(name, present, mark)
+            raise _ambiguous_mark(name, present, mark)
     return delimiter == ";" or None
 
 
-def _doubt(column: str, cells: Sequence[str], mark: str) -> InputError:
+def _ambiguous_mark(column: str, cells: Sequence[str], mark: str) -> InputError:
     example = next(cell for cell in cells if mark in cell)
     return InputError(
         f"column {column!r} has numbers like {example!r}, whose {'comma' if mark == ',' else 'point'} may mark "
@@ -98,32 +100,32 @@ def _doubt(column: str, cells: Sequence[str], mark: str) -> InputError:
     )
 
 
-def _tidied(cell: str) -> str:
+def _normalized(cell: str) -> str:
     return unicodedata.normalize("NFKC", cell).translate(_TIDY).strip().lower()
 
 
 def _number(text: str) -> int | float:
-    """A whole number stops at EXACT, which marks it as too long and still fits NumPy."""
+    """Parse a number. Whole numbers are clipped at EXACT, which marks them as too long and still fits NumPy."""
     value = float(text)
     return int(max(-EXACT, min(value, EXACT))) if text.lstrip("+-").isdecimal() and math.isfinite(value) else value
 
 
 def escaped(text: str) -> str:
-    """A spreadsheet would run some text as a formula, unless it follows an apostrophe. A lone dash is safe."""
-    return f"'{text}" if _could_run(text.lstrip("'")) else text
+    """The text, after an apostrophe if a spreadsheet would run it as a formula. A lone dash is safe."""
+    return f"'{text}" if _is_formula(text.lstrip("'")) else text
 
 
 def unescaped(text: str) -> str:
-    return text[1:] if text.startswith("'") and _could_run(text.lstrip("'")) else text
+    return text[1:] if text.startswith("'") and _is_formula(text.lstrip("'")) else text
 
 
-def _could_run(text: str) -> bool:
+def _is_formula(text: str) -> bool:
     text = text.strip()
     return text[:1] in tuple("=+-@") and bool(text.strip("=+-@")) and not is_number(text)
 
 
 def composed(name: object) -> str:
-    """macOS keeps an accent in a file's name apart from its letter, where a person types the two as one."""
+    """A name in Unicode NFC, since macOS stores an accent in a file's name apart from its letter."""
     return unicodedata.normalize("NFC", str(name))
 
 

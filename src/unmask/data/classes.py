@@ -1,4 +1,4 @@
-"""The list that names a model's output columns."""
+"""Check `classes`, the list that names a model's output columns."""
 
 from collections.abc import Collection, Sequence
 from typing import Any

@@ -68,7 +68,7 @@ def as_array(values: Any, name: str) -> Array:
 
 
 def choose_rows(rows: Rows, total: int) -> Array:
-    """Row numbers in rising order."""
+    """The row numbers that `rows` selects among `total`, in rising order."""
     if isinstance(rows, slice):
         check_value("rows", (rows.start, rows.stop, rows.step))
         if max(abs(rows.start or 0), abs(rows.stop or 0)) > total:

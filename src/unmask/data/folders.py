@@ -22,16 +22,16 @@ LABEL_COLUMNS = ("label", "target", "y", "class", "class_id", "category")
 
 
 def read_folder(folder: Path, labels: Any, rows: Rows, size: Sequence[int] | None) -> Dataset:
-    """Rows count in the table's order, or else by class and name."""
+    """Read a folder's images or sounds, in the order of its table of labels, or else by class and name."""
     tables = [path for path in _in_order(folder.iterdir()) if path.name.lower() == "labels.csv"]
     if labels is not None and not isinstance(labels, str | Path):
         raise InputError(f"{folder} is labelled by its folders or by a table: give that table's path, or leave y out")
     classes, notes = None, []
     if labels is not None or tables:
-        files, names = _listed(folder, Path(labels) if labels is not None else tables[0])
+        files, names = _files_in_table(folder, Path(labels) if labels is not None else tables[0])
     else:
         classes = [path.name for path in _in_order(folder.iterdir()) if path.is_dir() and not _hidden(path.name)]
-        found = [path for name in classes for path in _media(folder / name, READ + UNREAD)]
+        found = [path for name in classes for path in _media_files(folder / name, READ + UNREAD)]
         files = [path for path in found if path.suffix.lower() in READ]
         names = np.array([path.relative_to(folder).parts[0] for path in files])
         if unread := [path for path in found if path.suffix.lower() in UNREAD]:
@@ -66,12 +66,12 @@ def _hidden(name: str) -> bool:
     return name.startswith((".", "__"))
 
 
-def _media(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+def _media_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
     found = (path for path in _in_order(folder.rglob("*")) if path.suffix.lower() in suffixes and path.is_file())
     return [path for path in found if not any(map(_hidden, path.relative_to(folder).parts))]
 
 
-def _listed(folder: Path, table: Path) -> tuple[list[Path], Array]:
+def _files_in_table(folder: Path, table: Path) -> tuple[list[Path], Array]:
     frame = read_frame(table, FILE_COLUMNS)
     own = {folded(name): name for name in frame.columns}
     file, label = (next((own[name] for name in usual if name in own), None) for usual in (FILE_COLUMNS, LABEL_COLUMNS))
@@ -81,7 +81,7 @@ def _listed(folder: Path, table: Path) -> tuple[list[Path], Array]:
         raise InputError(f"row {empty.argmax()} of {table} lacks its file or its label: fill it in, or remove the row")
     # Only files that are in the folder, so that a table can name nothing outside it.
     known: dict[str, list[Path]] = {}
-    for path in _media(folder, READ):
+    for path in _media_files(folder, READ):
         relative = path.relative_to(folder).as_posix()
         for name in set(map(composed, (relative, relative.lower(), path.name.lower(), path.stem.lower()))):
             known.setdefault(name, []).append(path)

@@ -1,9 +1,7 @@
 """Read every table in a CSV, XLSX, Markdown or LaTeX file as a grid of text cells."""
 
 import csv
-import gzip
 import io
-import zlib
 from itertools import islice
 from pathlib import Path
 
@@ -11,23 +9,15 @@ from unmask.data.cells import Grid
 from unmask.data.latex import latex_tables
 from unmask.data.limits import MOST_CELLS, CellCount
 from unmask.data.markdown import markdown_tables
-from unmask.data.text_files import decoded, delimiter_of
+from unmask.data.text_files import decoded, delimiter_of, read_bytes
 from unmask.data.workbooks import read_workbook
-from unmask.errors import InputError, first_line
+from unmask.errors import InputError
 
 LARGEST_FILE = 20_000_000  # bytes, also after unpacking
 
 
 def read_grids(path: Path) -> list[Grid]:
-    try:
-        with path.open("rb") as file:
-            raw = (gzip.open(file) if file.peek(2)[:2] == b"\x1f\x8b" else file).read(LARGEST_FILE + 1)  # noqa: SIM115
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{path} is a damaged gzip file ({first_line(error)}): save it again") from error
-    except OSError as error:
-        raise InputError(f"cannot read {path} ({error.strerror}): check the path") from error
-    if len(raw) > LARGEST_FILE:
-        raise InputError(f"{path} is larger than {LARGEST_FILE:,} bytes: give only the table of results")
+    raw = read_bytes(path, LARGEST_FILE, "give only the table of results", unzip=True)
     count = CellCount(str(path))
     if raw.startswith(b"PK"):
         sheets = read_workbook(path, LARGEST_FILE, MOST_CELLS)

@@ -12,7 +12,7 @@ Bounds = tuple[float, float]
 
 
 def channel_axis(shape: tuple[int, ...]) -> int | None:
-    """None for grey without an axis of its own."""
+    """The axis of an image's channels, or None for a grey image without one."""
     if len(shape) == 2:
         return None
     if len(shape) == 3 and (shape[0] in (1, 3) or shape[2] in (1, 3)):

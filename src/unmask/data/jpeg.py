@@ -1,4 +1,4 @@
-"""The arithmetic of JPEG: its colour space, its blocks of cosines, and an encoder's tables."""
+"""The arithmetic of JPEG: its colour space, its block DCT, and an encoder's tables."""
 
 import io
 import math
@@ -24,7 +24,7 @@ def to_rgb(planes: Tensor) -> Tensor:
 
 
 def coefficients_of(planes: Tensor) -> Tensor:
-    """(rows, planes, height, width) -> (rows, planes, blocks down, blocks across, 8, 8)"""
+    """The DCT of each block: (rows, planes, height, width) -> (rows, planes, blocks down, blocks across, 8, 8)"""
     dct = _DCT.to(planes)
     coefficients: Tensor = dct @ planes.unflatten(3, (-1, 8)).unflatten(2, (-1, 8)).transpose(3, 4) @ dct.T
     return coefficients
@@ -43,7 +43,7 @@ def encoded(image: Image.Image, quality: int) -> Image.Image:
 
 @cache
 def tables(quality: int) -> Tensor:
-    """The encoder's own steps, for luma and chroma. At quality 50 they are the standard's."""
+    """Pillow's quantisation tables for luma and chroma. At quality 50 they are the standard's."""
     steps = encoded(Image.new("RGB", (8, 8)), quality).quantization  # type: ignore[attr-defined]
     with torch.inference_mode(False):
         return torch.tensor([steps[0], steps[1]], dtype=torch.float32).view(2, 8, 8)

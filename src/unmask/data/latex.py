@@ -135,4 +135,4 @@ def _text(node: Any) -> str:
     if name in (*_ROW_ENDS, *",;!~"):
         return " "
     symbol = _SYMBOLS.get(name, "") if name.isalpha() else name.strip("{}$^")
-    return symbol + node.macro_post_space * (name not in _HIDDEN)
+    return symbol if name in _HIDDEN else f"{symbol}{node.macro_post_space}"

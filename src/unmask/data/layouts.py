@@ -1,4 +1,4 @@
-"""The same images with their axes as a model wants them."""
+"""Rearrange the axes of a data set's images into the layout that a model takes."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -24,7 +24,7 @@ LAYOUTS: dict[str, Callable[[Array], Array]] = {
 
 
 def candidates(data: Dataset) -> list[str]:
-    """Those that lose nothing, the likeliest first."""
+    """The layouts that lose nothing of these rows, the likeliest first."""
     shape = data.x.shape[1:]
     if len(shape) != 3:
         return {1: ["channel-added"], 2: ["channel-added", "channel-added-last"]}.get(len(shape), [])
@@ -52,7 +52,7 @@ def arrangements(data: Dataset) -> Iterator[Dataset]:
 
 
 def in_any_layout(data: Dataset, attempt: Callable[[Dataset], Result]) -> Result:
-    """With the first arrangement that the model does not refuse."""
+    """Call `attempt` on each layout of the data, until the model accepts the shape of one."""
     refusals = []
     for arranged in arrangements(data):
         try:
@@ -63,6 +63,8 @@ def in_any_layout(data: Dataset, attempt: Callable[[Dataset], Result]) -> Result
 
 
 class Rearranged:
+    """A view of rows in another layout, which moves their axes as they are read."""
+
     def __init__(self, rows: Any, layout: str) -> None:
         self._rows, self._move, self.dtype = rows, LAYOUTS[layout], rows.dtype
         self.shape = (rows.shape[0], *self._move(np.empty((0, *rows.shape[1:]))).shape[1:])

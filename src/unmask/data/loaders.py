@@ -16,7 +16,7 @@ from unmask.errors import InputError
 
 
 def is_loader(source: Any) -> bool:
-    """To PyTorch, anything with a length and items is a data set."""
+    """Whether `source` is a PyTorch Dataset or DataLoader, or any sequence of pairs or dicts."""
     if isinstance(source, torch_data.Dataset | torch_data.DataLoader):
         return True
     try:
@@ -51,14 +51,14 @@ def read_loader(source: Any, rows: Rows, keys: Sequence[str] | None) -> Dataset:
 
     stored = StoredRows.of(pieces(), first[0].shape[1:], first[0].dtype)
     y = plain_labels(np.concatenate(labels))
-    if chosen is not None:
-        return Dataset(stored, y, chosen, extras=[*extras.values()])
-    chosen = choose_rows(rows, len(stored))
-    return Dataset(stored.only(chosen), y[chosen], chosen, extras=[*extras.values()])
+    if chosen is None:
+        chosen = choose_rows(rows, len(stored))
+        stored, y = stored.only(chosen), y[chosen]
+    return Dataset(stored, y, chosen, extras=[*extras.values()])
 
 
 def _in_order(loader: Any) -> Any:
-    """A row's number must mean the same to `verify`, so a loader is read without shuffling or dropping rows."""
+    """The loader without shuffling or dropped rows, so that a row's number means the same to `verify`."""
     batching = loader.batch_sampler if isinstance(loader.batch_sampler, torch_data.BatchSampler) else loader
     if isinstance(batching.sampler, torch_data.SubsetRandomSampler):
         order: Any = sorted(batching.sampler.indices)
@@ -72,7 +72,7 @@ def _in_order(loader: Any) -> Any:
 
 
 def _pair(item: Any, keys: Sequence[str] | None, extras: dict[str | int, Extra]) -> tuple[Array, Array]:
-    """The input and the label. Whatever else the item holds is noted in `extras`."""
+    """An item's input and label. Whatever else it holds is noted in `extras`."""
     used: tuple[Any, Any] = (0, 1)
     if isinstance(item, Mapping):
         used = chosen_keys(list(item), keys, "the data set")
@@ -86,7 +86,7 @@ def _pair(item: Any, keys: Sequence[str] | None, extras: dict[str | int, Extra])
 
 
 def _count(values: Any) -> int:
-    """How many numbers there are."""
+    """How many numbers a tensor, or a nested collection of tensors, holds."""
     if isinstance(values, list | tuple | Mapping):
         return sum(map(_count, values.values() if isinstance(values, Mapping) else values))
     return math.prod(getattr(values, "shape", ())) * (not isinstance(values, str))

@@ -10,6 +10,7 @@ from PIL import Image, ImageOps
 
 from unmask.data.layouts import Rearranged
 from unmask.data.npz import Array
+from unmask.data.refusals import refuse_on_error
 from unmask.data.stored import StoredRows
 from unmask.errors import InputError, first_line, imported
 
@@ -18,23 +19,23 @@ MOST_PIXELS = 50_000_000
 LARGEST_SOUND = 200_000_000  # bytes
 
 
-def _alike(files: list[Path], rows: Iterator[Array]) -> StoredRows:
+def _stacked(files: list[Path], rows: Iterator[Array]) -> StoredRows:
     first = next(rows)
 
     def pieces() -> Iterator[Array]:
         yield first[None]
         for path, row in zip(files[1:], rows, strict=True):
             if row.shape != first.shape:
-                mend = "give the size that the model takes (--size)"
-                mend = mend if row.shape[:-1][:1] == first.shape[:-1][:1] else "give all as many channels"
-                raise InputError(f"{path} has shape {row.shape} but {files[0]} has {first.shape}: {mend}")
+                advice = "give the size that the model takes (--size)"
+                advice = advice if row.shape[:-1][:1] == first.shape[:-1][:1] else "give all as many channels"
+                raise InputError(f"{path} has shape {row.shape} but {files[0]} has {first.shape}: {advice}")
             yield row[None]
 
     return StoredRows.of(pieces(), first.shape, first.dtype)
 
 
 def read_images(files: list[Path], size: Sequence[int] | None) -> tuple[Any, bool, list[Path]]:
-    """Also whether their three channels are alike, and the 16-bit files that use few of their bits.
+    """The images as rows, whether their three channels are equal, and the 16-bit files that use few of their bits.
 
     Only grey files get one channel, since colour gives an attacker more room.
     """
@@ -53,12 +54,12 @@ def read_images(files: list[Path], size: Sequence[int] | None) -> tuple[Any, boo
             alike, stored_grey = alike and bool((pixels == pixels[:1]).all()), stored_grey and is_grey
             yield pixels
 
-    stored = _alike(files, rows())
+    stored = _stacked(files, rows())
     return (Rearranged(stored, "grey"), False, dark) if stored_grey else (stored, alike, dark)
 
 
 def _pixels(path: Path, size: Sequence[int] | None) -> tuple[Array, str]:
-    """Upright, on white where it is transparent, with three channels first; and the file's own mode."""
+    """An image's pixels (upright, on white where transparent, three channels first), and its file's Pillow mode."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as opened:
             if opened.width * opened.height > MOST_PIXELS:
@@ -92,14 +93,14 @@ def read_sounds(files: list[Path], size: Sequence[int] | None) -> StoredRows:
                 samples = np.pad(samples[: size[-1]], ((0, max(0, size[-1] - len(samples))), (0, 0)))
             yield samples[:, 0] if samples.shape[1] == 1 else samples.T
 
-    return _alike(files, rows())
+    return _stacked(files, rows())
 
 
 def _samples(path: Path) -> tuple[int, Array]:
-    """On [-1, 1], with a column for each channel."""
+    """A WAV file's sample rate, and its samples on [-1, 1] with a column for each channel."""
     if path.stat().st_size > LARGEST_SOUND:
         raise InputError(f"{path} is larger than {LARGEST_SOUND:,} bytes: cut it shorter")
-    try:
+    with refuse_on_error(f"{path} is not a readable WAV file", "save it as PCM or floats"):
         with warnings.catch_warnings(action="ignore"):  # about chunks of metadata
             rate, samples = imported("scipy.io.wavfile").read(path)
         with path.open("rb") as file:
@@ -108,10 +109,6 @@ def _samples(path: Path) -> tuple[int, Array]:
         if head.startswith(b"RIFF") and path.stat().st_size < int.from_bytes(head[4:], "little") < LARGEST_SOUND:
             raise ValueError("it is cut short")
         samples = samples.reshape(len(samples), -1)
-    except Exception as error:  # a damaged header can raise nearly anything
-        raise InputError(
-            f"{path} is not a readable WAV file ({first_line(error)}): save it as PCM or floats"
-        ) from error
     if samples.dtype.kind != "f":
         silence, full_scale = 128 * (samples.dtype.kind == "u"), 2 ** (8 * samples.dtype.itemsize - 1)
         samples = (samples.astype(np.float64) - silence) / full_scale

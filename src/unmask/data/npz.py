@@ -13,12 +13,14 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from unmask.data.refusals import refuse_on_error
 from unmask.errors import InputError, first_line
 
 Array = NDArray[Any]
 
 PIECE_BYTES = 1 << 22
 ALWAYS_UNPACKED, MOST_EXPANSION = 1 << 28, 100
+_READ_ERRORS = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, struct.error)
 
 
 class Header(NamedTuple):
@@ -39,7 +41,7 @@ class Header(NamedTuple):
 
     @property
     def size(self) -> int:
-        """In bytes."""
+        """The array's size in bytes."""
         return math.prod(self.shape) * self.dtype.itemsize
 
 
@@ -113,28 +115,24 @@ class Archive:
 
     def offset(self, name: str) -> int | None:
         """Where the array's rows lie in the file, if they lie there as they would in memory."""
-        with self._open() as archive, self._member(name) as ((shape, fortran_order, dtype), member):
-            entry, header = archive.getinfo(f"{name}.npy"), member.tell()
-            whole = entry.file_size == header + math.prod(shape) * dtype.itemsize
-            if entry.compress_type != zipfile.ZIP_STORED or fortran_order or not dtype.isnative or not whole:
+        with self._open() as archive, self._member(name) as (header, member):
+            entry, start = archive.getinfo(f"{name}.npy"), member.tell()
+            is_plain = not header.fortran_order and header.dtype.isnative and entry.file_size == start + header.size
+            if entry.compress_type != zipfile.ZIP_STORED or not is_plain:
                 return None
             with self.path.open("rb") as file:
                 file.seek(entry.header_offset + 26)  # to the lengths of the name and the extra field
-                return int(entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))) + header)
+                return int(entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))) + start)
 
     @contextmanager
     def _open(self) -> Iterator[zipfile.ZipFile]:
-        try:
-            with zipfile.ZipFile(self.path) as archive:
+        with refuse_on_error(f"{self.path} is not a readable .npz file", "write it with numpy.savez", *_READ_ERRORS):
+            try:
+                archive = zipfile.ZipFile(self.path)
+            except FileNotFoundError:
+                raise InputError(f"{self.path} does not exist: check the path") from None
+            with archive:
                 yield archive
-        except InputError:
-            raise
-        except FileNotFoundError:
-            raise InputError(f"{self.path} does not exist: check the path") from None
-        except (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, struct.error) as error:
-            raise InputError(
-                f"{self.path} is not a readable .npz file ({first_line(error)}): write it with numpy.savez"
-            ) from error
 
     @contextmanager
     def _member(self, name: str) -> Iterator[tuple[Header, IO[bytes]]]:

@@ -30,7 +30,7 @@ def read_data(
     layout: str | None = None,
     split: str = "test",
 ) -> Dataset:
-    """`split` is the one to take from a file that has several."""
+    """Read rows and labels from arrays, a file, a folder or a loader. Of several splits, `split` is taken."""
     if isinstance(x, Dataset):
         return x
     path = Path(x) if isinstance(x, str | os.PathLike) else None
@@ -45,7 +45,7 @@ def read_data(
     elif path is not None and path.suffix.lower() not in SUFFIXES:
         data = read_arrays(path, y, rows, keys, split)
     elif path is not None or (hasattr(x, "columns") and isinstance(y, str)):
-        data = _numbers(Table.from_frame(x if path is None else read_frame(path)), y, rows)
+        data = _table_as_arrays(Table.from_frame(x if path is None else read_frame(path)), y, rows)
     elif y is None and is_loader(x):
         data = read_loader(x, rows, keys)
     elif y is None:
@@ -59,7 +59,7 @@ def read_data(
 
 
 def read_pair(source: Any, rows: Rows, **options: Any) -> Dataset:
-    """From `(x, y)`, or from whatever holds both."""
+    """Read a data set from `(x, y)`, or from a source that holds both."""
     x, y = source if isinstance(source, tuple) and len(source) == 2 else (source, None)
     return read_data(x, y, rows, **options)
 
@@ -71,8 +71,8 @@ def _sides(size: int | Sequence[int]) -> list[int]:
     return sides
 
 
-def _numbers(table: Table, label: Any, rows: Rows) -> Dataset:
-    """A table as an array, for a norm."""
+def _table_as_arrays(table: Table, label: Any, rows: Rows) -> Dataset:
+    """A table of numbers as a data set of arrays, for an audit under a norm."""
     if not isinstance(label, str):
         raise InputError(
             "a table needs a threat file (see unmask draft), or under a norm its column of labels (--labels); "

@@ -1,4 +1,4 @@
-"""TOML files, however an editor saved them, and what to say about a mistake in one."""
+"""Read and write TOML settings files, and word the errors in them."""
 
 import re
 import tomllib
@@ -10,7 +10,7 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from unmask.data.limits import DEEPEST, check_value
-from unmask.data.text_files import decoded
+from unmask.data.text_files import decoded, read_bytes
 from unmask.errors import InputError, other_version, unknown
 from unmask.text import printable_lines, quoted
 
@@ -33,18 +33,11 @@ class Section(BaseModel):
 
 
 def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            raw = file.read(LARGEST_SETTINGS + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path} ({error.strerror}): check the path") from error
-    if len(raw) > LARGEST_SETTINGS:
-        raise InputError(f"{path} is larger than {LARGEST_SETTINGS:,} bytes: check that it is the right file")
-    return decoded(raw)
+    return decoded(read_bytes(path, LARGEST_SETTINGS, "check that it is the right file"))
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    _check_words(path, text := read_text(path))
+    _check_token_sizes(path, text := read_text(path))
     try:
         entries = tomllib.loads(text)
     except RecursionError:
@@ -56,8 +49,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     return unversioned(entries, path)
 
 
-def _check_words(path: Path, text: str) -> None:
-    """The parser takes memory for each digit of a number, and for each pair of parts in a dotted key."""
+def _check_token_sizes(path: Path, text: str) -> None:
+    """Refuse the long numbers and deeply dotted keys on which `tomllib` would run out of memory."""
     bare = _STRING_OR_COMMENT.sub(lambda found: "" if found[0][0] == "#" else "s", text)
     if re.search(rf"(?<![\w-])[\w-]{{{LONGEST_WORD + 1}}}", bare):
         raise InputError(f"{path} has a number or a key of more than {LONGEST_WORD:,} characters: shorten it")
@@ -83,7 +76,7 @@ def toml_lines(entries: Mapping[str, Any]) -> str:
 
 
 def explained(error: ValidationError, kind: type[Section], source: object) -> InputError:
-    """It quotes no free value, since the file may hold a secret. Raise it from None."""
+    """A validation error as a refusal that quotes no free value, which may be a secret. Raise it from None."""
     problem = min(error.errors(), key=lambda problem: problem["type"] != "extra_forbidden")
     section, place = _located(kind, [str(part) for part in problem["loc"]])
     where = f" for {place[-2]!r}" if len(place) > 1 else ""

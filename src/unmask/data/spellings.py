@@ -11,7 +11,7 @@ from unmask.data.npz import Array
 
 
 def alike(labels: Array) -> list[list[str]]:
-    """Each group of two or more spellings, the commonest first."""
+    """The groups of labels that differ only in case or spaces, each with its commonest spelling first."""
     groups = defaultdict(list)
     for name, _ in Counter(labels.tolist()).most_common() if labels.dtype.kind == "U" else ():
         groups[folded(name)].append(name)

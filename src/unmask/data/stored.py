@@ -17,16 +17,16 @@ IN_MEMORY = 1 << 22  # bytes; smaller sets are simply read
 
 
 class StoredRows:
-    """It reads the file instead of mapping it, since mapped pages would count as the process's memory."""
+    """An array whose rows are read from a file on demand. Mapped pages would count as the process's memory."""
 
-    def __init__(self, file: IO[bytes], offset: int, places: Array, shape: tuple[int, ...], dtype: np.dtype[Any]):
-        self._file, self._offset, self._places = file, offset, places
-        self.shape, self.dtype = (len(places), *shape), dtype
+    def __init__(self, file: IO[bytes], offset: int, positions: Array, shape: tuple[int, ...], dtype: np.dtype[Any]):
+        self._file, self._offset, self._positions = file, offset, positions
+        self.shape, self.dtype = (len(positions), *shape), dtype
         weakref.finalize(self, file.close)
 
     @classmethod
     def of(cls, pieces: Iterable[Array], shape: tuple[int, ...], dtype: np.dtype[Any]) -> "StoredRows":
-        """In a nameless temporary file."""
+        """Store blocks of rows in a nameless temporary file."""
         file, count = tempfile.TemporaryFile(), 0  # noqa: SIM115
         for piece in pieces:
             file.write(np.ascontiguousarray(piece, dtype).tobytes())
@@ -34,29 +34,29 @@ class StoredRows:
         return cls(file, 0, np.arange(count), shape, dtype)
 
     def only(self, rows: Array) -> "StoredRows":
-        """From now on."""
-        self._places = self._places[rows]
+        """Keep only these rows, in place."""
+        self._positions = self._positions[rows]
         self.shape = (len(rows), *self.shape[1:])
         return self
 
     def __len__(self) -> int:
-        return len(self._places)
+        return len(self._positions)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         return np.asarray(self[:], dtype)
 
     def __getitem__(self, rows: slice | Array) -> Array:
-        places, size = self._places[rows], math.prod(self.shape[1:]) * self.dtype.itemsize
+        positions, size = self._positions[rows], math.prod(self.shape[1:]) * self.dtype.itemsize
         contents = io.BytesIO()
-        for run in np.split(places, np.flatnonzero(np.diff(places) != 1) + 1) if len(places) else ():
+        for run in np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1) if len(positions) else ():
             self._file.seek(self._offset + int(run[0]) * size)
             if contents.write(self._file.read(len(run) * size)) != len(run) * size:
                 raise InputError("the data file has become shorter while it was being read: run the audit again")
-        return np.frombuffer(contents.getbuffer(), self.dtype).reshape(len(places), *self.shape[1:])
+        return np.frombuffer(contents.getbuffer(), self.dtype).reshape(len(positions), *self.shape[1:])
 
 
 class Window:
-    """Stands for all rows, and holds one run of them."""
+    """A stand-in with the shape of all rows, which holds the values of one slice of them."""
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype, self.rows, self.values = shape, dtype, slice(0, 0), np.empty(0)

@@ -1,4 +1,4 @@
-"""Tables of data from CSV, Parquet or XLSX, as people save them."""
+"""Read a table to audit from a CSV, Parquet or XLSX file, as people save them."""
 
 import csv
 import gzip
@@ -28,23 +28,23 @@ END = "\ud800"  # no decoder gives a lone surrogate
 
 
 def read_frame(path: Path, text: Collection[str] = (), *, decimal: str | None = None, sheet: str | None = None) -> Any:
-    """A DataFrame. The columns in `text` are kept as they are written, even if they look like numbers."""
+    """A table file as a DataFrame. The columns in `text` stay as written, even if they look like numbers."""
     try:
         with path.open("rb") as file:
             magic = file.read(4)
         if magic == b"PAR1":
-            return _parquet(path)
+            return _read_parquet(path)
         if magic == b"PK\x03\x04":
-            return _workbook(path, text, sheet)
+            return _read_xlsx(path, text, sheet)
         with gzip.open(path) if magic[:2] == b"\x1f\x8b" else path.open("rb") as raw:
-            return _separated(path, raw, text, decimal)  # type: ignore[arg-type]
+            return _read_csv(path, raw, text, decimal)  # type: ignore[arg-type]
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path} ({first_line(error)}): check the path and the file") from error
     except csv.Error as error:
         raise InputError(f"{path} is not valid CSV ({error}): check its quotes") from error
 
 
-def _parquet(path: Path) -> Any:
+def _read_parquet(path: Path) -> Any:
     parquet = imported("pyarrow.parquet")
     with refuse_on_error(f"{path} is not a readable Parquet file", "save it again"):
         about = parquet.read_metadata(path)
@@ -54,12 +54,12 @@ def _parquet(path: Path) -> Any:
     raise _too_large(path)
 
 
-def _workbook(path: Path, text: Collection[str], sheet: str | None) -> Any:
+def _read_xlsx(path: Path, text: Collection[str], sheet: str | None) -> Any:
     grids = read_workbook(path, LARGEST_WORKBOOK, LARGEST_WORKBOOK // 20, as_shown=False)
-    sheets = {title: [*_filled(lines)] for lines, title in grids}
+    sheets = {title: [*_non_blank(lines)] for lines, title in grids}
     if sheet is not None and sheet not in sheets:
         raise unknown(f"sheet in {path}:", sheet, sheets)
-    frame = _frame(path, iter(_only_table(path, sheets) if sheet is None else sheets[sheet]), text, None, None)
+    frame = _frame(path, iter(_main_sheet(path, sheets) if sheet is None else sheets[sheet]), text, None, None)
     if (empty := frame.isna().all()).any() and has_uncomputed_formulas(path):
         raise InputError(
             f"column {empty.idxmax()!r} is empty, and {path} has formulas without results: "
@@ -68,10 +68,10 @@ def _workbook(path: Path, text: Collection[str], sheet: str | None) -> Any:
     return frame
 
 
-def _only_table(path: Path, sheets: dict[str, list[Line]]) -> list[Line]:
-    """The longest sheet, where the others are notes or the like."""
+def _main_sheet(path: Path, sheets: dict[str, list[Line]]) -> list[Line]:
+    """A workbook's longest sheet. It is refused if another sheet has the same columns."""
     headers = {
-        name: {*map(cells.folded, lines[_header_at(lines[:HEAD_LINES])][1])} - {""}
+        name: {*map(cells.folded, lines[_header_index(lines[:HEAD_LINES])][1])} - {""}
         for name, lines in sheets.items()
         if len(lines) > 1
     }
@@ -92,13 +92,14 @@ def _too_large(path: Path) -> InputError:
     )
 
 
-def _separated(path: Path, raw: IO[bytes], text: Collection[str], decimal: str | None) -> Any:
+def _read_csv(path: Path, raw: IO[bytes], text: Collection[str], decimal: str | None) -> Any:
     raw.seek(LARGEST_TABLE)  # this keeps nothing, so a small archive of a huge table is refused at little cost
     if raw.read(1):
         raise _too_large(path)
     raw.seek(0)
     # Blocks of plain ASCII say nothing about the encoding, and need not be held.
-    encoding = encoding_of(b"".join(itertools.filterfalse(bytes.isascii, iter(lambda: raw.read(4096), b""))))
+    blocks: Iterator[bytes] = iter(lambda: raw.read(4096), b"")
+    encoding = encoding_of(b"".join(block for block in blocks if not block.isascii()))
     raw.seek(0)
     file = io.TextIOWrapper(raw, encoding, "replace", newline="")
 
@@ -117,11 +118,11 @@ def _separated(path: Path, raw: IO[bytes], text: Collection[str], decimal: str |
     padded = all(2 * line.count(f"{delimiter} ") > line.count(delimiter) for line in head if delimiter in line)
     spaced = delimiter != "\t" and (padded or any(f'{delimiter} "' in line for line in head))
     records = _records(path, itertools.chain(head, rest), delimiter, spaced=spaced)
-    return _frame(path, _filled(records), text, delimiter, decimal)
+    return _frame(path, _non_blank(records), text, delimiter, decimal)
 
 
 def _records(path: Path, lines: Iterable[str], delimiter: str, *, spaced: bool) -> Iterator[Line]:
-    """A quote that never closes would silently swallow every later row, and so also the mark put after them."""
+    """The numbered rows of a CSV file. END follows them to expose an unclosed quote, which would swallow it."""
     reader = csv.reader(itertools.chain(lines, [END]), delimiter=delimiter, skipinitialspace=spaced)
     first = 1
     for line in reader:
@@ -133,12 +134,12 @@ def _records(path: Path, lines: Iterable[str], delimiter: str, *, spaced: bool) 
         first = reader.line_num + 1
 
 
-def _filled(lines: Iterable[Line]) -> Iterator[Line]:
+def _non_blank(lines: Iterable[Line]) -> Iterator[Line]:
     return ((number, line) for number, line in lines if any(cell.strip() for cell in line))
 
 
-def _header_at(head: list[Line]) -> int:
-    """Titles fill fewer cells."""
+def _header_index(head: list[Line]) -> int:
+    """Which of a table's first lines is its header. Titles above it fill fewer cells."""
     counts = [sum(bool(cell.strip()) for cell in line) for _, line in head]
     start = next(at for at, count in enumerate(counts) if count > max(counts) / 2)
     numeric = [any(map(cells.is_number, line)) for _, line in head[start + 1 : start + 3]]
@@ -149,18 +150,18 @@ def _frame(
     path: Path, filled: Iterator[Line], text: Collection[str], delimiter: str | None, decimal: str | None
 ) -> Any:
     head = list(itertools.islice(filled, HEAD_LINES))
+    no_rows = InputError(f"{path} has no rows: give a line of column names, and a line for each row")
     if len(head) < 2:
-        raise InputError(f"{path} has no rows: give a line of column names, and a line for each row")
-    start = _header_at(head)
+        raise no_rows
+    start = _header_index(head)
     names = [cells.unescaped(name.strip()) for name in head[start][1]]
     named = [name for name in names if name]
-    if (
-        named
-        and all(name.replace(".", "", 1).lstrip("-").isdecimal() for name in named)
-        and len(set(named)) < len(named)
-    ):
+    is_numeric = all(name.replace(".", "", 1).lstrip("-").isdecimal() for name in named)
+    if is_numeric and len(set(named)) < len(named):
         raise InputError(f"{path} begins with numbers: add a first line that names the columns")
-    columns = _columns(path, itertools.chain(head[start + 1 :], filled), len(names), ragged=delimiter is None)
+    columns = _factorized_columns(
+        path, itertools.chain(head[start + 1 :], filled), len(names), ragged=delimiter is None
+    )
 
     pandas, kept, series = imported("pandas"), set(map(cells.folded, text)), []
     samples = {
@@ -177,11 +178,11 @@ def _frame(
             column = np.array(values)
         series.append(pandas.Series(column[codes], name=name or f"Unnamed: {position}", dtype=column.dtype))
     if not series or not len(series[0]):
-        raise InputError(f"{path} has no rows: give a line of column names, and a line for each row")
+        raise no_rows
     return pandas.concat(series, axis=1)
 
 
-def _columns(path: Path, lines: Iterable[Line], width: int, *, ragged: bool) -> list[tuple[list[str], Any]]:
+def _factorized_columns(path: Path, lines: Iterable[Line], width: int, *, ragged: bool) -> list[tuple[list[str], Any]]:
     """Each column's distinct cells, and which of them each row has."""
     seen: list[dict[str, int]] = [{} for _ in range(width)]
     blocks, lines = [np.empty((width, 0), np.int32)], iter(lines)

@@ -1,12 +1,31 @@
-"""The encoding of a text file, and the delimiter of a CSV file."""
+"""Read users' text files: their bytes, their encoding, and a CSV file's delimiter."""
 
 import csv
+import gzip
 import io
 import math
+import zlib
 from collections import Counter
 from collections.abc import Sequence
+from pathlib import Path
 
 from charset_normalizer import from_bytes
+
+from unmask.errors import InputError, first_line
+
+
+def read_bytes(path: Path, limit: int, advice: str, *, unzip: bool = False) -> bytes:
+    """A file of at most `limit` bytes. `advice` ends the refusal of a larger one, and `unzip` allows gzip."""
+    try:
+        with path.open("rb") as file:
+            raw = (gzip.GzipFile(fileobj=file) if unzip and file.peek(2)[:2] == b"\x1f\x8b" else file).read(limit + 1)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is a damaged gzip file ({first_line(error)}): save it again") from error
+    except OSError as error:
+        raise InputError(f"cannot read {path} ({error.strerror}): check the path") from error
+    if len(raw) > limit:
+        raise InputError(f"{path} is larger than {limit:,} bytes: {advice}")
+    return raw
 
 
 def encoding_of(raw: bytes) -> str:

@@ -17,7 +17,7 @@ class Answer(NamedTuple):
 
 
 class AnswerBook:
-    """Each answer is given back once. A row that is asked twice was answered twice, perhaps differently."""
+    """A file of an endpoint's answers. Each is replayed once, since a row that is sent twice may get two answers."""
 
     def __init__(self, path: Path, round: int) -> None:
         self.path, self.round, self.kept = path, round, defaultdict[str, deque[Answer]](deque)
@@ -45,7 +45,7 @@ class AnswerBook:
 
 
 def keys_of(rows: Array, together: bool) -> list[str]:
-    """Under which the answers to one request are kept. `together`, they hold only for this very batch."""
+    """The cache key of each row in a request. If `together`, the keys hold only for this very batch."""
     if together and len(rows) > 1:
         whole = _key(rows)
         return [f"{whole}-{at}" for at in range(len(rows))]

@@ -27,7 +27,7 @@ def fitted(x: Tensor, shape: Sequence[int | None]) -> Tensor:
 
 
 def in_batches(call: Callable[[Tensor], Any], x: Tensor, least: int, most: int | None) -> Any:
-    """A short batch is filled up with copies of its last row."""
+    """Call a graph on batches of `least` to `most` rows. A short batch is padded with copies of its last row."""
 
     def answer(part: Tensor) -> Any:
         if len(part) >= least:

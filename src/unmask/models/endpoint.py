@@ -57,7 +57,7 @@ class Endpoint:
         return screened if self.reply.rejects else screened.output
 
     def _answers(self, x: Array) -> list[tuple[Any, bool]]:
-        """From the book where it has them. An earlier round's answers do not count against this round's cap."""
+        """Each row's answer, saved or newly requested. An earlier round's answers do not count against this cap."""
         book, pairs, size = self.book, dict[int, tuple[Any, bool]](), self.request.batch or 1
         keys = [key for at in range(0, len(x), size) for key in keys_of(x[at : at + size], self.keeps_batches)]
         for at, key in enumerate(keys) if book is not None else ():
@@ -68,7 +68,7 @@ class Endpoint:
         while waiting:
             asked = waiting[: int(max(1, size if self.keeps_batches else min(size, self.allowance)))]
             self._spend(len(asked))
-            answers = [(self._plain(answer, flag), flag) for answer, flag in self._ask(x[asked])]
+            answers = [(self._sanitized(answer, flag), flag) for answer, flag in self._ask(x[asked])]
             self._check_widths([answer for answer, _ in answers])
             if book is not None and all(self._is_usable(answer) for answer, _ in answers):
                 book.add([keys[at] for at in asked], answers)
@@ -77,11 +77,11 @@ class Endpoint:
         return [pairs[at] for at in range(len(x))]
 
     def _is_usable(self, answer: Any) -> bool:
-        """Whether a kept answer can stand for a new one. A faulty one may have been a passing fault."""
+        """Whether a saved answer can replace a request. A malformed one may have come from a transient failure."""
         return not isinstance(answer, list) or (self.width in (0, len(answer)) and not np.isnan(answer).any())
 
     def _check_widths(self, answers: list[Any]) -> None:
-        """Before the reply is kept, so that one bad reply is not replayed to every later run."""
+        """Refuse rows of scores of unequal length before they are saved, so that no later run replays them."""
         widths = {len(answer) for answer in answers if isinstance(answer, list)} | ({self.width} - {0})
         if len(widths) > 1 or 0 in widths:
             raise ServiceError(
@@ -97,8 +97,8 @@ class Endpoint:
         self.meter.charge(rows * again)
         self.allowance -= rows
 
-    def _plain(self, answer: Any, rejected: bool) -> Any:
-        """Numbers or a label, with nothing else of the reply, which may echo a secret."""
+    def _sanitized(self, answer: Any, rejected: bool) -> Any:
+        """An answer as numbers or a label, with nothing else of the reply, which may echo a secret."""
         if self.reply.label is None:
             try:
                 return None if answer is None else self._in_class_order(answer).tolist()
@@ -123,9 +123,8 @@ class Endpoint:
         except (ValueError, RecursionError):
             raise ServiceError("the endpoint's reply is not JSON: check the url") from None
         place = self.reply.label if self.reply.scores is None else self.reply.scores
-        flags = (
-            [None] * len(rows) if self.reply.rejected is None else self._column(reply, self.reply.rejected, len(rows))
-        )
+        flag_place = self.reply.rejected
+        flags = [None] * len(rows) if flag_place is None else self._column(reply, flag_place, len(rows))
         if any(flag not in (None, True, False) for flag in flags):
             raise ServiceError("reply.rejected does not lead to true or false: mend it")
         answers = [None] * len(rows) if all(flags) else self._column(reply, place or "", len(rows))
@@ -135,7 +134,7 @@ class Endpoint:
         return [(answer, bool(flag)) for answer, flag in zip(answers, flags, strict=True)]
 
     def _column(self, reply: Any, place: str, rows: int) -> list[Any]:
-        found = _at(reply, place.split(".") if place else [])
+        found = _value_at(reply, place.split(".") if place else [])
         if self.request.batch is None or found is None:
             return [found] * rows
         if not isinstance(found, list) or len(found) != rows:
@@ -158,7 +157,7 @@ class Endpoint:
             entries = [dict(zip(request.columns, row.ravel().tolist(), strict=True)) for row in rows]
         else:
             entries = rows.tolist()
-        return {"json": _placed(self.extra, request.field, entries if request.batch else entries[0])}
+        return {"json": _with_rows_at(self.extra, request.field, entries if request.batch else entries[0])}
 
     def _scores(self, answers: list[Any], rejected: Array) -> Array:
         try:
@@ -172,7 +171,7 @@ class Endpoint:
             raise ServiceError(_NO_SCORES) from None
 
     def _in_class_order(self, answer: Any) -> Array:
-        """A list of numbers, an object of class names, or a list of {label, score}. A class left out scores 0."""
+        """Scores from a list, an object by class name, or a list of {label, score}. A class left out scores 0."""
         if isinstance(answer, list) and answer and isinstance(answer[0], dict):
             answer = {str(entry["label"]): entry["score"] for entry in answer}
         if isinstance(answer, dict):
@@ -183,28 +182,28 @@ class Endpoint:
 
 
 def _digest(file: EndpointFile) -> str:
-    """Of what may choose the model. A key can be replaced between one day's run and the next."""
+    """A hash of the settings that may choose the model. It leaves out credentials, which may change between runs."""
     headers = {name: value for name, value in file.headers.items() if not is_credential(name)}
     entries = file.model_dump(include={"url", "request", "reply"}) | {"headers": headers}
     return hashlib.sha256(without_credentials(json.dumps(entries, default=str)).encode()).hexdigest()
 
 
-def _at(value: Any, path: list[str]) -> Any:
-    """`*` takes every entry of a list. None where the path leads nowhere."""
+def _value_at(value: Any, path: list[str]) -> Any:
+    """The value at a path in a JSON reply, or None if there is none. `*` takes every entry of a list."""
     if not path:
         return value
     if isinstance(value, list) and path[0] == "*":
-        return [_at(entry, path[1:]) for entry in value]
+        return [_value_at(entry, path[1:]) for entry in value]
     if isinstance(value, list) and path[0].isdecimal() and int(path[0]) < len(value):
-        return _at(value[int(path[0])], path[1:])
-    return _at(value.get(path[0]), path[1:]) if isinstance(value, dict) else None
+        return _value_at(value[int(path[0])], path[1:])
+    return _value_at(value.get(path[0]), path[1:]) if isinstance(value, dict) else None
 
 
-def _placed(body: Any, field: str, rows: Any) -> Any:
+def _with_rows_at(body: Any, field: str, rows: Any) -> Any:
     """A copy of `body` with the rows at a dotted path."""
     if not field:
         return {**body, **rows} if body else rows
     key, _, rest = field.partition(".")
     if isinstance(body, list):
-        return [_placed(entry, rest, rows) if str(index) == key else entry for index, entry in enumerate(body)]
-    return {**body, key: _placed(body.get(key, {}), rest, rows)}
+        return [_with_rows_at(entry, rest, rows) if str(index) == key else entry for index, entry in enumerate(body)]
+    return {**body, key: _with_rows_at(body.get(key, {}), rest, rows)}

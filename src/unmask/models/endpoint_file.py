@@ -12,16 +12,14 @@ from unmask.errors import LARGEST_COUNT
 LONGEST_WAIT = 1e9  # seconds; sockets and sleep overflow not far above
 
 
-class _Table(Section):
+class _FiniteSection(Section):
     model_config = ConfigDict(allow_inf_nan=False)
 
 
-class Request(_Table):
+class Request(_FiniteSection):
     format: Literal["tensor", "records", "image"]
     field: str = ""  # where the rows go: a dotted path in the JSON, or the name of the form's file
-    batch: int | None = Field(
-        default=None, ge=1, le=LARGEST_COUNT
-    )  # rows in a list; without it, one row a request and no list
+    batch: int | None = Field(default=None, ge=1, le=LARGEST_COUNT)  # rows in a list; None sends one row, in no list
     columns: list[str] = []
     send: Literal["form", "raw", "base64"] = "form"
     extra: dict[str, Any] = {}
@@ -37,7 +35,7 @@ class Request(_Table):
         return self
 
 
-class Reply(_Table):
+class Reply(_FiniteSection):
     scores: str | None = None
     label: str | None = None
     classes: list[int] | list[str] | None = None
@@ -68,7 +66,7 @@ class Reply(_Table):
         return self.rejected is not None or self.reject_label is not None or bool(self.reject_status)
 
 
-class Limits(_Table):
+class Limits(_FiniteSection):
     timeout: float = Field(default=30, gt=0, le=LONGEST_WAIT)  # seconds for a whole request
     retries: int = Field(default=5, ge=0)
     backoff: float = Field(default=0.5, ge=0)  # seconds before the first retry; it then doubles
@@ -77,7 +75,7 @@ class Limits(_Table):
     reply_megabytes: float = Field(default=64, gt=0)
 
 
-class EndpointFile(_Table):
+class EndpointFile(_FiniteSection):
     url: str
     headers: dict[str, str] = {}
     ca_file: str | None = None

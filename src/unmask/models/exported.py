@@ -1,4 +1,4 @@
-"""`torch.export` programs."""
+"""Load a `torch.export` program as a module that takes batches of any size."""
 
 import io
 import json
@@ -51,7 +51,7 @@ def read_program(path: Path, allow_pickle: bool) -> torch.export.ExportedProgram
 
 
 def _needs_unpickling(archive: zipfile.ZipFile, name: str) -> bool:
-    """`torch.export.load` unpickles whatever its safe reader refuses, so try that reader first."""
+    """Whether loading this member could run code: `torch.export.load` unpickles what its safe reader refuses."""
     if name.endswith("_config.json"):
         return any(entry.get("use_pickle") for entry in json.loads(archive.read(name))["config"].values())
     if name.endswith((".pt", ".pkl")) and (contents := archive.read(name)):

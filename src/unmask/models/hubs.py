@@ -8,14 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from unmask.errors import InputError, ShapeRefused, first_line, imported
+from unmask.data.refusals import refuse_on_error
+from unmask.errors import InputError, ShapeRefused, imported
 from unmask.targets.traits import sound
 
 _PILLOW_FILTERS = {0: "nearest-exact", 2: "bilinear", 3: "bicubic"}
 
 
 class Photographic(nn.Module):
-    """Resize, crop the middle, normalise, classify. A single `size` is that of the short side."""
+    """A hub's classifier behind its resize, centre crop and normalisation. A single `size` is the short side's."""
 
     mean: Tensor
     std: Tensor
@@ -28,11 +29,12 @@ class Photographic(nn.Module):
         interpolation: str,
         mean: Sequence[float],
         std: Sequence[float],
+        columns_by_name: dict[str, int],  # the output column of each class
         halve: Callable[[float], int] = math.floor,  # where an odd margin's extra pixel goes
     ) -> None:
         super().__init__()
         self.network, self.size, self.crop, self.interpolation = network.eval(), size, crop, interpolation
-        self.halve, self.columns_by_name = halve, dict[str, int]()
+        self.halve, self.columns_by_name = halve, columns_by_name
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
 
@@ -61,12 +63,8 @@ def names_a_hub(spec: str) -> bool:
 
 def from_hub(spec: str) -> Photographic:
     hub, _, name = spec.partition(":")
-    try:
+    with refuse_on_error(f"{spec} cannot be loaded", "check its name and the network"):
         return _from_timm(name) if hub == "timm" else _from_transformers(name)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{spec} cannot be loaded ({first_line(error)}): check its name and the network") from error
 
 
 def _from_timm(name: str) -> Photographic:
@@ -76,18 +74,18 @@ def _from_timm(name: str) -> Photographic:
     crop = settings["input_size"][1:]
     size = [int(side / settings["crop_pct"]) for side in crop]
     keeps_aspect = settings["crop_mode"] != "squash" and size[0] == size[1]
-    model = Photographic(
+    is_imagenet = timm.data.infer_imagenet_subset(network) == "imagenet-1k"
+    names = timm.data.ImageNetInfo().label_names() if is_imagenet else []
+    return Photographic(
         network,
         size[0] if keeps_aspect else size,
         crop,
         settings["interpolation"],
         settings["mean"],
         settings["std"],
+        {name: at for at, name in enumerate(names)},
         round,
     )
-    if timm.data.infer_imagenet_subset(network) == "imagenet-1k":
-        model.columns_by_name = {name: at for at, name in enumerate(timm.data.ImageNetInfo().label_names())}
-    return model
 
 
 def _from_transformers(name: str) -> Photographic:
@@ -106,17 +104,16 @@ def _from_transformers(name: str) -> Photographic:
         raise InputError(f"hf:{name} has unusual preprocessing: put it in a module of your own, and name a factory")
     mean, std = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else ([0.0], [1.0])
     scale = 255 * (settings["rescale_factor"] if settings.get("do_rescale") else 1)
-    model = Photographic(
+    names = list(network.config.id2label.values())
+    return Photographic(
         network.float(),
         size,
         [crop, crop] if isinstance(crop, int) else crop,
         _PILLOW_FILTERS.get(settings.get("resample", 2), "bicubic"),
         [value / scale for value in mean],
         [value / scale for value in std],
+        {name: int(at) for at, name in network.config.id2label.items() if names.count(name) == 1},
     )
-    names = list(network.config.id2label.values())
-    model.columns_by_name = {name: int(at) for at, name in network.config.id2label.items() if names.count(name) == 1}
-    return model
 
 
 def _sides(size: Any) -> int | list[int]:

@@ -5,21 +5,21 @@ import os
 import tempfile
 import weakref
 import zipfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from unmask.errors import InputError, first_line, imported
+from unmask.data.refusals import refuse_on_error
+from unmask.errors import InputError, imported
 from unmask.models import boosted, exported, hubs
 from unmask.models.factories import from_factory
 
 PICKLES = (".pkl", ".pickle", ".joblib", ".pt", ".pth")
 FILES = (".onnx", ".pt2", ".toml", ".json", ".ubj", ".txt", ".safetensors", *PICKLES)
 _UNPICKLABLE = (".onnx", ".pt2", ".toml", ".pt", ".pth")
-_FILES: dict[int, Path] = {}
+_SOURCE_FILES: dict[int, Path] = {}
 
 
 def names_a_file(spec: str) -> bool:
@@ -27,24 +27,24 @@ def names_a_file(spec: str) -> bool:
 
 
 def load_model(given: Any, *, weights: Any = None, allow_pickle: bool = False) -> Any:
-    model = _named(os.fspath(given), allow_pickle) if isinstance(given, str | os.PathLike) else given
+    model = _load_by_name(os.fspath(given), allow_pickle) if isinstance(given, str | os.PathLike) else given
     if weights is not None:
         model = _with_weights(copy.deepcopy(model) if model is given else model, Path(weights))
     if isinstance(model, torch.export.ExportedProgram):
         model = exported.from_program(model)
     if isinstance(given, str | os.PathLike) and weights is None and Path(given).suffix.lower() in _UNPICKLABLE:
-        _FILES[id(model)] = Path(given).resolve()
-        weakref.finalize(model, _FILES.pop, id(model), None)
+        _SOURCE_FILES[id(model)] = Path(given).resolve()
+        weakref.finalize(model, _SOURCE_FILES.pop, id(model), None)
     return boosted.from_booster(model) or model
 
 
 def file_behind(model: Any) -> Path | None:
-    """For a model that can be sent elsewhere only as its file."""
-    return _FILES.get(id(model))
+    """The file that a model was loaded from, if the model cannot be pickled for a worker."""
+    return _SOURCE_FILES.get(id(model))
 
 
 def from_contents(path: Path, contents: bytes) -> Any:
-    """The file itself where it can be seen, since it may name others beside it."""
+    """Load a model from its file's bytes, or from `path` if that has them, since it may name files beside it."""
     if path.is_file() and path.read_bytes() == contents:
         return load_model(path, allow_pickle=True)
     with tempfile.TemporaryDirectory() as folder:
@@ -52,7 +52,7 @@ def from_contents(path: Path, contents: bytes) -> Any:
         return load_model(copied, allow_pickle=True)
 
 
-def _named(spec: str, allow_pickle: bool) -> Any:
+def _load_by_name(spec: str, allow_pickle: bool) -> Any:
     if hubs.names_a_hub(spec):
         return hubs.from_hub(spec)
     if spec.startswith(("http://", "https://")):
@@ -67,26 +67,18 @@ def _named(spec: str, allow_pickle: bool) -> Any:
         raise InputError(f"{path} holds weights but no architecture: name a factory, and give this file with --weights")
     if suffix in PICKLES and not allow_pickle:
         raise InputError(f"{path} is a pickle, which runs code when it is loaded: add --allow-pickle if you trust it")
-    try:
-        return _reader(suffix, allow_pickle)(path)
-    except InputError:
-        raise
-    except Exception as error:
-        raise InputError(f"{path} cannot be loaded ({first_line(error)}): save the model again") from error
+    with refuse_on_error(f"{path} cannot be loaded", "save the model again"):
+        if suffix == ".onnx":
+            from unmask.models.onnx_graph import from_onnx
 
+            return from_onnx(path)
+        if suffix == ".toml":
+            from unmask.models.endpoint import Endpoint
 
-def _reader(suffix: str, allow_pickle: bool) -> Callable[[Path], Any]:
-    if suffix == ".onnx":
-        from unmask.models.onnx_graph import from_onnx
-
-        return from_onnx
-    if suffix == ".toml":
-        from unmask.models.endpoint import Endpoint
-
-        return Endpoint.from_file
-    if suffix == ".pt2":
-        return lambda path: exported.read_program(path, allow_pickle)
-    return _unpickled if suffix in PICKLES else boosted.read_booster
+            return Endpoint.from_file(path)
+        if suffix == ".pt2":
+            return exported.read_program(path, allow_pickle)
+        return _unpickled(path) if suffix in PICKLES else boosted.read_booster(path)
 
 
 def _unpickled(path: Path) -> Any:

@@ -24,6 +24,8 @@ CONVERTIBLE_OPSET = 17
 
 
 class Runtime:
+    """An ONNX model, run by ONNX Runtime on the CPU."""
+
     def __init__(self, path: Path, digest: str) -> None:
         runtime = imported("onnxruntime", "onnx")
         options = runtime.SessionOptions()
@@ -43,6 +45,11 @@ class Runtime:
         self.classes_: list[Any] | None = None
         self.label: str | None = None  # the output that decides, where the scores only guide
         self._read_as_estimator()
+
+    def without_gradients(self, reason: str) -> "Runtime":
+        """Record in its traits why the graph gives no gradients."""
+        self.traits = replace(self.traits, no_gradients=reason)
+        return self
 
     def __deepcopy__(self, memo: object) -> "Runtime":
         return self
@@ -68,14 +75,14 @@ class Runtime:
         answer, *outputs = self.session.run([self.label, *self.outputs], feed)
         labels, scores = np.ravel(answer).tolist(), np.asarray(_as_values(outputs[0]))
         known = {str(name): at for at, name in enumerate(self.classes_ or range(max(2, scores[0].size)))}
-        if strangers := [label for label in labels if str(label) not in known]:
-            raise InputError(f"the graph's label {strangers[0]!r} has no score: audit a function that returns labels")
+        if unscored := [label for label in labels if str(label) not in known]:
+            raise InputError(f"the graph's label {unscored[0]!r} has no score: audit a function that returns labels")
         columns = np.array([known[str(label)] for label in labels])
-        is_share = bool((scores >= 0).all() and np.allclose(scores.reshape(len(x), -1).sum(1), 1, atol=1e-2))
-        return [torch.from_numpy(with_top_class(scores, columns, probabilities=is_share))]
+        sum_to_one = bool((scores >= 0).all() and np.allclose(scores.reshape(len(x), -1).sum(1), 1, atol=1e-2))
+        return [torch.from_numpy(with_top_class(scores, columns, probabilities=sum_to_one))]
 
     def _read_as_estimator(self) -> None:
-        """Such a graph gives a label and scores. The label decides, and the scores guide if they mostly agree."""
+        """Recognise a graph that gives a label and scores. The label decides; the scores guide if they mostly agree."""
         if len(self.outputs) != 2 or "label" not in self.outputs[0]:
             return
         labels, scores = self.session.run(None, {self.input: self.probe(self.batch or 32).to(self.dtype).numpy()})
@@ -87,7 +94,7 @@ class Runtime:
 
 
 class Differentiable(nn.Module):
-    """The converted graph runs only while gradients are on, which they never are for the judge."""
+    """An ONNX model whose torch conversion runs while gradients are on, which they never are for the judge."""
 
     def __init__(self, runtime: Runtime, graph: nn.Module, batch: int | None) -> None:
         super().__init__()
@@ -114,8 +121,7 @@ def from_onnx(path: Path) -> Runtime | Differentiable:
                     return _checked(Differentiable(runtime, convert(variant).eval(), batch))
             except Exception as error:
                 faults.append(first_line(error))
-    runtime.traits = replace(runtime.traits, no_gradients=f"its graph could not be converted to torch ({faults[0]})")
-    return runtime
+    return runtime.without_gradients(f"its graph could not be converted to torch ({faults[0]})")
 
 
 def _variants(model: Any, batch: int | None) -> Iterator[Any]:
@@ -129,7 +135,7 @@ def _variants(model: Any, batch: int | None) -> Iterator[Any]:
 
 
 def _plain_reshapes(model: Any, batch: int | None) -> Any:
-    """A copy whose reshapes keep the size of the batch, where they had it written in."""
+    """A copy of an ONNX model whose reshapes keep the size of the batch, where they had it written in."""
     onnx = imported("onnx", "onnx")
     (copy := type(model)()).CopyFrom(model)
     constants = {tensor.name: tensor for tensor in copy.graph.initializer}
@@ -161,6 +167,6 @@ def _entries(output: Any) -> list[Tensor]:
 
 
 def _as_values(output: Any) -> Any:
-    """scikit-learn's converter gives a dict of probabilities for each row."""
+    """A graph's output as a tensor, also from the dict of probabilities a row that scikit-learn's converter gives."""
     values = np.array([list(row.values()) for row in output]) if isinstance(output, list) else output
     return torch.from_numpy(values) if values.dtype.kind in "biuf" else values

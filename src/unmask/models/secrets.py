@@ -35,8 +35,8 @@ class Secrets:
     def out_of_logs(self) -> Iterator[None]:
         with ExitStack() as stack:
             for logger in map(logging.getLogger, _LOGGERS if self._names else ()):
-                logger.addFilter(_nothing)
-                stack.callback(logger.removeFilter, _nothing)
+                logger.addFilter(_drop_record)
+                stack.callback(logger.removeFilter, _drop_record)
             yield
 
     def _look_up(self, match: re.Match[str]) -> str:
@@ -51,9 +51,9 @@ def is_credential(name: str) -> bool:
 
 
 def without_credentials(text: str) -> str:
-    """With the other variables filled in. It is for hashing, as one of those may be secret too."""
+    """The text with every variable but the credentials filled in. Only hash it, as another may be secret too."""
     return _VARIABLE.sub(lambda found: found[0] if is_credential(found[1]) else os.environ.get(found[1], ""), text)
 
 
-def _nothing(record: logging.LogRecord) -> bool:
+def _drop_record(record: logging.LogRecord) -> bool:
     return False
