@@ -8,7 +8,7 @@ from pathlib import Path
 
 from unmask.checks.codes import by_severity, finding
 from unmask.claims import impossible, omissions
-from unmask.claims.reading import Claim, read_claims
+from unmask.claims.reading import Claim, Remark, read_claims
 from unmask.claims.vocabulary import dataset_in, known, norm_in
 from unmask.data.grids import read_grids
 from unmask.errors import InputError, positive_number, unknown, whole_number
@@ -45,9 +45,8 @@ def lint(
             claim = replace(claim, dataset=claim.dataset or dataset or "")
             if claim.family != "clean":
                 claim = replace(claim, norm=claim.norm or (norm and norm_in(norm)), eps=claim.eps or eps)
-            groups[number, claim.defence.casefold(), dataset_in(claim.dataset) or claim.dataset.casefold()].append(
-                claim
-            )
+            dataset_key = dataset_in(claim.dataset) or claim.dataset.casefold()
+            groups[number, claim.defence.casefold(), dataset_key].append(claim)
     if not groups:
         raise InputError(
             f"{path} has no accuracies that can be read: give it the columns attack and accuracy, or a column for "
@@ -79,27 +78,25 @@ def _completed(claims: list[Claim], notes: list[str]) -> list[Claim]:
         if claim.family not in ("clean", "minimum-norm") and claim.norm is None:
             # On colour images 0.5 is the customary L2 budget, and an absurd one under L∞.
             customary_l2 = claim.eps == 0.5 and facts.get("colour") and "255" not in claim.eps_text
-            claim = replace(
-                claim, norm=usual or ("l2" if customary_l2 and len({c.eps for c in claims} - {None}) == 1 else "linf")
-            )
+            one_budget = len({other.eps for other in claims} - {None}) == 1
+            claim = replace(claim, norm=usual or ("l2" if customary_l2 and one_budget else "linf"))
             if claim.eps is not None and usual is None:
-                notes.append(
-                    f"Budgets with no norm were read as {claim.norm}{f' on {claim.dataset}' if claim.dataset else ''}."
-                )
+                where = f" on {claim.dataset}" if claim.dataset else ""
+                notes.append(f"Budgets with no norm were read as {claim.norm}{where}.")
         completed.append(claim)
 
-    def plain(claim: Claim) -> bool:
+    def is_unscaled(claim: Claim) -> bool:
         return claim.norm == "linf" and claim.eps is not None and "/" not in claim.eps_text
 
-    if any(plain(claim) and ((claim.eps or 0) > 1 or (claim.eps == 1 and facts.get("colour"))) for claim in completed):
+    if any(
+        is_unscaled(claim) and ((claim.eps or 0) > 1 or (claim.eps == 1 and facts.get("colour"))) for claim in completed
+    ):
         notes.append("L∞ budgets above 1, and those beside them, were read as levels of 255.")
-        return [replace(c, eps=(c.eps or 0) / 255) if plain(c) and (c.eps or 0) >= 0.25 else c for c in completed]
+        return [replace(c, eps=(c.eps or 0) / 255) if is_unscaled(c) and (c.eps or 0) >= 0.25 else c for c in completed]
     return completed
 
 
-def _remarks(
-    claims: list[Claim], test_size: int | None, classes: int | None, notes: list[str]
-) -> Iterator[omissions.Remark]:
+def _remarks(claims: list[Claim], test_size: int | None, classes: int | None, notes: list[str]) -> Iterator[Remark]:
     name = claims[0].dataset or "the data set"
     facts = known()["datasets"].get(dataset_in(name), {})
     rows = next(filter(None, [*(claim.test_size for claim in claims), test_size, facts.get("test_size")]), None)
@@ -115,7 +112,7 @@ def _remarks(
         share, basis = facts["largest_share"], "the share of the largest class"
     else:
         share, basis = 1 / count, f"the share of one of {count} even classes"
-    yield from impossible.beyond_grey(claims, rows, share, basis)
+    yield from impossible.above_constant_classifier(claims, rows, share, basis)
     if not omissions.undefended(claims[0].defence):
         yield from omissions.missing_attacks(claims)
-    yield from omissions.beside_published(claims)
+    yield from omissions.against_published(claims)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import permutations
 
 from unmask.checks.statistics import exceeds
-from unmask.claims.reading import Claim
+from unmask.claims.reading import Claim, Remark, least_accurate
 from unmask.claims.vocabulary import BLACK_BOX, WHITE_BOX, mentions
 
 SAME_BUDGET = 0.03  # 0.031 and 0.032 both stand for 8/255
@@ -26,6 +26,11 @@ def _larger_budget(high: Claim, low: Claim) -> bool:
     return high.norm == low.norm and high.eps > low.eps and not same_budget(high.eps, low.eps)
 
 
+def _within_certificate(certified: Claim, claim: Claim) -> bool:
+    within_budget = _same_threat(certified, claim) or _larger_budget(certified, claim)
+    return claim.family == "clean" or (claim.family != "certified" and within_budget)
+
+
 def _untargeted(claim: Claim) -> bool:
     return not mentions("(?<!multi )targeted", claim.attack)
 
@@ -37,7 +42,7 @@ def _iterative(claim: Claim) -> bool:
 
 @dataclass(frozen=True)
 class Rule:
-    """`high` is significantly more accurate than `low`, and should not be."""
+    """A reason why a claim `high` should not be significantly more accurate than a claim `low`."""
 
     code: str
     applies: Callable[[Claim, Claim], bool]
@@ -62,13 +67,7 @@ RULES = (
     ),
     Rule(
         "beats-certified-bound",
-        lambda high, low: (
-            high.family == "certified"
-            and (
-                low.family == "clean"
-                or (low.family != "certified" and (_same_threat(high, low) or _larger_budget(high, low)))
-            )
-        ),
+        lambda high, low: high.family == "certified" and _within_certificate(high, low),
         "Nothing within the budget can go below a certified accuracy, so the proof or the attack is wrong.",
     ),
     Rule(
@@ -86,7 +85,7 @@ RULES = (
 )
 
 
-def contradictions(claims: list[Claim], test_size: int) -> Iterator[tuple[str, Claim, str]]:
+def contradictions(claims: list[Claim], test_size: int) -> Iterator[Remark]:
     """For each rule and offending cell: the code, the cell, and a message about the widest gap."""
     for rule in RULES:
         pairs = [
@@ -104,25 +103,16 @@ def contradictions(claims: list[Claim], test_size: int) -> Iterator[tuple[str, C
 
 
 def _strongest_white_box(claims: list[Claim], like: Claim) -> Claim:
-    return min(
-        (claim for claim in claims if claim.family in WHITE_BOX and _same_threat(claim, like)),
-        key=lambda claim: claim.accuracy,
-    )
+    return least_accurate(claim for claim in claims if claim.family in WHITE_BOX and _same_threat(claim, like))
 
 
-def beyond_grey(
+def above_constant_classifier(
     claims: list[Claim], test_size: int, largest_share: float, basis: str
-) -> Iterator[tuple[str, Claim, str]]:
+) -> Iterator[Remark]:
+    """Claims that beat always guessing the largest class, at a budget that can make all inputs equal."""
+    reason = "At L∞ 0.5 every input can become the same grey one, so no model beats always guessing one class."
     for claim in claims:
-        if (
-            claim.norm == "linf"
-            and (claim.eps or 0) >= 0.5
-            and claim.family not in ("clean", "noise")
-            and _untargeted(claim)
-        ):
-            rows = claim.test_size or test_size
-            if exceeds(claim.accuracy, rows, largest_share, rows):
-                reason = (
-                    "At L∞ 0.5 every input can become the same grey one, so no model beats always guessing one class."
-                )
-                yield "impossible-robustness", claim, f"{claim.quoted} is above {largest_share:.1%}, {basis}. {reason}"
+        reaches_grey = claim.norm == "linf" and (claim.eps or 0) >= 0.5 and claim.family not in ("clean", "noise")
+        rows = claim.test_size or test_size
+        if reaches_grey and _untargeted(claim) and exceeds(claim.accuracy, rows, largest_share, rows):
+            yield "impossible-robustness", claim, f"{claim.quoted} is above {largest_share:.1%}, {basis}. {reason}"

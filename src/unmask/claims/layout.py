@@ -1,4 +1,4 @@
-"""Which cells of a grid belong together, whether the table is long, wide or turned on its side."""
+"""Group the cells of a results table by accuracy, whether the table is long, wide or transposed."""
 
 import re
 from collections.abc import Iterator
@@ -38,20 +38,18 @@ def records_of(grid: Grid) -> tuple[list[dict[str, Cell]], str, list[str]]:
     ):
         headings = _stacked(headings, [text for _, text in body.pop(0)])
     title = " ".join([grid.title, *(text for row in above for _, text in row)])
-    if any(any(text for _, text in row[len(headings) :]) for row in body):
-        line = next(row[0][0] for row in body if any(text for _, text in row[len(headings) :]))
+    if line := next((row[0][0] for row in body if any(text for _, text in row[len(headings) :])), None):
         raise InputError(
             f'line {line} has more cells than the heading: quote cells that hold the separator, such as "93,1"'
         )
     if mentions(_RATES, title) and not mentions(r"acc\w*", " ".join([title, *headings])):
         return [], title, [heading for heading in headings if heading and not column_role(heading)]
-    roles = [column_role(heading) for heading in headings]
-    records, skipped = _layout(headings, roles, body)
+    records, skipped = _records(headings, body)
     return records, title, skipped if records else []
 
 
 def _prose_joined(rows: list[list[Cell]]) -> list[list[Cell]]:
-    """A title or a footnote is one cell again, where its commas cut it up."""
+    """The rows, with each title or footnote that its commas cut up joined into one cell again."""
     width, joined = max(multimode(map(len, rows)), default=0), []
     for row, below in zip_longest(rows, rows[1:]):
         texts = [text for _, text in row if text]
@@ -65,18 +63,18 @@ def _prose_joined(rows: list[list[Cell]]) -> list[list[Cell]]:
 
 def _is_heading(row: list[Cell], below: list[Cell]) -> bool:
     texts = [text for _, text in row if text]
-    telling = [text for text in texts if len(text) < 60 and (column_role(text) or settings_in(text).family)]
+    recognised = [text for text in texts if len(text) < 60 and (column_role(text) or settings_in(text).family)]
     corner = not row[0][1] and settings_in(below[0][1]).family and any(VALUE.fullmatch(text) for _, text in below)
-    return bool(corner or (len(set(texts)) > 1 and telling)) and not any(VALUE.fullmatch(text) for text in texts)
+    return bool(corner or (len(set(texts)) > 1 and recognised)) and not any(VALUE.fullmatch(text) for text in texts)
 
 
 def _spans_columns(row: list[Cell]) -> bool:
-    """A line of data sets or budgets above the attacks, and not a title."""
+    """Whether a row above the headings names data sets or budgets, and is no title."""
     return any(text for _, text in row[1:]) and len({text for _, text in row}) > 1
 
 
 def _stacked(upper: list[str], lower: list[str]) -> list[str]:
-    """A heading over several columns stands in the first of them."""
+    """Merge two lines of headings. One that spans several columns stands in the first of them."""
     merged, carried = [], ""
     for top, bottom in zip_longest(upper, lower, fillvalue=""):
         carried = top or (carried if bottom else "")
@@ -87,13 +85,13 @@ def _stacked(upper: list[str], lower: list[str]) -> list[str]:
     return merged
 
 
-def _layout(
-    headings: list[str], roles: list[str | None], body: list[list[Cell]]
-) -> tuple[list[dict[str, Cell]], list[str]]:
+def _records(headings: list[str], body: list[list[Cell]]) -> tuple[list[dict[str, Cell]], list[str]]:
+    """A record for each accuracy in the body, and the headings of the columns that hold none."""
+    roles = [column_role(heading) for heading in headings]
     free = [index for index, role in enumerate(roles) if role in (None, "accuracy")]
     first_column = [row[0][1] for row in body if row[0][1]]
-    turned = "attack" not in roles and not any(settings_in(headings[index]).family for index in free)
-    if turned and 2 * sum(settings_in(text).family is not None for text in first_column) > len(first_column):
+    transposed = "attack" not in roles and not any(settings_in(headings[index]).family for index in free)
+    if transposed and 2 * sum(settings_in(text).family is not None for text in first_column) > len(first_column):
         roles[0] = "attack"
     elif "defence" not in roles and "attack" not in roles and roles[0] is None and not settings_in(headings[0]).family:
         roles[0] = "defence"
@@ -106,13 +104,8 @@ def _layout(
             return False
         if "attack" in roles and not long:
             return any(VALUE.fullmatch(row[index][1]) for row in body if index < len(row))
-        return bool(
-            roles[index]
-            or settings.family
-            or settings.eps
-            or settings.dataset
-            or mentions("attack|robust|adv", heading)
-        )
+        names_a_setting = settings.family or settings.eps or settings.dataset
+        return bool(roles[index] or names_a_setting or mentions("attack|robust|adv", heading))
 
     columns = [index for index in free if holds_accuracy(index)]
     families = {settings_in(headings[index]).family for index in columns} - {None}
@@ -135,28 +128,21 @@ def _layout(
 
 
 def _labelled_rows(roles: list[str | None], body: list[list[Cell]]) -> Iterator[tuple[dict[str, Cell], list[Cell]]]:
-    """A blank defence or data set repeats the one above, and a line with one text starts a section."""
+    """Each row with its labels by role. A blank defence or data set repeats the one above; a lone text is a section."""
     carried: dict[str, Cell] = {}
     above: dict[str, Cell] = {}
     for row in body:
         texts = {text for _, text in row if text}
         if len(texts) == 1 and not VALUE.fullmatch(text := texts.pop()):
-            carried["section"] = (
-                (row[0][0], text) if dataset_in(text) or settings_in(text).eps else carried.get("section", (0, ""))
-            )
+            if dataset_in(text) or settings_in(text).eps:
+                carried["section"] = row[0][0], text
             continue
         labels: dict[str, Cell] = {}
         for role, (line, text) in zip(roles, row, strict=False):
-            if (
-                role
-                and role != "accuracy"
-                and text
-                and not (BLANK.fullmatch(text) and role not in ("attack", "defence"))
-            ):
-                labels[role] = (
-                    line,
-                    f"{labels[role][1]} {text}" if role in labels and role in ("defence", "variant") else text,
-                )
+            is_blank = not text or (BLANK.fullmatch(text) and role not in ("attack", "defence"))
+            if role and role != "accuracy" and not is_blank:
+                continues = role in labels and role in ("defence", "variant")
+                labels[role] = line, f"{labels[role][1]} {text}" if continues else text
         if any(column_role(text) == role for role, (_, text) in labels.items() if role in ("defence", "attack")):
             continue  # the heading again
         carried |= {role: labels[role] for role in ("defence", "variant", "dataset") if role in labels}
@@ -167,7 +153,7 @@ def _labelled_rows(roles: list[str | None], body: list[list[Cell]]) -> Iterator[
 
 
 def _blank_attack(labels: dict[str, Cell], above: dict[str, Cell], line: int) -> dict[str, Cell]:
-    """Without settings it is no attack. With some it repeats the attack above, as a merged cell does."""
+    """The label for a blank attack cell: the attack above if the row has settings, and otherwise no attack."""
     if not labels.keys() & {"eps", "steps", "norm"}:
         return {"attack": (line, "no attack")}
     defence, earlier = (own.get("defence", (0, ""))[1] for own in (labels, above))

@@ -1,12 +1,11 @@
-"""What a table leaves out, and how its figures stand beside published ones."""
+"""Check a results table for attacks that it leaves out, and compare its figures with published ones."""
 
 from collections.abc import Iterator
 
-from unmask.claims.impossible import same_budget
-from unmask.claims.reading import Claim
+from unmask.claims.reading import Claim, Remark, least_accurate
 from unmask.claims.vocabulary import Family, dataset_in, known, mentions
 
-FAR = 0.05  # above the best published accuracy
+FAR_ABOVE = 0.05  # above the best published accuracy
 FAR_BELOW = 0.1  # a baseline's; it may have a smaller network, or have met a stronger attack
 
 _EXPECTED: dict[str, tuple[tuple[Family, ...], str]] = {
@@ -19,8 +18,6 @@ _UNDEFENDED = (
     r"^(no defen[cs]e|none|undefended|standard|natural|vanilla|baseline|plain|normal|base)( training| model)?$"
 )
 _ABLATION = r"ablat\w*|w o|without|only|alone|minus|removed|no(?! defen[cs]e)"
-
-Remark = tuple[str, Claim, str]
 
 
 def undefended(defence: str) -> bool:
@@ -36,52 +33,38 @@ def missing_attacks(claims: list[Claim]) -> Iterator[Remark]:
         return
     names, families = ", ".join(dict.fromkeys(claim.attack for claim in attacks)), {claim.family for claim in attacks}
     if families <= {"single-step", "iterative"}:
-        yield (
-            "similar-attacks-only",
-            attacks[0],
-            f"The attacks ({names}) all follow the same gradient, so they fail together.",
-        )
+        message = f"The attacks ({names}) all follow the same gradient, so they fail together."
+        yield "similar-attacks-only", attacks[0], message
     for code, (wanted, lack) in _EXPECTED.items():
         if not families.intersection(wanted):
             yield code, attacks[0], f"Among {names} there is {lack}."
 
 
-def beside_published(claims: list[Claim]) -> Iterator[Remark]:
-    """Only the lowest accuracy at a budget counts, since a table may also list weak attacks."""
+def against_published(claims: list[Claim]) -> Iterator[Remark]:
+    """Compare one defence with published results. Only its lowest accuracy counts: a table may list weak attacks."""
     defence, facts = claims[0].defence, known()
     for entry in facts["broken"]:
         if mentions(entry["pattern"], defence):
-            yield (
-                "broken-baseline",
-                claims[0],
-                f"{entry['name']} has been broken ({entry['source']}), so beating it shows little.",
-            )
+            message = f"{entry['name']} has been broken ({entry['source']}), so beating it shows little."
+            yield "broken-baseline", claims[0], message
     for entry in (*facts["best"], *facts["baselines"]):
         matching = [
             claim
             for claim in _attacks(claims)
             if dataset_in(claim.dataset) == entry["dataset"] and claim.norm == entry["norm"] and claim.eps is not None
         ]
-        eps, published = entry["eps"], f"{entry['accuracy']:.2f}% ({entry['source']})"
+        eps, accuracy = entry["eps"], entry["accuracy"] / 100
+        published = f"{entry['accuracy']:.2f}% ({entry['source']})"
         if "pattern" not in entry:
-            at_least = [claim for claim in matching if (claim.eps or 0) >= 0.95 * eps]
-            for budget in dict.fromkeys(claim.eps for claim in at_least):
-                lowest = min((claim for claim in at_least if claim.eps == budget), key=lambda claim: claim.accuracy)
-                if lowest.accuracy > entry["accuracy"] / 100 + min(FAR, (1 - entry["accuracy"] / 100) / 2):
-                    yield (
-                        "far-above-best-known",
-                        lowest,
-                        f"{lowest.quoted} is far above the best published figure at eps {eps:.3g}, {published}.",
-                    )
+            for budget in dict.fromkeys(claim.eps for claim in matching if (claim.eps or 0) >= 0.95 * eps):
+                lowest = least_accurate(claim for claim in matching if claim.eps == budget)
+                if lowest.accuracy > accuracy + min(FAR_ABOVE, (1 - accuracy) / 2):
+                    message = f"{lowest.quoted} is far above the best published figure at eps {eps:.3g}, {published}."
+                    yield "far-above-best-known", lowest, message
         elif mentions(entry["pattern"], defence):
-            at_most = [claim for claim in matching if (claim.eps or 0) <= 1.05 * eps or same_budget(claim.eps, eps)]
-            lowest_cell = min(at_most, key=lambda claim: claim.accuracy, default=None)
-            if lowest_cell and lowest_cell.accuracy < entry["accuracy"] / 100 - FAR_BELOW:
-                yield (
-                    "baseline-below-known",
-                    lowest_cell,
-                    f"{lowest_cell.quoted} is far below this baseline's known {published}.",
-                )
+            at_most = [claim for claim in matching if (claim.eps or 0) <= 1.05 * eps]
+            if at_most and (lowest := least_accurate(at_most)).accuracy < accuracy - FAR_BELOW:
+                yield "baseline-below-known", lowest, f"{lowest.quoted} is far below this baseline's known {published}."
 
 
 def has_ablation(claims: list[Claim]) -> bool:

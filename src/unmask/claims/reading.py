@@ -1,7 +1,8 @@
-"""One claim for each accuracy in a table."""
+"""Turn each accuracy in a results table into a `Claim`."""
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from unmask.claims.layout import BLANK, VALUE, Cell, records_of
@@ -36,15 +37,22 @@ class Claim:
         return f'"{self.text}" ({", ".join([self.attack, *steps, *budget])}; line {self.line})'
 
 
+Remark = tuple[str, Claim, str]  # a finding's code, the claim that it is about, and its message
+
+
+def least_accurate(claims: Iterable[Claim]) -> Claim:
+    return min(claims, key=lambda claim: claim.accuracy)
+
+
 def read_claims(grid: Grid) -> tuple[list[Claim], list[str]]:
-    """The claims, and the headings of columns that were passed over."""
+    """A table's claims, and the headings of columns that were passed over."""
     records, title, skipped = records_of(grid)
     caption = _caption(title if records else "")
-    return _scaled([claim for record in records if (claim := _claim(record, caption))]), skipped
+    return _as_fractions([claim for record in records if (claim := _claim(record, caption))]), skipped
 
 
 def _caption(title: str) -> Settings:
-    """A caption has many numbers, so only one that is called a budget counts."""
+    """The settings that a caption states. Of its many numbers, only one that is called a budget counts."""
     check_digits("the title of a table", title)
     eps = re.search(r"eps\w{0,20}\s*+[=:]?\s*+([\d.]*\d(?:\s*/\s*\d+)?)|(?<!\d)(\d++\s*+/\s*255)", lowered(title))
     return Settings("", None, None, norm_in(title), eps and (eps[1] or eps[2]), dataset_in(title))
@@ -63,7 +71,7 @@ def _claim(record: dict[str, Cell], caption: Settings) -> Claim | None:
     around = [settings_in(text("heading")), settings_in(text("section")), caption]
     budgets = [attack.eps, text("eps"), *(part.eps for part in around)]
     eps_text = next(filter(None, budgets), "")
-    eps, steps = budget(eps_text, line), _count(record, "steps") or attack.steps
+    eps, steps = _budget(eps_text, line), _count(record, "steps") or attack.steps
     family: Family = attack.family or ("clean" if BLANK.fullmatch(text("attack")) and "attack" in record else "other")
     family = "clean" if eps == 0 else "single-step" if family == "iterative" and steps == 1 else family
     norm = norm_in(text("norm")) or norm_in(f"l{text('norm')}")
@@ -87,7 +95,7 @@ def _claim(record: dict[str, Cell], caption: Settings) -> Claim | None:
     )
 
 
-def budget(text: str, line: int) -> float | None:
+def _budget(text: str, line: int) -> float | None:
     if not text:
         return None
     found = re.search(
@@ -109,8 +117,8 @@ def _count(record: dict[str, Cell], role: str) -> int | None:
     return int(digits) or None if text else None
 
 
-def _scaled(claims: list[Claim]) -> list[Claim]:
-    """Cells without a percent sign are fractions if none is above 1: in the table, or beside one clean accuracy."""
+def _as_fractions(claims: list[Claim]) -> list[Claim]:
+    """Scale accuracies to [0, 1]. Cells without % already are, if none in the table or of that defence exceeds 1."""
     large = {claim.defence for claim in claims if claim.accuracy > 1 and "%" not in claim.text}
     fractions = {claim.defence for claim in claims if claim.family == "clean" and claim.accuracy <= 1} - large
     for claim in claims:
