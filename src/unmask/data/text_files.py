@@ -1,0 +1,52 @@
+"""Read users' text files: their bytes, their encoding, and a CSV file's delimiter."""
+
+import csv
+import gzip
+import io
+import math
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from charset_normalizer import from_bytes
+
+from unmask.errors import InputError, first_line
+
+
+def read_bytes(path: Path, limit: int, advice: str, *, unzip: bool = False) -> bytes:
+    """A file of at most `limit` bytes. `advice` ends the refusal of a larger one, and `unzip` allows gzip."""
+    try:
+        with path.open("rb") as file:
+            raw = (gzip.GzipFile(fileobj=file) if unzip and file.peek(2)[:2] == b"\x1f\x8b" else file).read(limit + 1)
+    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        raise InputError(f"{path} is a damaged gzip file ({first_line(error)}): save it again") from error
+    except OSError as error:
+        raise InputError(f"cannot read {path} ({error.strerror}): check the path") from error
+    if len(raw) > limit:
+        raise InputError(f"{path} is larger than {limit:,} bytes: {advice}")
+    return raw
+
+
+def encoding_of(raw: bytes) -> str:
+    """The codec for these bytes: UTF-8, UTF-16 with a byte-order mark, or else Windows-1252."""
+    # Windows-1252 is no candidate: by plausibility it would win over short UTF-8 files, and lose on its unused bytes.
+    match = from_bytes(raw, cp_isolation=["utf_8", "utf_16"], threshold=math.inf, preemptive_behaviour=False).best()
+    return {"utf_8": "utf-8-sig", "utf_16": "utf-16"}[match.encoding] if match else "cp1252"
+
+
+def decoded(raw: bytes) -> str:
+    """A file's bytes as text, with Unix line ends."""
+    return io.TextIOWrapper(io.BytesIO(raw), encoding_of(raw), "replace").read()
+
+
+def delimiter_of(lines: Sequence[str], *, skip_spaces: bool = False) -> str:
+    """The delimiter that gives the largest share of rows the same width. `csv.Sniffer` fails on titles and notes."""
+
+    def share(delimiter: str) -> float:
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=skip_spaces and delimiter != "\t")
+        widths = Counter(len(row) for row in rows if row)
+        return max((count / widths.total() for width, count in widths.items() if width > 1), default=0)
+
+    shares = {delimiter: share(delimiter) for delimiter in "\t;|,"}  # decimal commas look regular too, so "," is last
+    return max(shares, key=shares.__getitem__) if any(shares.values()) else ","
