@@ -1,6 +1,6 @@
 """Trace, test and repair a model's backward pass.
 
-A trace of one forward pass nominates suspects: operations and stages that could hide the gradient. Each has a
-repair that changes the backward pass only. Short attacks then decide. They start from all repairs at once,
-because a single one can show no gain, and take away whatever the attack does not need. What is left is blamed.
+A trace of one forward pass nominates candidate repairs, for operations and stages that could hide the gradient. Short
+attacks then decide. They start from all repairs at once, because a single one can show no gain, and drop whatever the
+attack does not need. The lines of the rest are reported. Start at diagnosis.py; base.py says how to add a repair.
 """

@@ -9,6 +9,8 @@ from functools import partial
 from torch import Tensor
 from torch.nn import functional as F
 
+RESEMBLANCE = 0.3  # the least correlation of a stage's output with its input
+
 Layout = Callable[[Tensor], Tensor]
 
 
@@ -23,9 +25,9 @@ class Alignment:
         return self.slope * self.layout(x).reshape(len(x), *self.shape)
 
 
-def align(source: Tensor, result: Tensor) -> Alignment | None:
-    """The best of the layouts that fit, or None. The first axis of both counts rows."""
-    if len(source) != len(result):
+def align(source: Tensor | None, result: Tensor | None) -> Alignment | None:
+    """The best map from `source` to `result`, or None if they do not resemble each other. Both are batches of rows."""
+    if source is None or result is None or len(source) != len(result):
         return None
     source, shape = source.nan_to_num(0, 0, 0), tuple(result.shape[1:])
     wanted = _centred(result.nan_to_num(0, 0, 0))
@@ -36,7 +38,7 @@ def align(source: Tensor, result: Tensor) -> Alignment | None:
         correlation = abs(product) / max(math.sqrt(square * float(wanted @ wanted)), 1e-300)
         if square > 0 and (best is None or correlation > best.correlation + 1e-6):
             best = Alignment(layout, shape, product / square, correlation)
-    return best
+    return best if best and best.correlation >= RESEMBLANCE else None
 
 
 def _centred(values: Tensor) -> Tensor:

@@ -1,78 +1,101 @@
-"""Find a smallest set of repairs that the attack needs."""
+"""Compare sets of repairs by short attacks, and find a smallest set that the attack needs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
 import torch
 
 from unmask.errors import InputError
-from unmask.gradients.bench import Bench, Outcome
-from unmask.gradients.suspects import Suspect
-from unmask.gradients.views import Repaired
+from unmask.gradients.base import Readout, Repair
+from unmask.gradients.graph import Graph
+from unmask.gradients.sample import Outcome, Sample
+from unmask.gradients.symptoms import measure
+from unmask.gradients.views import Averaged, Repaired
 from unmask.targets.base import Target
 
-MATERIAL = 0.1  # a repair convicts when the attack loses this share of its drop without it
+MATERIAL = 0.1  # a repair shows masking when the attack loses this share of its drop without it
+DRAWS = 4  # of a random model, for each gradient of a short attack
 
-Repairs = frozenset[Suspect]
-_ROUGH = ("stage", "readout")  # these skip whatever lies within, so an exact repair that does as well is preferred
+Repairs = frozenset[Repair]
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The repaired view so far, a short attack through it, and what each of its repairs gains."""
+
+    view: Target
+    outcome: Outcome
+    gains: dict[Repair, float]
 
 
 class Experiment:
-    def __init__(self, bench: Bench, view: Callable[[Repairs], Target]) -> None:
-        self.bench, self.view = bench, view
+    """Measures the unrepaired gradient (`before`, `stock`), then attacks the sample under any set of repairs."""
+
+    def __init__(self, sample: Sample, graph: Graph | None, readouts: list[Readout], most_draws: int) -> None:
+        self.target, self.graph, self.readouts, self.most_draws = sample.case.target, graph, readouts, most_draws
+        self.sample = sample.scored_by(self.averaged(self.view(frozenset(readouts[:1])), 4 * DRAWS))
+        self.before, self.stock = measure(self.sample, self.target)
         self._outcomes: dict[Repairs, Outcome] = {}
 
-    def outcome(self, repairs: Iterable[Suspect]) -> Outcome:
+    def view(self, repairs: Repairs) -> Target:
+        return Repaired(self.target, repairs) if repairs else self.target
+
+    def averaged(self, view: Target, draws: int = DRAWS) -> Target:
+        return Averaged(view, draws) if self.target.random else view
+
+    def outcome(self, repairs: Iterable[Repair]) -> Outcome:
         chosen = frozenset(repairs)
         if chosen not in self._outcomes:
             try:
-                self._outcomes[chosen] = self.bench.attack(self.view(chosen))
+                self._outcomes[chosen] = self.sample.attack(self.averaged(self.view(chosen)))
             except InputError:
                 raise
             except Exception:  # a model is free to break under a repair, and the repair is then of no use
-                self._outcomes[chosen] = self.bench.nothing()
+                self._outcomes[chosen] = self.sample.no_progress()
         return self._outcomes[chosen]
 
-    def need(self, repair: Suspect, among: Repairs) -> float:
+    def gain(self, repair: Repair, among: Repairs) -> float:
+        """The share of the attack's drop in margin that is lost without this repair."""
         return self.outcome(among).gain_over(self.outcome(among - {repair}))
 
-    def smallest_set(self, suspects: list[Suspect]) -> Repairs:
-        """`suspects` come in the order in which they should be let go."""
-        if not suspects:
+    def smallest_set(self, candidates: Sequence[Repair]) -> Repairs:
+        """`candidates` come in the order in which they should be dropped."""
+        if not candidates:
             return frozenset()
-        if not self.outcome(suspects).descends or not self._harmless(frozenset(suspects)):
-            suspects = [suspect for suspect in suspects if self._harmless(frozenset([suspect]))]
-        kept = frozenset(suspects)
-        for suspect in suspects:  # first those that do harm, which would hide the worth of the others
-            if self.outcome(kept - {suspect}).gain_over(self.outcome(kept)):
-                kept -= {suspect}
-        kept = self._pruned(kept, suspects)
-        for suspect in reversed([suspect for suspect in suspects if suspect not in kept]):
-            if self.need(suspect, kept | {suspect}) >= MATERIAL:  # lost while several harmful repairs were still on
-                kept = self._pruned(kept | {suspect}, suspects)
+        if not self.outcome(candidates).descends or not self._harmless(frozenset(candidates)):
+            candidates = [repair for repair in candidates if self._harmless(frozenset([repair]))]
+        kept = frozenset(candidates)
+        for repair in candidates:  # first those that do harm, which would hide the worth of the others
+            if self.outcome(kept - {repair}).gain_over(self.outcome(kept)):
+                kept -= {repair}
+        kept = self._pruned(kept, candidates)
+        for repair in reversed([repair for repair in candidates if repair not in kept]):
+            if self.gain(repair, kept | {repair}) >= MATERIAL:  # lost while several harmful repairs were still on
+                kept = self._pruned(kept | {repair}, candidates)
         return kept if self.outcome(kept).gain_over(self.outcome([])) else frozenset()
 
-    def _pruned(self, kept: Repairs, order: list[Suspect]) -> Repairs:
+    def _pruned(self, kept: Repairs, order: Sequence[Repair]) -> Repairs:
         best = self.outcome(kept)
-        for suspect in (suspect for suspect in order if suspect in kept):
-            without = self.outcome(kept - {suspect})
+        for repair in (repair for repair in order if repair in kept):
+            without = self.outcome(kept - {repair})
             # Against the best so far: many small losses must not add up unseen.
-            if best.gain_over(without) < (MATERIAL if suspect.family in _ROUGH else 1e-9):
-                kept -= {suspect}
-                best = without if without.mean > best.mean or suspect.family in _ROUGH else best
+            if best.gain_over(without) < (MATERIAL if repair.approximate else 1e-9):
+                kept -= {repair}
+                best = without if without.mean > best.mean or repair.approximate else best
         return kept
 
     def _harmless(self, repairs: Repairs) -> bool:
-        """The model still runs, and answers as before."""
-        bench, target = self.bench, self.bench.case.target
-        x = target.batching.sized(bench.start[: target.meter.most_rows or target.batch_size])
+        """Whether the model still runs under these repairs, and answers as before."""
+        sample, target = self.sample, self.target
+        x = target.batching.sized(sample.start[: target.meter.most_rows or target.batch_size])
         view = Repaired(target, repairs)
-        bench.reseed()
+        sample.reseed()
         with torch.no_grad():
             expected = target.forward(x)
         try:
-            with view.in_place(), torch.enable_grad():
-                bench.reseed()
-                view.forward(x.detach().requires_grad_())
+            with view.installed(), torch.enable_grad():
+                sample.reseed()
+                answer, _ = view.outputs(x.detach().requires_grad_())
         except Exception:
             return False
-        return torch.allclose(view.answer, expected, rtol=1e-3, atol=1e-3 * target.typical_gap, equal_nan=True)
+        return torch.allclose(answer.detach(), expected, rtol=1e-3, atol=1e-3 * target.typical_gap, equal_nan=True)

@@ -37,9 +37,13 @@ _SYNONYMS = {
 }  # fmt: skip
 _IN_PLACE = {f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or")}
 
+Key = tuple[Any, ...]  # finds a tensor again in another pass
+
 
 @dataclass(slots=True)
 class Call:
+    """A call of a torch operation, with `name` from the vocabulary above."""
+
     function: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -54,7 +58,7 @@ class Call:
         spelling = getattr(function, "__name__", "")
         if spelling in ("__get__", "__set__"):  # a property
             spelling = ("set_" if spelling == "__set__" else "") + function.__self__.__name__  # type: ignore[attr-defined]
-        name, in_place = _understood(spelling)
+        name, in_place = _name_and_in_place(spelling)
         if name == "div" and kwargs.get("rounding_mode"):
             name = "floor_divide"
         return cls(function, args, kwargs, name, in_place or kwargs.get("inplace") is True)
@@ -79,8 +83,24 @@ class Call:
         return [*tensors_in(self.args), *tensors_in(list(self.kwargs.values()))]
 
 
+@dataclass(frozen=True)
+class TracedCall:
+    """A call that has just run on real values, as the trace shows it to each kind of repair."""
+
+    call: Call
+    before: Tensor | None  # its first argument, if that is a tensor and some repair lists the operation
+    result: Tensor
+    in_function: bool  # it belongs to an autograd.Function
+
+    @property
+    def floats(self) -> Tensor | None:
+        """`before`, if it holds several floats."""
+        usable = self.before is not None and self.before.is_floating_point() and self.before.numel() > 1
+        return self.before if usable else None
+
+
 @cache
-def _understood(spelling: str) -> tuple[str, bool]:
+def _name_and_in_place(spelling: str) -> tuple[str, bool]:
     base = spelling.split(".")[0]  # aten overloads, such as round.default
     in_place = base in _IN_PLACE or base in ("__setitem__", "set_data") or (base[-1:] == "_" and base[-2:] != "__")
     name = (base[3:] if base in _IN_PLACE else base).strip("_").removeprefix("special_").removeprefix("linalg_")
@@ -103,5 +123,5 @@ def mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
 
 
 def is_whole(tensor: Tensor) -> bool:
-    """Integers and booleans, which cannot carry a gradient."""
+    """Whether a tensor holds integers or booleans, which cannot carry a gradient."""
     return not (tensor.is_floating_point() or tensor.is_complex())

@@ -14,6 +14,9 @@ from typing import Any
 
 import torch
 
+from unmask.checks.codes import finding
+from unmask.record import Finding
+
 _PACKAGE = Path(__file__).parents[1]
 _OURS = tuple(str(_PACKAGE / part) for part in ("gradients", "targets", "schedule"))
 _TORCH = str(Path(torch.__file__).parent / "_")[:-1]
@@ -29,13 +32,13 @@ class Place:
     line: int | None = None
     node: str | None = None
 
-    @property
-    def source(self) -> str | None:
-        return (linecache.getline(self.file, self.line).strip() or None) if self.file and self.line else None
+    def finding(self, code: str, message: str, **details: str) -> Finding:
+        source = (linecache.getline(self.file, self.line).strip() or None) if self.file and self.line else None
+        return finding(code, message, file=self.file, line=self.line, source=source, node=self.node, **details)
 
 
 def frames() -> Iterator[FrameType]:
-    """From the running operation out to the call of the model, without our own."""
+    """The stack frames from the running operation out to the call of the model, without our own."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if not frame.f_code.co_filename.startswith(_OURS):
@@ -46,12 +49,12 @@ def frames() -> Iterator[FrameType]:
 
 
 def stack() -> tuple[tuple[str, int], ...]:
-    """Tells calls apart, down to two on one line."""
+    """The call stack of the running operation, which tells apart even two calls on one line."""
     return tuple((frame.f_code.co_filename, frame.f_lasti) for frame in frames() if _distance(frame) < 2)
 
 
 def here() -> Place:
-    """The innermost line of the user's own; failing that, of a library; failing that, of torch."""
+    """The running line: the innermost of the user's own; failing that, of a library; failing that, of torch."""
     callers = list(frames())
     if not callers:
         return Place()
@@ -92,6 +95,7 @@ def _place(frame: FrameType) -> Place:
 
 
 def _distance(frame: FrameType) -> int:
+    """How far a frame is from the user: 0 in their own code, 1 in a library, 2 in torch."""
     return _file_distance(frame.f_code.co_filename)
 
 

@@ -1,6 +1,7 @@
 """Smooth stand-ins for operations whose own slope is useless. Only their gradients are ever used."""
 
-import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,81 +9,36 @@ from torch import Tensor
 
 from unmask.gradients import operations as ops
 from unmask.gradients.operations import Call
-from unmask.gradients.suspects import Family
 from unmask.targets.model import applied
 
-FLOAT_STEPS = ops.ROUNDINGS | ops.FAKE_QUANTISERS | ops.SIGNS | ops.SAWTEETH | {"floor_divide"}
-WHOLE_STEPS = {*ops.COMPARISONS, *ops.CHOICES, *ops.BINNINGS, *ops.CASTS}
 
-
-class _Graft(torch.autograd.Function):
+class _WithBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, value: Tensor, stand_in: Tensor) -> Tensor:
+    def forward(ctx: Any, value: Tensor, x: Tensor, backward: Callable[..., Tensor] | None) -> Tensor:
+        ctx.given = None if backward is None else partial(backward, x.detach())
         return value.clone()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor]:
-        return None, gradient
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor, None]:
+        with torch.enable_grad():  # the user's function may use autograd itself
+            return None, gradient if ctx.given is None else ctx.given(gradient), None
 
 
-def graft(value: Tensor, stand_in: Tensor) -> Tensor:
+def with_backward(value: Tensor, x: Tensor, backward: Callable[..., Tensor] | None) -> Tensor:
+    """Exactly `value`, whose gradient goes to `x` as `backward(x, gradient)`, or unchanged for None."""
+    return applied(_WithBackward, value, x, backward)
+
+
+def straight_through(value: Tensor, stand_in: Tensor) -> Tensor:
     """Exactly `value`, with the gradient of `stand_in`."""
     with torch.inference_mode(False), torch.enable_grad():
-        return applied(_Graft, value.detach(), stand_in.to(value.device, value.dtype).expand_as(value))
+        return with_backward(value.detach(), stand_in.to(value.device, value.dtype).expand_as(value), None)
 
 
-def step_family(call: Call, before: Tensor | None, result: Tensor) -> Family | None:
-    """Whether an operation, seen with real values, is worth an experiment. `before` is its first argument."""
-    first = call.argument(0)
-    if not isinstance(first, Tensor):
-        return None
-    if call.name in FLOAT_STEPS and result.is_floating_point():
-        return "step"
-    if call.name in WHOLE_STEPS and ops.is_whole(result) and any(t.is_floating_point() for t in call.inputs()):
-        return "step"
-    if call.name in ops.SINGULAR:
-        return "singular"
-    if before is None or not before.is_floating_point() or before.numel() < 2:
-        return None
-    if call.name in ops.RIPPLES:
-        return "ripple" if before.max() - before.min() > 4 * math.pi else None
-    return "squash" if _flat_share(call.name, before, result.detach()) > 0.5 else None
-
-
-def _flat_share(name: str, before: Tensor, after: Tensor) -> float:
-    if name in ("clamp", "hardtanh"):  # a ReLU6 is flat for much of its input too, and none the worse
-        return float(torch.minimum((before < after).float().mean(), (before > after).float().mean()) * 10)
-    if name == "softmax":
-        return float((after > 1 - 1e-6).sum() / after.sum())
-    return float((before.abs() > (20 if name in ("atan", "softsign") else 6)).float().mean())
-
-
-def _softened(values: Tensor) -> Tensor:
-    """Rescaled so that a typical entry lies on the slope of a sigmoid."""
+def soft_step(values: Tensor) -> Tensor:
+    """A sigmoid wide enough that a typical entry lies on its slope."""
     typical = values.detach().abs().nan_to_num(0, 0, 0).mean().clamp(min=1e-30)
-    return values * (2 / typical)
-
-
-def for_float_step(call: Call) -> Tensor:
-    x: Tensor = call.args[0]
-    if call.name == "floor_divide":
-        quotient: Tensor = x / call.argument(1, "other")
-        return quotient
-    if call.name in ops.SAWTEETH:  # x minus a staircase that follows x
-        return 0 * x
-    if call.name in ops.SIGNS:
-        return _softened(x).sigmoid() * (1 if call.name == "heaviside" else 2)
-    return x.clone()
-
-
-def for_squash(call: Call, value: Tensor) -> Tensor:
-    x: Tensor = call.args[0]
-    if call.name == "softmax":
-        axis = call.argument(1, "dim")
-        return soft_choice(x, -1 if axis is None else axis)
-    low, high = value.detach().aminmax()
-    middle = (low + high) / 2 if call.name in ("clamp", "hardtanh") else 0
-    return (high - low) * _softened(x - middle).sigmoid()
+    return (values * (2 / typical)).sigmoid()
 
 
 def soft_choice(scores: Tensor, axis: int) -> Tensor:
@@ -96,7 +52,7 @@ def for_whole_step(call: Call) -> tuple[Tensor, Tensor | None] | None:
     """A float stand-in for an integer or boolean result; for an index, also the weights of its choices."""
     x: Tensor = call.args[0]
     if call.name in ops.COMPARISONS:
-        return _softened(ops.COMPARISONS[call.name] * (x - call.argument(1, "other"))).sigmoid(), None
+        return soft_step(ops.COMPARISONS[call.name] * (x - call.argument(1, "other"))), None
     if call.name in ops.BINNINGS:
         edges, values = (
             (call.argument(1, "boundaries"), x) if call.name == "bucketize" else (x, call.argument(1, "input"))

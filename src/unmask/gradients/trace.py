@@ -1,6 +1,6 @@
 """Record one forward pass as a graph, without changing it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,16 +12,14 @@ from torch.overrides import TorchFunctionMode
 
 from unmask.gradients import operations as ops
 from unmask.gradients import places
+from unmask.gradients.base import Repair
 from unmask.gradients.functions import Forward, intercepted, user_functions
-from unmask.gradients.operations import Call
+from unmask.gradients.operations import Call, Key, TracedCall
 from unmask.gradients.places import Place
-from unmask.gradients.surrogates import step_family
-from unmask.gradients.suspects import Suspect
 from unmask.targets.model import ModelTarget
 
 KEPT_VALUES = 16  # a tensor's values are kept if it is at most this many times as large as the input
 
-Key = tuple[Any, ...]  # finds a tensor again in another pass
 INPUT: Key = ("input",)
 
 
@@ -44,8 +42,8 @@ class Node:
     parents: list[int]
     digest: tuple[Any, ...]  # equal for equal values
     value: Tensor | None = None
-    suspects: list[Suspect] = field(default_factory=list)
-    stranger: bool = False  # a weight, a constant, or something that came back from outside torch
+    candidates: list[Repair] = field(default_factory=list)  # for the operation that made it
+    untraced: bool = False  # a weight, a constant, or something that came back from outside torch
 
 
 @dataclass
@@ -53,7 +51,7 @@ class Trace:
     nodes: list[Node]  # in running order; the input is first
     output: int
     scores: Tensor
-    hooks: list[tuple[int, Suspect]]
+    hooks: list[tuple[int, Place]]  # each tensor hook's node, and the line that registers it
 
 
 def returned(output: Any, target: ModelTarget) -> Any:
@@ -64,9 +62,9 @@ def returned(output: Any, target: ModelTarget) -> Any:
     return picked.clone() if isinstance(picked, Tensor) else picked
 
 
-def trace(target: ModelTarget, x: Tensor) -> Trace:
+def trace(target: ModelTarget, x: Tensor, kinds: Sequence[type[Repair]]) -> Trace:
     inputs = target.shaped(x.detach().requires_grad_() if target.takes_tensors else x)
-    tracer = _Tracer(inputs)
+    tracer = _Tracer(inputs, kinds)
     with torch.enable_grad(), intercepted(user_functions(), tracer.through_function), tracer:
         answer = returned(target.call(inputs), target)
     output = tracer.index.get(id(answer), len(tracer.nodes) - 1)
@@ -74,11 +72,12 @@ def trace(target: ModelTarget, x: Tensor) -> Trace:
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, inputs: Tensor) -> None:
+    def __init__(self, inputs: Tensor, kinds: Sequence[type[Repair]]) -> None:
         super().__init__()
+        self._kinds, self._repairable = kinds, {name for kind in kinds for name in kind.operations}
         self.nodes: list[Node] = []
         self.index: dict[int, int] = {}
-        self.hooks: list[tuple[int, Suspect]] = []
+        self.hooks: list[tuple[int, Place]] = []
         self._alive: list[Tensor] = []  # so that no id is used twice
         self._largest = KEPT_VALUES * inputs.numel()
         self._busy, self._function_depth = False, 0
@@ -90,24 +89,23 @@ class _Tracer(TorchFunctionMode):
         call = Call.of(function, args, kwargs)
         if self._busy:
             return call.run()
-        inputs = call.inputs()
+        inputs, first = call.inputs(), call.argument(0)
         if call.name == "register_hook":
-            self.hooks.append((self._find(inputs[0], call.name), Suspect("hook", places.here())))
-        before = inputs[0].detach().clone() if call.name in ops.SQUASHES | ops.RIPPLES and inputs else None
+            self.hooks.append((self._find(inputs[0], call.name), places.here()))
+        before = first.detach().clone() if call.name in self._repairable and isinstance(first, Tensor) else None
         parents = [self._find(tensor, call.name) for tensor in inputs]
         leaves_torch = call.name in ops.EXITS and bool(inputs)
         result = call.run_on(Tensor.detach) if leaves_torch else call.run()
         made = args[:1] if call.in_place else inputs[:1] if leaves_torch else result
         for tensor in [] if call.name in ("grad", "base") and function.__name__ == "__get__" else ops.tensors_in(made):
             node = self._add(tensor, call.name, parents, rename=not leaves_torch)
-            node.suspects = self._suspects(call, before, tensor)
-            node.stranger = not parents and call.name in ("tensor", "as_tensor", "asarray", "new_tensor", "frombuffer")
+            node.candidates = self._candidates(TracedCall(call, before, tensor, self._function_depth > 0))
+            node.untraced = not parents and call.name in ("tensor", "as_tensor", "asarray", "new_tensor", "frombuffer")
             if call.in_place and (base := tensor._base) is not None and id(base) in self.index:
                 self._add(base, call.name, [self.index[id(base)], len(self.nodes) - 1])
         return result
 
     def through_function(self, cls: type[Function], forward: Forward, args: tuple[Any, ...]) -> tuple[Any, None]:
-        suspect = Suspect("function", places.here(), cls)
         self._function_depth += 1
         try:
             result = forward(*args)
@@ -120,24 +118,17 @@ class _Tracer(TorchFunctionMode):
         sources = [self._find(tensor, "apply") for tensor in ops.tensors_in(result)]
         result = ops.mapped(result, lambda tensor: tensor.clone() if id(tensor) in given and not dirty else tensor)
         for tensor, source in zip(ops.tensors_in(result), sources, strict=True):
-            self._add(tensor, "apply", [source]).suspects = [suspect]
+            traced = TracedCall(Call(cls, args, {}, "apply", in_place=False), None, tensor, in_function=True)
+            self._add(tensor, "apply", [source]).candidates = self._candidates(traced)
         self._busy = False
         return result, None
 
-    def _suspects(self, call: Call, before: Tensor | None, result: Tensor) -> list[Suspect]:
-        found = []
-        if family := step_family(call, before, result):
-            found.append(Suspect(family, places.here()))
-        if not self._function_depth:  # inside a Function these belong to its own repair
-            if call.name in ops.CUTS:
-                found.append(Suspect("cut", places.here()))
-            if not torch.is_grad_enabled():
-                found.append(Suspect("no_grad", places.where_gradients_stop()))
-        return found
+    def _candidates(self, traced: TracedCall) -> list[Repair]:
+        return [kind.at(traced.call) for kind in self._kinds if kind.matches(traced)]
 
     def _find(self, tensor: Tensor, reader: str) -> int:
         if id(tensor) not in self.index:
-            self._add(tensor, arrival(reader), []).stranger = True
+            self._add(tensor, arrival(reader), []).untraced = True
         return self.index[id(tensor)]
 
     def _add(self, tensor: Tensor, name: str, parents: list[int], *, rename: bool = True) -> Node:

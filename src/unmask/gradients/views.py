@@ -1,20 +1,16 @@
 """Other ways to take a target's gradient. Searches query these; the judge never does."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from unmask.attacks.losses import required_parameters
-from unmask.gradients.functions import intercepted
-from unmask.gradients.repairer import Repairer
-from unmask.gradients.surrogates import graft
-from unmask.gradients.suspects import Suspect
+from unmask.gradients.base import Readout, Repair
+from unmask.gradients.mode import RepairMode
 from unmask.gradients.trace import returned
 from unmask.targets.base import Objective, Target, View
-from unmask.targets.model import ModelTarget, applied
+from unmask.targets.model import ModelTarget
 from unmask.threats import Space
 
 Gradient = tuple[Tensor, Tensor, Tensor]
@@ -23,108 +19,68 @@ Gradient = tuple[Tensor, Tensor, Tensor]
 class Repaired(View):
     """The model with repairs in its backward pass. They are in place only while a query runs."""
 
-    def __init__(self, base: ModelTarget, repairs: Collection[Suspect]) -> None:
+    def __init__(self, base: ModelTarget, repairs: Collection[Repair]) -> None:
         super().__init__(base)
         self.model, self.repairs = base, repairs
-        readouts = [repair for repair in repairs if repair.family == "readout"]
-        self.readout = min(readouts, key=lambda readout: readout.detail.order, default=None)
-        self.mode = Repairer(repairs)
-        self.answer = torch.empty(0)  # the model's own scores, from the last call
+        readouts = [repair for repair in repairs if isinstance(repair, Readout)]
+        self.readout = min(readouts, key=lambda readout: readout.position, default=None)
+        self.mode = RepairMode(repairs)
         if self.readout is not None:
-            self.typical_gap = self.readout.detail.gap
+            self.typical_gap = self.readout.gap
             self.noise = base.noise and self.typical_gap * min(1, base.noise / max(base.typical_gap, 1e-30))
+
+    def with_head(self, model: ModelTarget) -> "Repaired":
+        """The same repairs on this model with another last layer, whose scores no readout can stand in for."""
+        return Repaired(model, [repair for repair in self.repairs if not isinstance(repair, Readout)])
 
     def scores(self, x: Tensor) -> Tensor:
         return self.base.scores(x) if self.readout is None else Target.scores(self, x)
 
     def gradient(self, x: Tensor, objective: Objective) -> Gradient:
-        with self.in_place():
+        with self.installed():
             return Target.gradient(self, x, objective)
 
     @contextmanager
-    def in_place(self) -> Iterator[None]:
-        """The repairs that touch the user's classes and modules."""
+    def installed(self) -> Iterator[None]:
+        """Puts in place the repairs that change the user's classes and modules."""
         with ExitStack() as stack:
-            classes = {repair.key for repair in self.repairs if repair.family == "function"}
-            stack.enter_context(intercepted(classes, self.mode.through_function))
             for repair in self.repairs:
-                if repair.family == "module_hook":
-                    stack.enter_context(_without(repair.detail, repair.key))
-                elif repair.family == "supplied":
-                    stack.enter_context(_with_backward(*repair.detail))
+                stack.enter_context(repair.installed(self.mode))
             yield
 
     def forward(self, x: Tensor) -> Tensor:
+        return self.outputs(x)[1]
+
+    def outputs(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The model's own scores, and those for a search, which differ where there is a readout."""
         inputs = self.model.shaped(x)
-        mode = self.mode if torch.is_grad_enabled() or self.readout is None else Repairer([self.readout])
+        mode = self.mode if torch.is_grad_enabled() or self.readout is None else RepairMode([self.readout])
         mode.begin(inputs)
         try:
             with mode:
                 output = returned(self.model.call(inputs), self.model)
             answer = self.model.reader.read(output, x)
-            self.answer = answer.detach()
-            early = None if self.readout is None else mode.seen.get(self.readout.key)
+            early = None if self.readout is None else mode.recorded.get(self.readout.key)
         finally:
             mode.begin(None)
         if self.readout is None or early is None:
-            return answer
-        scores: Tensor = self.readout.detail.scores(early)
-        return scores if self.random else self._deciding_as(scores, self.answer)
+            return answer, answer
+        scores = self.readout.scores(early)
+        return answer, scores if self.random else self._deciding_as(scores, answer.detach())
 
     def _deciding_as(self, scores: Tensor, answer: Tensor) -> Tensor:
-        """Where a later stage overrules the early scores, a search must not think that it has won."""
-        decided = answer.argmax(1, keepdim=True)
-        known = (decided < min(scores.shape[1], len(self.model.reader.classes))) & answer.amax(
-            1, keepdim=True
-        ).isfinite()
+        """Early scores with the model's decision on top, lest a search think it has won where a later stage objects."""
+        decided, finite = answer.argmax(1, keepdim=True), answer.amax(1, keepdim=True).isfinite()
+        known = finite & (decided < min(scores.shape[1], len(self.model.reader.classes)))
         column = decided * known
         behind = (scores.amax(1, keepdim=True) - scores.gather(1, column)).detach().nan_to_num(0, 0, 0)
         lift = (behind + 0.01 * self.typical_gap) * (known & (behind > 0))
         return scores + torch.zeros_like(scores).scatter_(1, column, lift)
 
 
-@contextmanager
-def _without(hooks: dict[int, Any], number: int) -> Iterator[None]:
-    saved = dict(hooks)
-    del hooks[number]
-    try:
-        yield
-    finally:
-        hooks.clear()
-        hooks.update(saved)
-
-
-@contextmanager
-def _with_backward(module: nn.Module, given: Callable[..., Tensor]) -> Iterator[None]:
-    """`given` is a differentiable stand-in for the module, or `(input, output's gradient) -> input's gradient`."""
-    explicit = required_parameters(given) == 2
-    inputs: list[Tensor] = []
-
-    def before(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        inputs.append(args[0])
-        return args[0].data.clone(), *args[1:]
-
-    def after(_: nn.Module, args: Any, output: Tensor) -> Tensor:
-        x = inputs.pop()
-        return applied(_ExplicitBackward, x, output, given) if explicit else graft(output, given(x))
-
-    with module.register_forward_pre_hook(before), module.register_forward_hook(after):
-        yield
-
-
-class _ExplicitBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, output: Tensor, backward: Callable[..., Tensor]) -> Tensor:
-        ctx.x, ctx.given = x.detach(), backward
-        return output.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        with torch.enable_grad():
-            return ctx.given(ctx.x, gradient), None, None
-
-
 class Negated(View):
+    """The target with the sign of its gradient reversed."""
+
     def gradient(self, x: Tensor, objective: Objective) -> Gradient:
         scores, values, gradient = self.base.gradient(x, objective)
         return scores, values, -gradient
@@ -144,9 +100,8 @@ class Averaged(View):
         totals = [torch.zeros(()).to(x)] * 3
         for _ in range(self.count):
             scores, values, gradient = self.base.gradient(x, objective)
-            totals = [
-                total + part for total, part in zip(totals, (scores, values, gradient.nan_to_num(0, 0, 0)), strict=True)
-            ]
+            parts = scores, values, gradient.nan_to_num(0, 0, 0)
+            totals = [total + part for total, part in zip(totals, parts, strict=True)]
         return totals[0] / self.count, totals[1] / self.count, totals[2] / self.count
 
 

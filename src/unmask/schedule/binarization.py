@@ -123,7 +123,7 @@ def _plant(case: Case, layer: nn.Module, x: Tensor, generator: torch.Generator) 
 
 def _same_view(view: Target, target: ModelTarget) -> Target:
     if isinstance(view, Repaired):
-        return Repaired(target, [repair for repair in view.repairs if repair.family != "readout"])
+        return view.with_head(target)
     if isinstance(view, Accelerated) or not isinstance(view, View):
         return target
     other = copy.copy(view)

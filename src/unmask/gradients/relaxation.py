@@ -1,7 +1,7 @@
 """Carry gradients through integers and booleans.
 
-Such a tensor cannot hold a gradient, so it gets a shadow: a float tensor that does. Operations on it are
-repeated on the shadow, and when the result is a float again the shadow's gradient is grafted on.
+Such a tensor cannot hold a gradient, so it gets a relaxation: a float tensor that does. Operations on it are repeated
+on the relaxation, and a result that is a float again takes its gradient from there.
 """
 
 from contextlib import suppress
@@ -13,22 +13,24 @@ from torch import Tensor
 
 from unmask.gradients import operations as ops
 from unmask.gradients.operations import Call
-from unmask.gradients.surrogates import for_whole_step, graft
+from unmask.gradients.surrogates import for_whole_step, straight_through
 
 _VIEWS = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "cpu", "cuda", "detach"}
 _CASTS = ops.CASTS | {"float", "double", "half", "bfloat16", "bool"}
 
 
 @dataclass
-class Shadow:
+class Relaxation:
     owner: Tensor  # kept alive, so that its id stays its own
     value: Tensor
     weights: Tensor | None = None  # for an index that was chosen: (entries, choices)
 
 
-class Shadows:
+class Relaxations:
+    """The relaxations of the integer and boolean tensors of one forward pass."""
+
     def __init__(self) -> None:
-        self._of: dict[int, Shadow] = {}
+        self._of: dict[int, Relaxation] = {}
 
     def __bool__(self) -> bool:
         return bool(self._of)
@@ -38,21 +40,28 @@ class Shadows:
 
     def attach(self, tensor: Tensor, stand_in: Tensor, weights: Tensor | None = None) -> None:
         if stand_in.requires_grad and stand_in.numel() == tensor.numel():
-            exact = graft(tensor.to(stand_in.dtype), stand_in.reshape(tensor.shape))
-            self._of[id(tensor)] = Shadow(
-                tensor, exact, None if weights is None else weights.reshape(tensor.numel(), -1)
-            )
+            exact = straight_through(tensor.to(stand_in.dtype), stand_in.reshape(tensor.shape))
+            weights = None if weights is None else weights.reshape(tensor.numel(), -1)
+            self._of[id(tensor)] = Relaxation(tensor, exact, weights)
 
-    def stand_in(self, call: Call) -> Any:
-        """What `call` gives on shadows, or None. To be asked before it runs, since it may work in place."""
+    def run(self, call: Call) -> Any:
+        """Runs a call on tensors that have relaxations, and passes their gradients on to its results."""
+        first, stand_in = call.argument(0), None
         # Most operations have no meaning for floats, and then the gradient simply ends.
         with suppress(RuntimeError, TypeError, IndexError, ValueError, AttributeError):
-            return self._stand_in(call)
-        return None
-
-    def weights_after(self, call: Call) -> Tensor | None:
-        first = call.argument(0)
-        return self._of[id(first)].weights if first in self and call.name in _VIEWS | _CASTS else None
+            stand_in = self._stand_in(call)  # before the call, which may work in place
+        weights = self._of[id(first)].weights if first in self and call.name in _VIEWS | _CASTS else None
+        result, repaired = call.run(), {}
+        made = list(ops.tensors_in(first if call.in_place else result))
+        pairs = zip(made, ops.tensors_in(stand_in), strict=False)
+        for tensor, soft in (pair for pair in pairs if pair[1].requires_grad):
+            if ops.is_whole(tensor):
+                self.attach(tensor, soft, weights)
+            elif soft.numel() == tensor.numel():
+                repaired[id(tensor)] = straight_through(tensor, soft.reshape(tensor.shape))
+                if call.in_place:
+                    tensor.copy_(repaired.pop(id(tensor)))
+        return ops.mapped(result, lambda tensor: repaired.get(id(tensor), tensor))
 
     def _float(self, value: Any) -> Any:
         if value in self:
@@ -99,15 +108,15 @@ class Shadows:
         return call.run_on(lambda tensor: tensor if id(tensor) in indices else self._float(tensor).clone())
 
     def _choice_weights(self, index: Tensor, count: int) -> Tensor:
-        shadow = self._of[id(index)]
-        if shadow.weights is not None:
-            padded = torch.nn.functional.pad(shadow.weights, (0, count - shadow.weights.shape[1]))
+        relaxed = self._of[id(index)]
+        if relaxed.weights is not None:
+            padded = torch.nn.functional.pad(relaxed.weights, (0, count - relaxed.weights.shape[1]))
             return padded.reshape(*index.shape, count)
-        levels = torch.arange(count).to(shadow.value)
-        return (-(shadow.value[..., None] - levels).square()).softmax(-1)
+        levels = torch.arange(count).to(relaxed.value)
+        return (-(relaxed.value[..., None] - levels).square()).softmax(-1)
 
     def _lookup(self, call: Call) -> Tensor | None:
-        """A table read at a shadowed index: a blend of its entries, or the entry plus the table's local trend."""
+        """A table read at a relaxed index: a blend of its entries, or the entry plus the table's local trend."""
         if call.name == "embedding":  # the function and the aten operator order these differently
             index, table = sorted(call.args[:2], key=Tensor.is_floating_point)
         elif call.name in ("getitem", "take") or (call.name in ("index_select", "gather") and call.args[1] == 0):
@@ -117,17 +126,17 @@ class Shadows:
             return None
         if index not in self or index.dtype == torch.bool:
             return None
-        shadow, table = self._of[id(index)], self._float(table)
+        relaxed, table = self._of[id(index)], self._float(table)
         table = table.flatten() if call.name == "take" else table
-        if shadow.weights is not None:
-            blend: Tensor = shadow.weights.to(table.dtype) @ table.reshape(len(table), -1)
+        if relaxed.weights is not None:
+            blend: Tensor = relaxed.weights.to(table.dtype) @ table.reshape(len(table), -1)
             return blend.reshape(*index.shape, *table.shape[1:])
         reach = max(1, len(table) // 8)  # wide enough to see past the steps of the table itself
         index = index.long()
         low, high = (index - reach).clamp(min=0), (index + reach).clamp(max=len(table) - 1)
         spread = (..., *[None] * (table.ndim - 1))
         trend = (table[high] - table[low]).detach() / (high - low).clamp(min=1)[spread]
-        read: Tensor = table[index] + trend * shadow.value[spread]
+        read: Tensor = table[index] + trend * relaxed.value[spread]
         return read
 
 

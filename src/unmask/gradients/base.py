@@ -1,0 +1,107 @@
+"""The Repair protocol: a stand-in for one piece of the backward pass, which changes no value of the forward pass.
+
+A subclass is a kind of repair, listed in `repairs.REPAIRS`, and an instance is a candidate at one place in the model.
+Every method has a default, so a kind overrides only the way it is nominated and the way it stands in.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from torch import Tensor
+
+from unmask.checks.symptoms import Symptoms
+from unmask.gradients import places
+from unmask.gradients.operations import Call, Key, TracedCall
+from unmask.record import Finding, Kind
+
+if TYPE_CHECKING:
+    from unmask.gradients.experiment import Experiment, Solution
+    from unmask.gradients.graph import Graph
+    from unmask.gradients.mode import RepairMode
+
+
+@dataclass(frozen=True)
+class Repair:
+    """Candidates are equal when their kind, place and key are, so a subclass with more fields says `eq=False`."""
+
+    place: places.Place
+    key: Any = None  # tells apart several candidates on one line
+
+    kind: ClassVar[Kind]
+    fault: ClassVar[str]  # completes "The gradient is hidden by ..."
+    remedy: ClassVar[str]
+    operations: ClassVar[Collection[str]] = ()  # the names of the torch operations that it stands in for
+    rank: ClassVar[int] = 3  # of two repairs that do the same work, the one of lower rank is dropped
+    approximate: ClassVar[bool] = False  # it skips part of the model, so it stays only for a material gain
+    only_if_not_finite: ClassVar[bool] = False  # it is tried only if the gradient holds NaN or infinity
+    enables_gradients: ClassVar[bool] = False  # its place switches gradients off, and they are to stay on
+
+    @classmethod
+    def matches(cls, traced: TracedCall) -> bool:
+        """Whether to nominate a call that the trace has just seen."""
+        return traced.call.name in cls.operations and traced.before is not None
+
+    @classmethod
+    def at(cls, call: Call) -> Repair:
+        """The candidate for a running call that matches."""
+        return cls(places.here())
+
+    @classmethod
+    def nominate(cls, graph: Graph) -> Sequence[Repair]:
+        """The candidates that are read off the whole trace."""
+        return ()
+
+    def for_operation(self, call: Call, mode: RepairMode) -> Any:
+        """The result of one of `operations` at this place, with a better gradient."""
+        return call.run()
+
+    def tensors(self) -> Collection[Key]:
+        """The tensors that a repaired pass must record, and offer to `for_tensor`."""
+        return ()
+
+    def for_tensor(self, key: Key, tensor: Tensor, recorded: Mapping[Key, Tensor]) -> Tensor | None:
+        """A stand-in whose gradient the tensor is to have, or None to leave it alone."""
+        return None
+
+    def installed(self, mode: RepairMode) -> AbstractContextManager[object]:
+        """A change to the user's modules or classes that lasts for one query."""
+        return nullcontext()
+
+    @classmethod
+    def wrap(cls, solution: Solution, experiment: Experiment) -> Solution:
+        """Once the candidates are chosen: the solution with this repair round its view, if that helps."""
+        return solution
+
+    def blamed(self, kept: frozenset[Repair], experiment: Experiment) -> Sequence[Repair]:
+        """This repair at each place that a finding should name."""
+        return [self]
+
+    def evidence(self, gain: float) -> str:
+        return f"without the repair a short attack loses {gain:.0%} of its drop in margin"
+
+    def finding(self, gain: float, before: Symptoms, *, masking: bool) -> Finding:
+        """What the report says. `masking` is whether the gain is large enough to call the gradient hidden."""
+        code = "masked-gradient" if masking else "gradient-improved"
+        opening = "The gradient is hidden by" if masking else "Attacks gain a little by repairing"
+        message = f"{opening} {self.fault}: {self.evidence(gain)}."
+        return self.place.finding(code, message, kind=self.kind, repair=self.remedy)
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Readout(Repair):
+    """A repair that moves the loss: searches get scores that it computes from the tensor `key`."""
+
+    position: int  # of that tensor in the trace; of several readouts, the earliest is used
+    gap: float  # between the two best of those scores, typically
+
+    rank, approximate = 2, True
+
+    def tensors(self) -> Collection[Key]:
+        return [self.key]
+
+    def scores(self, values: Tensor) -> Tensor:
+        return values

@@ -1,0 +1,126 @@
+"""The points at which a gradient is measured, and the short attack that compares repairs on them."""
+
+import math
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from unmask.attacks.ascent import cosine
+from unmask.ledger.case import Case
+from unmask.ledger.judge import margin
+from unmask.record import Profile
+from unmask.targets.acceleration import LARGE_INPUT
+from unmask.targets.base import Target
+from unmask.targets.state import seed_model
+from unmask.threats import Space
+
+POINTS = 24
+STEPS = 6
+SIGNIFICANT = 2.5  # standard errors
+NOTICEABLE = 0.03  # of the better attack's drop in margin
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The result of a short attack under one set of repairs."""
+
+    drop: Tensor  # in each point's margin, on the sample's reference scores
+    delta: Tensor
+
+    @property
+    def mean(self) -> float:
+        return float(self.drop.mean())
+
+    def gain_over(self, other: "Outcome") -> float:
+        """The share of this attack's drop that `other` fails to reach; 0 unless that is beyond chance."""
+        difference = self.drop - other.drop
+        mean, error = float(difference.mean()), float(difference.std()) / math.sqrt(len(difference))
+        if self.mean <= 0 or mean <= SIGNIFICANT * error or mean < NOTICEABLE * self.mean:
+            return 0.0
+        return min(1.0, mean / self.mean)
+
+    @property
+    def descends(self) -> bool:
+        return self.gain_over(Outcome(torch.zeros_like(self.drop), self.delta)) > 0
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Every attack on a sample starts from the same points, sees the same random draws and is scored the same way.
+
+    Attacks run under L∞ whatever the threat, since a fault shows most clearly when every feature moves.
+    """
+
+    case: Case
+    x: Tensor
+    labels: Tensor
+    noise: Tensor
+    share: float  # of the input's range, that an attack may move each feature
+    reference: Target  # whose margins score an attack
+
+    @classmethod
+    def of(cls, case: Case, x: Tensor, labels: Tensor) -> "Sample":
+        space = case.space
+        points = POINTS // 2 if space.features >= LARGE_INPUT else POINTS
+        index = torch.arange(points, device=x.device) % len(x)  # few rows are repeated, from different starts
+        noise = space.around(x[index], 0).uniform(case.generator("bench"))
+        share = min(0.25, max(1 / 255, case.threat.per_feature(space) / space.span))
+        return cls(case, x[index], labels[index], noise, share, case.target)
+
+    @property
+    def space(self) -> Space:
+        return self.case.space
+
+    @property
+    def radius(self) -> Tensor:
+        return self.share * self.space.width
+
+    @property
+    def start(self) -> Tensor:
+        return self.space.clip(self.x + 0.5 * self.radius * self.noise)
+
+    def scored_by(self, reference: Target) -> "Sample":
+        """A copy with a budget that moves the reference. One that crosses no step would make repairs look useless."""
+        sample = replace(self, reference=reference)
+        clean = sample._reference_margins(self.x)
+        while sample.share < 0.5:
+            moved = sample._reference_margins(self.space.clip(self.x + sample.radius * self.noise.sign()))
+            if (moved != clean).float().mean() >= 0.5:
+                break
+            sample = replace(sample, share=min(0.5, 2 * sample.share))
+        return sample
+
+    def reseed(self, *keys: object) -> None:
+        seed_model(self.case.device, self.case.setup.seed, "bench", *keys)
+
+    def margins(self, scores: Tensor, part: slice = slice(None)) -> Tensor:
+        return margin(scores, self.labels[part])
+
+    def gradient(self, view: Target, x: Tensor, *keys: object) -> Tensor:
+        self.reseed(*keys)
+        return view.gradient(x, lambda scores, _, part: -self.margins(scores, part))[2]
+
+    def attack(self, view: Target) -> Outcome:
+        point = self.start
+        for step in range(STEPS):
+            signs = self.gradient(view, point, step).nan_to_num(0).sign()
+            if step == 0 and not signs.any():
+                return self.no_progress()
+            moved = point + cosine(0.8, 0.15, step, STEPS) * self.radius * signs
+            point = self.space.clip(moved.clamp(self.x - self.radius, self.x + self.radius))
+        drop = self._reference_margins(self.start) - self._reference_margins(point)
+        return Outcome(drop.nan_to_num(0, 0, 0), point - self.x)
+
+    def no_progress(self) -> Outcome:
+        return Outcome(torch.zeros_like(self.x[:, 0]).double(), self.start - self.x)
+
+    def profile(self, label: str, outcome: Outcome) -> Profile:
+        """The mean margin along the direction that an attack took."""
+        steps = [step / 8 for step in range(-8, 9)]
+        margins = (self._reference_margins(self.space.clip(self.x + step * outcome.delta)) for step in steps)
+        return Profile(label=label, steps=steps, margins=[float(own.nan_to_num(0, 0, 0).mean()) for own in margins])
+
+    def _reference_margins(self, x: Tensor) -> Tensor:
+        self.reseed("yardstick")  # results depend on this key, as on "bench"
+        return self.margins(self.reference.scores(x)).double()
