@@ -5,8 +5,7 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache, partial, reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,8 +13,8 @@ from torch import Tensor, nn
 
 from unmask.data.images import Bounds
 from unmask.data.limits import check_value
-from unmask.defenses.core import Core
 from unmask.defenses.detectors import FeatureSqueezing
+from unmask.defenses.pipeline import Caller, Pipeline
 from unmask.defenses.postprocessors import LabelOnly
 from unmask.defenses.stage import DetectingStage, InputStage, ModelStage, OutputStage, Stage
 from unmask.errors import InputError
@@ -24,6 +23,13 @@ from unmask.targets.fingerprint import weights_hash
 from unmask.targets.model import GradientFunction, prediction_function
 from unmask.targets.outputs import Form, Screened
 from unmask.targets.traits import Traits, traits_of
+
+
+class _Shared(NamedTuple):
+    """What a variant of a chain is given in place of the model."""
+
+    caller: Caller
+    transformed: Any = None  # the model after the transformers; None to run them
 
 
 class Chain(nn.Module):
@@ -50,35 +56,39 @@ class Chain(nn.Module):
         super().__init__()
         check_value("bounds", bounds)
         self.stages, self.bounds, self.training = tuple(stages), (float(bounds[0]), float(bounds[1])), False
-        self._core, self._given = Core(output, output_entry, gradient), [model]
-        _check(model, self.stages, self.bounds)
-        for stage in self._only(ModelStage, self._of("inference")):
-            model = stage.transform(model, lambda x: self._inputs(self._of("training"), x)[-1])
-        self.model = model
+        shared = model if isinstance(model, _Shared) else _Shared(Caller(model, output, output_entry, gradient))
+        self.caller = shared.caller
+        _check(self.caller.original, self.stages, self.bounds)
+        self.model = self.caller.original if shared.transformed is None else shared.transformed
+        if shared.transformed is None:
+            for stage in self.pipeline().only(ModelStage):
+                self.model = stage.transform(self.model, lambda x: self.pipeline("training").inputs(x)[-1])
         functions = (getattr(stage, "function", None) for stage in self.stages)
         self.helpers = nn.ModuleList(function for function in functions if isinstance(function, nn.Module))
 
     def forward(self, x: Tensor) -> Any:
-        stages = self._of("training" if self.training else "inference")
-        inputs = self._inputs(stages, x)
-        answer = output = self._core.call(self.model, inputs[-1])
-        if postprocessors := self._only(OutputStage, stages):
-            answer = reduce(
-                lambda p, stage: stage.apply(p), postprocessors, self._core.logits(self.model, output, x).softmax(1)
-            )
-        if not self._only(DetectingStage, stages):
+        pipeline = self.pipeline("training" if self.training else "inference")
+        inputs = pipeline.inputs(x)
+        answer = output = self.caller.call(self.model, inputs[-1])
+        if postprocessors := pipeline.only(OutputStage):
+            answer = self.caller.logits(self.model, output, x).softmax(1)
+            for stage in postprocessors:
+                answer = stage.apply(answer)
+        if not pipeline.only(DetectingStage):
             return answer
-        return Screened(answer, ~(self._suspicion(stages, inputs, output) <= 0))  # NaN is no clean bill
+        return Screened(answer, ~(pipeline.rejection_score(inputs, output) <= 0))  # a NaN is rejected too
+
+    def pipeline(self, phase: str = "inference") -> Pipeline:
+        stages = [stage for stage in self.stages if stage.runs in (phase, "both")]
+        return Pipeline(self.model, self.caller, stages, self.bounds)
 
     def calibrated(self, x: Tensor) -> "Chain":
         """A copy in which each detector without a threshold has the one that gives its false-positive rate on `x`."""
-        stages = self._of("inference")
+        pipeline = self.pipeline()
         with torch.no_grad():
-            columns = zip(
-                *(self._detector_scores(stages, self._inputs(stages, part)) for part in x.split(64)), strict=True
-            )
-        pairs = zip(self._only(DetectingStage, stages), columns, strict=True)
-        return self._with_thresholds(_threshold(stage, torch.cat(scores)) for stage, scores in pairs)
+            batches = [pipeline.detector_scores(pipeline.inputs(part)) for part in x.split(64)]
+        pairs = zip(pipeline.only(DetectingStage), zip(*batches, strict=True), strict=True)
+        return thresholded(self, (_threshold(stage, torch.cat(scores)) for stage, scores in pairs))
 
     @property
     def classes_(self) -> Any:
@@ -86,78 +96,35 @@ class Chain(nn.Module):
 
     @property
     def traits(self) -> Traits:
-        inner, stages = traits_of(self.model), self._of("inference")
-        access: Access = inner.access if self._core.differentiates(self.model) else "scores"
-        functions = [stage.function for stage in stages if hasattr(stage, "function")]
+        inner, served = traits_of(self.model), self.pipeline()
+        access: Access = inner.access if self.caller.differentiates(self.model) else "scores"
+        functions = [stage.function for stage in served.stages if hasattr(stage, "function")]
         return replace(
             inner,
-            access="labels" if self._only(LabelOnly, stages) else access,
-            output="probabilities" if self._only(OutputStage, stages) else inner.output,
+            access="labels" if served.only(LabelOnly) else access,
+            output="probabilities" if served.only(OutputStage) else inner.output,
             digest=self._digest,
-            approximate_gradient=any(map(_rounds, stages)),
+            approximate_gradient=any(map(_rounds, served.stages)),
             # A plain function may hold tensors that nothing can move.
             movable=inner.movable and all(isinstance(part, nn.Module) for part in (self.model, *functions)),
         )
 
     def _digest(self) -> str:
-        settings = [(stage.name, stage.settings()) for stage in self._of("inference")]
+        settings = [(stage.name, stage.settings()) for stage in self.pipeline().stages]
         contents = json.dumps([weights_hash(self.model), weights_hash(self.helpers), settings])
         return hashlib.sha256(contents.encode()).hexdigest()
 
-    def _with_thresholds(self, thresholds: Iterable[Any]) -> "Chain":
-        """The detectors of inference take them in order, unless they have their own."""
-        pairs = zip(self._only(DetectingStage, self._of("inference")), thresholds, strict=False)
-        fitted = {id(stage): replace(stage, threshold=value) for stage, value in pairs if stage.threshold is None}
-        return self._with([fitted.get(id(stage), stage) for stage in self.stages])
 
-    def _of(self, phase: str) -> list[Stage]:
-        return [stage for stage in self.stages if stage.runs in (phase, "both")]
+def variant(chain: Chain, stages: Sequence[Stage], *, transform: bool = False) -> Chain:
+    """A chain of other stages around the same model, in eval mode. Transformers run again only if asked to."""
+    return Chain(_Shared(chain.caller, None if transform else chain.model), stages, bounds=chain.bounds)
 
-    @staticmethod
-    def _only(kind: Any, stages: Iterable[Stage]) -> list[Any]:
-        return [stage for stage in stages if isinstance(stage, kind)]
 
-    def _with(self, stages: Sequence[Stage]) -> "Chain":
-        """The same transformed model among other stages, in eval mode."""
-        light = [stage for stage in stages if not isinstance(stage, ModelStage)]
-        twin = Chain(self.model, light, bounds=self.bounds)
-        twin.stages, twin._given, twin._core = tuple(stages), self._given, self._core
-        return twin
-
-    def _without(self, position: int) -> "Chain":
-        rest = [stage for index, stage in enumerate(self.stages) if index != position]
-        if not isinstance(self.stages[position], ModelStage):
-            return self._with(rest)
-        twin = Chain(self._given[0], rest, bounds=self.bounds)
-        twin._core = self._core
-        return twin
-
-    def _inputs(self, stages: Sequence[Stage], x: Tensor) -> list[Tensor]:
-        """What each stage is given, and last what the model is."""
-        inputs = [x]
-        for stage in stages:
-            inputs.append(stage.apply(inputs[-1], self.bounds) if isinstance(stage, InputStage) else inputs[-1])
-        return inputs
-
-    def _detector_scores(self, stages: list[Stage], inputs: list[Tensor], output: Any = None) -> list[Tensor]:
-        def classify(rest: list[Stage], x: Tensor) -> Tensor:
-            return self._core.logits(self.model, self._core.call(self.model, self._inputs(rest, x)[-1]), x)
-
-        x = inputs[-1]
-        logits = cache(lambda: classify([], x) if output is None else self._core.logits(self.model, output, x))
-        return [
-            stage.score(inputs[at], logits, partial(classify, stages[at:]), self.bounds)
-            for at, stage in enumerate(stages)
-            if isinstance(stage, DetectingStage)
-        ]
-
-    def _suspicion(self, stages: list[Stage], inputs: list[Tensor], output: Any = None) -> Tensor:
-        """Above 0 where some detector rejects."""
-        detectors = self._only(DetectingStage, stages)
-        if unset := [stage.name for stage in detectors if stage.threshold is None]:
-            raise InputError(f"{unset[0]} has no threshold: give one, or use chain.calibrated(clean_rows)")
-        pairs = zip(detectors, self._detector_scores(stages, inputs, output), strict=True)
-        return torch.stack([stage.sign * (score - stage.threshold) for stage, score in pairs]).max(0).values
+def thresholded(chain: Chain, thresholds: Iterable[Any]) -> Chain:
+    """A variant whose detectors of inference take these thresholds in order, unless they have their own."""
+    pairs = zip(chain.pipeline().only(DetectingStage), thresholds, strict=False)
+    fitted = {id(stage): replace(stage, threshold=value) for stage, value in pairs if stage.threshold is None}
+    return variant(chain, [fitted.get(id(stage), stage) for stage in chain.stages])
 
 
 def _rounds(stage: Stage) -> bool:
@@ -165,7 +132,7 @@ def _rounds(stage: Stage) -> bool:
 
 
 def _threshold(stage: DetectingStage, scores: Tensor) -> float:
-    """Halfway between two clean rows, so that neither changes sides with the batch size."""
+    """A detector's threshold, halfway between two clean rows, so that neither changes sides with the batch size."""
     falling = np.sort(stage.sign * scores.cpu().numpy())[::-1]
     allowed = min(int(stage.false_positive_rate * len(falling) + 1e-9), len(falling) - 1)
     above = falling[allowed - 1] if allowed else falling[0] + 1e-3 * (falling[0] - falling[-1])
@@ -175,8 +142,8 @@ def _threshold(stage: DetectingStage, scores: Tensor) -> float:
 
 def _check(model: Any, stages: tuple[Stage, ...], bounds: Bounds) -> None:
     prediction_function(model)
-    if strangers := [stage for stage in stages if not isinstance(stage, Stage)]:
-        raise InputError(f"{strangers[0]!r} is no stage: give instances from unmask.defenses, such as JPEG(75)")
+    if others := [stage for stage in stages if not isinstance(stage, Stage)]:
+        raise InputError(f"{others[0]!r} is no stage: give instances from unmask.defenses, such as JPEG(75)")
     if isinstance(model, Chain):
         raise InputError("the model is a chain already: put all the stages in one")
     if traits_of(model).remote:

@@ -19,7 +19,7 @@ def save(path: Path, tensors: dict[str, Tensor], notes: dict[str, Any]) -> None:
 
 
 def notes_of(path: Path) -> dict[str, Any]:
-    """Empty for a file that training did not write."""
+    """The notes that training saved in a file; empty if training did not write it."""
     try:
         with imported("safetensors").safe_open(path, "pt") as file:
             notes = dict(json.loads((file.metadata() or {}).get("unmask", "{}")))

@@ -1,6 +1,6 @@
-"""Real JPEG, and a smooth likeness of it for gradients. Images are (rows, 1 or 3, height, width) on 0 to 255.
+"""Real JPEG, and a smooth stand-in for its gradient. Images are (rows, 1 or 3, height, width) on 0 to 255.
 
-The likeness follows Shin and Song (2017): a coefficient passes more gradient the nearer it is to its next level, so an
+The stand-in follows Shin and Song (2017): a coefficient passes more gradient the nearer it is to its next level, so an
 attack does not spend its budget on fine detail that the encoder drops.
 """
 

@@ -28,11 +28,8 @@ class JPEG(InputStage):
         self.require("quality", 1, 100, whole=True)
 
     def apply(self, x: Tensor, bounds: Bounds) -> Tensor:
-        def real(levels: Tensor) -> Tensor:
-            return jpeg.round_trip(levels, self.quality)
-
-        images = _planes(x, self.name, colour=True)
-        return _on_levels(images, bounds, 255, real, lambda levels: jpeg.smoothed(levels, self.quality)).reshape_as(x)
+        real, smooth = partial(jpeg.round_trip, quality=self.quality), partial(jpeg.smoothed, quality=self.quality)
+        return _on_levels(_planes(x, self.name, colour=True), bounds, 255, real, smooth).reshape_as(x)
 
 
 @dataclass(frozen=True)
@@ -47,13 +44,8 @@ class BitDepth(InputStage):
         self.require("bits", 1, 16, whole=True)
 
     def apply(self, x: Tensor, bounds: Bounds) -> Tensor:
-        return _on_levels(
-            x,
-            bounds,
-            2**self.bits - 1,
-            torch.round,
-            lambda levels: jpeg.soft_round(levels, torch.tensor(255 / (2**self.bits - 1))),
-        )
+        top = 2**self.bits - 1
+        return _on_levels(x, bounds, top, torch.round, lambda levels: jpeg.soft_round(levels, torch.tensor(255 / top)))
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,7 @@ class Stage:
         """Refuse settings that make no sense."""
 
     def settings(self) -> dict[str, Any]:
-        """As JSON values; anything else by its name."""
+        """The stage's settings as JSON values, with the name in place of anything else."""
         values = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "runs"}
         return {name: _plain(value) for name, value in values.items() if value is not None}
 
@@ -73,7 +73,7 @@ class OutputStage(Stage, ABC):
 
 
 class DetectingStage(Stage, ABC):
-    """Without a threshold, it gets the one that rejects `false_positive_rate` of the clean rows."""
+    """A detector. Without a threshold, it gets the one that rejects `false_positive_rate` of the clean rows."""
 
     kind = "detector"
     sign: ClassVar[int] = 1  # -1 rejects scores below the threshold
@@ -87,7 +87,7 @@ class DetectingStage(Stage, ABC):
 
     @abstractmethod
     def score(self, x: Tensor, logits: Callable[[], Tensor], classify: Classify, bounds: Bounds) -> Tensor:
-        """`x` is the input where this stage stands, `classify` the rest of the chain, and `logits` its answer."""
+        """One score a row. `x` is this stage's input, `classify` the rest of the chain, and `logits` its answer."""
 
 
 class ModelStage(Stage, ABC):
@@ -99,7 +99,7 @@ class ModelStage(Stage, ABC):
 
 
 def called(function: Callable[..., Any], x: Tensor) -> Tensor:
-    """A user's function gets a tensor, and may answer with a tensor or an array."""
+    """Calls a user's function on a tensor. It may answer with a tensor or an array."""
     result = function(x)
     return result if isinstance(result, Tensor) else torch.as_tensor(np.array(result), device=x.device)
 

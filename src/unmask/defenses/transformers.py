@@ -70,8 +70,8 @@ class Distillation(ModelStage):
                 for batch in torch.randperm(len(rows)).tensor_split(-(-len(rows) // 64)):
                     x = prepare(rows[batch].to(like) / (255 if rows.dtype == torch.uint8 else 1))
                     with torch.no_grad():
-                        lesson = teacher(x).softmax(1)
-                    F.cross_entropy(student(x) / self.temperature, lesson).backward()
+                        soft_labels = teacher(x).softmax(1)
+                    F.cross_entropy(student(x) / self.temperature, soft_labels).backward()
                     optimiser.step()
                     optimiser.zero_grad()
         trained: nn.Module = student.eval()
