@@ -12,6 +12,9 @@ from zoo import Wrapped, culprits
 
 import unmask
 from unmask import attacks
+from unmask.gradients.base import Repair
+from unmask.gradients.repairs import REPAIRS
+from unmask.gradients.surrogates import soft_step, straight_through
 
 EPS = 0.2  # the bare network has at most one row left
 
@@ -57,7 +60,7 @@ def test_look_alikes_are_not_blamed(name, network, digits):
         (["nan_branch", "thermometer", "tensor_hook"], zoo.numpy_softmax),
     ],
 )
-def test_repairs_combine_and_innocents_between_them_go_free(names, after, network, digits):
+def test_repairs_combine_and_honest_stages_between_them_are_not_blamed(names, after, network, digits):
     masks = [zoo.BEFORE[name] for name in names]
     stages = [zoo.harmless_steps, masks[0], zoo.correct_backward_around_numpy, *masks[1:]]
     assert_unmasked(Wrapped(network, nn.Sequential(*map(Calls, stages)), after), digits, culprits(*masks, after))
@@ -87,6 +90,28 @@ def test_other_architectures_are_not_blamed(scripted, all_digits):
         optimiser.step()
     report = audit(torch.jit.script(model.eval()) if scripted else model, 0.05, x[:20], y[:20])
     assert (report.verdict, report.counts.broken > 0) == ("consistent", True)
+
+
+class SteepCdf(Repair):
+    kind, fault, remedy = "vanishing", "a steep normal CDF", "use a sigmoid's slope"
+    operations = ("ndtr",)
+
+    def for_operation(self, call, mode):
+        return straight_through(call.run(), soft_step(call.args[0]))
+
+
+def test_a_repair_added_to_the_list_is_nominated_applied_and_reported(network, digits):
+    def steps(x):
+        edges = torch.linspace(0.03, 0.97, 16).view(1, -1, 1, 1)
+        return torch.special.ndtr(1e6 * (x - edges)).mean(1, keepdim=True)  # culprit
+
+    REPAIRS.append(SteepCdf)
+    try:
+        report = assert_unmasked(Wrapped(network, steps), digits, culprits(steps))
+    finally:
+        REPAIRS.remove(SteepCdf)
+    assert (report.repair.applied, report.findings[0].kind) == (["use a sigmoid's slope"], "vanishing")
+    assert report.findings[0].message.startswith("The gradient is hidden by a steep normal CDF: ")
 
 
 def test_two_faults_that_cancel_hide_nothing(network, digits):
@@ -150,7 +175,7 @@ def test_an_exported_graph_names_its_node(network, digits):
     assert report.findings[0].node.startswith("round")
 
 
-def test_the_story_is_told(network, digits, tmp_path):
+def test_the_report_compares_the_stock_and_the_repaired_attack(network, digits, tmp_path):
     model = Wrapped(network, zoo.reversed_slope)
     report = audit(model, EPS, *digits, out=tmp_path)
     claim, (stock, repaired) = report.repair.claim, report.repair.profiles
