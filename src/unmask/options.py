@@ -33,18 +33,31 @@ class Option(NamedTuple):
 
     group: str
     help: str
-    written: str | None = "text"  # how a flag or a config spells it: a key of `cli.values.SPELLINGS`, or None for neither
+    written: str | None = (
+        "text"  # how a flag or a config spells it: a key of `cli.values.SPELLINGS`, or None for neither
+    )
     choices: tuple[str, ...] = ()
     least: int | None = None  # of a whole number
+
+    @property
+    def explained(self) -> str:
+        return self.help + f" One of {', '.join(self.choices)}." * bool(self.choices)
 
 
 def option(default: Any, group: str, help: str, written: str | None = "text", **checks: Any) -> Any:
     written = "switch" if isinstance(default, bool) else "count" if "least" in checks else written
+    help += f" By default {'on' if default is True else default}." * (
+        default is not False and isinstance(default, str | int)
+    )
     return field(default=default, metadata={"option": Option(group, help, written, **checks)})
 
 
 def described(kind: Any) -> dict[str, Option]:
-    return {own.name: own.metadata["option"] for own in fields(kind)}
+    """The options of a class, by group, after those that are given by position."""
+    ordered = sorted(
+        fields(kind), key=lambda own: (own.kw_only, GROUPS.index(own.metadata["option"].group) * own.kw_only)
+    )
+    return {own.name: own.metadata["option"] for own in ordered}
 
 
 # fmt: off

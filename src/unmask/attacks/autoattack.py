@@ -31,3 +31,6 @@ class AutoAttack(Attack):
 
     def for_large_budgets(self) -> Attack:
         return APGD()
+
+    def recipe_name(self) -> str:
+        return "autoattack-standard"

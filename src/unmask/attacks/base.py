@@ -15,7 +15,9 @@ from unmask.data.npz import Array
 from unmask.data.reading import read_data
 from unmask.errors import InputError, OutOfQueries, positive_number, whole_number
 from unmask.core.ledger import Ledger
-from unmask.core.case import Case, Setup, open_case
+from unmask.core.case import Case
+from unmask.options import Setup
+from unmask.core.case import open_case
 from unmask.targets.base import Access, grants
 from unmask.targets.state import seed_model
 from unmask.threats import ArrayThreat
@@ -100,6 +102,12 @@ class Attack(ABC):
             if value is not None
         }
         return {"rule": self.rule, **plain}
+
+    def recipe_name(self) -> str:
+        """What a report calls the recipe when this attack decides its figures."""
+        return (
+            f"{self.name}({', '.join(f'{name}={value}' for name, value in self.settings().items() if name != 'rule')})"
+        )
 
     def _alone(self, case: Case, index: int, shard: slice, stop_early: bool) -> Ledger:
         seed_model(case.device, case.setup.seed, index)

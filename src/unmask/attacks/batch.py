@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 
 from unmask.attacks.softening import Softened, Widths
-from unmask.core.judge import contest
-from unmask.targets.base import Target, unusable
+from unmask.targets.base import Target
+from unmask.criteria.base import unusable
 from unmask.threats import Region, ArrayThreat
+from unmask.criteria.base import Criterion
+from unmask.threats import Norm
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,12 @@ class SearchBatch:
         return self._margins(scores, lanes)[1]
 
     def gradient(
-        self, delta: Tensor, loss: Loss, within: Region | None = None, slopes: Softened | None = None, rivals: Tensor | None = None
+        self,
+        delta: Tensor,
+        loss: Loss,
+        within: Region | None = None,
+        slopes: Softened | None = None,
+        rivals: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The loss and its gradient, with non-finite entries set to 0. `rivals` takes the place of the batch's own."""
         criterion, rivals = self.oracle.criterion, self.rivals if rivals is None else rivals
@@ -222,7 +229,9 @@ class SearchBatch:
     def _margins(self, scores: Tensor, lanes: Tensor | None) -> tuple[Tensor, Tensor]:
         which = slice(None) if lanes is None else lanes
         scores = self.oracle.attacker_scores(scores, self.labels[which])
-        ahead, behind = self.oracle.criterion.contest(scores, self.labels[which], None if self.goals is None else self.goals[which])
+        ahead, behind = self.oracle.criterion.contest(
+            scores, self.labels[which], None if self.goals is None else self.goals[which]
+        )
         margins = (ahead - behind).to(self.region.x.dtype).masked_fill_(unusable(scores), torch.nan)
         return margins, margins < -1.5 * self.oracle.tolerance(behind) - self.oracle.noise / 4
 

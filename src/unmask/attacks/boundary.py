@@ -7,6 +7,7 @@ from torch import Tensor
 
 from unmask.attacks.batch import SearchBatch
 from unmask.attacks.base import Attack
+from unmask.attacks.base import Search
 
 
 def bisect(batch: SearchBatch, delta: Tensor, lanes: Tensor, steps: int, *, straight: bool = False) -> Tensor:

@@ -31,6 +31,9 @@ class CoreV1(Attack):
         ):
             stage.run(runner, rows, eps)
 
+    def recipe_name(self) -> str:
+        return self.name
+
 
 def _stages(threat: str, access: str, labels_only: bool) -> list[Attack]:
     queries = 500 if access == "gradients" else 2000

@@ -10,6 +10,7 @@ from unmask.attacks.batch import SearchBatch
 from unmask.attacks.base import Attack
 from unmask.attacks.boundary import all_lanes, bisect
 from unmask.threats.lp import unit
+from unmask.attacks.base import Search
 
 HALVINGS = 8
 PROBE_VALUES = 1 << 20  # held at once

@@ -9,7 +9,6 @@ from torch.nn import functional as F
 
 from unmask.attacks.batch import Aim, Loss
 from unmask.errors import InputError, unknown
-from unmask.core.judge import margin
 
 SOFTNESS = 0.08  # of the spread of the five best scores
 

@@ -12,6 +12,7 @@ from unmask.attacks.base import Attack
 from unmask.attacks.losses import margin_loss
 from unmask.threats.lp import unit
 from unmask.threats.solvers import TINY, rescaled
+from unmask.attacks.base import Search
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from unmask.attacks.batch import SearchBatch
 from unmask.attacks.base import Attack
 from unmask.threats import THREATS
+from unmask.attacks.base import Search
 
 
 @dataclass(frozen=True, kw_only=True)

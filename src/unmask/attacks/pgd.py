@@ -8,6 +8,7 @@ from unmask.attacks.ascent import adaptive, annealed, ascend, sparse_adaptive
 from unmask.attacks.base import Attack
 from unmask.attacks.losses import UserLoss, resolve
 from unmask.threats import THREATS
+from unmask.attacks.base import Search
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,6 +7,7 @@ import torch
 from unmask.attacks.batch import SearchBatch
 from unmask.attacks.base import Attack
 from unmask.threats import DISTORTIONS, Distortion
+from unmask.attacks.base import Search
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,6 +9,7 @@ import torch
 
 from unmask.attacks.batch import SearchBatch
 from unmask.attacks.base import Attack
+from unmask.attacks.base import Search
 
 PRECISION = 1e-3  # of a radius
 

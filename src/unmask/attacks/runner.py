@@ -14,6 +14,10 @@ from unmask.attacks.softening import Widths
 from unmask.core.ledger import Ledger
 from unmask.record import AttackRun
 from unmask.targets.base import Access, Target, View
+from collections.abc import Iterator
+from contextlib import contextmanager
+from unmask.targets.state import keyed_seed
+import numpy as np
 
 _COUNTS = ("rows", "broke", "forward", "backward")
 
@@ -74,11 +78,11 @@ class Runner:
             scores[:, harmless_column] = -torch.inf
         return scores.argsort(dim=1, descending=True, stable=True)[:, : -1 if harmless_column is None else -2]
 
-    def beside(self, purpose: str, oracle: Target | None = None, ledger: Ledger | None = None) -> "Siege":
+    def beside(self, purpose: str, oracle: Target | None = None, ledger: Ledger | None = None) -> "Runner":
         """A runner for searches that are reported apart, perhaps through another oracle or into another ledger."""
         return Runner(ledger or self.ledger, oracle or self.oracle, self.key, self.log, purpose, self.calls)
 
-    def without_gradients(self) -> "Siege":
+    def without_gradients(self) -> "Runner":
         if self.oracle.access != "gradients":
             return self
         return self.beside(self.purpose, View(self.oracle, access="scores"))

@@ -10,6 +10,7 @@ from unmask.attacks.base import Attack
 from unmask.attacks.losses import UserLoss, margin_loss, resolve
 from unmask.attacks.smoothing import Smoothing, blurred_ascent
 from unmask.threats.solvers import TINY, row_sum
+from unmask.attacks.base import Search
 
 BLURRED_START = 0.6  # the share of steps that run blurred
 

@@ -17,7 +17,6 @@ from unmask.attacks.batch import SearchBatch
 from unmask.attacks.ascent import cosine
 from unmask.attacks.losses import margin_loss
 from unmask.attacks.softening import Softened, Widths, measure_widths
-from unmask.core.judge import margin
 from unmask.targets.base import Objective
 from unmask.threats import Region
 from unmask.threats.lp import unit

@@ -16,6 +16,7 @@ from torch import Tensor
 from unmask.attacks.batch import SearchBatch
 from unmask.attacks.base import Attack
 from unmask.threats.solvers import TINY, largest
+from unmask.attacks.base import Search
 
 HALVINGS = (10, 50, 200, 500, 1000, 2000, 4000, 6000, 8000)  # of the window's area, in a run of 10,000
 

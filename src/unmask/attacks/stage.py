@@ -1,5 +1,11 @@
 """The stage: one step of an audit that settles what it can of the rows that are still open."""
 
+from typing import Any
+from unmask.core.case import Case
+from typing import Protocol
+from unmask.attacks.runner import Runner
+from torch import Tensor
+
 
 class Stage(Protocol):
     """An attack offers examples to the runner's ledger, and a prover raises the floors in it."""

@@ -8,72 +8,43 @@ from unmask.cli.values import names_a_threat_file
 from unmask.data.settings import read_toml
 from unmask.errors import InputError, unknown
 from unmask.text import quoted
+from unmask.cli.flags import FLAGS
+from unmask.cli.values import SPELLINGS
+from unmask.data.settings import Section
+from pydantic import ValidationError
+from pydantic import create_model
+from unmask.data.settings import explained
+from unmask.cli.values import names_a_model_file
 
-_SWITCHES = (
-    "repair",
-    "binarization",
-    "keep_mode",
-    "compile",
-    "overwrite",
-    "uploads",
-    "ablate",
-    "allow_pickle",
-    "relax",
-)
 _CALLED = {"epsilon": "eps", "budget": "eps", "norm": "threat", "dataset": "data"}
-_MODELS = ("model", "surrogate", "served")
-_TEXTS = (
-    *_MODELS,
-    "data",
-    "weights",
-    "threat",
-    "effort",
-    "attack",
-    "access",
-    "output",
-    "device",
-    "precision",
-    "out",
-    "ray",
-    "training_data",
-)
 
 
-def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
-    """Paths in the file are relative to its own folder."""
+def read_config(path: Path, known: Collection[str] = FLAGS.keys(), **written: str) -> dict[str, Any]:
+    """The options in a file, whose paths are relative to its own folder. `written` is as for `flags.parsed`."""
     entries = read_toml(path)
-    options = {}
-    for key, value in entries.items():
-        name = key.replace("-", "_")
-        if name not in known:
-            if (meant := _CALLED.get(name)) in known:
-                raise InputError(f"unknown key in {path}: {key!r}: did you mean {meant!r}?")
-            raise unknown(f"key in {path}:", key, sorted(known))
-        if name in options:
-            raise InputError(f"{path} sets {name} twice: keep one")
-        if isinstance(value, bool) != (name in _SWITCHES) or (name in _TEXTS and not isinstance(value, str)):
-            wanted = "true or false" if name in _SWITCHES else "text in quotes" if name in _TEXTS else "a value"
-            raise InputError(f"{key} in {path} is {quoted(value)}: give {wanted}")
-        if name in _TEXTS and any(character < " " for character in value):
-            raise InputError(f"{key} in {path} is {quoted(value)}, as a backslash starts an escape: use / in paths")
-        if name == "defenses":
-            value = read_stages(value, path)
-        options[name] = str(path.parent / value) if _is_path(name, value) else value
-    return options
-
-
-def _is_path(name: str, value: Any) -> bool:
-    if name in (*_MODELS, "function"):
-        from unmask.models.loading import names_a_file
-
-        return bool(value.rpartition(":")[0].endswith(".py")) or names_a_file(value)
-    if name in ("labels", "classes"):
-        return isinstance(value, str) and value.lower().endswith((".npy", ".csv", ".tsv", ".txt", ".xlsx"))
-    if name == "threat":
-        return names_a_threat_file(value)
-    return name in ("data", "training_data", "out", "weights") or (
-        name == "bounds" and str(value).lower().endswith(".npz")
-    )
+    options = {key.replace("-", "_"): value for key, value in entries.items()}
+    if len(options) < len(entries):
+        raise InputError(
+            f"{path} sets {next(key for key in options if '_' in key and key in entries and key.replace('_', '-') in entries)} twice: keep one"
+        )
+    for name in options.keys() & _CALLED.keys() - {*known}:
+        raise InputError(f"unknown key in {path}: {name!r}: did you mean {_CALLED[name]!r}?")
+    spellings = {
+        name: SPELLINGS[(FLAGS[name].written if name in FLAGS else written.get(name)) or "stages"] for name in known
+    }
+    fields: dict[str, Any] = {name: (spelling.stored, None) for name, spelling in spellings.items()}
+    try:
+        (kind := create_model("Config", __base__=Section, **fields)).model_validate(options)
+    except ValidationError as error:
+        raise explained(error, kind, path) from None
+    for name, value in options.items():
+        if isinstance(value, bool) and spellings[name].stored is not bool:
+            raise InputError(f"{name} in {path} is {quoted(value)}: give a value")
+        if spellings[name].stored is str and any(character < " " for character in value):
+            raise InputError(f"{name} in {path} is {quoted(value)}, as a backslash starts an escape: use / in paths")
+        if isinstance(value, str) and spellings[name].is_path(value):
+            options[name] = str(path.parent / value)
+    return options | ({"defenses": read_stages(options["defenses"], path)} if "defenses" in options else {})
 
 
 def read_stages(tables: Any, path: Path) -> list[Any]:
@@ -90,7 +61,7 @@ def read_stages(tables: Any, path: Path) -> list[Any]:
     for table in tables:
         settings = {key.replace("-", "_"): value for key, value in table.items() if key != "type"}
         if isinstance(factory := settings.get("function"), str):
-            factory = str(path.parent / factory) if _is_path("function", factory) else factory
+            factory = str(path.parent / factory) if names_a_model_file(factory) else factory
             settings["function"] = model_from(factory)[0]
         if isinstance(settings.get("x"), str):
             settings["x"] = training_rows(path.parent / settings["x"])

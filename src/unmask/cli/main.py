@@ -11,30 +11,20 @@ import typer
 
 import unmask
 from unmask.cli import pipeline, studies
-from unmask.cli.options import (
-    BAD_INPUT,
-    DATA,
-    FAILED,
-    MODEL,
-    STOPPED_EARLY,
-    AllowPickle,
-    Bounds,
-    Classes,
-    Device,
-    Keys,
-    Labels,
-    Layout,
-    Rows,
-    Seed,
-    Served,
-    Size,
-    Weights,
-    option,
-)
+from unmask.cli.flags import BAD_INPUT
+from unmask.cli.flags import FAILED
+from unmask.cli.flags import STOPPED_EARLY
+from unmask.cli.flags import option
 from unmask.cli.output import format_warning, print_traceback, say
 from unmask.data.files import is_full
 from unmask.errors import InputError, ServiceError, ServiceInterrupted, first_line
 from unmask.text import abridged
+from typing import Any
+from unmask.cli.flags import FLAGS
+from unmask.cli.flags import GroupedHelp
+from unmask.cli.flags import POSITIONAL
+from unmask.cli.flags import parsed
+from unmask.cli.flags import with_flags
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -55,101 +45,37 @@ def commands(
     """
 
 
-@app.command()
-def audit(
-    model: Annotated[str | None, typer.Argument(help=MODEL, metavar="MODEL")] = None,
-    data: Annotated[str | None, typer.Argument(help=DATA, metavar="DATA")] = None,
-    threat: Annotated[
-        str | None, option("linf (the default), l2, l1, l0, a distortion such as fog, or a table's threat file.")
-    ] = None,
-    eps: Annotated[str | None, option("The budget, such as 8/255; for a table, the cost.", "NUMBER")] = None,
-    rows: Rows = None,
-    bounds: Bounds = None,
-    labels: Labels = None,
-    keys: Keys = None,
-    size: Size = None,
-    layout: Layout = None,
-    levels: Annotated[int | None, option("Keep examples on a grid, such as 256 levels.")] = None,
-    target_class: Annotated[str | None, option("Also aim at this class, or at next or random.")] = None,
-    effort: Annotated[str | None, option("quick, standard (the default) or thorough.")] = None,
-    attack: Annotated[str | None, option("Run only this attack, such as autoattack or pgd.")] = None,
-    steps: Annotated[int | None, option("For a named attack.")] = None,
-    step_size: Annotated[str | None, option("For --attack pgd, such as 2/255.", "NUMBER")] = None,
-    restarts: Annotated[int | None, option("For a named attack.")] = None,
-    queries: Annotated[int | None, option("A row, for a named attack without gradients.")] = None,
-    surrogate: Annotated[str | None, option("A model to transfer examples from.", "MODEL")] = None,
-    repair: Annotated[bool | None, option("Repair a hidden gradient (the default).")] = None,
-    binarization: Annotated[bool | None, option("Check that the attack finds planted examples.")] = None,
-    relax: Annotated[bool | None, option("For a table: also lift each constraint in turn (the default).")] = None,
-    access: Annotated[str | None, option("scores or labels, to use less than the model gives.")] = None,
-    served: Served = None,
-    uploads: Annotated[bool | None, option("Keep examples on 256 levels, and save them as PNG files.")] = None,
-    left_out: Annotated[str | None, option("Layers of the service that MODEL lacks, such as WAF,captcha.")] = None,
-    ablate: Annotated[bool | None, option("Also audit the chain of defences with each stage removed.")] = None,
-    reject_label: Annotated[str | None, option("The label by which the model rejects an input.")] = None,
-    rejected_clean: Annotated[str | None, option("A rejected clean row is an error (the default) or correct.")] = None,
-    rejected_attack: Annotated[str | None, option("A rejected example is a failure (the default) or success.")] = None,
-    weights: Weights = None,
-    allow_pickle: AllowPickle = None,
-    classes: Classes = None,
-    output: Annotated[str | None, option("logits, probabilities or labels; guessed by default.")] = None,
-    output_entry: Annotated[str | None, option("The entry of a tuple or dict that holds the scores.")] = None,
-    keep_mode: Annotated[bool | None, option("Do not switch modules to eval mode.")] = None,
-    seed: Seed = None,
-    max_queries: Annotated[int | None, option("A hard cap on the rows sent to the model.")] = None,
-    pilot: Annotated[int | None, option("Audit this many random rows, and price a full audit.", "ROWS")] = None,
-    daily_cap: Annotated[int | None, option("The queries that the service allows a day: stop there.")] = None,
-    device: Device = None,
-    batch_size: Annotated[int | None, option("Rows in one call of the model.")] = None,
-    ray: Annotated[
-        str | None, option("Run the shards on this Ray cluster, or on a local one.", "ADDRESS|local")
-    ] = None,
-    workers: Annotated[int | None, option("The most shards that run on it at once.")] = None,
-    precision: Annotated[str | None, option("Of searches: auto (the default), full or bfloat16.")] = None,
-    compile: Annotated[bool | None, option("Run searches through torch.compile.")] = None,
-    out: Annotated[str | None, option("The folder for the report; by default a new unmask-out.", "DIR")] = None,
-    overwrite: Annotated[bool | None, option("Replace a different audit in that folder.")] = None,
-    config: Annotated[Path | None, option("A TOML file with these options. Those given here win.", "FILE")] = None,
-) -> None:
-    """Attack a model, repair its gradients, and report with evidence."""
-    options = {name: value for name, value in locals().items() if name != "config"}
+Config = Annotated[Path | None, option("A TOML file with these options. Those given here win.", "FILE")]
 
+
+@app.command(cls=GroupedHelp)
+@with_flags(*(name for name in FLAGS if name != "defenses"))
+def audit(config: Config = None, **options: Any) -> None:
+    """Attack a model, repair its gradients, and report with evidence."""
     from unmask.cli.config import read_config
     from unmask.cli.running import replacing, run_audit
 
-    given = {name: value for name, value in options.items() if value is not None}
-    with replacing(given):
-        given = (read_config(config, AUDIT_OPTIONS) if config else {}) | given
-        with replacing(given):
+    with replacing(given := {name: value for name, value in options.items() if value is not None}):
+        with replacing(given := (read_config(config) if config else {}) | given):
             finished = run_audit(given)
     raise typer.Exit(0 if finished else STOPPED_EARLY)
 
 
-AUDIT_OPTIONS = ({*inspect.signature(audit).parameters} - {"config"}) | {"defenses"}
-
-
 @app.command()
+@with_flags("model", "data", "labels", "served", "weights", "allow_pickle", "device")
 def verify(
     folder: Annotated[Path, typer.Argument(help="The folder that an audit wrote.", metavar="DIR")],
-    model: Annotated[str | None, typer.Argument(help=MODEL, metavar="MODEL")] = None,
-    data: Annotated[str | None, typer.Argument(help=DATA, metavar="DATA")] = None,
-    labels: Labels = None,
-    served: Served = None,
-    weights: Weights = None,
-    allow_pickle: AllowPickle = None,
-    device: Device = None,
     config: Annotated[Path | None, option("The audit's TOML file, for its model, data and defences.", "FILE")] = None,
+    **options: Any,
 ) -> None:
     """Replay a report's evidence, and check its figures against it."""
-    options = {name: value for name, value in locals().items() if name not in ("folder", "config")}
-
     from unmask.cli.config import read_config
-    from unmask.cli.running import run_verify
 
-    saved = read_config(config, AUDIT_OPTIONS) if config else {}
-    given = {name: saved.get(name) if value is None else value for name, value in options.items()}
-    given["y"] = given.pop("labels")
-    result = run_verify(folder, given | {"defenses": saved.get("defenses")})
+    saved = read_config(config) if config else {}
+    given = parsed({name: saved.get(name) if value is None else value for name, value in options.items()})
+    if missing := [name for name in POSITIONAL if name not in given]:
+        raise InputError(f"{missing[0]} is missing: run unmask verify DIR MODEL DATA, or use --config")
+    result = unmask.verify(folder, given.pop("model"), given.pop("data"), **given, defenses=saved.get("defenses"))
     for problem in result.problems:
         say(f"FAILED: {problem}")
     if not result:

@@ -7,8 +7,13 @@ import typer
 
 import unmask
 from unmask.cli import values
-from unmask.cli.options import DATA, FAILED, AllowPickle, option
+from unmask.cli.flags import FAILED
+from unmask.cli.flags import option
 from unmask.data.files import make_folder, write_whole
+from typing import Any
+from unmask.cli.flags import FLAGS
+from unmask.cli.flags import parsed
+from unmask.cli.flags import with_flags
 
 
 def gate(
@@ -37,21 +42,20 @@ def gate(
     raise typer.Exit(0 if decision else FAILED)
 
 
+@with_flags("allow_pickle")
 def compare(
     folders: Annotated[list[Path], typer.Argument(help="Two or more audits of the same rows.", metavar="DIR...")],
     model: Annotated[list[str] | None, option("To replay examples: each audit's model, in order.", "MODEL")] = None,
     weights: Annotated[list[str] | None, option("And its safetensors file, if they have them.", "FILE")] = None,
-    data: Annotated[str | None, option(f"To replay examples. {DATA}", "DATA")] = None,
-    allow_pickle: AllowPickle = None,
+    data: Annotated[str | None, option(f"To replay examples. {FLAGS['data'].help}", "DATA")] = None,
     out: Annotated[Path | None, option("The folder to write; by default a new unmask-comparison.", "DIR")] = None,
+    **shared: Any,
 ) -> None:
     """Put audits side by side, row by row."""
     from unmask.cli.running import free_folder, print_summary
     from unmask.render.comparison import summary
 
-    comparison = unmask.compare(
-        folders, models=model or (), x=data, weights=weights or (), allow_pickle=bool(allow_pickle)
-    )
+    comparison = unmask.compare(folders, models=model or (), x=data, weights=weights or (), **parsed(shared))
     comparison.save(out := out or free_folder("unmask-comparison"))
     print_summary(summary(comparison), "", f"Report: {out / 'comparison.html'}")
 

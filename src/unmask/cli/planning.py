@@ -14,6 +14,7 @@ from unmask.data.settings import toml_lines
 from unmask.errors import InputError, unknown
 from unmask.record.plan import PlanRecord
 from unmask.render.plan import summary
+from unmask.cli.flags import parsed
 
 SHARED = (
     *("model", "data", "labels", "keys", "size", "layout", "rows", "bounds", "levels", "classes"),
@@ -24,12 +25,12 @@ UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 
 
 def run_plan(config: Path, out: Path) -> None:
-    options = read_config(config := config.resolve(), (*SHARED, *OWN))
+    options = read_config(config := config.resolve(), (*SHARED, *OWN), training_data="path")
     if missing := [name for name in ("model", "data", "time", "threats") if name not in options]:
         raise InputError(f"{missing[0]} is missing from {config}: add it")
     threats, candidates = _threats(options.pop("threats"), config), _candidates(options.pop("candidates", []), config)
     own = {name: options.pop(name) for name in ("training_data", "shortlist") if name in options}
-    seconds, arguments = _seconds(options.pop("time")), values.parsed(options)
+    seconds, arguments = _seconds(options.pop("time")), parsed(options)
     with progress_bar("pilots") as progress:
         plan = unmask.plan(
             arguments.pop("model"), arguments.pop("data"), seconds=seconds, progress=progress, **own, **arguments,

@@ -16,6 +16,8 @@ from unmask.cli import values
 from unmask.cli.output import say
 from unmask.errors import InputError, first_line, unknown
 from unmask.text import printable
+from unmask.criteria import CRITERIA
+from unmask.cli.flags import parsed
 
 
 def free_folder(name: str) -> Path:
@@ -61,19 +63,19 @@ def replacing(options: dict[str, Any]) -> AbstractContextManager[None]:
     """Marks the report that `--overwrite` is to replace as stale, before any option can be refused."""
     if not options.get("overwrite") or "out" not in options:
         return nullcontext()
-    from unmask.execution.marker import superseding
+    from unmask.report.marker import superseding
 
-    return superseding(Path(options["out"]), overwrite=True)
+    return superseding(options["out"], overwrite=True)
 
 
 def run_audit(options: dict[str, Any]) -> bool:
-    """Returns whether it ran to the end."""
+    """Run an audit and print its summary. Returns whether it ran to the end."""
     for name in ("model", "data", "eps"):
         if name not in options:
             raise InputError(
                 f"{name} is missing: run unmask audit MODEL DATA --threat linf --eps 8/255, or use --config"
             )
-    arguments = _arguments(values.parsed(options))
+    arguments = _arguments(parsed(options))
 
     from unmask.engine.audit import audit
     from unmask.render.terminal import summary
@@ -99,16 +101,6 @@ def _remove_if_unused(folder: Path) -> None:
         shutil.rmtree(folder)
 
 
-def run_verify(folder: Path, options: dict[str, Any]) -> Any:
-    for name in ("model", "data"):
-        if options[name] is None:
-            raise InputError(f"{name} is missing: run unmask verify DIR MODEL DATA, or use --config")
-
-    from unmask.engine.verify import verify
-
-    return verify(folder, options.pop("model"), options.pop("data"), **options)
-
-
 def _arguments(options: dict[str, Any]) -> dict[str, Any]:
     from unmask.attacks.named import named
 
@@ -121,12 +113,14 @@ def _arguments(options: dict[str, Any]) -> dict[str, Any]:
         raise InputError(
             f"--{next(iter(settings)).replace('_', '-')} sets up a named attack: add --attack, or use --effort"
         )
+    for name in CRITERIA.keys() & options.keys():
+        options["criterion"] = CRITERIA[name](options.pop(name))  # type: ignore[call-arg]
     options["x"] = options.pop("data")
     return {"out": options.get("out") or _default_folder(typed), **options}
 
 
 def _default_folder(typed: str) -> Path:
-    """The one where the same command was left unfinished, or else a new one."""
+    """The folder where the same command was left unfinished, or else a new one."""
     mark = Path("progress", f"command-{hashlib.sha256(typed.encode()).hexdigest()[:16]}")
     folder = next(
         (path for path in sorted(Path().glob("unmask-out*")) if (path / mark).exists()), free_folder("unmask-out")

@@ -7,32 +7,25 @@ import typer
 
 import unmask
 from unmask.cli import values
-from unmask.cli.options import (
-    DATA,
-    MODEL,
-    STOPPED_EARLY,
-    AllowPickle,
-    Bounds,
-    Classes,
-    Device,
-    Keys,
-    Labels,
-    Layout,
-    Rows,
-    Seed,
-    Size,
-    option,
-)
 from unmask.cli.output import say
 from unmask.errors import InputError
+from unmask.cli.flags import FLAGS
+from unmask.cli.flags import STOPPED_EARLY
+from unmask.cli.flags import option
+from unmask.cli.flags import parsed
+from unmask.cli.flags import with_flags
 
 Epochs = Annotated[int | None, option("10 by default.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace a different result.")]
+Config = Annotated[Path | None, option("An audit's TOML file, for its model, data and defences.", "FILE")]
+
+_SHARED = ("rows", "labels", "keys", "size", "layout", "bounds", "classes", "seed", "device", "overwrite")
+_FROM_CONFIG = {*_SHARED, "model", "data", "weights", "defenses"} - {"overwrite"}
 
 
+@with_flags(*_SHARED)
 def train(
     model: Annotated[str | None, typer.Argument(help="file.py:factory or a hub model.", metavar="MODEL")] = None,
-    data: Annotated[str | None, typer.Argument(help=DATA, metavar="DATA")] = None,
+    data: Annotated[str | None, typer.Argument(help=FLAGS["data"].help, metavar="DATA")] = None,
     threat: Annotated[str | None, option("linf (the default), l2, l1, l0 or a distortion such as fog.")] = None,
     eps: Annotated[str | None, option("The budget, such as 0.3; 0 is plain training.", "NUMBER")] = None,
     out: Annotated[Path | None, option("A .safetensors file, or a folder; by default unmask-trained.", "PATH")] = None,
@@ -46,28 +39,22 @@ def train(
     random_targets: Annotated[bool | None, option("Aim each example at a random wrong class.")] = None,
     random_sizes: Annotated[bool | None, option("Scale each row's budget by a uniform draw.")] = None,
     weights: Annotated[str | None, option("A safetensors file to start from.", "FILE")] = None,
-    rows: Rows = None,
-    labels: Labels = None,
-    keys: Keys = None,
-    size: Size = None,
-    layout: Layout = None,
-    bounds: Bounds = None,
-    classes: Classes = None,
-    seed: Seed = None,
-    device: Device = None,
-    overwrite: Overwrite = False,
-    config: Annotated[Path | None, option("An audit's TOML file, for its model, data and defences.", "FILE")] = None,
+    config: Config = None,
+    **shared: Any,
 ) -> None:
     """Train a model adversarially. The same command goes on after a break."""
-    options = {name: value for name, value in locals().items() if value is not None and name != "config"}
+    options = {
+        name: value
+        for name, value in (locals() | shared).items()
+        if value is not None and name not in ("config", "shared")
+    }
 
     from unmask.studies.train import weights_file
     from unmask.cli.config import read_config
-    from unmask.cli.main import AUDIT_OPTIONS
     from unmask.cli.running import progress_bar, threat_from
 
-    saved = read_config(config, AUDIT_OPTIONS) if config else {}
-    options = values.parsed({"out": "unmask-trained", **{key: saved[key] for key in _SHARED & saved.keys()}, **options})
+    saved = read_config(config) if config else {}
+    options = parsed({"out": "unmask-trained", **{key: saved[key] for key in _FROM_CONFIG & saved.keys()}, **options})
     if missing := [name for name in ("model", "data", *["eps"] * ("defenses" not in options)) if name not in options]:
         raise InputError(f"{missing[0]} is missing: run unmask train MODEL DATA --eps 0.3, or use --config")
     if "eps" in options:
@@ -78,9 +65,10 @@ def train(
     say("Audit the model with them (--weights) on rows that it has not seen.")
 
 
+@with_flags(*_SHARED, "allow_pickle")
 def uar(
-    models: Annotated[list[str], typer.Argument(help=MODEL, metavar="MODEL...")],
-    data: Annotated[str, typer.Argument(help=DATA, metavar="DATA")],
+    models: Annotated[list[str], typer.Argument(help=FLAGS["model"].help, metavar="MODEL...")],
+    data: Annotated[str, typer.Argument(help=FLAGS["data"].help, metavar="DATA")],
     table: Annotated[
         str | None, option("A published table's name, or an ATA file; by default by the images' size.")
     ] = None,
@@ -89,33 +77,23 @@ def uar(
     allow_mismatch: Annotated[bool | None, option("Mark a table that does not fit, instead of refusing it.")] = None,
     trained_against: Annotated[str | None, option("For each model, such as nothing,linf,fog.")] = None,
     weights: Annotated[list[str] | None, option("A safetensors file; repeat it for several models.", "FILE")] = None,
-    allow_pickle: AllowPickle = None,
     calibrate: Annotated[str | None, option("Train reference models on these data, and write a table.", "DATA")] = None,
     grid: Annotated[int | None, option("To calibrate: the number of doubling sizes; 8 by default.")] = None,
     smallest: Annotated[str | None, option("To calibrate: the first sizes, such as linf=2/255,fog=0.5.")] = None,
     epochs: Epochs = None,
     training_steps: Annotated[int | None, option("To calibrate: of the attack in training; 10 by default.")] = None,
-    training_rows: Rows = None,
+    training_rows: Annotated[str | None, option("To calibrate: the rows to train on.", "START:STOP")] = None,
     dry_run: Annotated[bool | None, option("To calibrate: only state the cost, and draw the sizes.")] = None,
-    rows: Rows = None,
-    labels: Labels = None,
-    keys: Keys = None,
-    size: Size = None,
-    layout: Layout = None,
-    bounds: Bounds = None,
-    classes: Classes = None,
-    seed: Seed = None,
-    device: Device = None,
     out: Annotated[Path | None, option("The folder to write; by default unmask-uar.", "DIR")] = None,
-    overwrite: Overwrite = False,
+    **shared: Any,
 ) -> None:
     """Score models against unforeseen attacks, or calibrate a table. The same command goes on after a break."""
-    options = {"out": Path("unmask-uar"), **values.parsed(locals())}
+    options = {"out": Path("unmask-uar"), **parsed(locals() | shared, **_WRITTEN)}
 
     from unmask.cli.running import print_summary, progress_bar
     from unmask.render.uar import summary
 
-    del options["models"], options["data"]
+    del options["models"], options["data"], options["shared"]
     for name in _SCORING if calibrate else _CALIBRATING:
         if options.pop(name, None):
             flag = "labels" if name == "y" else name.replace("_", "-")
@@ -141,8 +119,7 @@ def uar(
             say(f"Table: {options['out'] / 'ata.toml'}")
 
 
-_SHARED = {"model", "data", "labels", "keys", "size", "layout", "rows"}
-_SHARED |= {"bounds", "classes", "weights", "seed", "device", "defenses"}
+_WRITTEN = {"distortions": "names", "trained_against": "names", "smallest": "sizes", "training_rows": "range"}
 _SCORING = ("table", "allow_mismatch", "trained_against", "weights", "allow_pickle", "y", "keys")
 _CALIBRATING = ("grid", "smallest", "epochs", "training_steps", "training_rows", "dry_run")
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from unmask.errors import InputError, as_float
 from unmask.text import quoted
+from typing import NamedTuple
 
 
 def number(text: object, name: str) -> float:
@@ -84,22 +85,43 @@ def sizes(text: Any) -> dict[str, float]:
     return {name.strip(): number(size, f"the size of {name.strip()}") for name, _, size in pairs}
 
 
-_PARSERS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys(["rows", "training_rows"], row_range),
-    **dict.fromkeys(["target_class", "output_entry", "reject_label"], label),
-    **dict.fromkeys(["left_out", "distortions", "trained_against", "keys"], names),
-    "bounds": bounds,
-    "size": sides,
-    "classes": labels,
-    "smallest": sizes,
-    "step_size": lambda text: number(text, "step-size"),
-    "eps": lambda text: number(text, "eps"),
+def names_a_model_file(text: str) -> bool:
+    from unmask.models.loading import names_a_file
+
+    return text.rpartition(":")[0].endswith(".py") or names_a_file(text)
+
+
+def _ends_with(*suffixes: str) -> Callable[[str], bool]:
+    return lambda text: text.lower().endswith(suffixes)
+
+
+class Spelling(NamedTuple):
+    """One way in which the value of a flag or of a config's key is written."""
+
+    typed: Any = str  # as a flag
+    stored: Any = Any  # in a config, where a parser does not check it
+    metavar: str | None = None
+    parse: Callable[[Any, str], Any] = lambda value, name: value
+    is_path: Callable[[str], bool] = lambda text: False  # so that a config gives it relative to its own folder
+
+
+SPELLINGS = {
+    "text": Spelling(stored=str),
+    "switch": Spelling(bool, bool),
+    "count": Spelling(int),
+    "path": Spelling(stored=str, metavar="PATH", is_path=lambda text: True),
+    "model": Spelling(stored=str, metavar="MODEL", is_path=names_a_model_file),
+    "threat": Spelling(stored=str, is_path=names_a_threat_file),
+    "number": Spelling(metavar="NUMBER", parse=lambda text, name: number(text, name.replace("_", "-"))),
+    "range": Spelling(metavar="START:STOP", parse=lambda text, _: row_range(text)),
+    "bounds": Spelling(metavar="LOWER,UPPER", parse=lambda value, _: bounds(value), is_path=_ends_with(".npz")),
+    "sides": Spelling(metavar="HEIGHT,WIDTH", parse=lambda value, _: sides(value)),
+    "label": Spelling(parse=lambda text, _: label(text)),
+    "names": Spelling(parse=lambda value, _: names(value)),
+    "labels": Spelling(is_path=_ends_with(".npy", ".csv", ".tsv", ".txt", ".xlsx")),
+    "classes": Spelling(
+        parse=lambda value, _: labels(value), is_path=_ends_with(".npy", ".csv", ".tsv", ".txt", ".xlsx")
+    ),
+    "sizes": Spelling(parse=lambda value, _: sizes(value)),
+    "stages": Spelling(),  # in a config alone
 }
-
-
-def parsed(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Those that were given, as the library takes them."""
-    given = {name: value for name, value in options.items() if value is not None}
-    if "labels" in given:
-        given["y"] = given.pop("labels")
-    return given | {name: parse(given[name]) for name, parse in _PARSERS.items() if name in given}

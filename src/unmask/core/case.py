@@ -1,6 +1,45 @@
 """A model, its data and a threat, checked and ready to be attacked."""
 
 from typing_extensions import TypeVar
+from typing import Any
+from unmask.data.npz import Array
+from unmask.threats import ArrayThreat
+from unmask.record import Batches
+from collections.abc import Callable
+from unmask.data.dataset import Dataset
+from typing import Generic
+from unmask.errors import InputError
+from unmask.core.inputs import Inputs
+from collections.abc import Iterator
+from unmask.targets.base import Meter
+from unmask.targets.model import ModelTarget
+from unmask.targets.assumptions import Probes
+from unmask.options import Setup
+from unmask.threats.space import Space
+from torch import Tensor
+from unmask.threats.base import Threat
+from unmask.data.dataset import as_array
+from unmask.targets.state import audit_mode
+from unmask.targets.state import choose_device
+from unmask.targets.connect import columns
+from unmask.targets.connect import connect
+from contextlib import contextmanager
+from dataclasses import dataclass
+from dataclasses import field
+import hashlib
+from unmask.core.inputs import input_space
+from unmask.targets.state import keyed_seed
+from torch import nn
+import numpy as np
+from unmask.data.dataset import plain_labels
+from unmask.targets.model import prediction_function
+from unmask.text import quoted
+from unmask.models.categories import refuse_codes
+from unmask.targets.state import seed_model
+from unmask.targets.state import tensors_of
+import torch
+from unmask.targets.traits import traits_of
+from unmask.targets.connect import with_first_rows
 
 SHARD_ROWS = 512
 SHARD_VALUES = 1 << 22  # caps the rows of a shard, and so working memory, for large inputs
@@ -32,7 +71,9 @@ class Prior:
 
     def target(self, model: Any, meter: Meter, probe: Callable[[], ModelTarget]) -> Any:
         """The probed target for this copy of the model."""
-        target = self.once("target", lambda: probe().with_model(None if isinstance(model, nn.Module) else model, Meter()))
+        target = self.once(
+            "target", lambda: probe().with_model(None if isinstance(model, nn.Module) else model, Meter())
+        )
         if target.traits.remote:
             model.keep_batches(not target.batching.is_plain)
         return target.with_model(model, meter)
@@ -120,20 +161,21 @@ def open_case(
     threat: ArrayThreat,
     setup: Setup,
     prior: Prior | None = None,
-    *,
     beside: Case | None = None,
     meter: Meter | None = None,
 ) -> Iterator[Case]:
     """Probe a model of arrays, and hold it in audit mode. A case `beside` another reads the very same inputs."""
     if not isinstance(threat, ArrayThreat):
         raise InputError(f"threat is {quoted(threat)}: give one such as unmask.Linf(8 / 255)")
-    refuse_codes(getattr(model, "model", model) if hasattr(model, "stages") else model)
+    refuse_codes(model.model if hasattr(model, "stages") and hasattr(model, "caller") else model)
     device, prior = choose_device(model, setup.device if beside is None else beside.device), prior or Prior()
     with audit_mode(model, device, keep_mode=setup.keep_mode) as model:
         seed_model(device, setup.seed)
         if beside is None:
             dtype, cpu = prior.dtype or input_dtype(model, data), torch.device("cpu")
-            space, divisor, observed = prior.once("space", lambda: input_space(data, setup.bounds, setup.levels, dtype, cpu))
+            space, divisor, observed = prior.once(
+                "space", lambda: input_space(data, setup.bounds, setup.levels, dtype, cpu)
+            )
         inputs = Inputs(data, space.to(device), divisor, observed) if beside is None else beside.inputs
         threat.check(inputs.space)
         meter = meter or Meter(setup.max_queries)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from unmask.targets.acceleration import LARGE_INPUT
+from typing import NamedTuple
 
 FULL_SHARD = 400  # rows; a smaller shard gets smaller pilots and samples
 
@@ -90,7 +91,9 @@ PRESETS = {
             rivals=9,
             survey=10,
             polish=((20, 0.025), (30, 0.06)),
-            main=BudgetEffort(10, (30, 1), ((20, 0), (40, 0.15), (70, 0.05)), 4, pilot=16, sample=6, reach=2, plain=0.1),
+            main=BudgetEffort(
+                10, (30, 1), ((20, 0), (40, 0.15), (70, 0.05)), 4, pilot=16, sample=6, reach=2, plain=0.1
+            ),
             curve=BudgetEffort(
                 10, (15, 1), ((15, 0), (30, 0.1)), repeats=1, pilot=12, sample=0, reach=1, horizon=1.6, exact=False
             ),

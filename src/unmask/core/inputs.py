@@ -32,10 +32,6 @@ class Inputs:
         return space.nearest(x)
 
 
-def read_inputs(data: Dataset, bounds: Any, levels: int | None, dtype: torch.dtype, device: torch.device) -> Inputs:
-    return Inputs(data, *input_space(data, bounds, levels, dtype, device))
-
-
 def input_space(
     data: Dataset, bounds: Any, levels: int | None, dtype: torch.dtype, device: torch.device
 ) -> tuple[Space, int, tuple[float, float]]:

@@ -1,5 +1,13 @@
 """The judge, which alone decides whether an example counts. It asks the unmodified target."""
 
+from typing import Any
+from unmask.core.case import Case
+from typing import NamedTuple
+from unmask.targets.base import Target
+from torch import Tensor
+import torch
+from unmask.criteria.base import unusable
+
 DRAWS = 51  # a random target is fooled when most of this many fresh draws are
 SCREEN_DRAWS = 9  # these come first, to spare the rest where an example plainly fails
 
@@ -23,7 +31,9 @@ def clean_error(case: Case[Any], answered: Tensor, labels: Tensor) -> Tensor:
     return torch.maximum(wrong, (answered == case.target.reject_column).double().mean(0))
 
 
-def _share_wrong(target: Target, answered: Tensor, labels: Tensor, goals: Tensor | None, harmless: int | None) -> Tensor:
+def _share_wrong(
+    target: Target, answered: Tensor, labels: Tensor, goals: Tensor | None, harmless: int | None
+) -> Tensor:
     counted = (answered >= 0) & (answered != (-1 if harmless is None else harmless))
     return (target.criterion.is_wrong(answered, labels, goals) & counted).double().mean(0)
 

@@ -5,6 +5,11 @@ from torch import Tensor
 
 from unmask.core.case import Case
 from unmask.core.judge import DRAWS, answers, confirm, fooled_share
+from typing import Any
+from typing import Literal
+from unmask.core.judge import Reading
+from unmask.core.judge import clean_error
+from unmask.criteria.base import unusable
 
 CLOSE = 1e-5  # a size within this share of its floor is the smallest
 STEP_PAST = 5e-4  # how far beyond the boundary an example is moved when the judge has no margin to go by
@@ -34,6 +39,7 @@ class Ledger:
         self.unusable = torch.zeros_like(wrong)  # the target gave non-finite scores within the budget
         self.narrow = torch.zeros_like(wrong)  # fooled within the budget, but not by enough to replay
         self.rejected = torch.zeros_like(wrong)  # some attempt within the budget was
+        self.unsteady = torch.zeros_like(wrong)  # a change got another answer when it was sent again
         self.clean_rejected = torch.zeros_like(wrong)
 
     @classmethod
@@ -80,6 +86,10 @@ class Ledger:
         stands = self.open & ~self.broken(eps)
         return stands.nonzero()[:, 0] if among is None else among[stands[among]]
 
+    def undecided(self) -> Tensor:
+        """The rows that are neither broken nor proved safe."""
+        return (self.open & ~self.broken() & ~self.safe()).nonzero()[:, 0]
+
     def inputs_of(self, codes: Tensor) -> Tensor:
         """The inputs that stand for one code for each row."""
         return self.case.threat.decode(codes, self.x, self.case.space)
@@ -95,7 +105,7 @@ class Ledger:
         for spent, passes in ((self.forward, forward), (self.backward, backward)):
             spent.index_add_(0, rows, torch.as_tensor(passes).to(spent).expand(len(rows)))
 
-    def note(self, flag: Literal["unusable", "narrow", "rejected", "by_gradients"], rows: Tensor) -> None:
+    def note(self, flag: Literal["unusable", "narrow", "rejected", "unsteady", "by_gradients"], rows: Tensor) -> None:
         getattr(self, flag)[rows] = True
 
     def offer(self, rows: Tensor, examples: Tensor, finder: str, eps: float | None = None) -> None:
@@ -148,13 +158,12 @@ class Ledger:
         refused = (self.size[rows] == before[rows]) & (threat.measure(moved, x) < before[rows])
         self.offer(rows[refused], examples[refused], finder)
 
-    def fails_again(self) -> Tensor:
-        """The broken rows whose example no longer works, in another batch and after all the calls since."""
-        target, failed = self.case.target, torch.zeros_like(self.open)
-        if not target.random and len(rows := self.broken().nonzero()[:, 0]):
-            answered = answers(target, self.inputs_of(self.example)[rows], 1)
-            failed[rows] = fooled_share(target, answered, self.labels[rows]) == 0
-        return failed
+    def send_again(self, alone: int | None) -> None:
+        """Note the examples that fail after all the calls since: in one batch, or this many of them each alone."""
+        target, rows = self.case.target, self.broken().nonzero()[:alone, 0]
+        for part in rows.split(1 if alone else len(self.x)) if len(rows) and not target.random else ():
+            answered = answers(target, self.case.threat.decode(self.example[part], self.x[part], self.case.space), 1)
+            self.note("unsteady", part[fooled_share(target, answered, self.labels[part]) == 0])
 
     def absorb(self, other: "Ledger") -> None:
         """Take over the examples of another ledger of the same rows, through the judge."""

@@ -2,10 +2,47 @@
 
 import tempfile
 import weakref
+from typing import Any
+from unmask.data.npz import Array
+from unmask.record import AttackRun
+from unmask.core.rows import BEYOND
+from pydantic import BaseModel
+from unmask.record import Binarization
+from unmask.core.case import Case
+from unmask.record import Claim
+from pydantic import ConfigDict
+from collections import Counter
+from pydantic import Field
+from collections.abc import Iterator
+from unmask.core.rows import Lines
+from typing import Literal
+from pydantic import PrivateAttr
+from unmask.core.rows import Row
+from typing import Self
+from unmask.core.table_case import TableCase
+from torch import Tensor
+from unmask.core.rows import WITHIN
+from dataclasses import dataclass
+from dataclasses import field
+import io
+import numpy as np
+from dataclasses import replace
+from unmask.data.npz import rows_per_piece
+import torch
 
 SHOWN = 6
 PER_ROW = ("shares right", "suspicions")  # arrays that the report needs for all rows
-_ADDED = ("forward", "backward", "queries", "unusable", "narrow", "queries_to_break", "unrepeatable", "refuted", "solved")
+_ADDED = (
+    "forward",
+    "backward",
+    "queries",
+    "unusable",
+    "narrow",
+    "queries_to_break",
+    "unrepeatable",
+    "refuted",
+    "solved",
+)
 
 
 @dataclass
@@ -159,6 +196,10 @@ class Results:
             for hidden in [case.threat.hidden_variables] * 2
         )
 
+    def undecided(self) -> list[Row]:
+        """The rows that were neither broken nor proved safe."""
+        return [row for row in self.rows if row.status == "robust" and not row.proof]
+
     def add(self, shard: ShardResult) -> None:
         self.total.add(shard)
         for name, spool in ((WITHIN, self.examples), (BEYOND, self.curve_examples)) if WITHIN in shard.arrays else ():
@@ -170,6 +211,7 @@ class Results:
             x = self.case.inputs[position : position + 1][0].cpu().numpy()
             self.shown.append((row, x, shard.arrays[WITHIN][at].copy()))
         self.rows += shard.rows
-        if self.total.refuted or self.total.disagrees:  # a proof that fails in one shard withdraws those of all
+        # A proof that fails in one shard withdraws those of all.
+        if (doubted := self.total.refuted or self.total.unrepeatable) or self.total.disagrees:
             solved = set(self.total.solved)
-            self.rows = [replace(row, proof="") if self.total.refuted or row.row in solved else row for row in self.rows]
+            self.rows = [replace(row, proof="") if doubted or row.row in solved else row for row in self.rows]

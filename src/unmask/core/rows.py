@@ -1,5 +1,17 @@
 """A line of rows.csv, and how a shard's ledger is turned into such lines and restored from them."""
 
+from typing import Any
+from unmask.data.npz import Array
+from unmask.core.case import Case
+from unmask.core.ledger import Ledger
+from typing import Literal
+from typing import NamedTuple
+from torch import Tensor
+from dataclasses import dataclass
+from typing import get_args
+import numpy as np
+import torch
+
 RowStatus = Literal["clean_wrong", "broken", "robust", "unevaluated"]
 Outcome = Literal["correct", "wrong", "rejected", ""]
 Proof = Literal["safe", "cheapest", ""]
@@ -112,9 +124,14 @@ def lines(shard: slice, ledger: Ledger, searched: Tensor, preferred: Ledger | No
 
 def _outcomes(ledger: Ledger, answer: Tensor, evaluated: Tensor) -> tuple[list[Outcome], list[Outcome]]:
     """Each row's clean outcome, and its worst under attack: an accepted error, or else a rejection."""
-    rejection, clean = ledger.case.target.reject_column, torch.where(ledger.clean_rejected, 2, ledger.clean_wrong.long())
+    rejection, clean = (
+        ledger.case.target.reject_column,
+        torch.where(ledger.clean_rejected, 2, ledger.clean_wrong.long()),
+    )
     unbroken = torch.where(ledger.rejected & (clean == 0), 2, clean)
-    attacked = torch.where(ledger.broken(), torch.where(answer == (-1 if rejection is None else rejection), 2, 1), unbroken)
+    attacked = torch.where(
+        ledger.broken(), torch.where(answer == (-1 if rejection is None else rejection), 2, 1), unbroken
+    )
     shown = evaluated & (rejection is not None)
     return _named(get_args(Outcome), clean.where(shown, 3)), _named(get_args(Outcome), attacked.where(shown, 3))
 

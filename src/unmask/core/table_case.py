@@ -1,5 +1,59 @@
 """The case of a table: which rows are attacked, and how the model is given them."""
 
+from typing import Any
+from unmask.data.npz import Array
+from unmask.core.case import Case
+from unmask.threats.tables.threat import ConstrainedChanges
+from unmask.threats.tables.constraints import Constraints
+from unmask.errors import DataMismatch
+from unmask.data.dataset import Dataset
+from unmask.errors import InputError
+from unmask.core.inputs import Inputs
+from collections.abc import Iterator
+from collections.abc import Mapping
+from unmask.targets.base import Meter
+from unmask.targets.model import ModelTarget
+from pathlib import Path
+from unmask.core.case import Prior
+from unmask.targets.assumptions import Probes
+from unmask.data.dataset import Rows
+from unmask.options import Setup
+from unmask.threats.space import Space
+from unmask.data.table import Table
+from unmask.models.frames import TableTarget
+from unmask.threats.tables.threat_file import TableThreat
+from torch import Tensor
+from unmask.threats.tables.threat_file import ThreatFile
+from unmask.data.dataset import as_array
+from unmask.targets.state import audit_mode
+from functools import cached_property
+from unmask.targets.state import choose_device
+from unmask.data.dataset import choose_rows
+from unmask.targets.connect import columns
+from unmask.targets.connect import connect
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unmask.threats.tables.constraints import differs
+from unmask.data.cells import folded
+from unmask.models.frames import given_columns
+import hashlib
+from unmask.targets.state import keyed_seed
+import numpy as np
+import os
+from unmask.data.dataset import plain_labels
+from unmask.data.table_files import read_frame
+from unmask.threats.tables.relaxations import relaxed
+from dataclasses import replace
+from unmask.models.frames import respelt
+from unmask.targets.state import seed_model
+from unmask.data.dataset import stripped
+from unmask.core.case import target_classes
+import torch
+from unmask.targets.traits import traits_of
+from unmask.data.spellings import unified
+from unmask.errors import unknown
+from unmask.targets.connect import with_first_rows
+
 SHARD_ROWS = 256
 DONORS = 512
 
@@ -91,7 +145,6 @@ def open_table(
     threat: TableThreat,
     setup: Setup,
     prior: Prior,
-    *,
     beside: Case[Any] | None = None,
     meter: Meter | None = None,
 ) -> Iterator[TableCase]:
@@ -108,7 +161,9 @@ def open_table(
         seed_model(device, setup.seed)
         if traits_of(model).remote:
             model.count_on(meter)
-        target = prior.target(model, meter, lambda: _probed(TableTarget.over(model, table, given, meter, setup), data, setup, prior))
+        target = prior.target(
+            model, meter, lambda: _probed(TableTarget.over(model, table, given, meter, setup), data, setup, prior)
+        )
         classes, endless = np.array(target.reader.classes), torch.full((len(table.columns),), torch.inf).double()
         goal = None if file.goal is None else int(columns(_alike([file.goal], classes), classes, "goal")[0])
         labels = columns(_alike(data.y.tolist(), classes), classes)
@@ -157,9 +212,11 @@ def _attacked(file: ThreatFile, labels: Array, selected: Array) -> Array:
 
 def _probed(target: TableTarget, data: TableData, setup: Setup, prior: Prior) -> ModelTarget:
     values, labels, selected = target.table.values, data.all_labels, np.union1d(data.rows, data.others)
+    gapped = selected[np.isnan(values[selected][:, target.given]).any(1)]
 
     def attempt(first: Array) -> ModelTarget:
         elsewhere = np.linspace(0, len(values) - 1, min(len(values), 4 * len(first))).astype(int)
+        elsewhere = np.concatenate([gapped[: len(first) // 2], elsewhere])
         probes = Probes(
             x=torch.from_numpy(values[selected[first]]),
             far=torch.from_numpy(values[elsewhere]),

@@ -30,7 +30,7 @@ class Criterion:
     def describe(self) -> str:
         return "the class with the top score is the answer"
 
-    def obstacle(self, classes: int, labels_only: bool) -> str | None:
+    def obstacle(self, classes: int, no_probabilities: bool) -> str | None:
         """Why the criterion cannot judge a model with this many classes."""
         return None
 

@@ -31,8 +31,8 @@ class Threshold(Criterion):
     def describe(self) -> str:
         return f"the second class is the answer from a probability of {self.t:g} on"
 
-    def obstacle(self, classes: int, labels_only: bool) -> str | None:
-        if labels_only:
+    def obstacle(self, classes: int, no_probabilities: bool) -> str | None:
+        if no_probabilities:
             return "a threshold needs the model's probabilities or logits, but it gives none: leave the threshold out"
         return None if classes == 2 else f"a threshold needs a model with two classes, not {classes}: leave it out"
 

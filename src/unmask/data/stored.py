@@ -61,6 +61,9 @@ class Window:
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         self.shape, self.dtype, self.rows, self.values = shape, dtype, slice(0, 0), np.empty(0)
 
+    def show(self, rows: slice, values: Array) -> None:
+        self.rows, self.values = rows, values
+
     def __getitem__(self, rows: slice | Array) -> Array:
         assert isinstance(rows, slice) and rows == self.rows
         return self.values

@@ -95,6 +95,10 @@ class Chain(nn.Module):
         return getattr(self.model, "classes_", None)
 
     @property
+    def feature_names_in_(self) -> Any:
+        return getattr(self.model, "feature_names_in_", None)
+
+    @property
     def traits(self) -> Traits:
         inner, served = traits_of(self.model), self.pipeline()
         access: Access = inner.access if self.caller.differentiates(self.model) else "scores"

@@ -1,1 +1,1 @@
-"""`audit`, `verify`, `lint` and `Report`: what `unmask` exports."""
+"""One audit from top to bottom (audit.py), and its replay (verify.py)."""

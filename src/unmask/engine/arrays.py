@@ -1,185 +1,165 @@
-"""Replay the evidence of an audit of arrays."""
+"""The domain of arrays: images, sounds and vectors, under a norm or a distortion."""
 
-import itertools
-import math
-import os
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
-from dataclasses import replace
-from pathlib import Path
+from unmask.defenses import parts
+from unmask.engine import array_review
 from typing import Any
-
-import numpy as np
-import torch
-from torch import Tensor
-
-from unmask.report.evidence import Examples
-from unmask.engine.replay import Replay, is_within, setup_of
-from unmask.report.report import UPLOADS, Evidence, Report
-from unmask.engine.sources import as_model_knows, defended
-from unmask.data.dataset import Dataset
-from unmask.data.images import decodes_to
-from unmask.data.layouts import arrangements
-from unmask.data.loaders import is_loader
 from unmask.data.npz import Array
-from unmask.data.reading import read_data
-from unmask.defenses import Chain, parts
-from unmask.errors import DataMismatch, InputError
-from unmask.core.case import Case, open_case
-from unmask.core.judge import answers, contest, fooled_share, in_space
+from unmask.core.case import Case
+from unmask.errors import DataMismatch
+from unmask.data.dataset import Dataset
+from unmask.engine.domain import Domain
+from unmask.report.report import Evidence
+from unmask.report.evidence import Examples
+from unmask.engine.domain import Finished
+from unmask.errors import InputError
+from collections.abc import Iterator
+from unmask.options import Options
+from pathlib import Path
+from unmask.checks.checklist import QUESTIONS
+from unmask.engine.domain import Replayed
+from unmask.report.report import Report
+from unmask.schedule.run import Run
+from unmask.options import Setup
+from unmask.threats import THREATS
+from unmask.record import ThreatModel
+from unmask.report.report import UPLOADS
+from unmask.data.layouts import arrangements
+from unmask.engine.sources import as_model_knows
+from typing import cast
+from unmask.data.images import channel_axis
+from unmask.data.images import decodes_to
+import hashlib
+from unmask.data.loaders import is_loader
+import itertools
 from unmask.render.words import listed
-from unmask.threats import THREATS, Distortion
-
-DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
-RENDERING = 1e-3  # of the range: how far other hardware may move a rendered pixel
-
-
-def data_of(report: Report, x: Any, y: Any, numbers: Array, model: Any) -> Dataset:
-    """Read as for the audit, wherever the same options apply: the same rows may now come in another form."""
-    stated, path = report.subject.reading, Path(x) if isinstance(x, str | os.PathLike) else None
-    same_kind = is_loader(x) if path is None else path.suffix == Path(report.subject.data or "").suffix
-    if same_kind:
-        y = stated.get("labels") if y is None else y
-    size = stated.get("size") if path is not None and path.is_dir() else None
-    data = read_data(x, y, numbers, keys=stated.get("keys") if same_kind else None, size=size)
-    fitting = [own for own in arrangements(data) if own.x.shape[1:] == report.subject.shape] or [data]
-    data = next((own for own in fitting if own.reading.get("layout") == stated.get("layout")), fitting[0])
-    return data if isinstance(report.subject.classes[0], str) else as_model_knows(data, model)
+import math
+from torch import nn
+import numpy as np
+from unmask.core.case import open_case
+import os
+from unmask.render.pictures import picture
+from unmask.data.reading import read_data
+from unmask.engine.extra_inputs import refuse_needed_inputs
+from dataclasses import replace
+from unmask.report.evidence import spooled
+from unmask.engine.sources import suited
+import torch
+from unmask.targets.traits import traits_of
+from unmask.errors import unknown
 
 
-def as_judged(report: Report, evidence: Evidence, model: Any, defenses: Sequence[Any] | None, data: Dataset) -> Any:
-    """The model in the chain that the report lists."""
-    if data.x.shape[1:] != report.subject.shape:
-        raise DataMismatch(f"rows have shape {data.x.shape[1:]}, not {report.subject.shape}")
-    if report.setting == "served" or not report.layers:
-        return model
-    if defenses is None and not isinstance(model, Chain):
-        defenses = parts.rebuilt(report.layers)
-    setup = replace(setup_of(report, None), bounds=evidence.bounds(), output=report.subject.declared_output)
-    return parts.with_thresholds(defended(model, defenses, data, setup), report.layers)
+class Arrays(Domain):
+    questions, checks = QUESTIONS, array_review.CHECKS
 
+    def read(self, options: Options) -> tuple[Dataset, Options]:
+        data = read_data(
+            options.x, options.y, options.rows, keys=options.keys, size=options.size, layout=options.layout
+        )
+        for model in (options.model, options.served):
+            refuse_needed_inputs(data, model)
+        data, options = suited(data, options.model, options)
+        if not options.uploads and not traits_of(options.model if options.served is None else options.served).uploads:
+            return data, options
+        channel_axis(data.x.shape[1:])
+        if options.levels not in (None, 256):
+            raise InputError(f"levels is {options.levels}, but an image file has 256: leave it out")
+        if options.bounds is not None and any(np.ptp(side) for side in options.bounds):
+            raise InputError("an image file has one range for every pixel: give two numbers as bounds")
+        return data, replace(options, levels=256, uploads=True)
 
-def reopened(
-    report: Report, evidence: Evidence, model: Any, data: Dataset, device: Any
-) -> AbstractContextManager[Case]:
-    setup = replace(
-        setup_of(report, device),
-        bounds=evidence.bounds(),
-        levels=report.threat.levels,
-        dtype=DTYPES.get(report.subject.dtype),
-    )
-    return open_case(model, data, THREATS[report.threat.name](report.threat.eps), setup)
+    open = staticmethod(open_case)
 
+    def threat_model(self, case: Case) -> ThreatModel:
+        space = case.space
+        low, high = (float(f"{side:.7g}") for side in space.extent)
+        per_feature = bool(space.lower.min() != space.lower.max() or space.upper.min() != space.upper.max())
+        scale = "with bounds for each feature" if per_feature else f"on [{low:g}, {high:g}]"
+        unit = f"the model's input units, {scale}" + " (uint8 divided by 255)" * (case.inputs.divisor != 1)
+        details = [side.float().cpu().numpy() + 0 for side in (space.lower, space.upper)] * per_feature  # -0 is 0
+        details += [] if case.goals is None else [case.goals.astype(np.int64)]
+        return ThreatModel(
+            name=case.threat.name,
+            eps=case.threat.eps,
+            bounds=(low if math.isfinite(low) else None, high if math.isfinite(high) else None),
+            per_feature_bounds=per_feature,
+            levels=space.levels,
+            targeted=case.goals is not None,
+            unit=case.threat.unit or unit,
+            digest=_digest(*details) if details else None,
+        )
 
-def replay_arrays(report: Report, evidence: Evidence, model: Any, data: Dataset, device: Any) -> list[str]:
-    with reopened(report, evidence, model, data, device) as case:
-        replay = _ArrayReplay(case, report)
-        if not replay.same_rows(case.rows_hash(), case.data_hash()):
-            return replay.problems()
-        replay.bounds(evidence.bounds())
-        replay.batching(case.target)
-        replay.clean_rows()
-        for name, examples in evidence.files().items():
-            replay.examples(name, examples)
-        replay.bookkeeping()
-    return replay.problems()
+    def input_form(self, case: Case) -> tuple[tuple[int, ...], str]:
+        return case.space.shape, str(case.space.dtype).removeprefix("torch.")
 
+    def resume_keys(self, run: Run, options: Options) -> dict[str, Any]:
+        space, model = run.case.space, run.case.target.model
+        return {
+            "binarization": options.binarization,
+            "bounds": _digest(space.lower.cpu().double().numpy(), space.upper.cpu().double().numpy()),
+            "given examples": _digest(*run.given_examples),
+            "modules": [type(part).__name__ for part in model.modules()] if isinstance(model, nn.Module) else [],
+            "precision": options.precision,
+        }
 
-def replay_uploads(evidence: Evidence, folder: Path) -> list[str]:
-    home = (folder.parent if folder.name == "report.json" else folder) / UPLOADS
-    extent = evidence.extent()
+    def evidence(self, audit: Finished) -> tuple[Evidence, dict[str, Any]]:
+        results, inputs, space = audit.run.results, audit.run.case.inputs, audit.run.case.space
+        # The evidence must hold on to neither the model nor the data.
+        rows, examples, curve_examples = results.rows, spooled(results.examples), spooled(results.curve_examples)
+        lower, upper = (np.asarray(side.cpu().numpy().reshape(space.shape)) for side in (space.lower, space.upper))
+        gallery = [picture(row, x, example, space.shape, inputs.observed) for row, x, example in results.shown]
+        evidence = Evidence(lambda: examples, lambda: curve_examples, lambda: rows, lambda: (lower, upper))
+        return evidence, {"gallery": gallery}
 
-    def matches(row: int, example: Array) -> bool:
-        path = home / f"{row}.png"
-        return path.is_file() and decodes_to(path.read_bytes(), example, extent)
+    def recorded(self, report: Report, model: Any, x: Any, y: Any, numbers: Array) -> tuple[Dataset, Any, Setup]:
+        """The data are read as for the audit wherever the same options apply, since they may come in another form."""
+        if report.threat.name not in THREATS:
+            raise unknown("threat", report.threat.name, THREATS)
+        stated, path = report.subject.reading, Path(x) if isinstance(x, str | os.PathLike) else None
+        same_kind = is_loader(x) if path is None else path.suffix == Path(report.subject.data or "").suffix
+        y = stated.get("labels") if y is None and same_kind else y
+        size = stated.get("size") if path is not None and path.is_dir() else None
+        data = read_data(x, y, numbers, keys=stated.get("keys") if same_kind else None, size=size)
+        if not (fitting := [own for own in arrangements(data) if own.x.shape[1:] == report.subject.shape]):
+            raise DataMismatch(f"rows have shape {data.x.shape[1:]}, not {report.subject.shape}")
+        data = next((own for own in fitting if own.reading.get("layout") == stated.get("layout")), fitting[0])
+        return (
+            data if isinstance(report.subject.classes[0], str) else as_model_knows(data, model),
+            THREATS[report.threat.name](report.threat.eps),
+            Setup(bounds=cast(Evidence, report._evidence).bounds(), levels=report.threat.levels),
+        )
 
-    faulty = [row for row, example in evidence.examples() if not matches(row, example)]
-    return [f"{UPLOADS}/ lacks a file that decodes to the example ({listed(faulty)})"] if faulty else []
-
-
-class _ArrayReplay(Replay):
-    def __init__(self, case: Case, report: Report) -> None:
-        super().__init__(report, lambda eps: case.threat.limit(eps, case.space), random=case.target.random)
-        self.case, self.code = case, case.threat.untouched(case.inputs[:1], case.space).shape[1:]
-
-    def bounds(self, bounds: tuple[Array, Array]) -> None:
-        stated, (lower, upper) = self.report.threat, bounds
-        wanted = [
-            -math.inf if stated.bounds[0] is None else stated.bounds[0],
-            math.inf if stated.bounds[1] is None else stated.bounds[1],
-        ]
-        uniform = lower.min() == lower.max() and upper.min() == upper.max()
-        if (
-            not np.allclose([lower.min(), upper.max()], wanted, rtol=1e-6, atol=0)
-            or uniform == stated.per_feature_bounds
-        ):
-            self.flag("bounds.npz disagrees with the bounds in report.json")
-
-    def clean_rows(self) -> None:
-        case = self.case
-        for shard in case.shards():
-            x, labels = case.inputs[shard], torch.as_tensor(case.labels[shard], device=case.device)
-            wrong = fooled_share(answered := answers(case.target, x, self.draws), labels, None, case.excused)
-            clear = np.ones(len(x), bool)
-            if not case.target.random and not case.target.reader.labels_only:
-                ahead, behind = contest(case.target.scores(x), labels, None)
-                clear = (((ahead - behind).abs() > case.target.tolerance(behind)) | (ahead == behind)).cpu().numpy()
-            self.clean_outcomes(shard, wrong, clear)
-            if case.target.reject_column is not None:
-                rejected = (answered == case.target.reject_column).double().mean(0)
-                stated = np.array([row.clean == "rejected" for row in self.rows[shard]])
-                contradicted = np.where(stated, self.rare(rejected), self.rare(1 - rejected))
-                contradicted &= self.status[shard] != "unevaluated"
-                self.flag(
-                    "the model does not reject the clean rows that rows.csv says", self.numbers[shard][contradicted]
-                )
-
-    def examples(self, name: str, examples: Examples) -> None:
-        case, known = self.case, self.listed_rightly(name, examples.row)
+    def pieces(self, case: Case, name: str, examples: Examples) -> Iterator[Replayed]:
+        code, hidden = case.threat.untouched(case.inputs[:1], case.space).shape[1:], examples._hidden
         if examples._shape != case.space.shape:
-            self.flag(f"{name} has examples of shape {examples._shape}, not {case.space.shape}")
-        elif isinstance(case.threat, Distortion) and (examples._hidden is None or examples._hidden._shape != self.code):
-            self.flag(f"{name} lacks the hidden variables of {case.threat.name}")
-        elif known:
-            try:
-                codes = (code for _, code in examples._hidden or ())
-                for numbers, piece in examples.pieces():
-                    self._piece(name, numbers, piece, np.array([*itertools.islice(codes, len(piece))]))
-            except InputError as error:
-                self.flag(str(error))
+            raise InputError(f"{name} has examples of shape {examples._shape}, not {case.space.shape}")
+        if case.threat.hidden_variables and (hidden is None or hidden._shape != code):
+            raise InputError(f"{name} lacks the hidden variables of {case.threat.name}")
+        codes, like = (code for _, code in hidden or ()), case.space.lower
+        for numbers, piece in examples.pieces():
+            stored = torch.as_tensor(piece.astype(np.float64), device=like.device).flatten(1)
+            if case.threat.hidden_variables:
+                yield Replayed(
+                    numbers, stored.to(like), torch.as_tensor(np.array([*itertools.islice(codes, len(piece))])).to(like)
+                )
+            else:
+                yield Replayed(numbers, stored.to(like), stored)
 
-    def _piece(self, name: str, numbers: Array, piece: Array, codes: Array) -> None:
-        case, at = self.case, np.searchsorted(self.numbers, numbers)
-        x = case.inputs[at]
-        stored = torch.as_tensor(piece.astype(np.float64)).reshape(len(x), -1).to(x.device)
-        points = stored.to(x.dtype)
-        if isinstance(case.threat, Distortion):
-            self._rendering(name, numbers, x, points, stored := torch.as_tensor(codes).to(x))
-        sizes = case.threat.measure(stored, x).cpu().numpy()
-        legal = in_space(points, case.space).cpu().numpy()
-        self.flag(f"{name} has examples that are out of bounds, off the grid or not finite", numbers[~legal])
-        self.sizes(name, numbers, sizes)
-        labels = torch.as_tensor(case.labels[at], device=x.device)
-        answered = answers(case.target, case.space.clip(points.nan_to_num(0)), self.draws)
-        harmless = self.rare(fooled_share(answered, labels, None, case.target.harmless_column))
-        self.flag(f"{name} has examples that are harmless", numbers[legal & harmless])
-        hit = np.array([bool(self.rows[index].target_hit) for index in at])
-        if is_within(name) and hit.any():
-            column = {str(value): index for index, value in enumerate(case.classes.tolist())}
-            goals = labels.new_tensor([column.get(self.rows[index].target, -2) for index in at])
-            self.flag(
-                f"{name} has examples that miss their target",
-                numbers[hit & self.rare(fooled_share(answered, labels, goals))],
-            )
+    def contradictions(self, case: Case, report: Report, *, sound: bool) -> Iterator[str]:
+        stated, evidence = report.threat, cast(Evidence, report._evidence)
+        (lower, upper), extent = evidence.bounds(), evidence.extent()
+        wanted = [sign * math.inf if side is None else side for side, sign in zip(stated.bounds, (-1, 1), strict=True)]
+        uniform = lower.min() == lower.max() and upper.min() == upper.max()
+        if not np.allclose(extent, wanted, rtol=1e-6, atol=0) or uniform == stated.per_feature_bounds:
+            yield "bounds.npz disagrees with the bounds in report.json"
+        if sound and report.uploads and report._home is not None:
+            files = ((row, report._home / UPLOADS / f"{row}.png", example) for row, example in evidence.examples())
+            if faulty := [
+                row
+                for row, path, example in files
+                if not (path.is_file() and decodes_to(path.read_bytes(), example, extent))
+            ]:
+                yield f"{UPLOADS}/ lacks a file that decodes to the example ({listed(faulty)})"
 
-    def _rendering(self, name: str, numbers: Array, x: Tensor, points: Tensor, codes: Tensor) -> None:
-        threat, space = self.case.threat, self.case.space
-        legal = threat.allows(codes, space)
-        self.flag(f"{name} has hidden variables that pass their bound", numbers[~legal.cpu().numpy()])
-        # Off the grid and in full precision, since a pixel between two levels may round either way.
-        again = threat.decode(codes.nan_to_num(0), x, replace(space, levels=None, dtype=x.dtype))
-        allowed = (
-            RENDERING + torch.finfo(space.dtype).eps + (0.5 / (space.levels - 1) if space.levels else 0)
-        ) * space.width
-        differs = legal & ~((again - points).abs() <= allowed).all(1)
-        self.flag(f"{name} has examples that their hidden variables do not render to", numbers[differs.cpu().numpy()])
+
+def _digest(*arrays: Array) -> str:
+    return hashlib.sha256(b"".join(array.tobytes() for array in arrays)).hexdigest()

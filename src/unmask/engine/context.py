@@ -1,98 +1,91 @@
-"""Where an audit runs and where it is kept: what arrays and tables have in common."""
+"""The context of a run: where its shards are executed, and where its progress and its report are kept."""
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
-
-import torch
-
+from collections.abc import Callable
+from unmask.execution.cluster import Cluster
+from unmask.execution.execution import Execution
+from contextlib import ExitStack
+from unmask.errors import InputError
+from collections.abc import Iterator
+from unmask.execution.cluster import Opener
+from unmask.options import Options
+from unmask.errors import OutOfQueries
+from unmask.execution.store import PROGRESS
+from pathlib import Path
+from unmask.report.report import Report
+from unmask.schedule.run import Run
+from unmask.execution.store import Store
 from unmask.report.integrity import checksums
-from unmask.report.report import Report, claim_folder
-from unmask.checks.checklist import Checklist
-from unmask.errors import InputError, OutOfQueries, whole_number
-from unmask.execution.cluster import Cluster, Opener, connected
-from unmask.execution.execution import Execution, Listener
-from unmask.execution.store import PROGRESS, Store, locked
-from unmask.execution.tasks import Work
-from unmask.core.case import Setup
-from unmask.targets.fingerprint import parameters_of
+from unmask.report.report import claim_folder
+from unmask.execution.cluster import connected
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unmask.execution.store import locked
+from dataclasses import replace
+import torch
 from unmask.targets.traits import traits_of
 
-_READING = ("output", "output_entry", "reject_label", "keep_mode")
+
+@contextmanager
+def run_context(options: Options) -> Iterator["RunContext"]:
+    """Lock the output folder and connect to the cluster, if there is either."""
+    out, store = None if options.out is None else Path(options.out), None
+    with ExitStack() as stack:
+        if out is not None:
+            stack.enter_context(locked(out))
+            store = Store(out.resolve() / PROGRESS, options.max_queries, overwrite=options.overwrite)
+            stack.enter_context(store.tidied())
+        if options.ray is not None:
+            stack.enter_context(connected(options.ray))
+        yield RunContext(options, out, store)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class RunContext:
-    out: Path | None = None
-    overwrite: bool = False
-    progress: Listener | None = None
-    ray: str | None = None
-    workers: int | None = None
-    daily_cap: int | None = None
-    store: Store | None = None
+    options: Options
+    out: Path | None
+    store: Store | None
 
-    @contextmanager
-    def begun(self, cap: int | None) -> Iterator["Conduct"]:
-        if self.workers is not None and (whole_number("workers", self.workers, 1) and self.ray is None):
-            raise InputError("workers is for a Ray cluster: add --ray local, or its address")
-        with ExitStack() as stack:
-            store = None
-            if self.out is not None:
-                stack.enter_context(locked(self.out))
-                store = Store(self.out.resolve() / PROGRESS, cap, overwrite=self.overwrite)
-                stack.enter_context(store.tidied())
-            if self.ray is not None:
-                stack.enter_context(connected(self.ray))
-            yield replace(self, store=store)
-
-    def aside(self, name: str) -> "Conduct":
-        """For a further audit whose report is not saved."""
+    def aside(self, name: str) -> "RunContext":
+        """The context of a further audit, whose report is not saved."""
         return replace(self, out=None, store=self.store and self.store.nested(name))
 
-    def here(self, setup: Setup) -> Setup:
-        """The workers may have GPUs that this machine lacks."""
-        lacking = self.ray is not None and str(setup.device).startswith("cuda") and not torch.cuda.is_available()
-        return replace(setup, device="cpu") if lacking else setup
+    def here(self, options: Options) -> Options:
+        """The options for this process. The workers may have GPUs that this machine lacks."""
+        lacking = options.ray is not None and str(options.device).startswith("cuda") and not torch.cuda.is_available()
+        return replace(options, device="cpu") if lacking else options
 
     def attach(self, judge: Any) -> None:
-        """Before the first query."""
-        if self.daily_cap is not None:
-            if not traits_of(judge).remote or self.store is None or self.ray is not None:
-                raise InputError(
-                    "daily_cap is for --pilot, or for an endpoint with --out and no --ray: use --max-queries"
-                )
-            judge.allowance = whole_number("daily_cap", self.daily_cap, 1)
-        if traits_of(judge).remote:
-            judge.book = self.store and self.store.opening_answers(judge.digest)
+        """Give an endpoint its daily cap and its saved answers, before the first query."""
+        remote, cap = traits_of(judge).remote, self.options.daily_cap if self.options.pilot is None else None
+        if cap is not None and (not remote or self.store is None or self.options.ray is not None):
+            raise InputError("daily_cap is for --pilot, or for an endpoint with --out and no --ray: use --max-queries")
+        if remote:
+            judge.begin(cap, self.store and self.store.opening_answers(judge.digest))
 
-    def execute(
-        self, work: Work, identity: dict[str, Any], extras: dict[str, Any], opener: Callable[[str], Opener], device: Any
-    ) -> Execution:
-        """`opener` is given a device, and returns what opens the same audit on a worker."""
-        (_, judge), store, elsewhere = work.targets, self.store, None
-        if store is not None:
-            if self.out is not None and not store.resumed:
-                claim_folder(self.out, identity, extras["model"], overwrite=self.overwrite)
-            service = judge.model.digest if judge.traits.remote else None
-            reading = {name: str(getattr(work.case.setup, name)) for name in _READING}
-            extras = extras | reading | work.options() | {"endpoint": service, "classes": work.case.classes.tolist()}
-            extras["company"] = None if judge.batching.company is None else judge.batching.company_rows
-            store.begin(identity | extras | {"parameters": parameters_of(judge.model)}, judge.repeatable_scores)
-        if self.ray is not None:
-            on_gpus = work.case.device.type == "cuda" or str(device).startswith("cuda")
-            elsewhere = Cluster(
-                opener("cuda" if on_gpus else "cpu"), on_gpus, self.workers, store.state.token if store else None
+    def begin(self, run: Run, identity: dict[str, Any], keys: dict[str, Any]) -> None:
+        """Claim the folder for this audit, or go on with the progress that it has there."""
+        if self.store is not None:
+            if self.out is not None and not self.store.resumed:
+                claim_folder(self.out, identity, keys["model"], overwrite=self.options.overwrite)
+            self.store.begin(identity | keys, run.judged.target.repeatable_scores)
+
+    def execute(self, run: Run, opener: Callable[[str], Opener]) -> Execution:
+        """Run the shards. `opener` is given a device, and returns what opens the same audit on a worker."""
+        options, store, cluster = self.options, self.store, None
+        if options.ray is not None:
+            on_gpus = run.case.device.type == "cuda" or str(options.device).startswith("cuda")
+            cluster = Cluster(
+                opener("cuda" if on_gpus else "cpu"), on_gpus, options.workers, store and store.state.token
             )
-        (execution := Execution(work, store, self.progress, elsewhere)).run()
+        (execution := Execution(run, store, options.progress, cluster)).execute()
         if isinstance(execution.stopped_by, InputError):
             raise execution.stopped_by
         return execution
 
     def finish(self, report: Report, stopped_by: BaseException | None) -> Report:
-        """Save the report. The progress stays if the same command could add to it."""
-        report.checksums = checksums(report, report.rows)
+        """Save the report, and raise whatever stopped the audit. The progress stays if the same command could add to it."""
+        report = report.model_copy(update={"checksums": checksums(report, report.rows)})
         if self.out is not None and self.store is not None:
             starved = report.setting != "lab" and any(found.code == "low-effort" for found in report.findings)
             capped = isinstance(stopped_by, OutOfQueries) or (
@@ -100,7 +93,7 @@ class RunContext:
             )
             try:
                 further = bool(self.store.state.earlier)  # an earlier round saved its report, so that is the one here
-                report._save(self.out, overwrite=self.overwrite, own=self.store.resumed, further=further)
+                report._save(self.out, overwrite=self.options.overwrite, own=self.store.resumed, further=further)
                 if stopped_by is None and not capped:
                     self.store.clear()
                 else:
@@ -112,14 +105,3 @@ class RunContext:
             stopped_by.partial_report = report  # type: ignore[attr-defined]
             raise stopped_by
         return report
-
-
-def remarks(sheet: Checklist, execution: Execution) -> None:
-    """How the run itself went."""
-    if (store := execution.store) is not None and store.resumed:
-        further = f", in round {store.state.round + 1} of its cap" * bool(store.state.round)
-        sheet.report(
-            "resumed", f"This run went on from an earlier one{further}, and trusts that the model is the same."
-        )
-    if (rows := execution.total.most_rows) is not None:
-        sheet.report("batch-halved", f"Memory ran out, so the model was called with at most {rows} rows at a time.")

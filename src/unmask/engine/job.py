@@ -1,148 +1,106 @@
-"""One audit's settings, checked and loaded, and the way from them to a report."""
+"""The job: one model's audit, from opening it to its report."""
 
-import time
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
-
-import numpy as np
-from torch import nn
-
-from unmask.api import assemble, pilots
-from unmask.engine.context import RunContext, remarks
-from unmask.report.evidence import spooled
-from unmask.engine.extra_inputs import refuse_needed_inputs, report_unused_inputs
-from unmask.engine.misreadings import check_accuracy
-from unmask.engine.opening import Opened, opened
-from unmask.report.report import Evidence, Report
-from unmask.attacks import Attack
-from unmask.data.dataset import Dataset
-from unmask.data.stored import Window
 from unmask.defenses import parts
-from unmask.errors import InputError
+from unmask.engine import assemble, pilots
+from typing import Any
+from unmask.record import Cost
+from unmask.data.dataset import Dataset
+from unmask.engine.domain import Domain
+from contextlib import ExitStack
+from unmask.engine.domain import Finished
+from typing import NamedTuple
 from unmask.execution.cluster import Opener
-from unmask.core.case import Case, ProbeCache, Setup
-from unmask.schedule.adaptive import Adaptive
-from unmask.schedule.adversary import Adversary
-from unmask.core.effort import Preset
+from unmask.options import Options
+from unmask.core.case import Prior
+from unmask.report.report import Report
 from unmask.schedule.run import Run
-from unmask.targets.base import Target
-from unmask.targets.state import audit_mode
-from unmask.threats import Threat
+from unmask.engine.context import RunContext
+from unmask.data.stored import Window
+from dataclasses import dataclass
+from torch import nn
+from unmask.engine.opening import open_run
+from unmask.targets.fingerprint import parameters_of
+from functools import partial
+from dataclasses import replace
+from unmask.engine.review import review
+import time
+from unmask.checks.codes import verdict
+from unmask.targets.fingerprint import weights_hash
+
+_READING = ("output", "output_entry", "reject_label", "keep_mode")
 
 
-@dataclass(frozen=True, kw_only=True)
+class Names(NamedTuple):
+    """What the report calls the models."""
+
+    judge: str
+    wrapper: str | None  # the model that is searched, if a service judges
+
+
+@dataclass(frozen=True)
 class Job:
+    options: Options  # with its models loaded
+    domain: Domain
     data: Dataset
-    model_name: str
-    threat: Threat
-    setup: Setup
-    preset: Preset
-    attack: Attack | None
-    surrogate: Any
-    adaptive: Adaptive
-    repair: bool
-    binarization: bool
-    precision: str
-    compile: bool
-    service: Any
-    service_name: str
-    uploads: bool
-    left_out: list[str]
-    pilot: pilots.Trial | None
+    names: Names
+    pilot: pilots.Sampled | None
 
-    def run(self, model: Any, context: RunContext) -> tuple[Report, BaseException | None]:
-        """The report, and whatever stopped it early."""
-        began, was_training, known = time.perf_counter(), _in_training(model), ProbeCache()
-        refuse_needed_inputs(self.data, model)
-        context.attach(model if self.service is None else self.service)
+    def run(self, context: RunContext) -> tuple[Report, BaseException | None]:
+        """The report, and whatever stopped the audit early."""
+        began, options, prior = time.perf_counter(), self.options, Prior()
+        was_training = _in_training(options.model)
+        context.attach(options.model if options.served is None else options.served)
         with ExitStack() as stack:
-            run, models = replace(self, setup=replace(context.here(self.setup), known=known))._open(model, stack)
+            run, model = open_run(stack, self.domain, self.data, context.here(options), prior)
+            identity = assemble.identity(
+                run, self.domain, weights_hash(model if options.served is None else options.served)
+            )
+            context.begin(run, identity, self._resume_keys(run))
+            execution = context.execute(run, partial(self._on_worker, model, prior))
+            audit = Finished(run, execution, options, was_training)
+            findings, checks = review(audit, self.domain, self.data)
+        evidence, shown = self.domain.evidence(audit)
+        fields = assemble.outcome(audit, self.names.wrapper) | {
+            "verdict": verdict(findings),
+            "findings": findings,
+            "checks": checks,
+            "subject": assemble.subject(run.judged, self.domain, self.names.judge),
+            "layers": parts.layers(model),
+            "pilot": self.pilot and pilots.priced(self.pilot, run, execution.spent(earlier=False)["queries"]),
+            "cost": Cost(**execution.spent(), seconds=round(time.perf_counter() - began, 3)),
+        }
+        return Report.of(evidence, **identity, **fields, **shown), execution.stopped_by
 
-            def opener(device: str) -> Opener:
-                data = replace(self.data, x=Window(self.data.x.shape, self.data.x.dtype))
-                there = replace(self, data=data, setup=replace(self.setup, device=device, known=known.replayed()))
-                return partial(there._open_there, models.model)
+    def _on_worker(self, model: Any, prior: Prior, device: str) -> Opener:
+        """What opens the same audit on a worker, which is sent each shard's rows with its task."""
+        options = replace(self.options, model=model, x=None, y=None, progress=None, device=device)
+        data = replace(self.data, x=Window(self.data.x.shape, self.data.x.dtype))
+        return partial(_opened_run, self.domain, data, options, prior)
 
-            identity = assemble.identity(run, models.weights)
-            extras = {
-                "binarization": self.binarization,
-                "model": self.service_name or self.model_name,
-                "wrapper's name": None if self.service is None else self.model_name,
-            }
-            execution = context.execute(run, identity, extras, opener, self.setup.device)
-            check_accuracy(run, execution)
-        self._describe(run, models)
-        remarks(run.tally.sheet, execution)
-        report = Report(
-            **identity,
-            **assemble.outcome(run, execution, was_training, time.perf_counter() - began),
-            subject=assemble.subject(run.judged, self.service_name or self.model_name),
-            layers=parts.layers(models.model),
-            left_out=self.left_out,
-            uploads=models.uploads,
-            pilot=self.pilot and pilots.priced(self.pilot, run, execution.total.queries),
-        )
-        report._evidence = _evidence(run)
-        return report, execution.stopped_by
+    def _resume_keys(self, run: Run) -> dict[str, Any]:
+        """What a shard's result depends on, beyond the report's identity. Saved progress holds these keys."""
+        judge, options = run.judged.target, self.options
+        return {
+            "model": self.names.judge,
+            "wrapper's name": self.names.wrapper,
+            **{name: str(getattr(run.case.setup, name)) for name in _READING},
+            **self.domain.resume_keys(run, options),
+            "surrogate": None if options.surrogate is None else weights_hash(options.surrogate),
+            "wrapper": None if options.served is None else weights_hash(run.case.target.model),
+            "endpoint": judge.model.digest if judge.traits.remote else None,
+            "classes": run.case.classes.tolist(),
+            "company": None if judge.batching.company is None else judge.batching.company_rows,
+            "parameters": parameters_of(judge.model),
+        }
 
-    def _open(self, model: Any, stack: ExitStack) -> tuple[Run, Opened]:
-        models = opened(stack, model, self.service, self.data, self.threat, self.setup, uploads=self.uploads)
-        if self.attack is not None and (reason := self.attack.obstacle(models.case)):
-            raise InputError(reason)
-        surrogate = None if self.surrogate is None else _surrogate(models.case, self.surrogate, stack)
-        adversary = Adversary(
-            models.case, self.preset, self.attack, surrogate, self.adaptive, self.repair, self.binarization,
-            self.precision, self.compile,
-        )  # fmt: skip
-        return Run(adversary, models.deployment), models
 
-    def _open_there(self, model: Any, stack: ExitStack) -> Run:
-        return self._open(model, stack)[0]
-
-    def _describe(self, run: Run, models: Opened) -> None:
-        if run.deployment is not None and (served := run.deployment.served) is not None:
-            counts = {name: count for name, count in run.tally.counts.items() if name in type(served).model_fields}
-            run.deployment.served = served.model_copy(update={"wrapper": self.model_name, **counts})
-        if absent := [layer.name for layer in parts.layers(models.model) if layer.runs == "training"]:
-            message = f"Absent from this audit, as from the service: {', '.join(absent)}."
-            run.tally.sheet.report("training-only-stage", message)
-        report_unused_inputs(run.tally.sheet, self.data)
-        for assumption in self.data.assumptions:
-            run.tally.sheet.report("assumption", assumption)
-        if layout := self.data.reading.get("layout"):
-            message = f"The rows were given to the model in the layout {layout}, with shape {run.case.space.shape}."
-            run.tally.sheet.report("assumption", message)
-        if self.setup.classes is None and run.case.classes.tolist() == self.data.folders:
-            message = "The class folders were taken as the model's classes, in sorted order."
-            run.tally.sheet.report("assumption", message)
-        if rows := models.calibrated_on:
-            message = f"A detector had no threshold, so it got one from {rows} of the audited clean rows."
-            run.tally.sheet.report("threshold-calibrated", message)
+def _opened_run(domain: Domain, data: Dataset, options: Options, prior: Prior, stack: ExitStack) -> Run:
+    return open_run(stack, domain, data, options, prior)[0]
 
 
 def _in_training(model: Any) -> bool:
-    """Only where the mode makes a difference: a module that was merely never put in eval mode is no news."""
+    """Whether the model is in training mode and has a layer to which that makes a difference."""
     sensitive = (nn.modules.dropout._DropoutNd, nn.modules.batchnorm._NormBase)
     return isinstance(model, nn.Module) and any(
         isinstance(part, sensitive) and part.training for part in model.modules()
     )
-
-
-def _surrogate(case: Case, model: Any, stack: ExitStack) -> Target:
-    try:
-        target = case.connect_other(stack.enter_context(audit_mode(model, case.device, keep_mode=False)))
-    except InputError as error:
-        raise InputError(f"in the surrogate, {error}") from error
-    if target.access != "gradients":
-        raise InputError("the surrogate gives no gradients: use a torch module")
-    return target
-
-
-def _evidence(run: Run) -> Evidence:
-    """Holds on to neither the model nor the data."""
-    rows, space = run.results.rows, run.case.space
-    examples, curve_examples = spooled(run.results.examples), spooled(run.results.curve_examples)
-    lower, upper = (np.asarray(side.cpu().numpy().reshape(space.shape)) for side in (space.lower, space.upper))
-    return Evidence(lambda: examples, lambda: curve_examples, lambda: rows, lambda: (lower, upper))

@@ -14,6 +14,7 @@ from unmask.execution.execution import Execution
 from unmask.core.case import Case
 from unmask.core.rows import Row
 from unmask.schedule.run import Run
+from unmask.engine.domain import Finished
 
 ROWS = 128
 POOR = 0.5
@@ -21,8 +22,9 @@ FAIR = 0.4  # of the way from chance to all rows right
 IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 
 
-def check_accuracy(run: Run, execution: Execution) -> None:
-    """While the model is still open, since finding the cause asks it."""
+def check_accuracy(audit: Finished, sheet: Checklist) -> None:
+    """Warn of a clean accuracy near chance, or of a low one whose cause was found."""
+    run, execution = audit.run, audit.execution
     case, statuses = run.judged, [row.status for row in run.results.rows]
     rows, right = len(statuses) - statuses.count("unevaluated"), statuses.count("broken") + statuses.count("robust")
     if rows < 10 or execution.stopped_by is not None:
@@ -36,16 +38,13 @@ def check_accuracy(run: Run, execution: Execution) -> None:
             f"{right} of {rows} clean rows are right, but only because one class is common: averaged over the classes, "
             f"{recall:.1%} are, and chance is {chance:.1%}."
         )
-        run.tally.sheet.report("near-chance", message)
+        sheet.report("near-chance", message)
     if not near_chance and right / rows >= POOR:
         return
-    before = case.target.meter.forward
     cause = "" if case.target.traits.remote or case.setup.max_queries else _likely_cause(case, right / rows)
-    execution.total.forward += case.target.meter.forward - before
-    execution.total.queries += case.target.meter.forward - before
     if cause or (right and near_chance):
         message = f"Only {right} of {rows} clean rows are right; chance is {chance:.1%}.{cause}"
-        run.tally.sheet.report("near-chance", message)
+        sheet.report("near-chance", message)
 
 
 def _mean_recall(rows: list[Row]) -> float:
@@ -81,7 +80,7 @@ def _likely_cause(case: Case, accuracy_as_given: float) -> str:
 
 
 def _answers(case: Case, x: Tensor) -> np.ndarray:
-    return case.target.scores(x.reshape(len(x), -1)).argmax(1).cpu().numpy()
+    return case.target.answer(x.reshape(len(x), -1)).cpu().numpy()
 
 
 def _slips(x: Tensor) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:

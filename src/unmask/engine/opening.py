@@ -1,126 +1,128 @@
 """Decide which model is searched and which one judges, and connect to each."""
 
-import math
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from unmask.defenses import parts
+from unmask.schedule.adversary import Adversary
 from typing import Any
-
-import numpy as np
-
+from unmask.core.case import Case
+from unmask.defenses import Chain
 from unmask.data.dataset import Dataset
-from unmask.data.images import channel_axis
-from unmask.defenses import Chain, parts
-from unmask.errors import InputError, OutOfQueries, ServiceError, ServiceInterrupted
-from unmask.core.case import Case, Setup, input_dtype, open_case
-from unmask.core.judge import SCREEN_DRAWS, answers
-from unmask.core.inputs import read_inputs
-from unmask.models.categories import refuse_codes
-from unmask.record import Served
 from unmask.schedule.deployment import Deployment
+from unmask.engine.domain import Domain
+from contextlib import ExitStack
+from unmask.errors import InputError
+from unmask.core.inputs import Inputs
+from collections.abc import Iterator
 from unmask.targets.base import Meter
-from unmask.targets.fingerprint import weights_hash
-from unmask.targets.state import audit_mode, choose_device, seed_model
-from unmask.targets.traits import traits_of
-from unmask.threats import Threat
+from unmask.options import Options
+from unmask.errors import OutOfQueries
+from unmask.core.case import Prior
+from unmask.schedule.run import Run
+from unmask.core.judge import SCREEN_DRAWS
+from unmask.record import Served
+from unmask.errors import ServiceError
+from unmask.errors import ServiceInterrupted
+from unmask.options import Setup
+from unmask.core.judge import answers
+from unmask.targets.state import audit_mode
+from unmask.targets.state import choose_device
+from contextlib import contextmanager
+from unmask.core.case import input_dtype
+from unmask.core.inputs import input_space
+import math
+import numpy as np
+from unmask.schedule.recipes import recipe_for
+from dataclasses import replace
+from unmask.targets.state import seed_model
 
 CALIBRATION_VALUES = 1 << 25
 COMPARED_ROWS = 64
 MOST_DISAGREEMENT = 0.1
 
 
-@dataclass(frozen=True)
-class Opened:
-    model: Any  # as given, with every threshold set
-    case: Case
-    deployment: Deployment | None
-    weights: str | None  # the hash of the judge
-    uploads: bool
-    calibrated_on: int  # rows
+def open_run(stack: ExitStack, domain: Domain, data: Dataset, options: Options, prior: Prior) -> tuple[Run, Any]:
+    """The run, whose models stay open as long as `stack`, and the given model with every threshold set."""
+    served, is_chain = options.served is not None, isinstance(options.model, Chain)
+    local = replace(options, max_queries=None, access=None, reject_label=None) if served else options
+    local = replace(local, gradient=None) if is_chain else local  # the chain has it
+    model, meter = _calibrated(options.model, data, local)
+    calibrated_on = meter.forward
 
+    def opened(
+        role: str, part: Any, setup: Setup, rows: Dataset = data, own: Meter | None = meter, **known: Any
+    ) -> Case:
+        beside = None if role == "model" else whole
+        return stack.enter_context(
+            domain.open(part, rows, options.threat, setup, replace(prior, role=role, **known), beside, own)
+        )
 
-def opened(
-    stack: ExitStack, model: Any, service: Any, data: Dataset, threat: Threat, setup: Setup, *, uploads: bool
-) -> Opened:
-    judge = model if service is None else service
-    for given in (model, service):
-        refuse_codes(given.model if isinstance(given, Chain) else given)
-    if isinstance(model, Chain):
-        setup = replace(setup, gradient=None)  # the chain has it
-    if uploads := uploads or traits_of(judge).uploads:
-        setup = _for_uploads(setup, data)
-    split = setup.access in (None, "gradients") or service is not None
-    local = setup if service is None else replace(setup, max_queries=None, access=None, reject_label=None)
-    model, meter = _calibrated(model, data, local)
-    calibrated_on, weights = meter.forward, weights_hash(model if service is None else service)
     # Gradients are asked of a chain's classifier, not of the chain as a whole.
-    access = None if split and isinstance(model, Chain) else local.access
-    whole = stack.enter_context(open_case(model, data, threat, replace(local, access=access), meter=meter))
-
-    def beside(part: Any, rows: Dataset, **changes: Any) -> Case:
-        return stack.enter_context(open_case(part, rows, threat, replace(local, **changes), beside=whole, meter=meter))
-
-    case, detector = whole, None
-    if split and (classifier := parts.classifier(whole.target.model)) is not None:
-        case = beside(classifier, data, rejected_clean="error")
+    split = is_chain and local.access in (None, "gradients")
+    case = whole = opened("model", model, replace(local, access=None) if split else local)
+    detector = deployment = surrogate = None
+    if (
+        split
+        and recipe_for(whole.threat).with_gradients
+        and (classifier := parts.classifier(whole.target.model)) is not None
+    ):
+        case = opened("classifier", classifier, replace(local, rejected_clean="error"))
         if parts.detectors(model):
-            accepted = replace(data, y=np.zeros(len(data), np.int64))
-            detector = beside(
-                parts.Suspicion(whole.target.model), accepted, classes=None, target_class=None, reject_label=None
+            setup = replace(local, classes=None, target_class=None, reject_label=None, criterion=None)
+            detector = opened(
+                "detector", parts.Suspicion(whole.target.model), setup, replace(data, y=np.zeros(len(data), np.int64))
             )
+        deployment = Deployment(whole, detector, has_own_logic=parts.has_own_rules(model))
     if local.access == "gradients" != case.target.access:
         raise InputError("access is gradients, which the model does not give: leave it out, or ask for less")
-    deployment = None if case is whole else Deployment(whole, detector, foreign=parts.has_own_rules(model))
-    if service is not None:
-        deployment = _served(stack, whole, service, setup, detector)
-    return Opened(model, case, deployment, weights, uploads, calibrated_on)
+
+    classes = whole.classes.tolist()
+    if served:
+        if (listed := getattr(options.served, "classes_", None)) is not None and list(listed) != classes:
+            raise InputError("the service lists other classes than the wrapper: give both the same, in the same order")
+        with _about("the service", options.max_queries):
+            setup = replace(options, classes=classes, output=None, output_entry=None, gradient=None)
+            service = opened("service", options.served, setup, own=None)
+            agreement = prior.once("agreement", lambda: _agreement(whole, service))
+        deployment = Deployment(service, detector, _checked(*agreement))
+    if options.surrogate is not None:
+        with _about("the surrogate", None):
+            setup = Setup(classes=classes, criterion=options.criterion, batch_size=case.target.batch_size)
+            surrogate = opened(
+                "surrogate", options.surrogate, setup, own=None, dtype=input_dtype(options.surrogate, data)
+            ).target
+        if surrogate.access != "gradients":
+            raise InputError("the surrogate gives no gradients: use a torch module")
+
+    run = Run(Adversary(case, options, surrogate), deployment)
+    run.total.count("calibrated on", calibrated_on)
+    return run, model
 
 
-def _for_uploads(setup: Setup, data: Dataset) -> Setup:
-    channel_axis(data.x.shape[1:])
-    if setup.levels not in (None, 256):
-        raise InputError(f"levels is {setup.levels}, but an image file has 256: leave it out")
-    if setup.bounds is not None and any(np.ptp(side) for side in setup.bounds):
-        raise InputError("an image file has one range for every pixel: give two numbers as bounds")
-    return replace(setup, levels=256)
+@contextmanager
+def _about(which: str, cap: int | None) -> Iterator[None]:
+    """Say which of several models a refusal is about."""
+    try:
+        yield
+    except ServiceInterrupted:
+        raise
+    except (InputError, ServiceError) as error:
+        raise InputError(f"in {which}, {error}") from None
+    except OutOfQueries:
+        raise InputError(f"max_queries {cap} does not cover the first probes of {which}") from None
 
 
 def _calibrated(model: Any, data: Dataset, setup: Setup) -> tuple[Any, Meter]:
+    """The model with a threshold for each detector, and a meter that has counted the rows which that took."""
     meter = Meter(setup.max_queries)
     if all(stage.threshold is not None for stage in parts.detectors(model)):
         return model, meter
     device = choose_device(model, setup.device)
-    inputs = read_inputs(data, setup.bounds, setup.levels, input_dtype(model, data), device)
-    count = min(
-        len(data), CALIBRATION_VALUES // inputs.space.features, (setup.max_queries or 10 * len(data)) // 10 or 1
-    )
-    meter.charge(count)
+    inputs = Inputs(data, *input_space(data, setup.bounds, setup.levels, input_dtype(model, data), device))
+    affordable = (setup.max_queries or 10 * len(data)) // 10 or 1
+    meter.charge(count := min(len(data), CALIBRATION_VALUES // inputs.space.features, affordable))
     x = inputs[np.linspace(0, len(data) - 1, count).astype(int)].view(count, *inputs.space.shape)
-    with audit_mode(model, device, keep_mode=setup.keep_mode) as lent:
+    with audit_mode(model, device, keep_mode=setup.keep_mode) as chain:
         seed_model(device, setup.seed, "calibration")
-        return parts.with_thresholds(model, parts.layers(lent.calibrated(x.to(inputs.space.dtype)))), meter
-
-
-def _served(stack: ExitStack, wrapper: Case, model: Any, setup: Setup, detector: Case | None) -> Deployment:
-    own = getattr(model, "classes_", None)
-    if own is not None and list(own) != wrapper.classes.tolist():
-        raise InputError("the service lists other classes than the wrapper: give both the same, in the same order")
-    setup = replace(setup, classes=wrapper.classes.tolist(), output=None, output_entry=None, gradient=None)
-    try:
-        service = stack.enter_context(open_case(model, wrapper.inputs.data, wrapper.threat, setup, beside=wrapper))
-        rows, agreeing = setup.once(lambda: _agreement(wrapper, service))
-    except ServiceInterrupted:
-        raise
-    except (InputError, ServiceError) as error:
-        raise InputError(f"in the service, {error}") from None
-    except OutOfQueries:
-        raise InputError(f"max_queries {setup.max_queries} does not cover the first probes of the service") from None
-    if rows - agreeing > math.ceil(MOST_DISAGREEMENT * rows):
-        raise InputError(
-            f"the wrapper and the service disagree on {rows - agreeing} of {rows} clean rows: check the wrapper's "
-            "weights, preprocessing and class order, or audit the service alone with the wrapper as --surrogate"
-        )
-    served = Served(wrapper="", rows_compared=rows, rows_agreeing=agreeing, broken_on_wrapper=0, broken_on_both=0)
-    return Deployment(service, detector, served)
+        return parts.with_thresholds(model, parts.layers(chain.calibrated(x.to(inputs.space.dtype)))), meter
 
 
 def _agreement(wrapper: Case, service: Case) -> tuple[int, int]:
@@ -133,3 +135,12 @@ def _agreement(wrapper: Case, service: Case) -> tuple[int, int]:
         column = answers(target, x, SCREEN_DRAWS if target.random else 1).mode(0).values
         decisions.append([-2 if answer == target.reject_column else answer for answer in column.tolist()])
     return count, sum(ours == theirs for ours, theirs in zip(*decisions, strict=True))
+
+
+def _checked(rows: int, agreeing: int) -> Served:
+    if rows - agreeing > math.ceil(MOST_DISAGREEMENT * rows):
+        raise InputError(
+            f"the wrapper and the service disagree on {rows - agreeing} of {rows} clean rows: check the wrapper's "
+            "weights, preprocessing and class order, or audit the service alone with the wrapper as --surrogate"
+        )
+    return Served(wrapper="", rows_compared=rows, rows_agreeing=agreeing, broken_on_wrapper=0, broken_on_both=0)

@@ -8,43 +8,42 @@ import numpy as np
 
 from unmask.data.dataset import Dataset
 from unmask.errors import whole_number
-from unmask.core.case import Setup
 from unmask.record import Pilot
 from unmask.schedule.run import Run
 from unmask.targets.state import keyed_seed
+from unmask.options import Options
 
 
-class Trial(NamedTuple):
+class Sampled(NamedTuple):
+    """What a pilot is priced against."""
+
     of_rows: int
     daily_cap: int | None
 
 
-def narrowed(
-    data: Dataset, setup: Setup, rows: int | None, daily_cap: int | None
-) -> tuple[Dataset, Setup, Trial | None]:
-    """The pilot's rows. It spends at most one day's queries."""
-    if rows is None:
-        return data, setup, None
-    count = min(whole_number("pilot", rows, 1), len(data))
-    chosen = np.sort(np.random.default_rng(keyed_seed(setup.seed, "pilot")).choice(len(data), count, replace=False))
-    if daily_cap is not None:
-        daily_cap = whole_number("daily_cap", daily_cap, 1)
-        setup = replace(setup, max_queries=min(daily_cap, setup.max_queries or daily_cap))
-    if np.ndim(setup.target_class) and len(setup.target_class) == len(data):
-        setup = replace(setup, target_class=np.asarray(setup.target_class)[chosen])
-    return data.only(chosen), setup, Trial(len(data), daily_cap)
+def narrowed(data: Dataset, options: Options) -> tuple[Dataset, Options, Sampled | None]:
+    """The rows and options of the pilot, if one is asked for. It spends at most one day's queries."""
+    if options.pilot is None:
+        return data, options, None
+    rng, cap, goals = np.random.default_rng(keyed_seed(options.seed, "pilot")), options.daily_cap, options.target_class
+    chosen = np.sort(rng.choice(len(data), min(options.pilot, len(data)), replace=False))
+    if cap is not None:
+        options = replace(options, max_queries=min(cap, options.max_queries or cap))
+    if np.ndim(goals) and len(goals) == len(data):
+        options = replace(options, target_class=np.asarray(goals)[chosen])
+    return data.only(chosen), options, Sampled(len(data), cap)
 
 
-def priced(trial: Trial, run: Run, queries: int) -> Pilot:
-    rows, cap, at_budget = run.results.rows, trial.daily_cap, run.tally.counts.get("queries at budget", 0)
+def priced(sampled: Sampled, run: Run, queries: int) -> Pilot:
+    rows, cap, at_budget = run.results.rows, sampled.daily_cap, run.total.counts.get("queries at budget", 0)
     successes = sum(row.status == "broken" for row in rows)
     price = max(1, at_budget / successes) if successes else None
-    audit_queries = round(queries * trial.of_rows / len(rows))
+    audit_queries = round(queries * sampled.of_rows / len(rows))
     return Pilot(
-        of_rows=trial.of_rows,
+        of_rows=sampled.of_rows,
         queries=at_budget,
         queries_per_success=price,
-        median_queries_to_break=statistics.median(run.tally.queries_to_break) if run.tally.queries_to_break else None,
+        median_queries_to_break=statistics.median(run.total.queries_to_break) if run.total.queries_to_break else None,
         audit_queries=audit_queries,
         daily_cap=cap,
         successes_per_day=cap / price if cap and price else None,

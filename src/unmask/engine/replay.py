@@ -1,6 +1,8 @@
-"""What `verify` checks whatever the threat: that the rows, the examples' sizes and the figures agree."""
+"""What `verify` checks: that the clean rows, the examples, their sizes and the figures agree with the report."""
 
 import math
+from unmask.report.table_evidence import Lines
+from unmask.report import figures
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,13 +11,21 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel
 
-from unmask.api import figures
 from unmask.report.report import Report
 from unmask.checks.statistics import binomial_tail
 from unmask.data.npz import Array
-from unmask.core.case import Setup
 from unmask.render.words import listed
 from unmask.targets.model import ModelTarget
+from unmask.core.case import Case
+from unmask.engine.domain import Domain
+from unmask.report.evidence import Examples
+from unmask.errors import InputError
+from torch import Tensor
+from unmask.core.judge import answers
+from unmask.core.judge import clean_error
+from unmask.core.judge import fooled_share
+from unmask.report.figures import same
+import torch
 
 DRAWS = 100
 # The judge's majority can pass an example that fools a little under half of all draws, but hardly one below this.
@@ -23,77 +33,93 @@ LEAST_FOOLED = 1 / 3
 FALSE_ALARM = 1e-3  # for a whole folder
 
 
-def setup_of(report: Report, device: Any) -> Setup:
-    subject = report.subject
-    setup = Setup(
-        classes=subject.classes, output=subject.output, output_entry=subject.output_entry, device=device,
-        keep_mode=subject.mode == "kept", seed=report.seed + 1, batch_size=report.batch_size,
-        batches=report.batches,
-    )  # fmt: skip
-    if not (rules := report.rejection):
-        return setup
-    return replace(
-        setup,
-        reject_label=rules.reject_label,
-        rejected_clean=rules.clean_counts_as,
-        rejected_attack=rules.attack_counts_as,
-    )
-
-
 class Replay:
-    def __init__(self, report: Report, limit: Callable[[float], float], *, random: bool) -> None:
-        self.report, self.rows, self.limit, self.draws = report, report.rows, limit, DRAWS if random else 1
+    """Puts a report's rows and examples to the model again, and collects what does not agree."""
+
+    def __init__(self, case: Case[Any], report: Report, domain: Domain) -> None:
+        self.case, self.report, self.domain, self.rows = case, report, domain, report.rows
+        self.draws = DRAWS if case.target.random else 1
         self.numbers, self.status = (np.array([getattr(row, key) for row in self.rows]) for key in ("row", "status"))
         self.smallest = np.full(len(self.rows), np.inf)
         self.faults: defaultdict[str, list[int]] = defaultdict(list)
 
     def problems(self) -> list[str]:
-        return [f"{fault} ({listed(rows)})" if rows else fault for fault, rows in self.faults.items()]
+        case, report = self.case, self.report
+        if case.rows_hash() != report.hashes.rows:
+            return ["other rows: those in rows.csv are not the ones that report.json hashed"]
+        if case.data_hash() != report.hashes.data:
+            return ["other data: the hash of the audited rows is not the one in report.json"]
+        if case.target.batching.company is not None and (report.batches is None or report.batches.company is None):
+            self.flag("a row's answer depends on its batch, and report.json records no batch: audit the model again")
+        for shard in case.shards():
+            self.clean_rows(shard)
+        for name, examples in report._evidence.files().items():
+            self.examples(name, examples)
+        self.bookkeeping()
+        found = [f"{fault} ({listed(rows)})" if rows else fault for fault, rows in self.faults.items()]
+        return found + [*self.domain.contradictions(case, report, sound=not found)]
 
     def flag(self, fault: str, rows: Array | None = None) -> None:
+        """Note a fault of the whole report, or of these rows if there are any."""
         if rows is None or len(rows):
             self.faults[fault] += [] if rows is None else rows.tolist()
 
-    def batching(self, target: ModelTarget) -> None:
-        if target.batching.company is not None and (self.report.batches is None or self.report.batches.company is None):
-            self.flag("a row's answer depends on its batch, and report.json records no batch: audit the model again")
-
-    def same_rows(self, rows_hash: str, data_hash: str) -> bool:
-        if rows_hash != self.report.hashes.rows:
-            self.flag("other rows: those in rows.csv are not the ones that report.json hashed")
-        elif data_hash != self.report.hashes.data:
-            self.flag("other data: the hash of the audited rows is not the one in report.json")
-        return not self.faults
-
     def rare(self, share: Any) -> Array:
-        """Where something that should happen on most draws happens too seldom for that."""
+        """The rows on which something that should happen on most draws happens too seldom for that."""
         counts = [round(part * self.draws) for part in share.tolist()]
         if self.draws == 1:
             return np.array([count == 0 for count in counts])
         chance = {count: binomial_tail(self.draws - count, self.draws, 1 - LEAST_FOOLED) for count in set(counts)}
         return np.array([chance[count] < FALSE_ALARM / (3 * len(self.rows)) for count in counts])
 
-    def clean_outcomes(self, shard: slice, wrong: Any, clear: Array) -> None:
-        """A row that is not `clear` is a near tie, which may fall either way here."""
-        numbers, status = self.numbers[shard], self.status[shard]
-        said_wrong, said_right = status == "clean_wrong", np.isin(status, ("broken", "robust"))
-        self.flag("rows said to be wrong before any attack are right", numbers[said_wrong & clear & self.rare(wrong)])
-        self.flag(
-            "rows said to be right before any attack are wrong", numbers[said_right & clear & self.rare(1 - wrong)]
-        )
+    def clean_rows(self, shard: slice) -> None:
+        case, target, numbers, status = self.case, self.case.target, self.numbers[shard], self.status[shard]
+        x, labels = case.inputs[shard], torch.as_tensor(case.labels[shard], device=case.device)
+        wrong, clear = clean_error(case, answered := answers(target, x, self.draws), labels), np.ones(len(x), bool)
+        if not target.random and not target.reader.labels_only:  # a near tie may fall either way here
+            ahead, behind = target.criterion.contest(target.scores(x), labels, case.required_goals(labels))
+            clear = (((ahead - behind).abs() > target.tolerance(behind)) | (ahead == behind)).cpu().numpy()
+        said_wrong, said_right = clear & (status == "clean_wrong"), clear & np.isin(status, ("broken", "robust"))
+        self.flag("rows said to be wrong before any attack are right", numbers[said_wrong & self.rare(wrong)])
+        self.flag("rows said to be right before any attack are wrong", numbers[said_right & self.rare(1 - wrong)])
+        if target.reject_column is not None:
+            rejected = (answered == target.reject_column).double().mean(0)
+            stated = np.array([row.clean == "rejected" for row in self.rows[shard]])
+            contradicted = np.where(stated, self.rare(rejected), self.rare(1 - rejected)) & (status != "unevaluated")
+            self.flag("the model does not reject the clean rows that rows.csv says", numbers[contradicted])
 
-    def listed_rightly(self, name: str, numbers: Array) -> bool:
-        """Whether a file's examples can be replayed at all."""
-        known = np.isin(numbers, self.numbers)
-        self.flag(f"{name} has examples for rows that were not audited", numbers[~known])
-        if is_within(name) and sorted(numbers.tolist()) != self.numbers[self.status == "broken"].tolist():
+    def examples(self, name: str, examples: Examples | Lines) -> None:
+        known = np.isin(examples.row, self.numbers)
+        self.flag(f"{name} has examples for rows that were not audited", examples.row[~known])
+        if _is_within(name) and sorted(examples.row.tolist()) != self.numbers[self.status == "broken"].tolist():
             self.flag(f"{name} does not hold exactly one example for each row that rows.csv calls broken")
-        return bool(known.all())
+        try:
+            for piece in self.domain.pieces(self.case, name, examples) if known.all() else ():
+                self.piece(name, *piece)
+        except InputError as error:
+            self.flag(str(error))
 
-    def sizes(self, name: str, numbers: Array, sizes: Array) -> None:
-        if is_within(name):
-            self.flag(f"{name} has examples that are over budget", numbers[sizes > self.limit(self.report.threat.eps)])
-        np.fmin.at(self.smallest, np.searchsorted(self.numbers, numbers), sizes)
+    def piece(self, name: str, numbers: Array, examples: Tensor, codes: Tensor) -> None:
+        case, at, legal = self.case, np.searchsorted(self.numbers, numbers), np.ones(len(numbers), bool)
+        for fault, faulty in case.threat.evidence_faults(codes, examples, x := case.inputs[at], case.space).items():
+            self.flag(f"{name} has {fault}", numbers[faulty.cpu().numpy()])
+            legal &= ~faulty.cpu().numpy()
+        np.fmin.at(self.smallest, at, sizes := case.threat.measure(codes, x).cpu().numpy())
+        if _is_within(name):
+            self.flag(f"{name} has examples that are over budget", numbers[sizes > case.limit(case.threat.eps)])
+        if not len(at := at[legal]):
+            return
+        labels, answered = (
+            torch.as_tensor(case.labels[at], device=case.device),
+            answers(case.target, examples[legal], self.draws),
+        )
+        harmless = self.rare(fooled_share(case.target, answered, labels, case.required_goals(labels)))
+        self.flag(f"{name} has examples that are harmless", numbers[legal][harmless])
+        if _is_within(name) and (hit := np.array([bool(self.rows[index].target_hit) for index in at])).any():
+            column = {str(value): index for index, value in enumerate(case.classes.tolist())}
+            goals = labels.new_tensor([column.get(self.rows[index].target, -2) for index in at])
+            missed = hit & self.rare(fooled_share(case.target, answered, labels, goals))
+            self.flag(f"{name} has examples that miss their target", numbers[legal][missed])
 
     def bookkeeping(self) -> None:
         report, rows, status, eps = self.report, self.rows, self.status, self.report.threat.eps
@@ -102,7 +128,7 @@ class Replay:
         self.flag("sizes in rows.csv are not those of the examples", self.numbers[~np.isclose(stated, actual, 1e-6, 0)])
         self.flag(
             "rows said to be robust have an example within the budget",
-            self.numbers[(status == "robust") & (actual <= self.limit(eps))],
+            self.numbers[(status == "robust") & (actual <= self.case.limit(eps))],
         )
         hits = np.array([bool(row.target_hit) for row in rows])
         self.flag("target hits in rows.csv have no example", self.numbers[hits & (status != "broken")])
@@ -116,21 +142,11 @@ class Replay:
         if report.counts.evaluated and not {0, eps} <= set(budgets):
             self.flag("the curve in report.json lacks the point at 0 or at the budget")
         elif (status != "unevaluated").any():
-            accuracies = figures.accuracy_at(rows, [*map(self.limit, budgets)])
+            accuracies = figures.accuracy_at(rows, [*map(self.case.limit, budgets)])
             if not same([point.robust_accuracy for point in report.curve], accuracies):
                 self.flag("the curve in report.json disagrees with the evidence")
 
 
-def is_within(name: str) -> bool:
+def _is_within(name: str) -> bool:
     """Whether this file's examples must be within the budget."""
     return not name.startswith("curve_")
-
-
-def same(stated: Any, actual: Any) -> bool:
-    if isinstance(stated, BaseModel) and isinstance(actual, BaseModel):
-        return same(list(stated.model_dump().values()), list(actual.model_dump().values()))
-    if isinstance(stated, list | tuple) and isinstance(actual, list | tuple):
-        return len(stated) == len(actual) and all(map(same, stated, actual))
-    if isinstance(stated, float) and isinstance(actual, float):
-        return math.isclose(stated, actual, rel_tol=1e-9)
-    return bool(stated == actual)

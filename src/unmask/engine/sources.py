@@ -11,10 +11,14 @@ import torch
 from unmask.data.dataset import Dataset
 from unmask.defenses import Chain, parts
 from unmask.errors import InputError
-from unmask.core.case import Setup
+from unmask.options import Setup
 from unmask.core.inputs import extent
 from unmask.models.loading import load_model
 from unmask.targets.state import global_randomness_kept, seed_model
+from typing import TypeVar
+
+
+AnySetup = TypeVar("AnySetup", bound=Setup)
 
 
 def model_from(model: Any, *, weights: Any = None, allow_pickle: bool = False) -> tuple[Any, str]:
@@ -32,6 +36,11 @@ def defended(model: Any, stages: Sequence[Any] | None, data: Dataset, setup: Set
     low, high = extent(setup.bounds, data.x.shape[1:])
     if stages is not None and not isinstance(stages, list | tuple):
         raise InputError(f"defenses is {stages!r}: give a list of stages from unmask.defenses")
+    inner = model.model if isinstance(model, Chain) else model
+    if (stages or inner is not model) and setup.criterion is not None and hasattr(inner, "predict_proba"):
+        raise InputError(
+            f"a {setup.criterion.name} needs probabilities: put the stages around the estimator's predict_proba"
+        )
     if stages:
         return Chain(
             model,
@@ -51,14 +60,14 @@ def defended(model: Any, stages: Sequence[Any] | None, data: Dataset, setup: Set
 
 
 def as_model_knows(data: Dataset, model: Any) -> Dataset:
-    """A hub model knows its classes by name too."""
+    """The data with column numbers for labels, if they are names that a hub model knows."""
     known = getattr(model.model if isinstance(model, Chain) else model, "columns_by_name", None)
     if known and data.y.dtype.kind == "U" and all(name in known for name in data.y.tolist()):
         return replace(data, y=np.array([known[name] for name in data.y.tolist()]), folders=None)
     return data
 
 
-def suited(data: Dataset, model: Any, setup: Setup) -> tuple[Dataset, Setup]:
-    """With what the data's format and the model say about the options that were left out."""
+def suited(data: Dataset, model: Any, setup: AnySetup) -> tuple[Dataset, AnySetup]:
+    """The data and options, with what the data's format and the model say about the options that were left out."""
     bounds = data.bounds if setup.bounds is None else setup.bounds
     return as_model_knows(data, model) if setup.classes is None else data, replace(setup, bounds=bounds)

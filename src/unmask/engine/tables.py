@@ -1,154 +1,140 @@
-"""The way from the settings of a table's audit to its report."""
+"""The domain of tables: rows with named columns, under a threat file."""
 
+from unmask.engine import table_review
+from unmask.report import table_figures
+from unmask.report.table_evidence import Lines
+from typing import Any
+from unmask.data.npz import Array
+from unmask.attacks import CoreV1
+from unmask.errors import DataMismatch
+from unmask.data.dataset import Dataset
+from unmask.engine.domain import Domain
+from unmask.engine.domain import Finished
+from unmask.errors import InputError
+from collections.abc import Iterator
+from unmask.options import Options
+from unmask.engine.domain import Replayed
+from unmask.report.report import Report
+from unmask.schedule.run import Run
+from unmask.options import Setup
+from unmask.checks.checklist import TABLE_QUESTIONS
+from unmask.core.table_case import TableCase
+from unmask.report.report import TableEvidence
+from unmask.record.tables import TableFigures
+from unmask.threats.tables.threat_file import TableThreat
+from unmask.threats.tables.threat_file import ThreatFile
+from unmask.record import ThreatModel
+from unmask.engine.domain import Unverifiable
+from typing import cast
 import hashlib
 import json
-import time
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+import math
+import numpy as np
+from unmask.core.table_case import open_table
+import os
+from dataclasses import replace
+from unmask.report.figures import same
+from unmask.report.evidence import spooled
+from unmask.core.table_case import table_data
+from unmask.core.table_case import table_from
+import torch
 
-from torch import nn
-
-from unmask.api import assemble, figures, table_figures
-from unmask.engine.context import RunContext
-from unmask.report.report import Report, TableEvidence
-from unmask.report.table_evidence import Lines
-from unmask.engine.table_review import review_table
-from unmask.attacks import CoreV1
-from unmask.checks.codes import verdict
-from unmask.data.dataset import Rows
-from unmask.data.table import Table
-from unmask.execution.cluster import Opener
-from unmask.core.case import ProbeCache, Setup
-from unmask.record import Hashes, Subject, ThreatModel
-from unmask.record.tables import TableFigures
-from unmask.core.table_case import TableCase, open_table
-from unmask.threats.tables.constraints import limit
-from unmask.tabular.plans import RECIPE, Plan
-from unmask.tabular.run import TableRun
-from unmask.threats.tables.threat_file import TableThreat, ThreatFile
-from unmask.targets.fingerprint import weights_hash
+# These describe pixels, or the gradients of a network in an input's own space.
+ARRAYS_ONLY = (
+    "bounds",
+    "levels",
+    "uploads",
+    "keys",
+    "size",
+    "layout",
+    "adaptive",
+    "binarization",
+    "precision",
+    "compile",
+)
+UNBOUNDED = (-math.inf, math.inf)
 
 
-@dataclass(frozen=True, kw_only=True)
-class TableJob:
-    table: Table
-    y: Any
-    rows: Rows
-    data_name: str | None
-    model_name: str
-    threat: TableThreat
-    setup: Setup
-    plan: Plan
-    relax: bool
-    left_out: list[str]
+class Tables(Domain):
+    questions, checks = TABLE_QUESTIONS, table_review.CHECKS
 
-    def run(self, model: Any, context: RunContext) -> tuple[Report, BaseException | None]:
-        began, known = time.perf_counter(), ProbeCache()
-        context.attach(model)
-        with ExitStack() as stack:
-            run = replace(self, setup=replace(context.here(self.setup), known=known))._open(model, stack)
-
-            def opener(device: str) -> Opener:
-                return partial(
-                    replace(self, setup=replace(self.setup, device=device, known=known.replayed()))._open, model
-                )
-
-            identity = self._identity(case := run.case, weights_hash(model))
-            extras = {"relax": self.relax, "model": self.model_name}
-            execution = context.execute(run, identity, extras, opener, self.setup.device)
-        shards, stopped_by = run.done, execution.stopped_by
-        rows = [row for shard in shards for row in shard.rows]
-        findings, checks = review_table(run, self.threat._contents, execution, rows)
-        kinds: dict[str, str] = {column.name: column.kind for column in case.table.columns}
-        broken, found = {row.row for row in rows if row.status == "broken"}, [s.examples for s in shards]
-        examples, beyond = (
-            Lines(kinds, {row: line for part in found for row, line in part.items() if (row in broken) == within})
-            for within in (True, False)
+    def read(self, options: Options) -> tuple[Dataset, Options]:
+        for name in ARRAYS_ONLY:
+            if not np.array_equal(np.array(getattr(options, name), object), getattr(Options, name)):
+                raise InputError(f"{name} does not apply to a table, whose threat file says what counts: leave it out")
+        if not isinstance(options.attack, CoreV1 | None):
+            raise InputError("attack does not apply to a table, except for core-v1: leave it out")
+        file, x = cast(TableThreat, options.threat)._contents, options.x
+        classes = getattr(options.model, "classes_", None) if options.classes is None else options.classes
+        data = table_data(table_from(x, file), options.y, file, options.rows, classes)
+        return replace(data, name=str(x) if isinstance(x, str | os.PathLike) else None), replace(
+            options, bounds=UNBOUNDED
         )
-        eps = case.eps
-        budgets = figures.curve_budgets(rows, eps, 2 * eps)
-        report = Report(
-            **identity,
-            **figures.headline(rows),
-            **assemble.surroundings(case.device, case.target),
-            verdict=verdict(findings),
-            complete=stopped_by is None,
-            findings=findings,
-            checks=checks,
-            curve=figures.curve(
-                rows, budgets, [*map(limit, budgets)], {0} if stopped_by else {0, eps / 2, eps, 2 * eps}
-            ),
-            attacks=list(execution.log.runs.values()),
-            effort=assemble.effort(self.plan.name, [row for row in rows if not row.proof], sum(s.late for s in shards)),
-            cost=execution.cost(time.perf_counter() - began),
-            subject=self._subject(case),
-            rejection=assemble.rejection(case.target, case.setup, rows),
-            left_out=self.left_out,
-            narrow=execution.total.narrow,
-            table=TableFigures(
-                threat=_entries(case.constraints.file),
-                columns=kinds,
-                other_rows=len(case.others),
-                proofs=table_figures.proofs(rows),
-                breaches=case.constraints.breaches(case.table.values[case.rows]),
-                features_used=table_figures.features_used(case.constraints, examples),
-                samples=table_figures.samples(case.constraints, rows, examples),
-                **({} if stopped_by else table_figures.relaxations(run, shards, rows)),
-            ),
-        )
-        report._evidence = TableEvidence(lambda: examples, lambda: beyond, lambda: rows)
-        return report, stopped_by
 
-    def _open(self, model: Any, stack: ExitStack) -> TableRun:
-        file, eps = self.threat._contents, self.threat.eps
-        case = stack.enter_context(open_table(model, self.table, self.y, file, eps, self.rows, self.setup))
-        return TableRun(case, self.plan, self.relax)
+    open = staticmethod(open_table)
 
-    def _identity(self, case: TableCase, weights: str | None) -> dict[str, Any]:
-        threat = ThreatModel(
-            name=TableThreat.name,
-            eps=case.eps,
+    def threat_model(self, case: TableCase) -> ThreatModel:
+        return ThreatModel(
+            name=case.threat.name,
+            eps=case.threat.eps,
             bounds=(None, None),
             per_feature_bounds=False,
             levels=None,
-            targeted=False,
+            targeted=case.goals is not None,
             unit="the threat file's costs",
-            digest=threat_hash(case.constraints.file),
-        )
-        return {
-            "threat": threat,
-            "access": case.target.access,
-            "setting": "endpoint" if case.target.traits.remote else "lab",
-            "recipe": ", ".join(
-                [
-                    self.plan.name if self.plan.name == CoreV1.name else f"{RECIPE}/{self.plan.name}",
-                    *assemble.rejection_rules(case.setup),
-                ]
-            ),
-            "hashes": Hashes(weights=weights, data=case.data_hash(), rows=case.rows_hash()),
-            "seed": case.setup.seed,
-            "adaptive": [],
-        }
-
-    def _subject(self, case: TableCase) -> Subject:
-        reader, is_module = case.target.reader, isinstance(case.target.model, nn.Module)
-        return Subject(
-            model=self.model_name,
-            data=self.data_name,
-            shape=(len(case.target.given),),
-            dtype=case.target.form,
-            classes=case.classes.tolist(),
-            output=reader.form,
-            output_entry=reader.entry,
-            declared_output=case.setup.output,
-            mode=("kept" if case.setup.keep_mode else "eval") if is_module else None,
-            scaled_from_uint8=False,
+            digest=_threat_hash(case.constraints.file),
         )
 
+    def input_form(self, case: TableCase) -> tuple[tuple[int, ...], str]:
+        return (len(case.target.given),), case.target.form
 
-def threat_hash(file: ThreatFile) -> str:
+    def resume_keys(self, run: Run, options: Options) -> dict[str, Any]:
+        return {"relax": options.relax, "goals": None if run.case.goals is None else run.case.goals.tolist()}
+
+    def evidence(self, audit: Finished) -> tuple[TableEvidence, dict[str, Any]]:
+        case, results = cast(TableCase, audit.run.judged), audit.run.results
+        rows, kinds = results.rows, {column.name: str(column.kind) for column in case.table.columns}
+        examples, beyond = (
+            Lines(kinds, {row: case.table.texts(example) for row, example in spooled(spool)})
+            for spool in (results.examples, results.curve_examples)
+        )
+        relaxed = audit.options.relax and audit.execution.stopped_by is None
+        table = TableFigures(
+            threat=_entries(case.constraints.file),
+            columns=kinds,
+            other_rows=len(case.data.others),
+            breaches=case.constraints.breaches(case.table.values[case.numbers]),
+            **table_figures.of_evidence(case, rows, examples),
+            **(table_figures.relaxations(case, results) if relaxed else {}),
+        )
+        return TableEvidence(lambda: examples, lambda: beyond, lambda: rows), {"table": table}
+
+    def recorded(self, report: Report, model: Any, x: Any, y: Any, numbers: Array) -> tuple[Dataset, Any, Setup]:
+        assert report.table is not None
+        file = (threat := TableThreat(report.table.threat, report.threat.eps))._contents
+        if _threat_hash(file) != report.threat.digest:
+            raise Unverifiable("the threat in report.json is not the one that it hashed")
+        table = table_from(x, file)
+        if [table.find(name) for name in report.table.columns] != list(range(len(table.columns))):
+            raise DataMismatch("the table's columns are not those in report.json")
+        return table_data(table, y, file, numbers, report.subject.classes), threat, Setup(bounds=UNBOUNDED)
+
+    def pieces(self, case: TableCase, name: str, examples: Lines) -> Iterator[Replayed]:
+        try:
+            rows = torch.from_numpy(case.parsed(examples.cells))
+        except ValueError as error:
+            raise InputError(f"{name} has a value that its column cannot hold ({error})") from None
+        if len(rows):
+            yield Replayed(examples.row, rows, rows)
+
+    def contradictions(self, case: TableCase, report: Report, *, sound: bool) -> Iterator[str]:
+        examples = cast(TableEvidence, report._evidence).lines() if sound else None
+        for key, value in table_figures.of_evidence(case, report.rows, examples).items():
+            if not same(getattr(report.table, key), value):
+                yield f"table.{key} in report.json disagrees with the evidence"
+
+
+def _threat_hash(file: ThreatFile) -> str:
     """How the data were saved is no part of the threat."""
     entries = _entries(file.model_copy(update={"decimal": None, "sheet": None}))
     return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()

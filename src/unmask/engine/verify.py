@@ -1,6 +1,7 @@
 """Replay a report's evidence with nothing but its folder, the model and the data."""
 
 import os
+from unmask.defenses import parts
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from unmask.engine.arrays import as_judged, data_of, replay_arrays, replay_uploads
 from unmask.report.integrity import signs_of_editing
 from unmask.report.report import Evidence, Folder, Report
 from unmask.engine.sources import model_from
@@ -17,11 +17,29 @@ from unmask.errors import DataMismatch, InputError, unknown
 from unmask.report.marker import STALE
 from unmask.targets.fingerprint import weights_hash
 from unmask.threats import THREATS
+from unmask.engine.arrays import Arrays
+from unmask.criteria import CRITERIA
+from unmask.core.case import Case
+from unmask.defenses import Chain
+from unmask.core.judge import DRAWS
+from unmask.engine.domain import Domain
+from collections.abc import Iterator
+from unmask.core.case import Prior
+from unmask.engine.replay import Replay
+from unmask.engine.tables import Tables
+from unmask.engine.domain import Unverifiable
+from unmask.core.judge import answers
+from contextlib import contextmanager
+from unmask.engine.sources import defended
+from unmask.core.judge import fooled_share
+from dataclasses import replace
+
+DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 
 
 @dataclass(frozen=True)
 class Verification:
-    """True when everything replays."""
+    """The result of `verify`. It is true when everything replays."""
 
     examples: int  # replayed, within the budget and beyond
     problems: list[str]
@@ -52,37 +70,80 @@ def verify(
     around it again from the report.
     """
     report = Report.load(folder)
-    if report.table is None and report.threat.name not in THREATS:
-        raise unknown("threat", report.threat.name, THREATS)
-    evidence = report._evidence
     try:
-        rows, count = report.rows, sum(map(len, evidence.files().values()))
-        if isinstance(evidence, Evidence):
-            evidence.bounds()
+        rows, count = report.rows, report._evidence.count()
     except InputError as error:
         return Verification(0, [str(error)])
-    numbers = np.array([row.row for row in rows], np.int64)
-    if not len(rows) or (np.diff(numbers) <= 0).any() or numbers[0] < 0:
+    if not rows or rows[0].row < 0 or (np.diff([row.row for row in rows]) <= 0).any():
         return Verification(0, ["rows.csv must list each audited row once, in rising order"])
     if served is not None:
         model, defenses, weights = served, None, None
     model = model_from(model, weights=weights, allow_pickle=allow_pickle)[0]
     try:
-        if isinstance(evidence, Evidence):
-            model = as_judged(report, evidence, model, defenses, data := data_of(report, x, y, numbers, model))
-            problems = _other_weights(report, model) or replay_arrays(report, evidence, model, data, device)
-            problems = problems or (replay_uploads(evidence, Path(folder)) if report.uploads else [])
-        else:
-            from unmask.api.table_verify import replay_table
-
-            problems = _other_weights(report, model) or replay_table(report, model, x, y, numbers, device)
+        with reopened(report, model, x, y, defenses, device) as (case, domain):
+            problems = Replay(case, report, domain).problems()
     except DataMismatch as error:
         return Verification(0, [f"other data: {error}"])
+    except Unverifiable as error:
+        problems = [str(error)]
     return Verification(count, [*problems, *signs_of_editing(report, rows), *[STALE] * report._stale])
 
 
-def _other_weights(report: Report, model: Any) -> list[str]:
-    if weights_hash(model) == report.hashes.weights:
-        return []
-    judge = f"; the judge was {report.subject.model}" * (report.setting == "served")
-    return [f"other weights{' or stages' * bool(report.layers)}: their hash is not the one in report.json{judge}"]
+def fooled_rows(source: Report, target: Report, model: Any, x: Any, y: Any, **loading: Any) -> dict[int, bool]:
+    """For each row that `source` broke, whether its example also fools the model of `target`."""
+    (model, name), fooled = model_from(model, **loading), dict[int, bool]()
+    try:
+        with reopened(target, model, x, y, None, None) as (case, domain):
+            if case.data_hash() != target.hashes.data:
+                raise Unverifiable
+            for numbers, examples, _ in domain.pieces(case, *next(iter(source._evidence.files().items()))):
+                labels = torch.as_tensor(case.labels[np.searchsorted(case.numbers, numbers)], device=case.device)
+                answered = answers(case.target, examples, DRAWS if case.target.random else 1)
+                wrong = fooled_share(case.target, answered, labels, case.required_goals(labels)) > 0.5
+                fooled.update(zip(numbers.tolist(), wrong.tolist(), strict=True))
+    except Unverifiable:
+        raise InputError(
+            f"{name} and the data are not what {target.subject.model} was audited with: check their order"
+        ) from None
+    return fooled
+
+
+@contextmanager
+def reopened(
+    report: Report, model: Any, x: Any, y: Any, defenses: Sequence[Any] | None, device: Any
+) -> Iterator[tuple[Case[Any], Domain]]:
+    """The case that a report's judge had: the same rows, threat and rules, and the model in the chain that it lists."""
+    domain, subject, rules, chosen = (
+        Tables() if report.table else Arrays(),
+        report.subject,
+        report.rejection,
+        report.criterion,
+    )
+    data, threat, setup = domain.recorded(report, model, x, y, np.array([row.row for row in report.rows], np.int64))
+    if chosen is not None and chosen.name not in CRITERIA:
+        raise unknown("criterion", chosen.name, CRITERIA)
+    setup = replace(
+        setup, classes=subject.classes, output_entry=subject.output_entry, keep_mode=subject.mode == "kept",
+        criterion=chosen and CRITERIA[chosen.name](**chosen.settings), seed=report.seed + 1, device=device,
+        batch_size=report.batch_size,
+    )  # fmt: skip
+    if rules is not None:
+        setup = replace(
+            setup,
+            reject_label=rules.reject_label,
+            rejected_clean=rules.clean_counts_as,
+            rejected_attack=rules.attack_counts_as,
+        )
+    if report.setting != "served" and report.layers:
+        if defenses is None and not isinstance(model, Chain):
+            defenses = parts.rebuilt(report.layers)
+        chain = defended(model, defenses, data, replace(setup, output=subject.declared_output))
+        model = parts.with_thresholds(chain, report.layers)
+    if weights_hash(model) != report.hashes.weights:
+        judge = f"; the judge was {subject.model}" * (report.setting == "served")
+        raise Unverifiable(
+            f"other weights{' or stages' * bool(report.layers)}: their hash is not the one in report.json{judge}"
+        )
+    prior = Prior(dtype=DTYPES.get(subject.dtype), batches=report.batches)
+    with domain.open(model, data, threat, replace(setup, output=subject.output), prior, None, None) as case:
+        yield case, domain

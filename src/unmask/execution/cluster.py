@@ -12,10 +12,13 @@ import torch
 
 from unmask.errors import InputError, first_line, imported
 from unmask.execution import shipping
-from unmask.execution.execution import Done
 from unmask.execution.store import State
-from unmask.execution.tasks import ShardTask, Run, carry_out
+from unmask.execution.tasks import ShardTask
+from unmask.schedule.run import Run
 from unmask.version import __version__
+from unmask.data.npz import Array
+from unmask.core.results import ShardResult
+from unmask.execution.tasks import run_task
 
 RETRIES = 3
 AHEAD = 4  # times the tasks in flight: how far later shards may get ahead of one that is slow
@@ -54,7 +57,9 @@ class Cluster:
     workers: int | None
     token: str | None  # of the progress folder
 
-    def run(self, run: Run, tasks: Iterator[ShardTask], announce: Callable[[str], None]) -> Generator[tuple[ShardTask, ShardResult, BaseException | None], None, None]:
+    def run(
+        self, run: Run, tasks: Iterator[ShardTask], announce: Callable[[str], None]
+    ) -> Generator[tuple[ShardTask, ShardResult, BaseException | None], None, None]:
         ray, resource = imported("ray", "ray"), "GPU" if self.on_gpus else "CPU"
         if not (slots := int(ray.cluster_resources().get(resource, 0))):
             raise InputError(f"the Ray cluster has no {resource}: add a node, or choose another device")

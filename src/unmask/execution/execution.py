@@ -1,6 +1,21 @@
 """Takes an audit through its shards, here or on a cluster, and saves each one's result as it ends."""
 
 from zipfile import BadZipFile
+from unmask.attacks.runner import AttackLog
+from collections.abc import Callable
+from unmask.execution.cluster import Cluster
+from collections.abc import Iterator
+from unmask.errors import OutOfQueries
+from unmask.schedule.run import Run
+from unmask.core.results import ShardResult
+from unmask.execution.tasks import ShardTask
+from unmask.execution.store import Store
+from contextlib import closing
+from dataclasses import dataclass
+from dataclasses import field
+from unmask.execution.tasks import passes
+from unmask.execution.tasks import run_task
+from unmask.core.rows import unevaluated
 
 Listener = Callable[[int, int, str], None]  # rows finished, rows in all, what is running
 
@@ -40,11 +55,11 @@ class Execution:
         self.stopped_by = self.stopped_by or (OutOfQueries() if self.capped else None)
         self._announce("report")
 
-    def spent(self) -> dict[str, int]:
-        """The passes of the shards, of everything before and after them, and of earlier rounds."""
-        outside, earlier = passes(self.run), self.store.state.earlier if self.store else {}
+    def spent(self, *, earlier: bool = True) -> dict[str, int]:
+        """The passes of the shards, of everything before and after them, and perhaps of `earlier` rounds."""
+        outside, before = passes(self.run), self.store.state.earlier if self.store and earlier else {}
         names = ("forward", "backward", "queries")
-        return {name: getattr(self.run.total, name) + outside[name] + earlier.get(name, 0) for name in names}
+        return {name: getattr(self.run.total, name) + outside[name] + before.get(name, 0) for name in names}
 
     def _announce(self, activity: str) -> None:
         if self.listener is not None:

@@ -14,6 +14,8 @@ from unmask.models.answers import AnswerBook
 from unmask.targets.model import ModelTarget
 from unmask.targets.call_log import CallLog
 from unmask.targets.state import seed_model
+from unmask.schedule.run import Run
+from functools import partial
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,10 @@ def run_task(run: Run, task: ShardTask, announce: Callable[[str], None]) -> tupl
 def passes(run: Run) -> dict[str, Any]:
     """The readings of the run's meters, as fields of a result."""
     searched, judge = run.case.target.meter, run.judged.target.meter
-    forward, most_rows = searched.forward + judge.forward * (judge is not searched), searched.most_rows or judge.most_rows
+    forward, most_rows = (
+        searched.forward + judge.forward * (judge is not searched),
+        searched.most_rows or judge.most_rows,
+    )
     return {"forward": forward, "backward": searched.backward, "queries": judge.forward, "most_rows": most_rows}
 
 

@@ -16,7 +16,7 @@ from unmask.gradients.repairs.autograd import SuppliedBackward, TensorHook
 from unmask.gradients.sample import Sample
 from unmask.gradients.symptoms import measure
 from unmask.gradients.views import Averaged, Repaired
-from unmask.ledger.case import Case
+from unmask.core.case import Case
 from unmask.record import Finding, Profile
 from unmask.targets.base import Target
 

@@ -14,7 +14,7 @@ from unmask.gradients.base import Repair
 from unmask.gradients.places import Place
 from unmask.gradients.sample import Sample
 from unmask.gradients.trace import Node, Trace, trace
-from unmask.ledger.case import Case
+from unmask.core.case import Case
 
 _DRAWS = {"dropout", "dropout2d", "bernoulli", "normal", "uniform", "multinomial", "gumbel_softmax", "poisson"}
 

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from unmask.attacks.ascent import cosine
-from unmask.ledger.case import Case
-from unmask.ledger.judge import margin
+from unmask.core.case import Case
 from unmask.record import Profile
 from unmask.targets.acceleration import LARGE_INPUT
 from unmask.targets.base import Target
@@ -95,7 +94,7 @@ class Sample:
         seed_model(self.case.device, self.case.setup.seed, "bench", *keys)
 
     def margins(self, scores: Tensor, part: slice = slice(None)) -> Tensor:
-        return margin(scores, self.labels[part])
+        return self.case.target.criterion.margin(scores, self.labels[part])
 
     def gradient(self, view: Target, x: Tensor, *keys: object) -> Tensor:
         self.reseed(*keys)

@@ -65,12 +65,12 @@ class Repaired(View):
             mode.begin(None)
         if self.readout is None or early is None:
             return answer, answer
-        scores = self.readout.scores(early)
+        scores = self.criterion.decision_scores(self.readout.scores(early))
         return answer, scores if self.random else self._deciding_as(scores, answer.detach())
 
     def _deciding_as(self, scores: Tensor, answer: Tensor) -> Tensor:
         """Early scores with the model's decision on top, lest a search think it has won where a later stage objects."""
-        decided, finite = answer.argmax(1, keepdim=True), answer.amax(1, keepdim=True).isfinite()
+        decided, finite = self.criterion.answer(answer)[:, None], answer.amax(1, keepdim=True).isfinite()
         known = finite & (decided < min(scores.shape[1], len(self.model.reader.classes)))
         column = decided * known
         behind = (scores.amax(1, keepdim=True) - scores.gather(1, column)).detach().nan_to_num(0, 0, 0)
@@ -90,19 +90,18 @@ class Averaged(View):
     """Expectation over transformation (Athalye et al. 2018): the mean over draws of a random target."""
 
     def __init__(self, base: Target, draws: int) -> None:
-        super().__init__(base)
-        self.count = draws
+        super().__init__(base, draws=draws)
 
     def scores(self, x: Tensor) -> Tensor:
-        return torch.stack([self.base.scores(x) for _ in range(self.count)]).mean(0)
+        return torch.stack([self.base.scores(x) for _ in range(self.draws)]).mean(0)
 
     def gradient(self, x: Tensor, objective: Objective) -> Gradient:
         totals = [torch.zeros(()).to(x)] * 3
-        for _ in range(self.count):
+        for _ in range(self.draws):
             scores, values, gradient = self.base.gradient(x, objective)
             parts = scores, values, gradient.nan_to_num(0, 0, 0)
             totals = [total + part for total, part in zip(totals, parts, strict=True)]
-        return totals[0] / self.count, totals[1] / self.count, totals[2] / self.count
+        return totals[0] / self.draws, totals[1] / self.draws, totals[2] / self.draws
 
 
 class Estimated(View):
@@ -112,8 +111,8 @@ class Estimated(View):
     """
 
     def __init__(self, base: Target, space: Space, step: float, probes: int, generator: torch.Generator) -> None:
-        super().__init__(base)
-        self.access, self.space, self.step, self.generator = "gradients", space, step, generator
+        super().__init__(base, access="gradients")
+        self.space, self.step, self.generator = space, step, generator
         self.probes = min(probes, space.features)
 
     def gradient(self, x: Tensor, objective: Objective) -> Gradient:
@@ -141,8 +140,8 @@ class Transferred(View):
     """The target's scores with a surrogate's gradient."""
 
     def __init__(self, base: Target, surrogate: Target) -> None:
-        super().__init__(base)
-        self.access, self.surrogate = "gradients", surrogate
+        super().__init__(base, access="gradients")
+        self.surrogate = surrogate
 
     def gradient(self, x: Tensor, objective: Objective) -> Gradient:
         _, values, gradient = self.surrogate.gradient(x, objective)

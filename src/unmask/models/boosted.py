@@ -12,6 +12,7 @@ import numpy as np
 from unmask.errors import InputError, imported
 from unmask.models.categories import refuse_codes
 from unmask.targets.traits import Traits
+import re
 
 
 class Boosted:
@@ -22,8 +23,9 @@ class Boosted:
             raise InputError(f"the booster's objective is {objective!r}: give a classifier")
         self.booster, self.feature_names_in_ = booster, names
         self.takes_arrays = False  # until that has been checked
+        plain = not re.search(r"hinge|ova|lambda|sigmoid:(?!1\b(?!\.))", objective)
         digest = hashlib.sha256(contents).hexdigest()
-        self.margins, self.traits = margins, Traits(output="logits", digest=partial(str, digest))
+        self.margins, self.traits = margins, Traits(output="logits", calibrated=plain, digest=partial(str, digest))
 
     def predict(self, x: Any) -> Any:
         if not isinstance(x, np.ndarray):

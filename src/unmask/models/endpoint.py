@@ -33,7 +33,6 @@ class Endpoint:
         self.classes_, self.feature_names_in_ = file.reply.classes, file.request.columns or None
         self.width = 0  # of a row of scores, once a reply has shown it
         self.digest = _digest(file)
-        # The audit that calls it fills these in.
         self.meter, self.bounds = Meter(), (0.0, 1.0)
         self.book: AnswerBook | None = None
         self.allowance = math.inf  # rows that may still be sent today
@@ -42,6 +41,20 @@ class Endpoint:
     @classmethod
     def from_file(cls, path: Path) -> "Endpoint":
         return cls(EndpointFile.read(path), path.parent)
+
+    def begin(self, daily_cap: int | None, book: AnswerBook | None) -> None:
+        """Start a run, in which at most `daily_cap` rows are sent."""
+        self.allowance, self.book = daily_cap or math.inf, book
+
+    def count_on(self, meter: Meter, bounds: tuple[float, float] = (0.0, 1.0)) -> None:
+        """Charge retries to this meter, and scale image files from these bounds."""
+        self.meter, self.bounds = meter, bounds
+
+    def keep_batches(self, whole: bool) -> None:
+        self.keeps_batches = whole
+
+    def keep_answers_in(self, book: AnswerBook) -> None:
+        self.book = book
 
     def predict(self, x: Any) -> Any:
         if not isinstance(x, np.ndarray):  # a DataFrame, whose cells keep their own types
@@ -64,7 +77,7 @@ class Endpoint:
         for at, key in enumerate(keys) if book is not None else ():
             if book is not None and (kept := book.take(key, self._is_usable)) is not None:
                 pairs[at] = kept.value, kept.rejected
-                self.meter.forward -= kept.round < book.round
+                self.meter.charge(-(kept.round < book.round))
         waiting = [at for at in range(len(x)) if at not in pairs]
         while waiting:
             asked = waiting[: int(max(1, size if self.keeps_batches else min(size, self.allowance)))]

@@ -21,6 +21,9 @@ from unmask.targets.base import Meter
 from unmask.targets.model import GradientFunction, ModelTarget, prediction_method
 from unmask.targets.outputs import unscreened
 from unmask.targets.state import tensors_of
+from unmask.options import Setup
+from unmask.models.categories import TrainedCategories
+from dataclasses import dataclass
 
 Form = Literal["frame", "categorical frame", "array", "tensor"]
 

@@ -1,5 +1,16 @@
 """The base of the provers."""
 
+from abc import ABC
+from typing import Any
+from unmask.core.case import Case
+from typing import ClassVar
+from unmask.core.effort import Preset
+from unmask.attacks.runner import Runner
+from torch import Tensor
+from unmask.threats.base import Threat
+from abc import abstractmethod
+from dataclasses import dataclass
+
 
 class NoProof(Exception):
     """Why a prover cannot work on this model. The report gives the reason, unless it is empty."""

@@ -1,7 +1,7 @@
 """Where a row has few enough changes within the budget, try them all, cheapest first.
 
-That is a proof for any model whose answers repeat. Noise may show only near the boundary, so the closest calls are
-asked again before a proof stands.
+That is a proof for any model whose answers repeat. Noise, or a dependence on the batch, may show only near the
+boundary. So the closest calls are asked again, together and alone, before a proof stands.
 """
 
 import math
@@ -13,11 +13,17 @@ from unmask.data.npz import Array
 from unmask.threats.tables.constraints import limit
 from unmask.attacks.tables.search import TableSearch
 from unmask.threats.tables.moves import Moves, Proposals
+from unmask.threats.tables.threat import ConstrainedChanges
+from unmask.provers.base import Prover
+from unmask.attacks.runner import Runner
+from torch import Tensor
+import torch
 
 GROUP = 200_000  # changes held at a time
 CLOSEST = 32  # changes that are asked again, and as many evasions
 REPEATED = 256  # answers, at most
 REPEATS = 8
+ALONE = 12  # of those changes, which get a call each
 SPARE = 0.1  # of the queries, for those answers
 
 
@@ -95,15 +101,22 @@ def _admit(search: TableSearch, listing: _Listing) -> None:
 
 def _answers_repeat(search: TableSearch, listing: _Listing) -> bool:
     queries = int(min(REPEATED, search.affordable(search.target.query_cost, SPARE)))
-    evaded = np.flatnonzero(np.isfinite(search.cost))[: min(CLOSEST, queries // 2)].tolist()
-    misses = listing.misses[: max(1, queries - len(evaded))]
+    evaded = np.flatnonzero(np.isfinite(search.cost))[: min(CLOSEST, queries // 4)].tolist()
+    misses = listing.misses[: max(1, queries // 2 - len(evaded))]
     if not len(lanes := np.array([*evaded, *(miss[2] for miss in misses)], np.int64)):
         return True
-    rows, wrong = np.array([*search.example[evaded], *(miss[3] for miss in misses)]), np.arange(len(lanes)) < len(evaded)
-    for _ in range(min(REPEATS, max(1, queries // len(lanes)))):
-        search.reserve(len(lanes))
-        if (search.ask(rows, lanes).wrong.numpy() != wrong).any():
-            return False
+    rows, wrong = (
+        np.array([*search.example[evaded], *(miss[3] for miss in misses)]),
+        np.arange(len(lanes)) < len(evaded),
+    )
+    alone = np.unique(np.linspace(0, len(lanes) - 1, min(ALONE, queries // 2)).astype(int))
+    repeats = min(REPEATS, max(1, (queries - len(alone)) // len(lanes)))
+    for batches in [[np.arange(len(lanes))]] * repeats + [[*alone[:, None]]]:
+        search.reserve(sum(map(len, batches)))
+        for at in batches:
+            if len(changed := lanes[at][search.ask(rows[at], lanes[at]).wrong.numpy() != wrong[at]]):
+                search.ledger.note("unsteady", torch.from_numpy(changed))
+                return False
     return True
 
 

@@ -51,6 +51,13 @@ class ThreatModel(Part):
     digest: str | None = None  # of a table's threat file, or of the bounds for each feature and the target classes
 
 
+class ChosenCriterion(Part):
+    """The criterion that the user chose, with its settings."""
+
+    name: str
+    settings: dict[str, Any]
+
+
 class Subject(Part):
     """What was audited, and how it was read."""
 
@@ -320,6 +327,7 @@ class Record(Part):
     verdict: Verdict
     complete: bool
     threat: ThreatModel
+    criterion: ChosenCriterion | None = None  # None where the top score decides
     access: Literal["gradients", "scores", "labels"]
     setting: Literal["lab", "endpoint", "served"] = "lab"  # who judged: a local model, or the service itself
     recipe: str

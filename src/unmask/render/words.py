@@ -6,6 +6,7 @@ from unmask.record import Layer, Pilot, Record, Rejection
 from unmask.render import table_words
 from unmask.render.phrases import Figure, Table, number, percent, share, within
 from unmask.threats import THREATS
+from unmask.criteria import CRITERIA
 
 NOT_TAILORED = "No attack was tailored to this defence"
 
@@ -51,6 +52,8 @@ def scope(record: Record) -> list[str]:
         ]
     if covered := [layer for layer in record.layers if layer.runs != "training"]:
         lines.append(f"{'The wrapper has' if served else 'Covers'} the model and: {', '.join(map(stage, covered))}.")
+    if (chosen := record.criterion) is not None and chosen.name in CRITERIA:
+        lines.append(f"As declared, {CRITERIA[chosen.name](**chosen.settings).describe()}.")
     if record.left_out:
         lines.append(f"Left out, as declared: {', '.join(record.left_out)}.")
     return lines

@@ -15,7 +15,8 @@ from unmask.data.cells import escaped, unescaped
 from unmask.data.images import png
 from unmask.data.npz import Archive, Array, Stream
 from unmask.errors import InputError, first_line
-from unmask.core.rows import Row, Spool
+from unmask.core.rows import Row
+from unmask.core.results import Spool
 
 _COLUMNS = [field.name for field in fields(Row)]
 _OPTIONAL = ("size", "target_hit")

@@ -10,6 +10,7 @@ import numpy as np
 from unmask.checks.statistics import share, wilson
 from unmask.core.rows import Row
 from unmask.record import Counts, CurvePoint, Intervals, Outcomes, Sizes, Targeted
+from pydantic import BaseModel
 
 CURVE_POINTS = 100
 
@@ -94,3 +95,14 @@ def _targeted(rows: list[Row]) -> Targeted | None:
         return None
     aimed, hits = sum(row.target_hit is not None for row in rows), sum(bool(row.target_hit) for row in rows)
     return Targeted(rows=aimed, hits=hits, hit_rate=share(hits, aimed), interval=wilson(hits, aimed))
+
+
+def same(stated: Any, actual: Any) -> bool:
+    """Whether a stored figure is the one that was worked out again, but for rounding."""
+    if isinstance(stated, BaseModel) and isinstance(actual, BaseModel):
+        return same(list(stated.model_dump().values()), list(actual.model_dump().values()))
+    if isinstance(stated, list | tuple) and isinstance(actual, list | tuple):
+        return len(stated) == len(actual) and all(map(same, stated, actual))
+    if isinstance(stated, float) and isinstance(actual, float):
+        return math.isclose(stated, actual, rel_tol=1e-9)
+    return bool(stated == actual)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from unmask.errors import InputError
 from unmask.execution.store import locked
+import os
 
 MARKER = "superseded.txt"
 STALE = f"a later audit into this folder did not end: run it again, or delete {MARKER} to stand by the earlier report"
@@ -20,9 +21,9 @@ def is_superseded(folder: Path) -> bool:
 
 
 @contextmanager
-def superseding(folder: Path | None, *, overwrite: bool) -> Iterator[None]:
+def superseding(out: str | os.PathLike[str] | None, *, overwrite: bool) -> Iterator[None]:
     """Saving a report removes the marker. So does a refusal, unless the user had asked to replace the old report."""
-    if folder is None or not (folder / "report.json").exists():
+    if out is None or not ((folder := Path(out)) / "report.json").exists():
         yield
         return
     with locked(folder):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, PrivateAttr, ValidationError
 
-from unmask.api import evidence
+from unmask.report import evidence
 from unmask.report.evidence import Examples
 from unmask.report.table_evidence import Lines
 from unmask.data.files import make_folder, on_disk
@@ -28,7 +28,7 @@ ARRAY_FILES = ("examples.npz", "curve_examples.npz", "bounds.npz")
 TABLE_FILES = ("examples.csv", "curve_examples.csv")
 FILES = (*ARRAY_FILES, *TABLE_FILES, "rows.csv", "report.html", "report.json")
 UPLOADS = "uploaded"
-IDENTITY = ("threat", "access", "setting", "recipe", "hashes", "seed", "adaptive")
+IDENTITY = ("threat", "criterion", "access", "setting", "recipe", "hashes", "seed", "adaptive")
 
 Folder = str | os.PathLike[str]
 Stored = TypeVar("Stored", bound=BaseModel)
@@ -59,6 +59,11 @@ class Evidence:
     def files(self) -> dict[str, Examples]:
         return {"examples.npz": self.examples(), "curve_examples.npz": self.curve_examples()}
 
+    def count(self) -> int:
+        """Read every file, and count the examples."""
+        self.bounds()
+        return sum(map(len, self.files().values()))
+
     def write(self, folder: Path, *, uploads: bool) -> None:
         for name, examples in self.files().items():
             evidence.write_examples(folder / name, examples)
@@ -87,6 +92,9 @@ class TableEvidence:
     def files(self) -> dict[str, Lines]:
         return {"examples.csv": self.lines(), "curve_examples.csv": self.curve_lines()}
 
+    def count(self) -> int:
+        return sum(map(len, self.files().values()))
+
     def write(self, folder: Path, *, uploads: bool) -> None:
         for name, lines in self.files().items():
             lines.write(folder / name)
@@ -98,6 +106,12 @@ class Report(Record):
     _evidence: Evidence | TableEvidence = PrivateAttr()
     _home: Path | None = PrivateAttr(None)  # the folder that it was loaded from
     _stale: bool = PrivateAttr(False)  # a later audit had begun there
+
+    @classmethod
+    def of(cls, evidence: Evidence | TableEvidence, **fields: Any) -> "Report":
+        report = cls(**fields)
+        report._evidence = evidence
+        return report
 
     @property
     def examples(self) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 from unmask.data.cells import escaped, unescaped
 from unmask.data.table import Column
 from unmask.errors import InputError, first_line, imported
+from unmask.data.npz import Array
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,10 @@ class Lines:
 
     def __len__(self) -> int:
         return len(self.cells)
+
+    @property
+    def row(self) -> Array:
+        return np.array(list(self.cells), np.int64)
 
     def frame(self) -> Any:
         pandas = imported("pandas")

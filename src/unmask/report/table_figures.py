@@ -11,12 +11,21 @@ from unmask.core.rows import Row
 from unmask.record.tables import Change, FeatureSpace, FeatureUse, Proofs, Relaxation, SampleRow
 from unmask.threats.tables.constraints import Constraints, differs
 from unmask.threats.tables.relaxations import FEATURE_SPACE
-from unmask.tabular.run import TableRun, TableShard
+from unmask.core.results import Results
+from unmask.core.table_case import TableCase
 
 SAMPLES = 4
 
 
-def proofs(rows: list[Row]) -> Proofs:
+def of_evidence(case: TableCase, rows: list[Row], examples: Lines | None) -> dict[str, Any]:
+    """The figures that follow from the rows, and from the examples if those are given."""
+    if examples is None:
+        return {"proofs": _proofs(rows)}
+    shown = {"features_used": _features_used(case, examples), "samples": _samples(case.constraints, rows, examples)}
+    return {"proofs": _proofs(rows), **shown}
+
+
+def _proofs(rows: list[Row]) -> Proofs:
     safe = sum(row.status == "robust" and row.proof == "safe" for row in rows)
     return Proofs(
         evaded=sum(row.status == "broken" for row in rows),
@@ -26,12 +35,10 @@ def proofs(rows: list[Row]) -> Proofs:
     )
 
 
-def features_used(constraints: Constraints, examples: Lines) -> list[FeatureUse]:
+def _features_used(case: TableCase, examples: Lines) -> list[FeatureUse]:
     if not len(examples):
         return []
-    table = constraints.table
-    originals = table.values[list(examples.cells)]
-    rows = np.array([table.parsed(*pair) for pair in zip(examples.cells.values(), originals, strict=True)])
+    constraints, originals, rows = case.constraints, case.table.values[examples.row], case.parsed(examples.cells)
     costs, changed, uses = constraints.costs(originals, rows).sum(0).tolist(), differs(rows, originals), []
     for number, cost in zip(constraints.numbers, costs, strict=False):
         moves = (rows[:, number.column] - originals[:, number.column])[changed[:, number.column]].tolist()
@@ -45,8 +52,8 @@ def features_used(constraints: Constraints, examples: Lines) -> list[FeatureUse]
     ]
 
 
-def samples(constraints: Constraints, rows: list[Row], examples: Lines) -> list[SampleRow]:
-    """From the cheapest to the dearest."""
+def _samples(constraints: Constraints, rows: list[Row], examples: Lines) -> list[SampleRow]:
+    """A few evasions to show, from the cheapest to the dearest."""
     table, broken = constraints.table, sorted((r for r in rows if r.status == "broken"), key=lambda r: r.size or 0)
     shown = []
     for pick in np.linspace(0, len(broken) - 1, min(SAMPLES, len(broken))).round().astype(int):
@@ -62,22 +69,22 @@ def samples(constraints: Constraints, rows: list[Row], examples: Lines) -> list[
     return shown
 
 
-def relaxations(run: TableRun, shards: list[TableShard], rows: list[Row]) -> dict[str, Any]:
-    if not run.relax:
-        return {}
+def relaxations(case: TableCase, results: Results) -> dict[str, Any]:
+    """The rate of evasion with each kind of constraint lifted, and in feature space."""
+    rows, total = results.rows, results.total
     attacked = [row for row in rows if row.status in ("broken", "robust")]
     evaded, at_any_cost = sum(row.status == "broken" for row in rows), sum(row.size is not None for row in attacked)
     lines, space = [Relaxation(name="cost", evaded=at_any_cost, rate=share(at_any_cost, len(attacked)))], None
-    for name, constraints in run.relaxations.items():
-        count, note = None, next((shard.refused[name] for shard in shards if name in shard.refused), "")
+    for name, constraints in case.relaxations.items():
+        count, note = None, total.refused.get(name, "")
         if constraints is None:
             count, note = evaded, "the threat has no such constraint"
-        elif all(name in shard.relaxed for shard in shards):
-            count = sum(len(shard.relaxed[name]) for shard in shards)
+        elif total.counts.get(f"shards under {name}") == len(case.shards()):
+            count = len(total.relaxed[name])
         rate = None if count is None else share(count, len(attacked))
         if name != FEATURE_SPACE:
             lines.append(Relaxation(name=name, evaded=count, rate=rate, note=note))
         elif constraints is not None and count is not None:
-            deviations = run.case.constraints.file.feature_space
+            deviations = case.constraints.file.feature_space
             space = FeatureSpace(deviations=deviations, evaded=count, rate=rate, factor=share(count, evaded))
     return {"relaxations": lines, "feature_space": space}

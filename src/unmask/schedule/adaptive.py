@@ -19,6 +19,7 @@ from unmask.data.npz import Array
 from unmask.errors import InputError, unknown
 from unmask.core.ledger import Ledger
 from unmask.core.case import Case
+from unmask.attacks.base import Search
 
 
 @dataclass(frozen=True, kw_only=True)

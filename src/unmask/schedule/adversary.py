@@ -1,6 +1,53 @@
 """The adversary: all that is done to the model that is searched, from its diagnosis to the checks on the attacks."""
 
 from unmask.schedule import adaptive
+from unmask.schedule.adaptive import Adaptive
+from typing import Any
+from unmask.record import Arithmetic
+from unmask.data.npz import Array
+from unmask.attacks.base import Attack
+from unmask.attacks.runner import AttackLog
+from unmask.gradients.views import Averaged
+from unmask.core.case import Case
+from unmask.attacks import CoreV1
+from unmask.gradients.diagnosis import Diagnosis
+from unmask.provers.base import Disagreement
+from unmask.errors import InputError
+from unmask.core.ledger import Ledger
+from unmask.schedule.named import NamedSchedule
+from unmask.provers.base import NoProof
+from unmask.options import Options
+from unmask.errors import OutOfQueries
+from unmask.core.effort import PRESETS
+from unmask.provers import PROVERS
+from unmask.core.effort import Preset
+from unmask.provers.base import Prover
+from unmask.gradients.views import Repaired
+from unmask.checks.comparisons import Result
+from unmask.attacks.runner import Runner
+from unmask.schedule.base import Schedule
+from unmask.core.results import SearchCounts
+from collections.abc import Sequence
+from unmask.core.results import ShardResult
+from unmask.attacks.smoothed_ascent import SmoothedAscent
+from unmask.targets.base import Target
+from torch import Tensor
+from unmask.gradients.views import Transferred
+from unmask.targets.acceleration import accelerate
+from unmask.schedule.binarization import binarization_test
+from unmask.schedule.named import check_named
+from unmask.checks.comparisons import check_order
+from unmask.gradients.diagnosis import diagnose
+import math
+import numpy as np
+from unmask.checks.comparisons import outdone
+from unmask.schedule.recipes import recipe_for
+from dataclasses import replace
+from unmask.schedule.trials import sample_rows
+from unmask.schedule.stock import stock_claim
+from unmask.gradients.diagnosis import supplied_repairs
+from contextlib import suppress
+from unmask.targets.acceleration import wanted_arithmetic
 
 PLANTED_ROWS = 20
 TIGHT_CAP = 10_000  # queries; the diagnosis of a masked model can take as many
@@ -9,11 +56,15 @@ TIGHT_CAP = 10_000  # queries; the diagnosis of a masked model can take as many
 class Adversary:
     """Holds what all shards share: the recipe, the diagnosis, the provers, and whatever the user has supplied."""
 
-    def __init__(self, case: Case[Any], options: Options, preset: Preset, surrogate: Target | None) -> None:
+    def __init__(self, case: Case[Any], options: Options, surrogate: Target | None) -> None:
         self.case: Case = case
         self.options, self.surrogate, self.recipe = options, surrogate, recipe_for(case.threat)
         self.attack = options.attack if isinstance(options.attack, Attack) else None
-        self.adaptive, self.preset = options.adaptive or Adaptive(), preset.suited_to(case.space.features)
+        self.adaptive = options.adaptive or Adaptive()
+        self.preset = self.default_preset = PRESETS[options.effort].suited_to(case.space.features)
+        self.recipe_name = self.attack.recipe_name() if self.attack else f"{self.recipe.name}/{options.effort}"
+        if isinstance(self.attack, CoreV1) and self.recipe.frozen is not None:
+            self.attack, self.preset = None, replace(self.preset, name=self.attack.name, table=self.recipe.frozen)
         adaptive.check(self.adaptive, case)
         given = {"reparameterise", "examples"} & {*adaptive.parts(self.adaptive)}
         if not self.recipe.in_input_space and (options.binarization or given):
@@ -50,7 +101,9 @@ class Adversary:
         plain = found.oracle is target and not (target.random or target.needs_autograd or target.supplied_gradient)
         if plain and found.after is not None and found.after.trusted:
             wanted, margin = wanted_arithmetic(target, x, precision, options.compile), target.criterion.margin
-            oracle, self.arithmetic = accelerate(target, x, lambda scores, *_: -margin(scores, labels[: len(scores)]), wanted)
+            oracle, self.arithmetic = accelerate(
+                target, x, lambda scores, *_: -margin(scores, labels[: len(scores)]), wanted
+            )
             found = replace(found, oracle=oracle)
         else:
             asked = {"precision": precision == "bfloat16", "compiled": options.compile}
@@ -114,12 +167,14 @@ class Adversary:
             result.missed += check_named(runner, result.sheet, self.attack, count).tolist()
         if self.options.binarization:
             rows = sample_rows(runner, runner.ledger.standing(0), PLANTED_ROWS)
-            result.binarization = binarization_test(runner, rows, lambda planted: self.search(planted, SearchCounts()), result.sheet)
+            result.binarization = binarization_test(
+                runner, rows, lambda planted: self.search(planted, SearchCounts()), result.sheet
+            )
 
-    def prove(self, runner: Runner, numbers: Array, result: ShardResult) -> None:
+    def prove(self, runner: Runner, numbers: Array, result: ShardResult, provers: Sequence[Prover] = ()) -> None:
         """Run each prover that applies. The result says why one that might have did not."""
         ledger = runner.ledger
-        for prover in self.provers:
+        for prover in provers or self.provers:
             before = ledger.floor.clone()
             try:
                 if (reason := prover.obstacle(self.case)) is not None:
@@ -134,18 +189,20 @@ class Adversary:
     def cross_check(self, runner: Runner, result: ShardResult) -> None:
         """Run the default searches on every row that a named attack left. The figures stay those of that attack."""
         ledger, target, eps = runner.ledger, self.case.target, self.case.threat.eps
-        if self.attack is None or not eps or not len(rows := ledger.standing(eps)):
+        if self.options.attack is None or not eps or not len(rows := ledger.undecided()):
             return
         # An endpoint's queries are paid for. Only the frozen recipe, which is made for gates, spends them on this.
-        if target.traits.remote and not isinstance(self.attack, CoreV1):
+        if target.traits.remote and not isinstance(self.options.attack, CoreV1):
             result.count("not cross-checked", len(rows))
             return
         default = Runner(ledger.only(rows), runner.oracle, runner.key, AttackLog(runner.log.announce), "cross-check")
         try:
-            self._default_search(default, self.preset, SearchCounts(), target.meter.ceiling(0.9))
+            self._default_search(default, self.default_preset, SearchCounts(), target.meter.ceiling(0.9))
+            provers = [replace(prover, effort=self.default_preset) for prover in self.provers]
+            self.prove(default, np.arange(len(ledger.x)), ShardResult(), provers)
         except OutOfQueries:
             default.log.note_starved()
         for run in default.log.runs.values():
             runner.log.add(run)
-        result.count("not cross-checked", len(default.ledger.standing(eps)) * default.log.starved)
+        result.count("not cross-checked", len(default.ledger.undecided()) * default.log.starved)
         result.missed += default.ledger.broken().nonzero()[:, 0].tolist()

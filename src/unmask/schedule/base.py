@@ -1,5 +1,16 @@
 """The base of the schedules, each of which decides which search gets which rows."""
 
+from abc import ABC
+from typing import ClassVar
+from unmask.core.effort import Preset
+from unmask.attacks.runner import Runner
+from unmask.core.results import SearchCounts
+from torch import Tensor
+from abc import abstractmethod
+from dataclasses import dataclass
+from dataclasses import field
+import math
+
 
 @dataclass
 class Schedule(ABC):

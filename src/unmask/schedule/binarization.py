@@ -24,6 +24,9 @@ from unmask.targets.acceleration import Accelerated
 from unmask.targets.base import Target, View
 from unmask.targets.model import ModelTarget
 from unmask.targets.outputs import Reader
+from unmask.criteria.base import Criterion
+from dataclasses import dataclass
+from dataclasses import fields
 
 NEIGHBOURS = 500
 CLOSENESS = 0.999  # the new boundary lies this far towards the planted point

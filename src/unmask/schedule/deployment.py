@@ -12,9 +12,10 @@ from unmask.gradients.views import Averaged, Estimated
 from unmask.core.ledger import Ledger
 from unmask.core.case import Case
 from unmask.record import Finding, Served, Threshold
-from unmask.schedule.transfer import Transfer, Terms
-from unmask.schedule.result import Tally
+from unmask.schedule.transfer import Transfer
 from unmask.targets.base import Target, View
+from unmask.schedule.adversary import Adversary
+from unmask.core.results import ShardResult
 
 FALSE_POSITIVE_RATES = (0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
 DETECTOR_PROBES = 16
@@ -58,7 +59,9 @@ class Deployment:
             ledger.rejected.logical_and_(local.broken())
         if self.served is not None:
             # What the wrapper's own detector rejects has not broken the wrapper.
-            fell = ledger.open & (local.broken(transfer.eps) if transfer.detector is None else transfer.lowest_suspicion <= 0)
+            fell = ledger.open & (
+                local.broken(transfer.eps) if transfer.detector is None else transfer.lowest_suspicion <= 0
+            )
             result.count("broken_on_wrapper", fell.sum())
             result.count("broken_on_both", (fell & broken).sum())
             result.count("searched_on_wrapper_only", (ledger.open & ~broken & ~transfer.queried).sum())

@@ -13,13 +13,19 @@ from unmask.attacks.runner import Runner
 from unmask.checks.comparisons import Result, check_order
 from unmask.checks.checklist import Checklist
 from unmask.core.ledger import Ledger
-from unmask.core.judge import fooled
 from unmask.core.effort import Preset
 from unmask.schedule.families import SOFT
-from unmask.schedule.progress import Progress
 from unmask.schedule.trials import sample_rows
 from unmask.threats import Distortion
 from unmask.threats.distortions.base import LEAST_SIZE
+from collections import Counter
+from unmask.options import Options
+from unmask.errors import OutOfQueries
+from unmask.schedule.base import Schedule
+from unmask.attacks.base import Search
+from unmask.core.results import ShardResult
+from unmask.core.judge import read
+from contextlib import suppress
 
 HALVINGS = 5
 

@@ -9,14 +9,17 @@ from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.attacks.runner import Runner
 from unmask.core.ledger import Ledger
 from unmask.core.judge import answers, fooled_share
-from unmask.schedule.recipes import random_search
 from unmask.threats import Distortion
+from unmask.schedule.recipes import Recipe
+from unmask.core.judge import clean_error
 
 SELECTION_DRAWS = 16
 SCORING_DRAWS = 64
 
 
-def expected_accuracy(runner: Runner, recipe: Recipe, steps: int, proposed: Sequence[Tensor] = ()) -> tuple[Tensor, Ledger]:
+def expected_accuracy(
+    runner: Runner, recipe: Recipe, steps: int, proposed: Sequence[Tensor] = ()
+) -> tuple[Tensor, Ledger]:
     """Each row's share of right draws, clean and attacked, and a ledger of the changes that were scored.
 
     The candidate is chosen on some draws and scored on others, so that a lucky draw cannot flatter the attack.

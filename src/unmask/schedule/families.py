@@ -10,6 +10,7 @@ from torch import Tensor
 from unmask.attacks import APGD, Attack, SigmaZero, Square
 from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.attacks.runner import Runner
+from unmask.attacks.base import Search
 
 SOFT = 0.7  # slopes about as wide as the budget moves a layer
 SOFTER = (6.0, 3.0, 10.0)  # where the budget can go to a few features, it moves some units far more than the mean
@@ -66,7 +67,9 @@ class Families:
         return Move("plain", SmoothedAscent(steps=steps), rows, self.closest[rows])
 
     def soft(self, rows: Tensor, steps: int) -> Move:
-        return Move("smoothed", SmoothedAscent(steps=steps, first_step=1, last_step=0.08, soften=SOFT, loss="soft"), rows)
+        return Move(
+            "smoothed", SmoothedAscent(steps=steps, first_step=1, last_step=0.08, soften=SOFT, loss="soft"), rows
+        )
 
     def softer(self, rows: Tensor, steps: int) -> Move:
         search = SmoothedAscent(steps=steps, first_step=1, soften=SOFTER[self.round % len(SOFTER)], loss="soft")
@@ -75,14 +78,18 @@ class Families:
     def noisy(self, rows: Tensor, steps: int) -> Move:
         """Noise smooths any model, also one whose ReLUs cannot be reached."""
         if self.threat.name == "linf":
-            search = SmoothedAscent(steps=steps, last_step=0.1, soften=SOFT, jitter=JITTER, random_start=True, loss="soft")
+            search = SmoothedAscent(
+                steps=steps, last_step=0.1, soften=SOFT, jitter=JITTER, random_start=True, loss="soft"
+            )
         else:
             search = SmoothedAscent(steps=steps, soften=SOFT, blur=BLURS[self.round % len(BLURS)])
         return Move("smoothed", search, self._filled(rows))
 
     def towards_rivals(self, rows: Tensor, steps: int) -> Move:
         """Aim at each row's next wrong classes, nearest first. Other searches may all be drawn to the same one."""
-        search = SmoothedAscent(steps=max(8, 2 * steps // 5), first_step=1, soften=self.softness, random_start=self.round > 2)
+        search = SmoothedAscent(
+            steps=max(8, 2 * steps // 5), first_step=1, soften=self.softness, random_start=self.round > 2
+        )
         if self.rivals is None:
             return Move("smoothed", search, self._filled(rows))
         count = min(self.rivals.shape[1], max(3, self.least_lanes // len(rows)))

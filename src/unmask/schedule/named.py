@@ -9,10 +9,10 @@ from unmask.attacks.runner import Runner
 from unmask.checks import comparisons
 from unmask.checks.checklist import Checklist
 from unmask.checks.statistics import beats
-from unmask.schedule.recipes import by_gradients, by_queries
 from unmask.core.effort import PRESETS
-from unmask.schedule.progress import Progress
 from unmask.schedule.trials import sample_rows
+from unmask.schedule.base import Schedule
+from unmask.schedule.recipes import recipe_for
 
 SHARE_OF_CAP = 0.2  # of the queries that are left, since the curve comes after the check
 

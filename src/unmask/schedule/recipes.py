@@ -1,5 +1,39 @@
 """The default searches for each kind of threat. This is the only place that chooses by the kind."""
 
+from typing import Any
+from collections.abc import Callable
+from unmask.schedule.coarse import CoarseSchedule
+from unmask.threats.tables.threat import ConstrainedChanges
+from unmask.threats import Distortion
+from unmask.schedule.distortions import DistortionQuerySchedule
+from unmask.schedule.distortions import DistortionSchedule
+from unmask.core.effort import FROZEN_TABLE_EFFORT
+from unmask.schedule.with_gradients import GradientSchedule
+from unmask.core.ledger import Ledger
+from unmask.threats import Norm
+from unmask.options import Options
+from unmask.core.effort import Preset
+from unmask.schedule.without_gradients import QuerySchedule
+from unmask.attacks.random_search import RandomSearch
+from unmask.attacks.runner import Runner
+from unmask.schedule.base import Schedule
+from unmask.attacks.base import Search
+from unmask.core.results import ShardResult
+from unmask.attacks.smoothed_ascent import SmoothedAscent
+from unmask.attacks import Square
+from unmask.core.effort import TableEffort
+from unmask.schedule.tables import TableSchedule
+from torch import Tensor
+from unmask.threats.base import Threat
+from unmask.schedule.distortions import check_distortion
+from unmask.schedule.tables import check_other_classes
+from unmask.schedule.distortions import count_wrong_at_rest
+from dataclasses import dataclass
+from unmask.schedule.tables import follow_surrogate
+from unmask.schedule.trials import run_checklist
+from unmask.schedule.tables import search_relaxations
+from unmask.schedule.without_gradients import start_from_other_rows
+
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
@@ -14,6 +48,9 @@ class Recipe:
     random_search: Callable[..., Search] | None = None  # takes the number of `queries`
     checklist: Callable[[Runner, Checklist, int], Ledger] | None = None
     finish: Callable[[Runner, Preset, Options, ShardResult | None], None]  # the result is None unless the ledger judges
+    prepare: Callable[[Any, Checklist], None] | None = None  # a check on the case, before any shard
+    frozen: TableEffort | None = None  # `core-v1` is then these schedules at this effort
+    sent_alone: int | None = None  # the examples that are replayed at the end with a call each; else all, in a batch
     # Examples can be given, planted and moved along their line, and a large enough budget reaches every input.
     in_input_space: bool = False
 
@@ -57,6 +94,9 @@ RECIPES = (
         without_gradients=TableSchedule,
         follow_surrogate=follow_surrogate,
         finish=search_relaxations,
+        prepare=check_other_classes,
+        frozen=FROZEN_TABLE_EFFORT,
+        sent_alone=16,
     ),
 )
 

@@ -15,9 +15,11 @@ from torch import Tensor
 
 from unmask.attacks.runner import Runner
 from unmask.core.ledger import lowest_of_each
-from unmask.core.effort import FULL_SHARD, Plan
+from unmask.core.effort import FULL_SHARD
 from unmask.schedule.families import SOFTER, Families, Family
-from unmask.schedule.progress import Progress
+from unmask.core.effort import BudgetEffort
+from collections import Counter
+from unmask.core.results import SearchCounts
 
 # The loss is rough if some margin falls by this share of the median one: in the opening, or in a later fresh start.
 ROUGH_OPENING, ROUGH_RESTART = 0.25, 0.1
@@ -26,7 +28,9 @@ ROUGH_OPENING, ROUGH_RESTART = 0.25, 0.1
 class Rounds:
     """Runs the families of search at one budget, on the rows that each can still reach."""
 
-    def __init__(self, runner: Runner, eps: float, effort: BudgetEffort, rivals: Tensor | None, counts: SearchCounts) -> None:
+    def __init__(
+        self, runner: Runner, eps: float, effort: BudgetEffort, rivals: Tensor | None, counts: SearchCounts
+    ) -> None:
         self.runner, self.ledger, self.eps, self.counts = runner, runner.ledger, eps, counts
         self.effort = effort.scaled(len(self.ledger.x))
         self.margin = torch.full_like(self.ledger.x[:, 0], torch.inf)
@@ -61,7 +65,9 @@ class Rounds:
             # A round that was cut short says too little to clear the one before it.
             late = max(before - len(self._standing()), late * (self.left <= 0))
         fell = len(self.sample) - len(self.ledger.standing(self.eps, self.sample))
-        self.counts.add(rough=self.rough, late=late * bool(len(self._standing())), sampled=len(self.sample), sample_fell=fell)
+        self.counts.add(
+            rough=self.rough, late=late * bool(len(self._standing())), sampled=len(self.sample), sample_fell=fell
+        )
 
     def _open(self) -> None:
         """Plain gradients go first on the nearest rows, so that the report can say what smoothing added."""

@@ -1,6 +1,23 @@
 """One audit of one model: a diagnosis, and then shards that can run in any order and anywhere."""
 
 from unmask.schedule import adaptive
+from unmask.schedule.adversary import Adversary
+from unmask.data.npz import Array
+from unmask.attacks.runner import AttackLog
+from unmask.schedule.shard_run import Attempt
+from unmask.schedule.deployment import Deployment
+from unmask.core.ledger import Ledger
+from typing import NamedTuple
+from unmask.core.results import Results
+from unmask.attacks.runner import Runner
+from unmask.record import Served
+from unmask.core.results import ShardResult
+from unmask.schedule.shard_run import ShardRun
+from dataclasses import dataclass
+from unmask.schedule.transfer import pass_on
+from unmask.schedule.trials import sample_rows
+from unmask.targets.state import seed_model
+import torch
 
 DIAGNOSED_ROWS = 64
 
@@ -32,6 +49,8 @@ class Run:
 
     def prepare(self, log: AttackLog) -> None:
         """Diagnose the gradient on the first shard that has a row to attack."""
+        if self.adversary.recipe.prepare is not None:
+            self.adversary.recipe.prepare(self.judged, self.total.sheet)
         if self.adversary.diagnosis is not None:
             return
         if self.case.target.access != "gradients":
@@ -59,10 +78,18 @@ class Run:
         if self.deployment is not None and adversary.has_gradients:
             self.deployment.examine_detector(for_detector, adversary.preset.draws, adversary.options.repair)
 
-    def attack_shard(self, index: int, round: int, earlier: ShardResult | None, log: AttackLog, result: ShardResult) -> None:
+    def attack_shard(
+        self, index: int, round: int, earlier: ShardResult | None, log: AttackLog, result: ShardResult
+    ) -> None:
         """Fills `result` in, also if it raises."""
         key, checks = (index, round) if round else (index,), self.sample is not None and self.sample.shard == index
         ShardRun(self.adversary, self.deployment, key, checks, log, result).run(self.given_examples, earlier)
+
+    def served(self) -> Served | None:
+        """How the wrapper and the service compare so far, if a service judges."""
+        served = self.deployment and self.deployment.served
+        counts = {name: count for name, count in self.total.counts.items() if name in Served.model_fields}
+        return served and served.model_copy(update=counts)
 
     def _record_early(self, index: int, ledger: Ledger, log: AttackLog) -> None:
         """Keep a result for a run that ends in the diagnosis. Under a tight cap, plain steps first break what they can."""

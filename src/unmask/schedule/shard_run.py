@@ -1,6 +1,28 @@
 """The audit of one shard. It depends on no other, and whatever stops it, what was found by then is kept."""
 
 from unmask.schedule import adaptive
+from unmask.schedule.adversary import Adversary
+from unmask.data.npz import Array
+from unmask.attacks.runner import AttackLog
+from unmask.schedule.deployment import Deployment
+from collections.abc import Iterator
+from unmask.core.ledger import Ledger
+from unmask.errors import OutOfQueries
+from unmask.attacks.runner import Runner
+from unmask.schedule.base import Schedule
+from unmask.core.results import SearchCounts
+from unmask.core.results import ShardResult
+from torch import Tensor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unmask.schedule.expectation import expected_accuracy
+from dataclasses import field
+from unmask.core.rows import lines
+from unmask.schedule.transfer import pass_on
+from unmask.core.rows import restore
+from unmask.targets.state import seed_model
+from contextlib import suppress
+import torch
 
 RESERVED = 4  # queries for each row that a capped local model must leave, so that its examples can still be judged
 
@@ -48,9 +70,8 @@ class ShardRun:
                 self._beyond_budget(runner := self._at_budget(own, ceiling), own)
                 own.strongest = self._expected_accuracy(runner)
                 self._cross_check(runner, own)
-            if self.adversary.recipe.with_gradients:
-                with suppress(OutOfQueries):
-                    self.result.unrepeatable = self.numbers[own.ledger.fails_again().cpu().numpy()].tolist()
+            with suppress(OutOfQueries):
+                own.ledger.send_again(self.adversary.recipe.sent_alone)
         finally:
             self.record(own, earlier)
 
@@ -59,6 +80,7 @@ class ShardRun:
         stood = flags(False if earlier is None else [row.status == "robust" for row in earlier.rows])
         reached = own.schedules[0].searched() if own.schedules else (ledger.forward > 0) | (self.case.threat.eps == 0)
         self.result.refuted = sorted({*self.result.refuted, *self.numbers[ledger.refuted().cpu().numpy()].tolist()})
+        self.result.unrepeatable = self.numbers[ledger.unsteady.cpu().numpy()].tolist()
         found = lines(self.rows, ledger, reached & (stood | own.finished), own.hits or own.strongest, own.hits)
         self.result.record(found, searched=own.finished)
 

@@ -1,5 +1,29 @@
 """The default schedule for a table. A search passes over every row that it could not improve."""
 
+from unmask.data.npz import Array
+from unmask.threats.tables.relaxations import FEATURE_SPACE
+from unmask.options import Options
+from unmask.core.effort import Preset
+from unmask.attacks.runner import Runner
+from unmask.schedule.base import Schedule
+from unmask.errors import ServiceError
+from unmask.core.results import ShardResult
+from unmask.core.table_case import TableCase
+from unmask.attacks.tables.search import TableSearch
+from torch import Tensor
+from unmask.attacks.tables.ascent import ascend
+from unmask.attacks.tables.evolution import evolve
+from unmask.provers.enumeration import exhaust
+from unmask.errors import first_line
+from unmask.threats.tables.constraints import limit
+import math
+import numpy as np
+from dataclasses import replace
+import torch
+from unmask.attacks.tables.trimming import trim
+
+CHECKED_OTHERS = 200
+
 
 class TableSchedule(Schedule):
     """Enumeration where the changes are few, and else ascent and evolution. Evasions are then made cheaper."""
@@ -11,6 +35,7 @@ class TableSchedule(Schedule):
 
     def at_budget(self) -> None:
         search, rows, eps, queries, late = self.search, self.open, self.eps, self.effort.queries, 0
+        self.runner.log.note_starved(search.stops_early and search.affordable(len(rows), 1) < queries)
         for budget, share in ((2 * eps, 0.2), (eps, 0.5)):
             exhaust(search, rows, budget, queries, share)
         self._ascend(rows, eps, queries // 6, 0.15)
@@ -58,6 +83,17 @@ class TableSchedule(Schedule):
 
     def _without_example(self, rows: Array) -> Array:
         return np.asarray(rows[np.isinf(self.search.cost[rows])])
+
+
+def check_other_classes(case: TableCase, sheet: Checklist) -> None:
+    """Warn of a detector that flags everything. It cannot be evaded, which the attacked rows alone would not show."""
+    others = case.data.others
+    if (count := int(min(len(others), CHECKED_OTHERS, (case.setup.max_queries or 1e9) // 50))) >= 10:
+        rows = torch.from_numpy(case.table.values[others[np.linspace(0, len(others) - 1, count).astype(int)]])
+        if (flagged := int(np.isin(case.target.answer(rows).numpy(), case.labels).sum())) > count / 2:
+            sheet.report(
+                "near-chance", f"The model gives an attacked class to {flagged} of {count} rows of other classes."
+            )
 
 
 def follow_surrogate(runner: Runner, rows: Tensor, eps: float) -> None:

@@ -16,13 +16,14 @@ from unmask.attacks.detector import DetectorAttack, Rule, suspicion
 from unmask.attacks.runner import Runner
 from unmask.core.ledger import Ledger
 from unmask.core.judge import DRAWS, SCREEN_DRAWS
-from unmask.schedule.recipes import by_queries, random_search
 from unmask.schedule.distortions import DistortionSchedule
 from unmask.core.effort import Preset
 from unmask.schedule.families import JITTER, SOFT
 from unmask.schedule.without_gradients import QuerySchedule
 from unmask.targets.base import Target
 from unmask.threats import Distortion
+from unmask.schedule.adversary import Adversary
+from unmask.schedule.base import Schedule
 
 CURVE_QUERIES = 16  # a row, for the service to judge the rest of the curve
 SAMPLE = 4  # of the nearest survivors, and as many others
@@ -55,14 +56,20 @@ class Transfer:
     has_own_logic: bool  # the service has logic of which the local model knows nothing
 
     def __post_init__(self) -> None:
-        self.ledger, self.eps, self.preset = self.service.ledger, self.service.ledger.case.threat.eps, self.adversary.preset
+        self.ledger, self.eps, self.preset = (
+            self.service.ledger,
+            self.service.ledger.case.threat.eps,
+            self.adversary.preset,
+        )
         self.through_local = self.service.beside("handover", self.local.oracle)
         self.steps = 2 * self.preset.main.rounds[0][0]
         self.recipe, threat = self.adversary.recipe, self.ledger.case.threat
         self.searches = self.adversary.attack is None  # a named attack's examples are only passed on
         # Each row's most damaging change within the budget.
         self.deepest = threat.untouched(self.ledger.x, self.ledger.case.space)
-        self.transferred = torch.zeros_like(self.ledger.open)  # the rows broken in the local model that have had their turn
+        self.transferred = torch.zeros_like(
+            self.ledger.open
+        )  # the rows broken in the local model that have had their turn
         self.queried = torch.zeros_like(self.transferred)  # searched at the budget through the service's own answers
         self.broken_ignoring_detector = 0
         if self.detector is not None:
@@ -70,7 +77,11 @@ class Transfer:
             self.lowest_suspicion = torch.full_like(self.ledger.size, torch.inf)  # of wrong points within the budget
 
     def at_budget(self) -> None:
-        self.ledger.charge(torch.arange(len(self.transferred)).to(self.ledger.labels), self.local.ledger.forward, self.local.ledger.backward)
+        self.ledger.charge(
+            torch.arange(len(self.transferred)).to(self.ledger.labels),
+            self.local.ledger.forward,
+            self.local.ledger.backward,
+        )
         self._transfer(torch.ones_like(self.transferred))
         if self.has_own_logic and self.searches and self.eps:
             self._search_service()
@@ -90,7 +101,9 @@ class Transfer:
             self._deepen(self._untransferred(eps), eps)
             self._evade(self._untransferred(eps), eps, rounds=1)
         rows = self.ledger.found()
-        if target.reject_column == target.harmless_column:  # else a rejection, which the local model cannot see, may come sooner
+        if (
+            target.reject_column == target.harmless_column
+        ):  # else a rejection, which the local model cannot see, may come sooner
             rows = rows[self.ledger.size[rows] != local.size[rows]]
         self._by_queries(rows).shrink(rows)
 
@@ -120,7 +133,9 @@ class Transfer:
             return
         self._query(self._by_queries(sample))
         if len(self.ledger.standing(self.eps, sample)) < len(sample):
-            self._query(self.recipe.by_queries(self.service, self.preset, self.ceiling, among=self.ledger.standing(self.eps)))
+            self._query(
+                self.recipe.by_queries(self.service, self.preset, self.ceiling, among=self.ledger.standing(self.eps))
+            )
 
     def _query(self, schedule: Schedule) -> None:
         before = self.ledger.forward.clone()
@@ -129,7 +144,9 @@ class Transfer:
 
     def _untransferred(self, eps: float) -> Tensor:
         """Rows that fall in the local model, but not yet at the service."""
-        return self.ledger.standing(eps, (self.local.ledger.broken(eps) | self.local.ledger.clean_wrong).nonzero()[:, 0])
+        return self.ledger.standing(
+            eps, (self.local.ledger.broken(eps) | self.local.ledger.clean_wrong).nonzero()[:, 0]
+        )
 
     def _pass_on(self, chosen: Tensor, eps: float) -> None:
         for stretch in STRETCHES if self.searches and self.recipe.in_input_space else STRETCHES[:1]:
@@ -178,7 +195,9 @@ class Transfer:
                 whole = eps == self.eps and number == 0 and rule == RULES[0]
                 if not len(rows := among if whole else self.ledger.standing(eps, among)):
                     continue
-                search = DetectorAttack(self.detector, rule, self.steps, 0.3 if number else 0.15, usual if whole else usual / 10)
+                search = DetectorAttack(
+                    self.detector, rule, self.steps, 0.3 if number else 0.15, usual if whole else usual / 10
+                )
                 aimed = number and local.goals is None
                 rivals = runner.rivals[rows, (number - 1) % runner.rivals.shape[1]] if aimed else None
                 start = None if number else local.case.threat.as_start(local.example[rows], local.x[rows])

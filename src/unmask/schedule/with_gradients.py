@@ -8,10 +8,14 @@ from torch import Tensor
 from unmask.attacks.smoothed_ascent import SmoothedAscent, MinimumNormAscent
 from unmask.attacks.linear_step import LinearStep, shortlist
 from unmask.attacks.runner import Runner
-from unmask.core.effort import Plan, Preset, in_proportion
+from unmask.core.effort import Preset
+from unmask.core.effort import in_proportion
 from unmask.schedule.families import BLURS, JITTER, SOFT, SOFTER
 from unmask.schedule.rounds import Rounds
-from unmask.schedule.progress import Progress
+from unmask.core.effort import BudgetEffort
+from collections import Counter
+from unmask.schedule.base import Schedule
+from unmask.core.results import SearchCounts
 
 PILOT_ROWS = 16
 
@@ -58,7 +62,9 @@ class GradientSchedule(Schedule):
         reach = LinearStep(rivals)
         self.from_row[rows] |= self.runner.attempt(reach, rows, 0, stop_early=False).won
         self.linear_move[rows] = reach.move
-        self.from_row[rows] |= self._tighten(rows, MinimumNormAscent(steps=self.preset.survey, first_step=1), reach.move)
+        self.from_row[rows] |= self._tighten(
+            rows, MinimumNormAscent(steps=self.preset.survey, first_step=1), reach.move
+        )
         return reach.rivals
 
     def _unsettled(self) -> Tensor:
@@ -120,4 +126,6 @@ class GradientSchedule(Schedule):
     def _shrink_full_size(self) -> None:
         """Shrink the examples from searches at a fixed budget, which are as large as that budget."""
         if len(rows := self.ledger.found_by("climb", "square")):
-            self._tighten(rows, MinimumNormAscent(steps=self.preset.survey, first_step=0.5, soften=SOFT), self._best_guess(rows))
+            self._tighten(
+                rows, MinimumNormAscent(steps=self.preset.survey, first_step=0.5, soften=SOFT), self._best_guess(rows)
+            )

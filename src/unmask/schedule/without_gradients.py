@@ -11,11 +11,13 @@ from unmask.attacks.boundary import Bisect
 from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.attacks.runner import Runner
 from unmask.gradients.views import Estimated
-from unmask.core.case import far_points
-from unmask.core.judge import fooled
 from unmask.core.effort import PRESETS, Preset
-from unmask.schedule.progress import Progress
 from unmask.schedule.with_gradients import GradientSchedule
+from unmask.options import Options
+from unmask.errors import OutOfQueries
+from unmask.schedule.base import Schedule
+from unmask.core.results import ShardResult
+from contextlib import suppress
 
 FEW_FEATURES = 64  # up to here, differences along every feature are cheaper than random search
 SMOOTHING_PROBES = 25

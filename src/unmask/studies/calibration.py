@@ -23,7 +23,7 @@ from unmask.data.files import make_folder, write_whole
 from unmask.data.limits import check_value
 from unmask.data.reading import read_pair
 from unmask.errors import InputError, whole_number
-from unmask.core.case import Setup
+from unmask.options import Setup
 from unmask.render import uar as shown
 from unmask.render.phrases import number
 from unmask.studies.ata import SCORED, SIZES, AtaTable, Reference, checked, sized

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from unmask.report.report import Folder, Report
-from unmask.api.transfer import fooled_rows
+from unmask.engine.verify import fooled_rows
 from unmask.checks.statistics import binomial_tail
 from unmask.data.files import make_folder, write_whole
 from unmask.errors import InputError

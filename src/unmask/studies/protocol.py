@@ -31,8 +31,10 @@ from unmask.data.npz import Array
 from unmask.errors import InputError
 from unmask.gradients.diagnosis import diagnose
 from unmask.core.ledger import Ledger
-from unmask.core.case import Case, Setup, open_case
-from unmask.core.judge import answers, margin
+from unmask.core.case import Case
+from unmask.options import Setup
+from unmask.core.case import open_case
+from unmask.core.judge import answers
 from unmask.record import Finding
 from unmask.render.pictures import png_of
 from unmask.targets.base import Target

@@ -21,10 +21,12 @@ from unmask.data.reading import read_data
 from unmask.defenses import AdversarialTraining, Chain, checkpoints, parts
 from unmask.defenses.training import Snapshot, Training
 from unmask.errors import InputError
-from unmask.core.case import Setup, open_case
+from unmask.options import Setup
+from unmask.core.case import open_case
 from unmask.targets.fingerprint import answers_agree, weights_hash
 from unmask.targets.state import choose_device
 from unmask.threats import ArrayThreat
+from unmask.core.case import Prior
 
 SAVE_SECONDS = 15
 
@@ -66,12 +68,14 @@ def train(
     trainer = _trainer(given, threat, settings)
     if not isinstance(given.model if isinstance(given, Chain) else given, nn.Module):
         raise InputError(f"training needs a torch module, but the model is a {type(given).__name__}")
-    setup = replace(setup, batch_size=trainer.batch_size, in_batches=True)
+    setup = replace(setup, batch_size=trainer.batch_size)
     with torch.inference_mode(False):
         trained: nn.Module = copy.deepcopy(given).to(choose_device(given, device))
     module, learner = (trained.model, parts.InTraining(trained)) if isinstance(trained, Chain) else (trained, trained)
     with ExitStack() as stack:
-        case = in_any_layout(data, lambda x: stack.enter_context(open_case(learner, x, trainer.against, setup)))
+        case = in_any_layout(
+            data, lambda x: stack.enter_context(open_case(learner, x, trainer.against, setup, Prior(in_batches=True)))
+        )
         if case.target.access != "gradients":
             raise InputError("training needs a model that returns scores with gradients")
         stages = [layer.model_dump() for layer in parts.layers(given) if layer.kind == "preprocessor"]

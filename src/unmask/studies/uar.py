@@ -20,7 +20,7 @@ from unmask.data.files import make_folder, write_whole
 from unmask.data.reading import read_data
 from unmask.defenses import checkpoints
 from unmask.errors import InputError, whole_number
-from unmask.core.case import Setup
+from unmask.options import Setup
 from unmask.record import Finding
 from unmask.record.uar import Scale, Score, ScoredModel, UarRecord
 from unmask.render import uar as shown

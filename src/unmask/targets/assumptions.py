@@ -2,7 +2,7 @@
 
 | The model...                            | If it does not                                                        |
 |-----------------------------------------|-----------------------------------------------------------------------|
-| takes a batch of any size               | small batches are filled up                                           |
+| takes a batch of any size               | small batches are filled up, and large ones are split                 |
 | leaves its input and past answers alone | nothing changes, since both are always copied                         |
 | answers a batch the same way each time  | it is random, and the judge goes by the majority of many draws        |
 | has scores that follow small changes    | rows whose scores stay put are searched by their labels               |
@@ -26,11 +26,13 @@ from unmask.data.npz import Array
 from unmask.errors import InputError, RequestRefused, ServiceError
 from unmask.record import Batches
 from unmask.targets import dependence
-from unmask.targets.base import out_of_memory, typical_gap, unusable
+from unmask.targets.base import out_of_memory
+from unmask.criteria.base import unusable
 from unmask.targets.batching import Batching
 from unmask.targets.estimators import DecidedScores
 from unmask.targets.model import ModelTarget
 from unmask.targets.outputs import entry_values, unscreened
+from torch import nn
 
 RANDOMNESS_PROBES = 256  # answers compared; an error on 5% of calls escapes twice in a million audits
 BISECTIONS = 10
@@ -72,9 +74,10 @@ def check_calls(target: ModelTarget, x: Tensor, entry: int | str | None, first: 
             with torch.no_grad():
                 width = entry_values(unscreened(target.call(inputs)), entry, size).shape[1]
         except Exception as error:
-            if out_of_memory(error) or (isinstance(error, ServiceError) and not isinstance(error, RequestRefused)):
+            no_refusal = isinstance(error, ServiceError) and not isinstance(error, RequestRefused)
+            if no_refusal or (out_of_memory(error) and size <= len(x)):
                 raise
-            return False
+            return out_of_memory(error)  # a batch that is too large for the memory is halved later
         touched |= not torch.equal(inputs.nan_to_num(0), given.nan_to_num(0))
         return bool(width == first.shape[1])
 
@@ -87,6 +90,9 @@ def check_calls(target: ModelTarget, x: Tensor, entry: int | str | None, first: 
         sizes = f"exactly {least}" if exact else f"at least {least}"
         message = f"The model fails on some batch sizes, so batches were filled to {sizes} rows."
         target = target.remarking("model-adapted", message)
+    elif (large := dependence.large_batch(target, x)) > len(x) and not takes(large):
+        message = f"The model fails on {large} rows at once, so it was given at most {len(x)}."
+        target = replace(target, batching=Batching(most=len(x))).remarking("model-adapted", message)
     if touched:
         target = target.remarking("model-adapted", "The model writes into its input, so it was given copies.")
     if first.dtype.kind != "O" and not np.array_equal(first, kept, equal_nan=first.dtype.kind == "f"):
@@ -116,6 +122,8 @@ def check_answers(target: ModelTarget, probes: Probes, scores: Tensor) -> ModelT
 
 def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[ModelTarget, Boundary | None]:
     """The target with its scores' scale, noise and resolution. Where they show little, also points at a boundary."""
+    if target.traits.remote and target.affords(2 * len(scores)):  # so that one bad reply sets no scale
+        scores = torch.stack([scores, target.scores(probes.x), target.scores(probes.x)]).median(0).values
     class_scores = scores[:, : len(target.reader.classes)]
     target = replace(
         target,
@@ -132,12 +140,12 @@ def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[Mode
     if not (labels_only or target.coarse) or (boundary := _boundary(target, probes)) is None:
         return target, None
     if labels_only and target.affords(RANDOMNESS_PROBES):  # noise can leave every clean label alone
-        outside = slice(len(boundary.points) // 2, None)
-        target = replace(target, noise=_noise(target, boundary.points[outside], boundary.scores[outside]))
+        outside = boundary.points[len(boundary.points) // 2 :]
+        target = replace(target, noise=_noise(target, outside, target.scores(outside)))
     return target, boundary
 
 
-def _noise(target: ModelTarget, x: Tensor, scores: Tensor) -> float:
+def _noise(target: ModelTarget, x: Tensor, scores: Tensor, *, again: bool = False) -> float:
     """How much the scores move between calls on the same batch, or 0 if that is within rounding."""
     repeats = min(max(2, RANDOMNESS_PROBES // len(x)), RANDOMNESS_PROBES // 2)
     if target.meter.limit is not None:
@@ -147,8 +155,11 @@ def _noise(target: ModelTarget, x: Tensor, scores: Tensor) -> float:
     best = answers.mean(0).topk(2, dim=1).indices.expand(len(answers), -1, -1)
     pair = answers.gather(2, best)
     margins = pair[..., 0] - pair[..., 1]
-    if not ((margins - margins[0]).abs() > 4 * target.tolerance(pair[0, :, 0])).any():
+    odd = int(((margins - margins.median(0).values).abs() > 4 * target.tolerance(pair[0, :, 0])).any(1).sum())
+    if not odd:
         return 0.0
+    if odd == 1 and repeats > 1 and target.traits.remote and not again:  # it may have been one bad reply
+        return _noise(target, x, target.scores(x), again=True)
     return float(margins.var(0).mean().sqrt())
 
 
@@ -179,6 +190,10 @@ def _check_batches(target: ModelTarget, probes: Probes, boundary: Boundary | Non
     if probes.in_batches or (target.batching.least == 1 and 1 in (target.batch_size, target.traits.batch)):
         return target
     outcome = dependence.depends_on_batch(target, probes.x, probes.far, probes.legal, boundary)
+    if outcome == "yes" and target.traits.remote:  # it may have been one bad reply
+        near = None if boundary is None else (boundary.points, target.scores(boundary.points))
+        if dependence.depends_on_batch(target, probes.x, probes.far, probes.legal, near) == "no":
+            outcome = "no"
     if outcome == "untested":
         message = "max_queries is too low to test whether a row's answer depends on its batch."
         target = target.remarking("assumption", message)
@@ -237,6 +252,9 @@ def _with_company(target: ModelTarget, probes: Probes, numbers: Array) -> ModelT
 
 def _check_predict(target: ModelTarget, probes: Probes, boundary: Boundary | None) -> ModelTarget:
     """Note whether `predict` overrules the scores. Every call asks it too, so this only decides what is reported."""
+    if isinstance(target.model, nn.Module) and callable(getattr(target.model, "predict", None)):
+        message = "The module's forward was audited. If the service calls its predict, audit a function that does."
+        return target.remarking("assumption", message)
     if not isinstance(asked := inspect.unwrap(target.function), DecidedScores):
         return target
     if not asked.overruled and boundary is None:

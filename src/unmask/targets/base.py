@@ -15,6 +15,7 @@ from unmask.criteria.base import Criterion
 from unmask.errors import OutOfQueries
 from unmask.targets.batching import Batching
 from unmask.targets.call_log import Answer, CallLog
+import re
 
 Access = Literal["labels", "scores", "gradients"]
 ACCESS_LEVELS: tuple[Access, ...] = ("labels", "scores", "gradients")

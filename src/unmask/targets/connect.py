@@ -27,9 +27,21 @@ from unmask.targets.assumptions import Probes, check_answers, check_calls
 from unmask.targets.base import ACCESS_LEVELS, Access, grants, out_of_memory
 from unmask.targets.estimators import DecidedScores, finds_outliers
 from unmask.targets.model import GradientFunction, ModelTarget
-from unmask.targets.outputs import FORMS, Form, Reader, Screened, choose_entry, entry_values, guess_form, unscreened
+from unmask.targets.outputs import Form
+from unmask.targets.outputs import Reader
+from unmask.targets.outputs import Screened
+from unmask.targets.outputs import choose_entry
+from unmask.targets.outputs import entry_values
+from unmask.targets.outputs import guess_form
+from unmask.targets.outputs import unscreened
 from unmask.targets.quantised import why_no_gradients
 from unmask.targets.traits import traits_of
+from unmask.criteria.base import Criterion
+from collections.abc import Iterator
+from unmask.errors import OutOfQueries
+from unmask.options import Setup
+from unmask.targets.traits import Traits
+from contextlib import contextmanager
 
 PROBE_ROWS = 16
 LARGER_BATCHES = (2, 4, 8, 16, 32, 64, 128)
@@ -110,7 +122,8 @@ def connect(target: ModelTarget, probes: Probes, y: Array, setup: Setup, folders
     if classes is None and form != "labels" and folders and len(folders) == max(2, values.shape[1]):
         classes = np.array(folders)
     classes = _label_classes(values[~rejected], y, classes) if form == "labels" else _score_classes(values, classes)
-    if reason := criterion.obstacle(len(classes), form == "labels" or target.traits.access == "labels"):
+    no_probabilities = form == "labels" or target.traits.access == "labels" or not target.traits.calibrated
+    if reason := criterion.obstacle(len(classes), no_probabilities):
         raise InputError(reason)
     if target.supplied_gradient is not None and (form == "labels" or entry is not None):
         raise InputError("a gradient function needs a model that returns one array of scores: return only those")

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from unmask.errors import InputError, RequestRefused, ServiceError
-from unmask.targets.base import out_of_memory, unusable
+from unmask.targets.base import out_of_memory
+from unmask.criteria.base import unusable
 from unmask.targets.model import ModelTarget
 from unmask.targets.state import seed_model
 
@@ -130,7 +131,9 @@ def _differ(target: ModelTarget, one: Tensor, other: Tensor, *, whole: bool = Fa
     """
     lost = (unusable(one.flatten(0, 1)) != unusable(other.flatten(0, 1))).view(one.shape[:2]).all(0)
     precision = max(target.precision, torch.finfo(torch.float32).eps)
-    if target.reader.form == "probabilities" and not (target.reader.labels_only or target.criterion.reads_probabilities):
+    if target.reader.form == "probabilities" and not (
+        target.reader.labels_only or target.criterion.reads_probabilities
+    ):
         one, other, allowed = one.exp(), other.exp(), torch.tensor(max(LEAST_PROBABILITY, 4 * precision))
     else:
         largest = one.nan_to_num(0, 0, 0).abs().amax((0, 2))[:, None]

@@ -10,6 +10,8 @@ import numpy as np
 from unmask.data.npz import Array
 from unmask.errors import InputError
 from unmask.targets.outputs import Screened
+from unmask.options import Setup
+from typing import cast
 
 # Scores before a softmax saturate least.
 SCORING = ("decision_function", "predict_proba")
@@ -19,6 +21,8 @@ BY_TOP_SCORE = (
     *("sklearn.ensemble._forest", "sklearn.ensemble._gb", "sklearn.ensemble._hist", "sklearn.discriminant_analysis"),
     *("xgboost.sklearn", "lightgbm.sklearn"),
 )
+# Under any other objective, LightGBM's raw scores are not cut at 0.
+LIGHTGBM_OBJECTIVES = ("binary", "cross_entropy", "xentropy", "multiclass", "softmax", "multiclassova")
 
 
 def estimator_method(estimator: Any, setup: Setup) -> Callable[[Any], Any] | None:
@@ -28,14 +32,14 @@ def estimator_method(estimator: Any, setup: Setup) -> Callable[[Any], Any] | Non
     if setup.criterion is not None and setup.criterion.reads_probabilities and name is not None:
         if not hasattr(estimator, "predict_proba"):
             raise InputError(f"a {setup.criterion.name} needs probabilities, but the estimator has no predict_proba")
-        name, predict = "predict_proba", None
-    elif name is None or _scores_mislead(_nested(estimator)[-1]):
+        return cast(Callable[[Any], Any], estimator.predict_proba)
+    if name is None or _scores_mislead(_nested(estimator)[-1]):
         return predict
     scoring: Callable[[Any], Any] = getattr(estimator, name)
-    if predict is not None and not _predicts_top_score(estimator):
+    if (predict is not None or callable(estimator)) and not _predicts_top_score(estimator):
         return DecidedScores(estimator, name, setup)
     # This estimator alone gives a score of exactly 0 to its second class.
-    if name == "decision_function" and type(_nested(estimator)[-1]).__name__ == "GradientBoostingClassifier":
+    if type(_nested(estimator)[-1]).__name__ == "GradientBoostingClassifier":
         return functools.wraps(scoring)(lambda x: (scores := scoring(x)) + 1e-30 * (scores == 0) * (scores.ndim == 1))
     return scoring
 
@@ -59,8 +63,10 @@ class DecidedScores:
     def __call__(self, x: Any) -> Array | Screened:
         scores = np.array(getattr(self.estimator, self.__name__)(copy.deepcopy(x)))  # it may write into its input
         try:
-            labels = np.asarray(self.estimator.predict(x))
-        except NotImplementedError:
+            labels = np.asarray(getattr(self.estimator, "predict", self.estimator)(x))
+        except Exception as error:  # without `predict`, calling the object gives its answer, if it takes these rows
+            if hasattr(self.estimator, "predict") and not isinstance(error, NotImplementedError):
+                raise
             return scores
         if labels.size != len(scores) or (labels.dtype.kind == "f" and (labels != labels.round()).any()):
             return scores  # its `predict` gives scores too
@@ -126,5 +132,6 @@ def _predicts_top_score(estimator: Any) -> bool:
         all(type(part).__module__.startswith(("sklearn.pipeline", "sklearn.model_selection._search")) for part in outer)
         and type(final).__module__.startswith(BY_TOP_SCORE)
         and not finds_outliers(final)
+        and getattr(final, "objective_", "binary") in LIGHTGBM_OBJECTIVES
         and not any(vars(part).keys() & {"predict", *SCORING} for part in parts)
     )

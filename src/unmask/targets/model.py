@@ -15,6 +15,12 @@ from unmask.targets.base import Meter, Target
 from unmask.targets.estimators import DecidedScores, estimator_method
 from unmask.targets.outputs import Reader, Screened, screened_labels, unscreened
 from unmask.targets.traits import sound, traits_of
+from typing import Self
+from unmask.options import Setup
+from unmask.targets.traits import Traits
+from dataclasses import dataclass
+from dataclasses import field
+from dataclasses import replace
 
 # Inputs and a weight for each score -> the gradient of sum(weights * scores) with respect to the inputs.
 GradientFunction = Callable[[Array, Array], Any]
@@ -59,12 +65,7 @@ class ModelTarget(Target):
 
     @property
     def repeatable_scores(self) -> list[float]:
-        return [] if self.random else self.first_scores
-
-    def learnt(self) -> dict[str, Any]:
-        """What probing found, which another copy of the model need not be asked again."""
-        own = ("model", "function", "meter", "batch_size", "supplied_gradient", "table", "like")
-        return {name: value for name, value in vars(self).items() if name not in own}
+        return [] if self.random else list(self.first_scores)
 
     def shaped(self, x: Tensor) -> Tensor:
         """A metered copy in the model's shape and format, which the model is free to overwrite."""

@@ -11,6 +11,8 @@ from torch import Tensor
 from unmask.data.cells import folded
 from unmask.data.npz import Array
 from unmask.errors import InputError, ServiceError
+from unmask.criteria.base import Criterion
+from dataclasses import field
 
 Form = Literal["logits", "probabilities", "labels"]
 

@@ -16,6 +16,7 @@ class Traits:
     access: Access = "gradients"  # the most that it gives
     output: Form | None = None
     digest: Callable[[], str] | None = None  # hashes its weights, where those are not torch parameters or arrays
+    calibrated: bool = True  # its logits are those of its probabilities
     movable: bool = True  # to another device than it is on
     remote: bool = False
     batch: int | None = None  # the most rows that reach it together, where it splits batches itself

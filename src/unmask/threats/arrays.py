@@ -28,6 +28,7 @@ class ArrayThreat(Threat):
     symbol: ClassVar[str]
     unit: ClassVar[str | None] = None  # of the budget, where that is not the unit of the model's input
     first_step: ClassVar[float] = 0.5  # of training and a distortion's searches, as a share of the variable's budget
+    at_rest: ClassVar[str] = ""  # what it does to an input even at size 0
     bounds_variable: ClassVar[bool] = True  # the size is the variable's norm; else it is a strength in a formula
 
     @property
@@ -106,7 +107,9 @@ class ArrayThreat(Threat):
         """The `start` from which a search goes on with these examples."""
         return codes - x
 
-    def neighbours(self, examples: Tensor, x: Tensor, space: Space, tied: Tensor, blind: Tensor) -> tuple[Tensor, Tensor]:
+    def neighbours(
+        self, examples: Tensor, x: Tensor, space: Space, tied: Tensor, blind: Tensor
+    ) -> tuple[Tensor, Tensor]:
         rows = (blind & (space.levels is None)).nonzero()[:, 0]  # a point on a grid is stored exactly
         return rows, examples[rows].lerp(x[rows], PULL_BACK)
 

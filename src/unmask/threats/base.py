@@ -50,7 +50,9 @@ class Threat(ABC):
         """The codes that are not allowed at any size, under a description of each fault."""
 
     @abstractmethod
-    def neighbours(self, examples: Tensor, x: Tensor, space: Space, tied: Tensor, blind: Tensor) -> tuple[Tensor, Tensor]:
+    def neighbours(
+        self, examples: Tensor, x: Tensor, space: Space, tied: Tensor, blind: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Points that must fool the model too if an example is to replay elsewhere, after the example of each.
 
         No margin shows how near the boundary the `blind` examples are. Among them, the `tied` ones lie exactly on it.

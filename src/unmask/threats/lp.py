@@ -9,6 +9,7 @@ from torch import Tensor
 from unmask.threats.base import Threat
 from unmask.threats.solvers import TINY, greedy_share, largest, rescaled, row_sum, soft_threshold, water_level
 from unmask.threats.space import Region, Space
+from unmask.threats.arrays import Norm
 
 
 def unit(values: Tensor) -> Tensor:

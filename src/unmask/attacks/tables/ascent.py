@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from unmask.data.npz import Array
-from unmask.core.judge import margin
 from unmask.attacks.tables.search import LANE_CELLS, TableSearch
-from unmask.tabular.judge import goals_of
 
 STEP_SIZES = np.array([1, 0.5, 0.2, 0.05])
 CHEAPER = np.array([0.997, 0.98, 0.9, 0.7, 0.4])  # shares of the budget
@@ -46,7 +44,9 @@ def _steps(search: TableSearch, rows: Array, budget: float, steps: int, gradient
         current[rows] = tried[np.arange(len(rows)), margins.argmin(1)]
 
 
-def _gains(search: TableSearch, rows: Array, here: Array, radius: Array, reach: float, gradients: bool) -> tuple[Array, Array]:
+def _gains(
+    search: TableSearch, rows: Array, here: Array, radius: Array, reach: float, gradients: bool
+) -> tuple[Array, Array]:
     """For each feature, its best value within the budget, and by how much that should lower the margin."""
     moves, count = search.moves, search.moves.count
     down, up = moves.room(rows, radius)

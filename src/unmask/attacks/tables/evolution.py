@@ -32,7 +32,9 @@ def _generations(search: TableSearch, rows: Array, budget: float, brood: int, co
     for generation in range(count):
         if not len(rows := search.unsettled(rows, budget)):
             return
-        children, radius = breeder.children(rows, elite[rows], search.radius(rows, budget), first=generation < count / 8)
+        children, radius = breeder.children(
+            rows, elite[rows], search.radius(rows, budget), first=generation < count / 8
+        )
         pool = [
             np.concatenate(pair, 1)  # children first, so that they replace their equals and drift across a plateau
             for pair in zip(
@@ -46,7 +48,13 @@ def _generations(search: TableSearch, rows: Array, budget: float, brood: int, co
 
 class _Breeder:
     def __init__(self, search: TableSearch, brood: int) -> None:
-        self.search, self.moves, self.rng, self.brood, self.donors = search, search.moves, search.rng, brood, search.case.donors()
+        self.search, self.moves, self.rng, self.brood, self.donors = (
+            search,
+            search.moves,
+            search.rng,
+            brood,
+            search.case.donors(),
+        )
 
     def children(self, rows: Array, elite: Array, radius: Array, *, first: bool) -> tuple[Array, Array]:
         """Changes, and a budget for each."""

@@ -1,5 +1,24 @@
 """What the searches on a table share: each row's best change, shares of the queries, and the way to the judge."""
 
+from typing import Any
+from unmask.data.npz import Array
+from unmask.core.ledger import CLOSE
+from unmask.core.judge import DRAWS
+from collections.abc import Iterator
+from unmask.threats.tables.moves import Moves
+from unmask.threats.tables.moves import Proposals
+from unmask.core.judge import Reading
+from unmask.attacks.runner import Runner
+from unmask.core.table_case import TableCase
+from typing import cast
+from contextlib import contextmanager
+from unmask.threats.tables.constraints import limit
+import math
+import numpy as np
+from unmask.core.judge import read
+from contextlib import suppress
+import torch
+
 LANE_CELLS = 1 << 22
 
 
@@ -15,7 +34,9 @@ class TableSearch:
         self.runner, self.ledger, self.rng, self.target = runner, runner.ledger, runner.rng, runner.ledger.case.target
         self.case = cast(TableCase, self.ledger.case)
         self.moves, self.eps = Moves(self.case.constraints, self.ledger.x.numpy()), self.case.threat.eps
-        self.labels, self.example, self.floor = (own.numpy() for own in (self.ledger.labels, self.ledger.example, self.ledger.floor))
+        self.labels, self.example, self.floor = (
+            own.numpy() for own in (self.ledger.labels, self.ledger.example, self.ledger.floor)
+        )
         self.stops_early = runner.purpose != "attack"  # at any evasion within the budget, however dear
         self.ceiling = self.target.meter.ceiling() if ceiling is None else ceiling
         self._best, self._best_cost = np.zeros((len(self.labels), self.moves.width)), np.full(len(self.labels), np.inf)
@@ -51,11 +72,16 @@ class TableSearch:
         return share * (self.ceiling - self.target.meter.forward) / max(1, rows)
 
     @contextmanager
-    def running(self, name: str, access: str, rows: Array, budget: float, share: float, **settings: Any) -> Iterator[None]:
+    def running(
+        self, name: str, access: str, rows: Array, budget: float, share: float, **settings: Any
+    ) -> Iterator[None]:
         """One search, which ends early once it has had its `share` of the queries that are left."""
         self.runner.log.announce(name if self.runner.purpose == "attack" else self.runner.purpose)
         self._name, self._search_ceiling = name, self.target.meter.forward + self.affordable(1, share)
-        with self.runner.logged(name, access, settings, budget if budget < math.inf else None, len(rows)), suppress(_Spent):
+        with (
+            self.runner.logged(name, access, settings, budget if budget < math.inf else None, len(rows)),
+            suppress(_Spent),
+        ):
             yield
 
     def reserve(self, queries: int) -> None:

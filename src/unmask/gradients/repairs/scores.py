@@ -11,7 +11,6 @@ from unmask.gradients.experiment import Experiment, Solution
 from unmask.gradients.graph import Graph, first_break
 from unmask.gradients.places import Place
 from unmask.gradients.repairs.elementwise import Saturation
-from unmask.targets.base import typical_gap
 
 UNDERFLOW = 100  # past this margin, the float32 gradient of cross-entropy is zero
 
@@ -39,11 +38,12 @@ class EarlyScores(Readout):
             sums_to_one = flat.shape[1] == 1 or bool(((flat.sum(1) - 1).abs() < 1e-3).all())
             probabilities = sums_to_one and bool(((flat >= 0) & (flat <= 1)).all())
             scores = _logits(flat, probabilities)
+            scores = target.criterion.decision_scores(scores) if scores.shape[1] == final.shape[1] else scores
             fits = scores.shape[1] >= classes if labels_only else scores.shape[1] == final.shape[1]
-            chosen = scores.argmax(1, keepdim=True).clamp(max=final.shape[1] - 1)
+            chosen = target.criterion.answer(scores)[:, None].clamp(max=final.shape[1] - 1)
             agreement = (final.gather(1, chosen)[:, 0] == final.amax(1)).float().mean()
             if fits and agreement >= (0.7 if target.random else 1) and start > 0:
-                place, gap = first_break(graph.between(start, end)), typical_gap(scores)
+                place, gap = first_break(graph.between(start, end)), target.criterion.typical_gap(scores)
                 found.insert(0, cls(place, nodes[start].key, position=start, gap=gap, probabilities=probabilities))
             elif flat.shape[1] > 1:
                 break

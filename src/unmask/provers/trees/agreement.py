@@ -12,7 +12,10 @@ from unmask.data.npz import Array
 from unmask.errors import first_line
 from unmask.provers.trees.problem import Problem
 from unmask.provers.trees.splits import Splits
-from unmask.provers.trees.stock import NoProof
+from unmask.provers.base import NoProof
+from unmask.criteria.base import Criterion
+from unmask.provers.base import Disagreement
+from dataclasses import replace
 
 WALKED = 1 << 21  # pairs of a row and a tree at a time
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from unmask.data.npz import Array
-from unmask.core.judge import PULL_BACK
+from unmask.threats.arrays import PULL_BACK
 from unmask.provers.trees.encoding import Encoder
 from unmask.provers.trees.program import Program, Solved, Term, total
 from unmask.provers.trees.splits import Splits

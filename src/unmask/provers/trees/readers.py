@@ -10,9 +10,10 @@ from scipy import special
 from unmask.data.npz import Array
 from unmask.models.boosted import Boosted, rounds_used
 from unmask.models.nesting import derives_from
-from unmask.tabular.exact import stock
+from unmask.provers.trees import stock
 from unmask.provers.trees.ensemble import Ensemble, Nodes
-from unmask.provers.trees.stock import NoProof, check_stock
+from unmask.provers.base import NoProof
+from unmask.provers.trees.stock import check_stock
 
 CATEGORICAL = "its trees split on sets of categories, or on their codes; put an encoder before them"
 # With these, the class changes where the sum of the leaves does. A regressor's scores are cut at 0.5 instead.

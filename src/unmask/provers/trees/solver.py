@@ -19,9 +19,16 @@ from unmask.provers.trees.agreement import Agreement
 from unmask.provers.trees.problem import Box, Problem, Question
 from unmask.provers.trees.program import Solved
 from unmask.provers.trees.splits import Splits
-from unmask.provers.trees.stock import NoProof
+from unmask.provers.base import NoProof
 from unmask.attacks.tables.search import TableSearch
-from unmask.tabular.plans import TableEffort
+from unmask.core.effort import TableEffort
+from unmask.core.case import Case
+from unmask.threats.tables.threat import ConstrainedChanges
+from unmask.provers.base import Prover
+from unmask.attacks.runner import Runner
+from unmask.core.table_case import TableCase
+from torch import Tensor
+from dataclasses import dataclass
 
 GUARD = 1e-5
 CHECKED_ROWS = 32
@@ -69,7 +76,10 @@ def solve_rows(search: TableSearch, splits: Splits, rows: Array, effort: TableEf
                 solver = _RowSolver(search, questions[0].row, effort)
                 if solver.within(questions, search.eps) and not solver.relaxed:
                     solver.within(questions, 2 * search.eps)
-        proved, floors = np.flatnonzero((search.floor > earlier) & (search.ledger.safe() | search.ledger.smallest()).numpy()), search.floor.copy()
+        proved, floors = (
+            np.flatnonzero((search.floor > earlier) & (search.ledger.safe() | search.ledger.smallest()).numpy()),
+            search.floor.copy(),
+        )
     finally:
         search.floor[:] = earlier
     with search.running("exact", "trees", rows[:0], search.eps, share, **settings):
@@ -79,9 +89,14 @@ def solve_rows(search: TableSearch, splits: Splits, rows: Array, effort: TableEf
 def _questions(search: TableSearch, agreement: Agreement, rows: Array) -> Iterator[list[Question]]:
     """For each row, one question for each way to evade."""
     splits, offset, originals = agreement.splits, agreement.deciding_offset, search.moves.originals
-    rows = rows[np.isfinite(originals[rows][:, search.moves.constraints.moving]).all(1)]  # else it can leave the numbers
+    rows = rows[
+        np.isfinite(originals[rows][:, search.moves.constraints.moving]).all(1)
+    ]  # else it can leave the numbers
     for row, features in zip(rows.tolist(), splits.features(originals[rows]) if len(rows) else (), strict=True):
-        leftward, ways = splits.leftward(features), _ways(int(search.labels[row]), search.case.required_goal, len(offset))
+        leftward, ways = (
+            splits.leftward(features),
+            _ways(int(search.labels[row]), search.case.required_goal, len(offset)),
+        )
         yield [Question(splits, search.moves, row, leftward, offset, contests) for contests in ways]
 
 

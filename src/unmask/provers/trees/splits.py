@@ -15,10 +15,11 @@ from unmask.errors import first_line, imported
 from unmask.models.categories import booster_of
 from unmask.models.nesting import derives_from
 from unmask.core.table_case import TableCase
-from unmask.tabular.exact import stock
-from unmask.provers.trees.stock import NoProof
+from unmask.provers.trees import stock
+from unmask.provers.base import NoProof
 from unmask.provers.trees.readers import CATEGORICAL, read_trees
 from unmask.models.frames import categories_of, parts_of
+from dataclasses import replace
 
 HUGE = 1e30
 MOST_LISTED = 2000  # numbers that encoders know as categories, each of which is probed

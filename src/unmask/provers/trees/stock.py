@@ -8,6 +8,7 @@ import numpy as np
 
 from unmask.errors import imported
 from unmask.models.nesting import derives_from, estimators_in
+from unmask.provers.base import NoProof
 
 Classes = dict[str, tuple[str, ...]]  # by module
 
@@ -45,9 +46,6 @@ SETTINGS = {
     *("min_weight_fraction_leaf", "monotonic_cst", "n_estimators", "n_iter_no_change", "n_jobs", "oob_score"),
     *("random_state", "scoring", "splitter", "subsample", "tol", "validation_fraction", "verbose", "warm_start"),
 }
-
-
-
 
 
 def has_trees(model: Any) -> bool:

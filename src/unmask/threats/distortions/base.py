@@ -18,6 +18,10 @@ from unmask.errors import InputError
 from unmask.threats.base import Threat
 from unmask.threats.lp import Linf
 from unmask.threats.space import Region, Space
+from unmask.threats.arrays import ArrayThreat
+from unmask.threats.arrays import ILLEGAL
+from unmask.threats.arrays import Norm
+from dataclasses import replace
 
 ROUNDING = 1e-5  # of a norm that is summed in float32
 RENDERING = 1e-3  # of the range: how far other hardware may move a rendered pixel
@@ -56,7 +60,6 @@ class Distortion(ArrayThreat):
     ball: ClassVar[Norm] = Linf(1)  # the geometry of the variable
     entries: ClassVar[tuple[float, float]] = (-math.inf, math.inf)  # the range of each of its entries
     parameters: ClassVar[int] = 0  # how many are drawn at random for each search
-    at_rest: ClassVar[str] = ""  # what it does to an image even at size 0
 
     @abstractmethod
     def variables(self, shape: Shape) -> int: ...
@@ -146,7 +149,10 @@ class Distortion(ArrayThreat):
         again = self.decode(codes.nan_to_num(0), x, replace(space, levels=None, dtype=x.dtype))
         allowed = RENDERING + torch.finfo(space.dtype).eps + (0.5 / (space.levels - 1) if space.levels else 0)
         differs = ~faults[OVER_BOUND] & ~((again - examples).abs() <= allowed * space.width).all(1)
-        return faults | {"examples that their hidden variables do not render to": differs, ILLEGAL: ~space.contains(examples)}
+        return faults | {
+            "examples that their hidden variables do not render to": differs,
+            ILLEGAL: ~space.contains(examples),
+        }
 
     def measure(self, codes: Tensor, x: Tensor) -> Tensor:
         return codes[:, 0].double()

@@ -9,7 +9,7 @@ from unmask.data.cells import folded
 from unmask.data.settings import toml_lines
 from unmask.data.table import Table
 from unmask.errors import InputError, unknown
-from unmask.core.table_case import labels_from, table_from
+from unmask.core.table_case import table_from
 from unmask.threats.tables.constraints import deviation
 from unmask.threats.tables.threat_file import ThreatFile
 

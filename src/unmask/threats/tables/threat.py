@@ -32,7 +32,9 @@ class ConstrainedChanges(Threat):
         found = self.constraints.faults(x.numpy(), codes.numpy())
         return {f"examples that {fault}": torch.from_numpy(rows) for fault, rows in found.items()}
 
-    def neighbours(self, examples: Tensor, x: Tensor, space: Space, tied: Tensor, blind: Tensor) -> tuple[Tensor, Tensor]:
+    def neighbours(
+        self, examples: Tensor, x: Tensor, space: Space, tied: Tensor, blind: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """Each changed fraction with its last digits a little higher, and a little lower."""
         rows, originals, real = examples.numpy(), x.numpy(), np.zeros(x.shape[1], bool)
         real[[number.column for number in self.constraints.numbers if number.feature.type == "real"]] = True

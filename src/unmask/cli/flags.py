@@ -1,0 +1,91 @@
+"""The flags of an audit, which are also the keys of its config file. Other commands share some of them."""
+
+from typer.core import TyperCommand
+from unmask.options import ATTACKER, COMMON, DATA, GROUPS, MODEL, RUNNING
+from typing import Annotated
+from typing import Any
+from unmask.criteria import CRITERIA
+from collections.abc import Callable
+from collections.abc import Mapping
+from unmask.options import Option
+from unmask.options import Options
+from unmask.cli.values import SPELLINGS
+from unmask.options import described
+import inspect
+import typer
+
+FAILED, BAD_INPUT, STOPPED_EARLY = 1, 2, 3
+
+# Python takes these in another shape: as objects, or under another name.
+_OWN = {
+    "model": Option(
+        COMMON,
+        "file.py:factory, package.module:factory, a model file, timm:NAME, hf:NAME or an endpoint .toml.",
+        "model",
+    ),
+    "data": Option(COMMON, "An .npz, .npy or safetensors file, a folder of images or sounds, or a table.", "path"),
+    "threat": Option(
+        COMMON, "linf (the default), l2, l1, l0, a distortion such as fog, or a table's threat file.", "threat"
+    ),
+    "eps": Option(COMMON, "The budget, such as 8/255; for a table, the cost.", "number"),
+    "labels": Option(DATA, "The file of labels for an .npy or a folder, or a table's column of them.", "labels"),
+    "steps": Option(ATTACKER, "The steps of a named attack.", "count"),
+    "step_size": Option(ATTACKER, "The step of --attack pgd, such as 2/255.", "number"),
+    "restarts": Option(ATTACKER, "The restarts of a named attack.", "count"),
+    "queries": Option(ATTACKER, "The queries for each row, of a named attack without gradients.", "count"),
+    **{name: Option(MODEL, criterion.flag_help, "number") for name, criterion in CRITERIA.items()},
+}
+FLAGS = _OWN | {name: own for name, own in described(Options).items() if own.written}
+POSITIONAL = ("model", "data")
+
+
+def option(text: str, metavar: str | None = None, group: str | None = None) -> object:
+    return typer.Option(help=text, metavar=metavar, show_default=False, rich_help_panel=group)
+
+
+def with_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Add these flags to a command. It gets them in its `**options`, as None where they were not given."""
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        own = [part for part in inspect.signature(command).parameters.values() if part.kind is not part.VAR_KEYWORD]
+        shared = [
+            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_annotation(name))
+            for name in names
+        ]
+        vars(command)["__signature__"] = inspect.Signature([*own, *shared])
+        command.__annotations__ = {part.name: part.annotation for part in (*own, *shared)}
+        return command
+
+    return decorate
+
+
+def _annotation(name: str) -> Any:
+    flag, spelling = FLAGS[name], SPELLINGS[FLAGS[name].written or ""]
+    shown = option(flag.explained, spelling.metavar, flag.group)
+    argument = typer.Argument(help=flag.help, metavar=name.upper())
+    return Annotated[spelling.typed | None, argument if name in POSITIONAL else shown]
+
+
+class GroupedHelp(TyperCommand):
+    """A command whose `--help` lists its flags by group, the most needed first."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {name: [] for name in ("Arguments", *GROUPS)}
+        for parameter in self.get_params(ctx):
+            group = (
+                "Arguments" if parameter.param_type_name == "argument" else getattr(parameter, "rich_help_panel", None)
+            )
+            sections[group or RUNNING] += filter(None, [parameter.get_help_record(ctx)])
+        for title, records in sections.items():
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+def parsed(options: Mapping[str, Any], **written: str) -> dict[str, Any]:
+    """The options that were given, as the library takes them. `written` has the spelling of any that is no flag here."""
+    spellings = {name: flag.written or "" for name, flag in FLAGS.items()} | written
+    return {
+        "y" if name == "labels" else name: SPELLINGS[spellings.get(name, "text")].parse(value, name)
+        for name, value in options.items()
+        if value is not None
+    }

@@ -1,0 +1,98 @@
+"""The domain: how one kind of data is read, described in a report and read back. There are arrays and tables."""
+
+from abc import ABC
+from contextlib import AbstractContextManager
+from typing import Any
+from unmask.data.npz import Array
+from collections.abc import Callable
+from unmask.core.case import Case
+from typing import ClassVar
+from unmask.data.dataset import Dataset
+from unmask.report.report import Evidence
+from unmask.execution.execution import Execution
+from unmask.errors import InputError
+from collections.abc import Iterator
+from unmask.targets.base import Meter
+from typing import NamedTuple
+from unmask.options import Options
+from unmask.core.case import Prior
+from unmask.report.report import Report
+from unmask.schedule.run import Run
+from collections.abc import Sequence
+from unmask.options import Setup
+from unmask.report.report import TableEvidence
+from torch import Tensor
+from unmask.record import ThreatModel
+from abc import abstractmethod
+
+
+class Unverifiable(InputError):
+    """The report cannot be replayed with what was given. To `verify` that is a problem, and no bad input."""
+
+
+class Finished(NamedTuple):
+    """An audit whose shards have ended, while its models are still open."""
+
+    run: Run
+    execution: Execution
+    options: Options
+    was_training: bool  # the model came in training mode, and that makes a difference to it
+
+
+class Replayed(NamedTuple):
+    """Some examples of an evidence file, as flat rows."""
+
+    numbers: Array
+    examples: Tensor
+    codes: Tensor
+
+
+class Domain(ABC):
+    """All that the job and `verify` need to know about a kind of data. The searches are in `schedule.recipes`."""
+
+    questions: ClassVar[dict[str, str]]  # of the checklist
+    checks: ClassVar[Sequence[Callable[[Finished, Checklist], None]]]  # each adds findings, or answers questions
+
+    @abstractmethod
+    def read(self, options: Options) -> tuple[Dataset, Options]:
+        """The rows to audit, and the options with what the data imply. The model has been loaded."""
+
+    @abstractmethod
+    def open(
+        self,
+        model: Any,
+        data: Any,
+        threat: Any,
+        setup: Setup,
+        prior: Prior,
+        beside: Case[Any] | None,
+        meter: Meter | None,
+    ) -> AbstractContextManager[Case[Any]]:
+        """Probe a model on these rows."""
+
+    @abstractmethod
+    def threat_model(self, case: Any) -> ThreatModel: ...
+
+    @abstractmethod
+    def input_form(self, case: Any) -> tuple[tuple[int, ...], str]:
+        """The shape and the type of one row as the model is given it."""
+
+    @abstractmethod
+    def resume_keys(self, run: Run, options: Options) -> dict[str, Any]:
+        """What else a shard's result depends on. Saved progress holds these keys."""
+
+    @abstractmethod
+    def evidence(self, audit: Finished) -> tuple[Evidence | TableEvidence, dict[str, Any]]:
+        """The examples as they will be stored, and the fields of the record that show them."""
+
+    @abstractmethod
+    def recorded(self, report: Report, model: Any, x: Any, y: Any, numbers: Array) -> tuple[Dataset, Any, Setup]:
+        """The data, the threat and the options of a stored audit."""
+
+    @abstractmethod
+    def pieces(self, case: Any, name: str, examples: Any) -> Iterator[Replayed]:
+        """The examples of an evidence file. It raises `InputError` if they do not fit the case."""
+
+    @abstractmethod
+    def contradictions(self, case: Any, report: Report, *, sound: bool) -> Iterator[str]:
+        """What else in the report disagrees with its evidence. `sound` says that the examples have replayed."""
