@@ -81,7 +81,7 @@ def project(tmp_path_factory):
 @pytest.mark.parametrize(("how", "status"), [("SIGKILL", -signal.SIGKILL), ("SIGINT", 3), ("disk", 3)])
 def test_the_same_command_goes_on_and_ends_alike(how, status, project, tmp_path):
     (folder, total), out, count = project, tmp_path / "out", tmp_path / "count"
-    assert run(folder, *AUDIT, "--out", out, DIE=str(0.55 * total), HOW=how).returncode == status
+    assert run(folder, *AUDIT, "--out", out, DIE=str(0.58 * total), HOW=how).returncode == status
     assert not unmask.gate(out, max_success_rate=1)
     assert run(folder, *AUDIT, "--out", out, COUNT=str(count)).returncode == 0
     assert outcome(out) == outcome(folder / "whole")

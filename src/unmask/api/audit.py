@@ -169,7 +169,7 @@ def audit(
             table_job = TableJob(
                 table=table, y=y, rows=rows, data_name=str(x) if isinstance(x, str | os.PathLike) else None,
                 model_name=model_name, threat=threat, setup=setup, relax=relax, left_out=list(left_out),
-                plan=PLANS[effort if attack is None else attack.name], default=attack and PLANS[effort],
+                plan=PLANS[effort if attack is None else attack.name], default=None if attack is None else PLANS[effort],
             )  # fmt: skip
             with conduct.begun(setup.max_queries) as conduct:
                 return conduct.finish(*table_job.run(model, conduct))

@@ -88,8 +88,9 @@ class TableJob:
             rejection=assemble.rejection(case.target, case.setup, rows),
             left_out=self.left_out,
             narrow=execution.total.narrow,
-            cross_check=self.default
-            and CrossCheck(
+            cross_check=None
+            if self.default is None
+            else CrossCheck(
                 broken=[row for s in shards for row in s.missed], unchecked=sum(s.unchecked for s in shards)
             ),
             table=TableFigures(

@@ -72,9 +72,10 @@ def check_calls(target: ModelTarget, x: Tensor, entry: int | str | None, first: 
             with torch.no_grad():
                 width = entry_values(unscreened(target.call(inputs)), entry, size).shape[1]
         except Exception as error:
-            if out_of_memory(error) or (isinstance(error, ServiceError) and not isinstance(error, RequestRefused)):
+            no_refusal = isinstance(error, ServiceError) and not isinstance(error, RequestRefused)
+            if no_refusal or (out_of_memory(error) and size <= len(x)):
                 raise
-            return False
+            return out_of_memory(error)  # a batch that is too large for the memory is halved later
         touched |= not torch.equal(inputs.nan_to_num(0), given.nan_to_num(0))
         return bool(width == first.shape[1])
 
