@@ -143,7 +143,7 @@ def run(name: str, model, x, y, options: dict, folder: Path) -> None:
 
 def contents(folder: Path) -> dict:
     record = json.loads((folder / "report.json").read_text())
-    del record["cost"]["seconds"], record["versions"]
+    del record["cost"]["seconds"], record["versions"], record["checksums"]  # those cover the paths of findings
     for finding in record["findings"]:
         finding["file"] = finding["file"] and Path(finding["file"]).name
     found = {f"report.json: {key}": value for key, value in record.items() if value is not None}

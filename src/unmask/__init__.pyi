@@ -1,18 +1,31 @@
-from . import attacks, defenses
-from .claims.lint import lint
-from .criteria.threshold import Threshold
-from .engine.audit import audit
-from .engine.verify import verify
-from .errors import InputError, ServiceError
-from .report.report import Report
-from .schedule.adaptive import Adaptive
-from .studies.calibration import calibrate
-from .studies.compare import compare
-from .studies.gate import gate
-from .studies.plan import plan
-from .studies.train import train
-from .studies.uar import UarReport, uar
-from .threats import L0, L1, L2, Elastic, Fog, Gabor, JpegL1, JpegL2, JpegLinf, Linf, Snow
-from .threats.tables.draft import draft_threat
-from .threats.tables.threat_file import TableThreat
+from . import attacks as attacks
+from . import defenses as defenses
+from .claims.lint import lint as lint
+from .criteria.threshold import Threshold as Threshold
+from .engine.audit import audit as audit
+from .engine.verify import verify as verify
+from .errors import InputError as InputError
+from .errors import ServiceError as ServiceError
+from .report.report import Report as Report
+from .schedule.adaptive import Adaptive as Adaptive
+from .studies.calibration import calibrate as calibrate
+from .studies.compare import compare as compare
+from .studies.draft import draft_threat as draft_threat
+from .studies.gate import gate as gate
+from .studies.plan import plan as plan
+from .studies.train import train as train
+from .studies.uar import UarReport as UarReport
+from .studies.uar import uar as uar
+from .threats import L0 as L0
+from .threats import L1 as L1
+from .threats import L2 as L2
+from .threats import Elastic as Elastic
+from .threats import Fog as Fog
+from .threats import Gabor as Gabor
+from .threats import JpegL1 as JpegL1
+from .threats import JpegL2 as JpegL2
+from .threats import JpegLinf as JpegLinf
+from .threats import Linf as Linf
+from .threats import Snow as Snow
+from .threats.tables.threat_file import TableThreat as TableThreat
 from .version import __version__ as __version__

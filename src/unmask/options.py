@@ -46,18 +46,16 @@ class Option(NamedTuple):
 
 def option(default: Any, group: str, help: str, written: str | None = "text", **checks: Any) -> Any:
     written = "switch" if isinstance(default, bool) else "count" if "least" in checks else written
-    help += f" By default {'on' if default is True else default}." * (
-        default is not False and isinstance(default, str | int)
-    )
+    if isinstance(default, str | int) and default is not False:
+        help += f" By default {'on' if default is True else default}."
     return field(default=default, metadata={"option": Option(group, help, written, **checks)})
 
 
 def described(kind: Any) -> dict[str, Option]:
     """The options of a class, by group, after those that are given by position."""
-    ordered = sorted(
-        fields(kind), key=lambda own: (own.kw_only, GROUPS.index(own.metadata["option"].group) * own.kw_only)
-    )
-    return {own.name: own.metadata["option"] for own in ordered}
+    options = {own.name: own.metadata["option"] for own in fields(kind)}
+    positional = {own.name: options[own.name] for own in fields(kind) if not own.kw_only}
+    return positional | dict(sorted(options.items(), key=lambda entry: GROUPS.index(entry[1].group)))
 
 
 # fmt: off

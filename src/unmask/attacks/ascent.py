@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from unmask.attacks.batch import SearchBatch, Loss
+from unmask.attacks.batch import Loss, SearchBatch
 from unmask.threats import L1
 
 Step = Callable[[int, Tensor, Tensor], Tensor]  # step number, loss, gradient -> the next point

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from unmask.attacks.batch import SearchBatch
 from unmask.attacks.base import Attack
 from unmask.attacks.minimum_norm import FAB
 from unmask.attacks.pgd import APGD

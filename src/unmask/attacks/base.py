@@ -11,13 +11,12 @@ from torch import Tensor
 
 from unmask.attacks.batch import SearchBatch
 from unmask.attacks.runner import Runner
+from unmask.core.case import Case, open_case
+from unmask.core.ledger import Ledger
 from unmask.data.npz import Array
 from unmask.data.reading import read_data
 from unmask.errors import InputError, OutOfQueries, positive_number, whole_number
-from unmask.core.ledger import Ledger
-from unmask.core.case import Case
 from unmask.options import Setup
-from unmask.core.case import open_case
 from unmask.targets.base import Access, grants
 from unmask.targets.state import seed_model
 from unmask.threats import ArrayThreat

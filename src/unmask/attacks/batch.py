@@ -14,11 +14,9 @@ import torch
 from torch import Tensor
 
 from unmask.attacks.softening import Softened, Widths
+from unmask.criteria.base import Criterion, unusable
 from unmask.targets.base import Target
-from unmask.criteria.base import unusable
-from unmask.threats import Region, ArrayThreat
-from unmask.criteria.base import Criterion
-from unmask.threats import Norm
+from unmask.threats import ArrayThreat, Norm, Region
 
 
 @dataclass(frozen=True)

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unmask.attacks.batch import SearchBatch
-from unmask.attacks.base import Attack
 from unmask.attacks.base import Search
+from unmask.attacks.batch import SearchBatch
 
 
 def bisect(batch: SearchBatch, delta: Tensor, lanes: Tensor, steps: int, *, straight: bool = False) -> Tensor:

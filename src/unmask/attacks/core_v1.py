@@ -7,13 +7,12 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from unmask.attacks.batch import SearchBatch
 from unmask.attacks.base import Attack
 from unmask.attacks.frank_wolfe import FrankWolfe
 from unmask.attacks.hopskipjump import HopSkipJump
 from unmask.attacks.pgd import APGD, PGD
-from unmask.attacks.rays import RayS
 from unmask.attacks.random_search import RandomSearch
+from unmask.attacks.rays import RayS
 from unmask.attacks.runner import Runner
 from unmask.attacks.square import Square
 from unmask.threats import DISTORTIONS, THREATS

@@ -10,8 +10,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from unmask.attacks.batch import SearchBatch
 from unmask.attacks.ascent import cosine
+from unmask.attacks.batch import SearchBatch
 from unmask.attacks.losses import margin_loss
 from unmask.targets.base import Access, Target
 from unmask.threats.lp import unit

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 from torch import Tensor
 
-from unmask.attacks.batch import SearchBatch
 from unmask.attacks.ascent import Step, ascend
+from unmask.attacks.batch import SearchBatch
 from unmask.attacks.losses import resolve
 from unmask.attacks.pgd import LossAttack
 

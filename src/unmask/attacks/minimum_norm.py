@@ -6,13 +6,12 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from unmask.attacks.batch import SearchBatch
 from unmask.attacks.ascent import cosine
-from unmask.attacks.base import Attack
+from unmask.attacks.base import Search
+from unmask.attacks.batch import SearchBatch
 from unmask.attacks.losses import margin_loss
 from unmask.threats.lp import unit
 from unmask.threats.solvers import TINY, rescaled
-from unmask.attacks.base import Search
 
 
 @dataclass(frozen=True, kw_only=True)

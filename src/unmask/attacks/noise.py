@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 
-from unmask.attacks.batch import SearchBatch
-from unmask.attacks.base import Attack
-from unmask.threats import THREATS
 from unmask.attacks.base import Search
+from unmask.attacks.batch import SearchBatch
+from unmask.threats import THREATS
 
 
 @dataclass(frozen=True, kw_only=True)

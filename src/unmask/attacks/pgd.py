@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
-from unmask.attacks.batch import SearchBatch
 from unmask.attacks.ascent import adaptive, annealed, ascend, sparse_adaptive
-from unmask.attacks.base import Attack
+from unmask.attacks.base import Search
+from unmask.attacks.batch import SearchBatch
 from unmask.attacks.losses import UserLoss, resolve
 from unmask.threats import THREATS
-from unmask.attacks.base import Search
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from unmask.attacks.batch import SearchBatch
-from unmask.attacks.base import Attack
-from unmask.threats import DISTORTIONS, Distortion
 from unmask.attacks.base import Search
+from unmask.attacks.batch import SearchBatch
+from unmask.threats import DISTORTIONS, Distortion
 
 
 @dataclass(frozen=True, kw_only=True)

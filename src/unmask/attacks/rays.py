@@ -7,9 +7,8 @@ from dataclasses import dataclass
 
 import torch
 
-from unmask.attacks.batch import SearchBatch
-from unmask.attacks.base import Attack
 from unmask.attacks.base import Search
+from unmask.attacks.batch import SearchBatch
 
 PRECISION = 1e-3  # of a radius
 

@@ -1,11 +1,13 @@
 """Runs searches on one shard: builds their batches, hands what they find to the judge, and logs their effort."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,10 +16,7 @@ from unmask.attacks.softening import Widths
 from unmask.core.ledger import Ledger
 from unmask.record import AttackRun
 from unmask.targets.base import Access, Target, View
-from collections.abc import Iterator
-from contextlib import contextmanager
 from unmask.targets.state import keyed_seed
-import numpy as np
 
 _COUNTS = ("rows", "broke", "forward", "backward")
 

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
-from unmask.attacks.batch import SearchBatch
 from unmask.attacks.ascent import cosine
-from unmask.attacks.base import Attack
+from unmask.attacks.base import Search
+from unmask.attacks.batch import SearchBatch
 from unmask.attacks.losses import UserLoss, margin_loss, resolve
 from unmask.attacks.smoothing import Smoothing, blurred_ascent
 from unmask.threats.solvers import TINY, row_sum
-from unmask.attacks.base import Search
 
 BLURRED_START = 0.6  # the share of steps that run blurred
 

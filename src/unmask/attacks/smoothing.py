@@ -13,8 +13,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from unmask.attacks.batch import SearchBatch
 from unmask.attacks.ascent import cosine
+from unmask.attacks.batch import SearchBatch
 from unmask.attacks.losses import margin_loss
 from unmask.attacks.softening import Softened, Widths, measure_widths
 from unmask.targets.base import Objective

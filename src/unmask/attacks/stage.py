@@ -1,10 +1,11 @@
 """The stage: one step of an audit that settles what it can of the rows that are still open."""
 
-from typing import Any
-from unmask.core.case import Case
-from typing import Protocol
-from unmask.attacks.runner import Runner
+from typing import Any, Protocol
+
 from torch import Tensor
+
+from unmask.attacks.runner import Runner
+from unmask.core.case import Case
 
 
 class Stage(Protocol):

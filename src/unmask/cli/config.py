@@ -4,17 +4,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from unmask.cli.values import names_a_threat_file
-from unmask.data.settings import read_toml
-from unmask.errors import InputError, unknown
-from unmask.text import quoted
+from pydantic import ValidationError, create_model
+
 from unmask.cli.flags import FLAGS
-from unmask.cli.values import SPELLINGS
-from unmask.data.settings import Section
-from pydantic import ValidationError
-from pydantic import create_model
-from unmask.data.settings import explained
-from unmask.cli.values import names_a_model_file
+from unmask.cli.values import SPELLINGS, names_a_model_file
+from unmask.data.settings import Section, explained, read_toml
+from unmask.errors import InputError
+from unmask.text import quoted
 
 _CALLED = {"epsilon": "eps", "budget": "eps", "norm": "threat", "dataset": "data"}
 
@@ -49,9 +45,9 @@ def read_config(path: Path, known: Collection[str] = FLAGS.keys(), **written: st
 
 def read_stages(tables: Any, path: Path) -> list[Any]:
     """Each table has a `type` and that stage's settings. A `function` is named like a model, and `x` like the data."""
-    from unmask.engine.sources import model_from
     from unmask.data.array_files import training_rows
     from unmask.defenses.parts import stage_from
+    from unmask.engine.sources import model_from
 
     if not isinstance(tables, list) or not all(isinstance(table, dict) and "type" in table for table in tables):
         raise InputError(

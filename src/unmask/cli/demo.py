@@ -9,11 +9,11 @@ import torch
 from sklearn.datasets import load_digits
 from torch import Tensor, nn
 
-from unmask.report.report import FILES
 from unmask.cli import demo_model
 from unmask.cli.output import say
 from unmask.cli.running import free_folder, run_audit
 from unmask.errors import InputError
+from unmask.report.report import FILES
 
 TEST_ROWS = 300
 EPS = 0.2

@@ -1,18 +1,15 @@
 """The flags of an audit, which are also the keys of its config file. Other commands share some of them."""
 
-from typer.core import TyperCommand
-from unmask.options import ATTACKER, COMMON, DATA, GROUPS, MODEL, RUNNING
-from typing import Annotated
-from typing import Any
-from unmask.criteria import CRITERIA
-from collections.abc import Callable
-from collections.abc import Mapping
-from unmask.options import Option
-from unmask.options import Options
-from unmask.cli.values import SPELLINGS
-from unmask.options import described
 import inspect
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
 import typer
+from typer.core import TyperCommand
+
+from unmask.cli.values import SPELLINGS
+from unmask.criteria import CRITERIA
+from unmask.options import ATTACKER, COMMON, DATA, GROUPS, MODEL, RUNNING, Option, Options, described
 
 FAILED, BAD_INPUT, STOPPED_EARLY = 1, 2, 3
 

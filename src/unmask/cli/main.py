@@ -1,30 +1,30 @@
 """Commands and their options."""
 
-import inspect
 import io
 import sys
 import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import unmask
 from unmask.cli import pipeline, studies
-from unmask.cli.flags import BAD_INPUT
-from unmask.cli.flags import FAILED
-from unmask.cli.flags import STOPPED_EARLY
-from unmask.cli.flags import option
+from unmask.cli.flags import (
+    BAD_INPUT,
+    FAILED,
+    FLAGS,
+    POSITIONAL,
+    STOPPED_EARLY,
+    GroupedHelp,
+    option,
+    parsed,
+    with_flags,
+)
 from unmask.cli.output import format_warning, print_traceback, say
 from unmask.data.files import is_full
 from unmask.errors import InputError, ServiceError, ServiceInterrupted, first_line
 from unmask.text import abridged
-from typing import Any
-from unmask.cli.flags import FLAGS
-from unmask.cli.flags import GroupedHelp
-from unmask.cli.flags import POSITIONAL
-from unmask.cli.flags import parsed
-from unmask.cli.flags import with_flags
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -55,9 +55,9 @@ def audit(config: Config = None, **options: Any) -> None:
     from unmask.cli.config import read_config
     from unmask.cli.running import replacing, run_audit
 
-    with replacing(given := {name: value for name, value in options.items() if value is not None}):
-        with replacing(given := (read_config(config) if config else {}) | given):
-            finished = run_audit(given)
+    given = {name: value for name, value in options.items() if value is not None}
+    with replacing(given), replacing(merged := (read_config(config) if config else {}) | given):
+        finished = run_audit(merged)
     raise typer.Exit(0 if finished else STOPPED_EARLY)
 
 

@@ -1,19 +1,14 @@
 """The commands for a release pipeline."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import unmask
 from unmask.cli import values
-from unmask.cli.flags import FAILED
-from unmask.cli.flags import option
+from unmask.cli.flags import FAILED, FLAGS, option, parsed, with_flags
 from unmask.data.files import make_folder, write_whole
-from typing import Any
-from unmask.cli.flags import FLAGS
-from unmask.cli.flags import parsed
-from unmask.cli.flags import with_flags
 
 
 def gate(

@@ -8,13 +8,13 @@ from typing import Any
 import unmask
 from unmask.cli import values
 from unmask.cli.config import read_config, read_stages
+from unmask.cli.flags import parsed
 from unmask.cli.running import print_summary, progress_bar, threat_from
 from unmask.data.files import make_folder, write_whole
 from unmask.data.settings import toml_lines
 from unmask.errors import InputError, unknown
 from unmask.record.plan import PlanRecord
 from unmask.render.plan import summary
-from unmask.cli.flags import parsed
 
 SHARED = (
     *("model", "data", "labels", "keys", "size", "layout", "rows", "bounds", "levels", "classes"),

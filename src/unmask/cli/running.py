@@ -13,11 +13,11 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn
 
 import unmask
 from unmask.cli import values
+from unmask.cli.flags import parsed
 from unmask.cli.output import say
+from unmask.criteria import CRITERIA
 from unmask.errors import InputError, first_line, unknown
 from unmask.text import printable
-from unmask.criteria import CRITERIA
-from unmask.cli.flags import parsed
 
 
 def free_folder(name: str) -> Path:

@@ -6,14 +6,9 @@ from typing import Annotated, Any
 import typer
 
 import unmask
-from unmask.cli import values
+from unmask.cli.flags import FLAGS, STOPPED_EARLY, option, parsed, with_flags
 from unmask.cli.output import say
 from unmask.errors import InputError
-from unmask.cli.flags import FLAGS
-from unmask.cli.flags import STOPPED_EARLY
-from unmask.cli.flags import option
-from unmask.cli.flags import parsed
-from unmask.cli.flags import with_flags
 
 Epochs = Annotated[int | None, option("10 by default.")]
 Config = Annotated[Path | None, option("An audit's TOML file, for its model, data and defences.", "FILE")]
@@ -49,9 +44,9 @@ def train(
         if value is not None and name not in ("config", "shared")
     }
 
-    from unmask.studies.train import weights_file
     from unmask.cli.config import read_config
     from unmask.cli.running import progress_bar, threat_from
+    from unmask.studies.train import weights_file
 
     saved = read_config(config) if config else {}
     options = parsed({"out": "unmask-trained", **{key: saved[key] for key in _FROM_CONFIG & saved.keys()}, **options})

@@ -1,13 +1,12 @@
 """Options as people type them."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from unmask.errors import InputError, as_float
 from unmask.text import quoted
-from typing import NamedTuple
 
 
 def number(text: object, name: str) -> float:

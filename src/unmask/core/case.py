@@ -1,45 +1,33 @@
 """A model, its data and a threat, checked and ready to be attacked."""
 
-from typing_extensions import TypeVar
-from typing import Any
-from unmask.data.npz import Array
-from unmask.threats import ArrayThreat
-from unmask.record import Batches
-from collections.abc import Callable
-from unmask.data.dataset import Dataset
-from typing import Generic
-from unmask.errors import InputError
-from unmask.core.inputs import Inputs
-from collections.abc import Iterator
-from unmask.targets.base import Meter
-from unmask.targets.model import ModelTarget
-from unmask.targets.assumptions import Probes
-from unmask.options import Setup
-from unmask.threats.space import Space
-from torch import Tensor
-from unmask.threats.base import Threat
-from unmask.data.dataset import as_array
-from unmask.targets.state import audit_mode
-from unmask.targets.state import choose_device
-from unmask.targets.connect import columns
-from unmask.targets.connect import connect
-from contextlib import contextmanager
-from dataclasses import dataclass
-from dataclasses import field
 import hashlib
-from unmask.core.inputs import input_space
-from unmask.targets.state import keyed_seed
-from torch import nn
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Generic
+
 import numpy as np
-from unmask.data.dataset import plain_labels
-from unmask.targets.model import prediction_function
-from unmask.text import quoted
-from unmask.models.categories import refuse_codes
-from unmask.targets.state import seed_model
-from unmask.targets.state import tensors_of
 import torch
+from torch import Tensor, nn
+from typing_extensions import TypeVar
+
+from unmask.core.inputs import Inputs, input_space
+from unmask.data.dataset import Dataset, as_array, plain_labels
+from unmask.data.npz import Array
+from unmask.errors import InputError
+from unmask.models.categories import refuse_codes
+from unmask.options import Setup
+from unmask.record import Batches
+from unmask.targets.assumptions import Probes
+from unmask.targets.base import Meter
+from unmask.targets.connect import columns, connect, with_first_rows
+from unmask.targets.model import ModelTarget, prediction_function
+from unmask.targets.state import audit_mode, choose_device, keyed_seed, seed_model, tensors_of
 from unmask.targets.traits import traits_of
-from unmask.targets.connect import with_first_rows
+from unmask.text import quoted
+from unmask.threats import ArrayThreat
+from unmask.threats.base import Threat
+from unmask.threats.space import Space
 
 SHARD_ROWS = 512
 SHARD_VALUES = 1 << 22  # caps the rows of a shard, and so working memory, for large inputs

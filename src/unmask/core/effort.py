@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from unmask.targets.acceleration import LARGE_INPUT
-from typing import NamedTuple
 
 FULL_SHARD = 400  # rows; a smaller shard gets smaller pilots and samples
 

@@ -1,12 +1,13 @@
 """The judge, which alone decides whether an example counts. It asks the unmodified target."""
 
-from typing import Any
-from unmask.core.case import Case
-from typing import NamedTuple
-from unmask.targets.base import Target
-from torch import Tensor
+from typing import Any, NamedTuple
+
 import torch
+from torch import Tensor
+
+from unmask.core.case import Case
 from unmask.criteria.base import unusable
+from unmask.targets.base import Target
 
 DRAWS = 51  # a random target is fooled when most of this many fresh draws are
 SCREEN_DRAWS = 9  # these come first, to spare the rest where an example plainly fails

@@ -1,15 +1,12 @@
 """The ledger: what is known about each row of one shard."""
 
+from typing import Any, Literal
+
 import torch
 from torch import Tensor
 
 from unmask.core.case import Case
-from unmask.core.judge import DRAWS, answers, confirm, fooled_share
-from typing import Any
-from typing import Literal
-from unmask.core.judge import Reading
-from unmask.core.judge import clean_error
-from unmask.criteria.base import unusable
+from unmask.core.judge import DRAWS, Reading, answers, clean_error, confirm, fooled_share
 
 CLOSE = 1e-5  # a size within this share of its floor is the smallest
 STEP_PAST = 5e-4  # how far beyond the boundary an example is moved when the judge has no margin to go by

@@ -1,34 +1,24 @@
 """What one shard comes to, as plain values that can be stored or sent, and the sum of that over an audit."""
 
+import io
 import tempfile
 import weakref
-from typing import Any
-from unmask.data.npz import Array
-from unmask.record import AttackRun
-from unmask.core.rows import BEYOND
-from pydantic import BaseModel
-from unmask.record import Binarization
-from unmask.core.case import Case
-from unmask.record import Claim
-from pydantic import ConfigDict
 from collections import Counter
-from pydantic import Field
 from collections.abc import Iterator
-from unmask.core.rows import Lines
-from typing import Literal
-from pydantic import PrivateAttr
-from unmask.core.rows import Row
-from typing import Self
-from unmask.core.table_case import TableCase
-from torch import Tensor
-from unmask.core.rows import WITHIN
-from dataclasses import dataclass
-from dataclasses import field
-import io
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
+
 import numpy as np
-from dataclasses import replace
-from unmask.data.npz import rows_per_piece
 import torch
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+from torch import Tensor
+
+from unmask.checks.checklist import Checklist
+from unmask.core.case import Case
+from unmask.core.rows import BEYOND, WITHIN, Lines, Row
+from unmask.core.table_case import TableCase
+from unmask.data.npz import Array, rows_per_piece
+from unmask.record import AttackRun, Binarization, Claim
 
 SHOWN = 6
 PER_ROW = ("shares right", "suspicions")  # arrays that the report needs for all rows

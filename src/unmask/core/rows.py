@@ -1,16 +1,15 @@
 """A line of rows.csv, and how a shard's ledger is turned into such lines and restored from them."""
 
-from typing import Any
-from unmask.data.npz import Array
-from unmask.core.case import Case
-from unmask.core.ledger import Ledger
-from typing import Literal
-from typing import NamedTuple
-from torch import Tensor
 from dataclasses import dataclass
-from typing import get_args
+from typing import Any, Literal, NamedTuple, get_args
+
 import numpy as np
 import torch
+from torch import Tensor
+
+from unmask.core.case import Case
+from unmask.core.ledger import Ledger
+from unmask.data.npz import Array
 
 RowStatus = Literal["clean_wrong", "broken", "robust", "unevaluated"]
 Outcome = Literal["correct", "wrong", "rejected", ""]

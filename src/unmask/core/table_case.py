@@ -1,58 +1,40 @@
 """The case of a table: which rows are attacked, and how the model is given them."""
 
-from typing import Any
-from unmask.data.npz import Array
-from unmask.core.case import Case
-from unmask.threats.tables.threat import ConstrainedChanges
-from unmask.threats.tables.constraints import Constraints
-from unmask.errors import DataMismatch
-from unmask.data.dataset import Dataset
-from unmask.errors import InputError
-from unmask.core.inputs import Inputs
-from collections.abc import Iterator
-from collections.abc import Mapping
-from unmask.targets.base import Meter
-from unmask.targets.model import ModelTarget
-from pathlib import Path
-from unmask.core.case import Prior
-from unmask.targets.assumptions import Probes
-from unmask.data.dataset import Rows
-from unmask.options import Setup
-from unmask.threats.space import Space
-from unmask.data.table import Table
-from unmask.models.frames import TableTarget
-from unmask.threats.tables.threat_file import TableThreat
-from torch import Tensor
-from unmask.threats.tables.threat_file import ThreatFile
-from unmask.data.dataset import as_array
-from unmask.targets.state import audit_mode
-from functools import cached_property
-from unmask.targets.state import choose_device
-from unmask.data.dataset import choose_rows
-from unmask.targets.connect import columns
-from unmask.targets.connect import connect
-from contextlib import contextmanager
-from dataclasses import dataclass
-from unmask.threats.tables.constraints import differs
-from unmask.data.cells import folded
-from unmask.models.frames import given_columns
 import hashlib
-from unmask.targets.state import keyed_seed
-import numpy as np
 import os
-from unmask.data.dataset import plain_labels
-from unmask.data.table_files import read_frame
-from unmask.threats.tables.relaxations import relaxed
-from dataclasses import replace
-from unmask.models.frames import respelt
-from unmask.targets.state import seed_model
-from unmask.data.dataset import stripped
-from unmask.core.case import target_classes
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
 import torch
-from unmask.targets.traits import traits_of
+from torch import Tensor
+
+from unmask.core.case import Case, Prior, target_classes
+from unmask.core.inputs import Inputs
+from unmask.data.cells import folded
+from unmask.data.dataset import Dataset, Rows, as_array, choose_rows, plain_labels, stripped
+from unmask.data.npz import Array
 from unmask.data.spellings import unified
-from unmask.errors import unknown
-from unmask.targets.connect import with_first_rows
+from unmask.data.table import Table
+from unmask.data.table_files import read_frame
+from unmask.errors import DataMismatch, InputError, unknown
+from unmask.models.frames import TableTarget, given_columns, respelt
+from unmask.options import Setup
+from unmask.targets.assumptions import Probes
+from unmask.targets.base import Meter
+from unmask.targets.connect import columns, connect, with_first_rows
+from unmask.targets.model import ModelTarget
+from unmask.targets.state import audit_mode, choose_device, keyed_seed, seed_model
+from unmask.targets.traits import traits_of
+from unmask.threats.space import Space
+from unmask.threats.tables.constraints import Constraints, differs
+from unmask.threats.tables.relaxations import relaxed
+from unmask.threats.tables.threat import ConstrainedChanges
+from unmask.threats.tables.threat_file import TableThreat, ThreatFile
 
 SHARD_ROWS = 256
 DONORS = 512
@@ -128,7 +110,7 @@ def table_data(table: Table, y: Any, file: ThreatFile, rows: Rows, classes: Any)
         file, y = file.model_copy(update={"label": y}), None
     if y is not None and file.label is not None and table.find(file.label) is None:
         file = file.model_copy(update={"label": None})
-    labels, selected = _labels(table, file, y), choose_rows(rows, len(table))
+    labels, selected = table_labels(table, file, y), choose_rows(rows, len(table))
     named = file.evade if isinstance(file.evade, list) else [file.evade]
     labels, merged = unified(labels, () if classes is None else classes, [*named, file.goal])
     others = np.setdiff1d(selected, attacked := _attacked(file, labels, selected))
@@ -172,7 +154,7 @@ def open_table(
         yield TableCase(changes, inputs, labels, setup, goals, goal, target=target, data=data)
 
 
-def _labels(table: Table, file: ThreatFile, y: Any) -> Array:
+def table_labels(table: Table, file: ThreatFile, y: Any) -> Array:
     if y is not None:
         if len(labels := plain_labels(as_array(y, "y"))) != len(table):
             raise InputError(f"the table has {len(table)} rows but y has {len(labels)}: give one label for each row")

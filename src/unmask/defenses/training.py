@@ -9,15 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from unmask.attacks.batch import Aim, SearchBatch, Loss
 from unmask.attacks.ascent import Rule, annealed, ascend
+from unmask.attacks.batch import Aim, Loss, SearchBatch
 from unmask.attacks.frank_wolfe import FrankWolfe, towards_corners
 from unmask.attacks.losses import cross_entropy
+from unmask.core.case import Case
 from unmask.defenses.trainers import AdversarialTraining
 from unmask.errors import InputError
-from unmask.core.case import Case
 from unmask.targets.state import keyed_seed, seed_model
-from unmask.threats import Distortion
 
 STRETCH = 50  # the most batches between two snapshots
 GUARD_ROWS = 200

@@ -1,13 +1,13 @@
 """The same audit with each stage of a chain removed, to show which one does the work."""
 
-from unmask.defenses import parts
-from unmask.record import Ablated
-from unmask.errors import InputError
-from unmask.engine.job import Job
-from unmask.options import Options
-from unmask.errors import OutOfQueries
-from unmask.engine.context import RunContext
 from dataclasses import replace
+
+from unmask.defenses import parts
+from unmask.engine.context import RunContext
+from unmask.engine.job import Job
+from unmask.errors import InputError, OutOfQueries
+from unmask.options import Options
+from unmask.record import Ablated
 
 
 def share_of_cap(options: Options) -> int | None:

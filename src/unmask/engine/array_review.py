@@ -1,13 +1,15 @@
 """The checks on a finished audit of arrays. A new one is a function here, and a name in `CHECKS`."""
 
+import statistics
+
 from unmask.checks import comparisons
+from unmask.checks.checklist import Checklist
 from unmask.checks.effort import LEAST_GRADIENTS, LEAST_QUERIES
+from unmask.checks.symptoms import check_symptoms
 from unmask.data.spellings import alike, quoted
 from unmask.engine.domain import Finished
 from unmask.engine.misreadings import check_accuracy
-from unmask.checks.symptoms import check_symptoms
 from unmask.engine.review import readings
-import statistics
 
 
 def _searches(audit: Finished, sheet: Checklist) -> None:

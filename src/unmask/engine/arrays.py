@@ -1,51 +1,40 @@
 """The domain of arrays: images, sounds and vectors, under a norm or a distortion."""
 
-from unmask.defenses import parts
-from unmask.engine import array_review
-from typing import Any
-from unmask.data.npz import Array
-from unmask.core.case import Case
-from unmask.errors import DataMismatch
-from unmask.data.dataset import Dataset
-from unmask.engine.domain import Domain
-from unmask.report.report import Evidence
-from unmask.report.evidence import Examples
-from unmask.engine.domain import Finished
-from unmask.errors import InputError
-from collections.abc import Iterator
-from unmask.options import Options
-from pathlib import Path
-from unmask.checks.checklist import QUESTIONS
-from unmask.engine.domain import Replayed
-from unmask.report.report import Report
-from unmask.schedule.run import Run
-from unmask.options import Setup
-from unmask.threats import THREATS
-from unmask.record import ThreatModel
-from unmask.report.report import UPLOADS
-from unmask.data.layouts import arrangements
-from unmask.engine.sources import as_model_knows
-from typing import cast
-from unmask.data.images import channel_axis
-from unmask.data.images import decodes_to
 import hashlib
-from unmask.data.loaders import is_loader
 import itertools
-from unmask.render.words import listed
 import math
-from torch import nn
-import numpy as np
-from unmask.core.case import open_case
 import os
-from unmask.render.pictures import picture
-from unmask.data.reading import read_data
-from unmask.engine.extra_inputs import refuse_needed_inputs
+from collections.abc import Iterator
 from dataclasses import replace
-from unmask.report.evidence import spooled
-from unmask.engine.sources import suited
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
 import torch
+from torch import nn
+
+from unmask.checks.checklist import QUESTIONS
+from unmask.core.case import Case, open_case
+from unmask.data.dataset import Dataset
+from unmask.data.images import channel_axis, decodes_to
+from unmask.data.layouts import arrangements
+from unmask.data.loaders import is_loader
+from unmask.data.npz import Array
+from unmask.data.reading import read_data
+from unmask.engine import array_review
+from unmask.engine.domain import Domain, Finished, Replayed
+from unmask.engine.extra_inputs import refuse_needed_inputs
+from unmask.engine.sources import as_model_knows, suited
+from unmask.errors import DataMismatch, InputError, unknown
+from unmask.options import Options, Setup
+from unmask.record import ThreatModel
+from unmask.render.pictures import picture
+from unmask.render.words import listed
+from unmask.report.evidence import Examples, spooled
+from unmask.report.report import UPLOADS, Evidence, Report
+from unmask.schedule.run import Run
 from unmask.targets.traits import traits_of
-from unmask.errors import unknown
+from unmask.threats import THREATS
 
 
 class Arrays(Domain):

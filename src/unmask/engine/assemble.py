@@ -1,32 +1,26 @@
 """Put the record of a run together."""
 
-from unmask.defenses import parts
-from unmask.record import Repair, Subject
-from unmask.report import figures
-from unmask.schedule import adaptive
-from typing import Any
-from unmask.record import Batches
-from unmask.core.case import Case
-from unmask.record import ChosenCriterion
-from unmask.record import CrossCheck
-from unmask.engine.domain import Domain
-from unmask.record import Effort
-from unmask.record import Expected
-from unmask.engine.domain import Finished
-from unmask.record import Hashes
-from unmask.record import Rejection
-from unmask.schedule.run import Run
-from unmask.schedule.expectation import SCORING_DRAWS
-from unmask.core.results import ShardResult
-from unmask.version import __version__
-from dataclasses import asdict
-from unmask.targets.state import choose_device
-from unmask.checks.statistics import mean_interval
-from torch import nn
-import numpy as np
 import platform
 import statistics
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
 import torch
+from torch import nn
+
+from unmask.checks.statistics import mean_interval
+from unmask.core.case import Case
+from unmask.core.results import ShardResult
+from unmask.defenses import parts
+from unmask.engine.domain import Domain, Finished
+from unmask.record import Batches, ChosenCriterion, CrossCheck, Effort, Expected, Hashes, Rejection, Repair, Subject
+from unmask.report import figures
+from unmask.schedule import adaptive
+from unmask.schedule.expectation import SCORING_DRAWS
+from unmask.schedule.run import Run
+from unmask.targets.state import choose_device
+from unmask.version import __version__
 
 
 def identity(run: Run, domain: Domain, weights: str | None) -> dict[str, Any]:

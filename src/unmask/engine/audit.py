@@ -1,31 +1,28 @@
 """The entry point: an audit from its options to its saved report."""
 
-from unmask.engine import pilots
-from unmask.schedule.adaptive import Adaptive
-from unmask.engine.arrays import Arrays
-from unmask.attacks.base import Attack
-from collections.abc import Callable
-from unmask.data.dataset import Dataset
-from unmask.errors import InputError
-from unmask.engine.job import Job
-from unmask.engine.job import Names
-from unmask.options import Options
-from typing import ParamSpec
-from unmask.report.report import Report
-from unmask.threats.tables.threat_file import TableThreat
-from unmask.engine.tables import Tables
-from unmask.engine.ablation import ablation
-from unmask.engine.sources import defended
-from unmask.options import described
 import functools
-from unmask.data.layouts import in_any_layout
 import inspect
-from unmask.engine.sources import model_from
-from unmask.attacks.named import named
+from collections.abc import Callable
 from dataclasses import replace
+from typing import ParamSpec
+
+from unmask.attacks.base import Attack
+from unmask.attacks.named import named
+from unmask.data.dataset import Dataset
+from unmask.data.layouts import in_any_layout
+from unmask.engine import pilots
+from unmask.engine.ablation import ablation, share_of_cap
+from unmask.engine.arrays import Arrays
 from unmask.engine.context import run_context
-from unmask.engine.ablation import share_of_cap
+from unmask.engine.job import Job, Names
+from unmask.engine.sources import defended, model_from
+from unmask.engine.tables import Tables
+from unmask.errors import InputError
+from unmask.options import Options, described
 from unmask.report.marker import superseding
+from unmask.report.report import Report
+from unmask.schedule.adaptive import Adaptive
+from unmask.threats.tables.threat_file import TableThreat
 
 Arguments = ParamSpec("Arguments")
 

@@ -1,28 +1,21 @@
 """The context of a run: where its shards are executed, and where its progress and its report are kept."""
 
-from typing import Any
-from collections.abc import Callable
-from unmask.execution.cluster import Cluster
-from unmask.execution.execution import Execution
-from contextlib import ExitStack
-from unmask.errors import InputError
-from collections.abc import Iterator
-from unmask.execution.cluster import Opener
-from unmask.options import Options
-from unmask.errors import OutOfQueries
-from unmask.execution.store import PROGRESS
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
 from pathlib import Path
-from unmask.report.report import Report
-from unmask.schedule.run import Run
-from unmask.execution.store import Store
-from unmask.report.integrity import checksums
-from unmask.report.report import claim_folder
-from unmask.execution.cluster import connected
-from contextlib import contextmanager
-from dataclasses import dataclass
-from unmask.execution.store import locked
-from dataclasses import replace
+from typing import Any
+
 import torch
+
+from unmask.errors import InputError, OutOfQueries
+from unmask.execution.cluster import Cluster, Opener, connected
+from unmask.execution.execution import Execution
+from unmask.execution.store import PROGRESS, Store, locked
+from unmask.options import Options
+from unmask.report.integrity import checksums
+from unmask.report.report import Report, claim_folder
+from unmask.schedule.run import Run
 from unmask.targets.traits import traits_of
 
 
@@ -76,7 +69,7 @@ class RunContext:
         if options.ray is not None:
             on_gpus = run.case.device.type == "cuda" or str(options.device).startswith("cuda")
             cluster = Cluster(
-                opener("cuda" if on_gpus else "cpu"), on_gpus, options.workers, store and store.state.token
+                opener("cuda" if on_gpus else "cpu"), on_gpus, options.workers, store.state.token if store else None
             )
         (execution := Execution(run, store, options.progress, cluster)).execute()
         if isinstance(execution.stopped_by, InputError):

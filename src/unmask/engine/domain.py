@@ -1,29 +1,23 @@
 """The domain: how one kind of data is read, described in a report and read back. There are arrays and tables."""
 
-from abc import ABC
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
-from unmask.data.npz import Array
-from collections.abc import Callable
-from unmask.core.case import Case
-from typing import ClassVar
-from unmask.data.dataset import Dataset
-from unmask.report.report import Evidence
-from unmask.execution.execution import Execution
-from unmask.errors import InputError
-from collections.abc import Iterator
-from unmask.targets.base import Meter
-from typing import NamedTuple
-from unmask.options import Options
-from unmask.core.case import Prior
-from unmask.report.report import Report
-from unmask.schedule.run import Run
-from collections.abc import Sequence
-from unmask.options import Setup
-from unmask.report.report import TableEvidence
+from typing import Any, ClassVar, NamedTuple
+
 from torch import Tensor
+
+from unmask.checks.checklist import Checklist
+from unmask.core.case import Case, Prior
+from unmask.data.dataset import Dataset
+from unmask.data.npz import Array
+from unmask.errors import InputError
+from unmask.execution.execution import Execution
+from unmask.options import Options, Setup
 from unmask.record import ThreatModel
-from abc import abstractmethod
+from unmask.report.report import Evidence, Report, TableEvidence
+from unmask.schedule.run import Run
+from unmask.targets.base import Meter
 
 
 class Unverifiable(InputError):

@@ -1,31 +1,29 @@
 """The job: one model's audit, from opening it to its report."""
 
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from unmask.checks.codes import verdict
+from unmask.core.case import Prior
+from unmask.data.dataset import Dataset
+from unmask.data.stored import Window
 from unmask.defenses import parts
 from unmask.engine import assemble, pilots
-from typing import Any
-from unmask.record import Cost
-from unmask.data.dataset import Dataset
-from unmask.engine.domain import Domain
-from contextlib import ExitStack
-from unmask.engine.domain import Finished
-from typing import NamedTuple
+from unmask.engine.context import RunContext
+from unmask.engine.domain import Domain, Finished
+from unmask.engine.opening import open_run
+from unmask.engine.review import review
 from unmask.execution.cluster import Opener
 from unmask.options import Options
-from unmask.core.case import Prior
+from unmask.record import Cost
 from unmask.report.report import Report
 from unmask.schedule.run import Run
-from unmask.engine.context import RunContext
-from unmask.data.stored import Window
-from dataclasses import dataclass
-from torch import nn
-from unmask.engine.opening import open_run
-from unmask.targets.fingerprint import parameters_of
-from functools import partial
-from dataclasses import replace
-from unmask.engine.review import review
-import time
-from unmask.checks.codes import verdict
-from unmask.targets.fingerprint import weights_hash
+from unmask.targets.fingerprint import parameters_of, weights_hash
 
 _READING = ("output", "output_entry", "reject_label", "keep_mode")
 

@@ -9,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unmask.checks.checklist import Checklist
 from unmask.checks.statistics import binomial_tail
-from unmask.execution.execution import Execution
 from unmask.core.case import Case
 from unmask.core.rows import Row
-from unmask.schedule.run import Run
 from unmask.engine.domain import Finished
 
 ROWS = 128

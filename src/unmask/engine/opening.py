@@ -1,38 +1,28 @@
 """Decide which model is searched and which one judges, and connect to each."""
 
-from unmask.defenses import parts
-from unmask.schedule.adversary import Adversary
-from typing import Any
-from unmask.core.case import Case
-from unmask.defenses import Chain
-from unmask.data.dataset import Dataset
-from unmask.schedule.deployment import Deployment
-from unmask.engine.domain import Domain
-from contextlib import ExitStack
-from unmask.errors import InputError
-from unmask.core.inputs import Inputs
-from collections.abc import Iterator
-from unmask.targets.base import Meter
-from unmask.options import Options
-from unmask.errors import OutOfQueries
-from unmask.core.case import Prior
-from unmask.schedule.run import Run
-from unmask.core.judge import SCREEN_DRAWS
-from unmask.record import Served
-from unmask.errors import ServiceError
-from unmask.errors import ServiceInterrupted
-from unmask.options import Setup
-from unmask.core.judge import answers
-from unmask.targets.state import audit_mode
-from unmask.targets.state import choose_device
-from contextlib import contextmanager
-from unmask.core.case import input_dtype
-from unmask.core.inputs import input_space
 import math
-import numpy as np
-from unmask.schedule.recipes import recipe_for
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from unmask.targets.state import seed_model
+from typing import Any
+
+import numpy as np
+
+from unmask.core.case import Case, Prior, input_dtype
+from unmask.core.inputs import Inputs, input_space
+from unmask.core.judge import SCREEN_DRAWS, answers
+from unmask.data.dataset import Dataset
+from unmask.defenses import Chain, parts
+from unmask.engine.domain import Domain
+from unmask.errors import InputError, OutOfQueries, ServiceError, ServiceInterrupted
+from unmask.options import Options, Setup
+from unmask.record import Served
+from unmask.schedule.adversary import Adversary
+from unmask.schedule.deployment import Deployment
+from unmask.schedule.recipes import recipe_for
+from unmask.schedule.run import Run
+from unmask.targets.base import Meter
+from unmask.targets.state import audit_mode, choose_device, seed_model
 
 CALIBRATION_VALUES = 1 << 25
 COMPARED_ROWS = 64
@@ -59,6 +49,7 @@ def open_run(stack: ExitStack, domain: Domain, data: Dataset, options: Options, 
     split = is_chain and local.access in (None, "gradients")
     case = whole = opened("model", model, replace(local, access=None) if split else local)
     detector = deployment = surrogate = None
+    setup: Setup
     if (
         split
         and recipe_for(whole.threat).with_gradients

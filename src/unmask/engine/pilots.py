@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from unmask.data.dataset import Dataset
-from unmask.errors import whole_number
+from unmask.options import Options
 from unmask.record import Pilot
 from unmask.schedule.run import Run
 from unmask.targets.state import keyed_seed
-from unmask.options import Options
 
 
 class Sampled(NamedTuple):

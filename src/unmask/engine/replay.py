@@ -1,31 +1,25 @@
 """What `verify` checks: that the clean rows, the examples, their sizes and the figures agree with the report."""
 
 import math
-from unmask.report.table_evidence import Lines
-from unmask.report import figures
 from collections import defaultdict
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from pydantic import BaseModel
-
-from unmask.report.report import Report
-from unmask.checks.statistics import binomial_tail
-from unmask.data.npz import Array
-from unmask.render.words import listed
-from unmask.targets.model import ModelTarget
-from unmask.core.case import Case
-from unmask.engine.domain import Domain
-from unmask.report.evidence import Examples
-from unmask.errors import InputError
-from torch import Tensor
-from unmask.core.judge import answers
-from unmask.core.judge import clean_error
-from unmask.core.judge import fooled_share
-from unmask.report.figures import same
 import torch
+from torch import Tensor
+
+from unmask.checks.statistics import binomial_tail
+from unmask.core.case import Case
+from unmask.core.judge import answers, clean_error, fooled_share
+from unmask.data.npz import Array
+from unmask.engine.domain import Domain
+from unmask.errors import InputError
+from unmask.render.words import listed
+from unmask.report import figures
+from unmask.report.evidence import Examples
+from unmask.report.figures import same
+from unmask.report.report import Report
+from unmask.report.table_evidence import Lines
 
 DRAWS = 100
 # The judge's majority can pass an example that fools a little under half of all draws, but hardly one below this.
@@ -57,7 +51,7 @@ class Replay:
             self.examples(name, examples)
         self.bookkeeping()
         found = [f"{fault} ({listed(rows)})" if rows else fault for fault, rows in self.faults.items()]
-        return found + [*self.domain.contradictions(case, report, sound=not found)]
+        return [*found, *self.domain.contradictions(case, report, sound=not found)]
 
     def flag(self, fault: str, rows: Array | None = None) -> None:
         """Note a fault of the whole report, or of these rows if there are any."""

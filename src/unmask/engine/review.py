@@ -1,21 +1,18 @@
 """The findings about a finished run that arrays and tables share. Each domain adds its own."""
 
-from unmask.defenses import parts
 from unmask.attacks.base import Attack
-from unmask.record import Check
+from unmask.checks.checklist import Checklist
+from unmask.checks.codes import by_severity
 from unmask.core.judge import DRAWS
 from unmask.data.dataset import Dataset
-from unmask.engine.domain import Domain
-from unmask.record import Finding
-from unmask.engine.domain import Finished
-from unmask.errors import OutOfQueries
-from unmask.schedule.run import Run
-from unmask.record import Status
-from unmask.checks.codes import by_severity
-from unmask.errors import first_line
-from unmask.render.words import listed
-from unmask.execution.tasks import passes
+from unmask.defenses import parts
+from unmask.engine.domain import Domain, Finished
 from unmask.engine.extra_inputs import report_unused_inputs
+from unmask.errors import OutOfQueries, first_line
+from unmask.execution.tasks import passes
+from unmask.record import Check, Finding, Status
+from unmask.render.words import listed
+from unmask.schedule.run import Run
 
 MOST_NARROW = 0.05  # past this share of the attacked rows, those left uncounted make the figure wrong
 LOST_IN_TRANSFER = 0.1  # past this share, the wrapper is no guide to the service

@@ -3,20 +3,18 @@
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from unmask.core.inputs import extent
 from unmask.data.dataset import Dataset
 from unmask.defenses import Chain, parts
 from unmask.errors import InputError
-from unmask.options import Setup
-from unmask.core.inputs import extent
 from unmask.models.loading import load_model
+from unmask.options import Setup
 from unmask.targets.state import global_randomness_kept, seed_model
-from typing import TypeVar
-
 
 AnySetup = TypeVar("AnySetup", bound=Setup)
 

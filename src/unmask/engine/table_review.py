@@ -2,23 +2,18 @@
 
 import re
 import statistics
+from typing import cast
 
 import numpy as np
 
-from unmask.checks.codes import by_severity
-from unmask.checks.checklist import TABLE_QUESTIONS, Checklist
+from unmask.checks.checklist import Checklist
+from unmask.core.table_case import TableCase
 from unmask.data.spellings import alike, quoted
 from unmask.data.table import INDEX_LEFT_OUT
-from unmask.execution.execution import Execution
-from unmask.core.rows import Row
-from unmask.record import Check, Finding
-from unmask.render.words import listed
-from unmask.core.table_case import TableCase
-from unmask.threats.tables.evaluation import evaluate
-from unmask.threats.tables.threat_file import ThreatFile
 from unmask.engine.domain import Finished
-from typing import cast
 from unmask.engine.review import readings
+from unmask.render.words import listed
+from unmask.threats.tables.evaluation import evaluate
 
 LEAST_QUERIES = 500  # for the median undecided row, under a cap
 LEAST_CHANGES = 20  # without one; fewer mean that hardly any proposal was legal

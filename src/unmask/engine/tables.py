@@ -1,43 +1,34 @@
 """The domain of tables: rows with named columns, under a threat file."""
 
-from unmask.engine import table_review
-from unmask.report import table_figures
-from unmask.report.table_evidence import Lines
-from typing import Any
-from unmask.data.npz import Array
-from unmask.attacks import CoreV1
-from unmask.errors import DataMismatch
-from unmask.data.dataset import Dataset
-from unmask.engine.domain import Domain
-from unmask.engine.domain import Finished
-from unmask.errors import InputError
-from collections.abc import Iterator
-from unmask.options import Options
-from unmask.engine.domain import Replayed
-from unmask.report.report import Report
-from unmask.schedule.run import Run
-from unmask.options import Setup
-from unmask.checks.checklist import TABLE_QUESTIONS
-from unmask.core.table_case import TableCase
-from unmask.report.report import TableEvidence
-from unmask.record.tables import TableFigures
-from unmask.threats.tables.threat_file import TableThreat
-from unmask.threats.tables.threat_file import ThreatFile
-from unmask.record import ThreatModel
-from unmask.engine.domain import Unverifiable
-from typing import cast
 import hashlib
 import json
 import math
-import numpy as np
-from unmask.core.table_case import open_table
 import os
+from collections.abc import Iterator
 from dataclasses import replace
-from unmask.report.figures import same
-from unmask.report.evidence import spooled
-from unmask.core.table_case import table_data
-from unmask.core.table_case import table_from
+from typing import Any, cast
+
+import numpy as np
 import torch
+
+from unmask.attacks import CoreV1
+from unmask.checks.checklist import TABLE_QUESTIONS
+from unmask.core.table_case import TableCase, open_table, table_data, table_from
+from unmask.data.dataset import Dataset
+from unmask.data.npz import Array
+from unmask.engine import table_review
+from unmask.engine.domain import Domain, Finished, Replayed, Unverifiable
+from unmask.errors import DataMismatch, InputError
+from unmask.options import Options, Setup
+from unmask.record import ThreatModel
+from unmask.record.tables import TableFigures
+from unmask.report import table_figures
+from unmask.report.evidence import spooled
+from unmask.report.figures import same
+from unmask.report.report import Report, TableEvidence
+from unmask.report.table_evidence import Lines
+from unmask.schedule.run import Run
+from unmask.threats.tables.threat_file import TableThreat, ThreatFile
 
 # These describe pixels, or the gradients of a network in an input's own space.
 ARRAYS_ONLY = (

@@ -1,38 +1,28 @@
 """Replay a report's evidence with nothing but its folder, the model and the data."""
 
 import os
-from unmask.defenses import parts
-from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from unmask.report.integrity import signs_of_editing
-from unmask.report.report import Evidence, Folder, Report
-from unmask.engine.sources import model_from
-from unmask.errors import DataMismatch, InputError, unknown
-from unmask.report.marker import STALE
-from unmask.targets.fingerprint import weights_hash
-from unmask.threats import THREATS
-from unmask.engine.arrays import Arrays
+from unmask.core.case import Case, Prior
+from unmask.core.judge import DRAWS, answers, fooled_share
 from unmask.criteria import CRITERIA
-from unmask.core.case import Case
-from unmask.defenses import Chain
-from unmask.core.judge import DRAWS
-from unmask.engine.domain import Domain
-from collections.abc import Iterator
-from unmask.core.case import Prior
+from unmask.defenses import Chain, parts
+from unmask.engine.arrays import Arrays
+from unmask.engine.domain import Domain, Unverifiable
 from unmask.engine.replay import Replay
+from unmask.engine.sources import defended, model_from
 from unmask.engine.tables import Tables
-from unmask.engine.domain import Unverifiable
-from unmask.core.judge import answers
-from contextlib import contextmanager
-from unmask.engine.sources import defended
-from unmask.core.judge import fooled_share
-from dataclasses import replace
+from unmask.errors import DataMismatch, InputError, unknown
+from unmask.report.integrity import signs_of_editing
+from unmask.report.marker import STALE
+from unmask.report.report import Folder, Report
+from unmask.targets.fingerprint import weights_hash
 
 DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
 
@@ -113,18 +103,14 @@ def reopened(
     report: Report, model: Any, x: Any, y: Any, defenses: Sequence[Any] | None, device: Any
 ) -> Iterator[tuple[Case[Any], Domain]]:
     """The case that a report's judge had: the same rows, threat and rules, and the model in the chain that it lists."""
-    domain, subject, rules, chosen = (
-        Tables() if report.table else Arrays(),
-        report.subject,
-        report.rejection,
-        report.criterion,
-    )
+    domain: Domain = Tables() if report.table else Arrays()
+    subject, rules, chosen = report.subject, report.rejection, report.criterion
     data, threat, setup = domain.recorded(report, model, x, y, np.array([row.row for row in report.rows], np.int64))
     if chosen is not None and chosen.name not in CRITERIA:
         raise unknown("criterion", chosen.name, CRITERIA)
     setup = replace(
         setup, classes=subject.classes, output_entry=subject.output_entry, keep_mode=subject.mode == "kept",
-        criterion=chosen and CRITERIA[chosen.name](**chosen.settings), seed=report.seed + 1, device=device,
+        criterion=CRITERIA[chosen.name](**chosen.settings) if chosen else None, seed=report.seed + 1, device=device,
         batch_size=report.batch_size,
     )  # fmt: skip
     if rules is not None:

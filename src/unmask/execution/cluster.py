@@ -10,15 +10,14 @@ from typing import Any
 
 import torch
 
+from unmask.core.results import ShardResult
+from unmask.data.npz import Array
 from unmask.errors import InputError, first_line, imported
 from unmask.execution import shipping
 from unmask.execution.store import State
-from unmask.execution.tasks import ShardTask
+from unmask.execution.tasks import ShardTask, run_task
 from unmask.schedule.run import Run
 from unmask.version import __version__
-from unmask.data.npz import Array
-from unmask.core.results import ShardResult
-from unmask.execution.tasks import run_task
 
 RETRIES = 3
 AHEAD = 4  # times the tasks in flight: how far later shards may get ahead of one that is slow

@@ -1,21 +1,18 @@
 """Takes an audit through its shards, here or on a cluster, and saves each one's result as it ends."""
 
-from zipfile import BadZipFile
-from unmask.attacks.runner import AttackLog
-from collections.abc import Callable
-from unmask.execution.cluster import Cluster
-from collections.abc import Iterator
-from unmask.errors import OutOfQueries
-from unmask.schedule.run import Run
-from unmask.core.results import ShardResult
-from unmask.execution.tasks import ShardTask
-from unmask.execution.store import Store
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from dataclasses import field
-from unmask.execution.tasks import passes
-from unmask.execution.tasks import run_task
+from dataclasses import dataclass, field
+from zipfile import BadZipFile
+
+from unmask.attacks.runner import AttackLog
+from unmask.core.results import ShardResult
 from unmask.core.rows import unevaluated
+from unmask.errors import OutOfQueries
+from unmask.execution.cluster import Cluster
+from unmask.execution.store import Store
+from unmask.execution.tasks import ShardTask, passes, run_task
+from unmask.schedule.run import Run
 
 Listener = Callable[[int, int, str], None]  # rows finished, rows in all, what is running
 

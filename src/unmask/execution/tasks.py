@@ -3,19 +3,17 @@
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from unmask.attacks.runner import AttackLog
-from unmask.errors import OutOfQueries
-from unmask.core.rows import Row
 from unmask.core.results import ShardResult
+from unmask.errors import OutOfQueries
 from unmask.models.answers import AnswerBook
-from unmask.targets.model import ModelTarget
+from unmask.schedule.run import Run
 from unmask.targets.call_log import CallLog
 from unmask.targets.state import seed_model
-from unmask.schedule.run import Run
-from functools import partial
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from unmask.checks.symptoms import Symptoms
+from unmask.core.case import Case
 from unmask.gradients import places
 from unmask.gradients.base import Readout, Repair
 from unmask.gradients.experiment import MATERIAL, Experiment, Repairs, Solution
@@ -16,7 +17,6 @@ from unmask.gradients.repairs.autograd import SuppliedBackward, TensorHook
 from unmask.gradients.sample import Sample
 from unmask.gradients.symptoms import measure
 from unmask.gradients.views import Averaged, Repaired
-from unmask.core.case import Case
 from unmask.record import Finding, Profile
 from unmask.targets.base import Target
 

@@ -9,12 +9,12 @@ from itertools import pairwise
 
 import torch
 
+from unmask.core.case import Case
 from unmask.gradients import operations as ops
 from unmask.gradients.base import Repair
 from unmask.gradients.places import Place
 from unmask.gradients.sample import Sample
 from unmask.gradients.trace import Node, Trace, trace
-from unmask.core.case import Case
 
 _DRAWS = {"dropout", "dropout2d", "bernoulli", "normal", "uniform", "multinomial", "gumbel_softmax", "poisson"}
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,6 @@ import numpy as np
 from unmask.errors import InputError, imported
 from unmask.models.categories import refuse_codes
 from unmask.targets.traits import Traits
-import re
 
 
 class Boosted:

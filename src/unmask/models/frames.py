@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -15,15 +15,13 @@ from unmask.data.cells import folded
 from unmask.data.npz import Array
 from unmask.data.table import Table
 from unmask.errors import InputError, ServiceError, first_line
-from unmask.models.categories import booster_of, trained_categories
+from unmask.models.categories import TrainedCategories, booster_of, trained_categories
 from unmask.models.recoding import MEND, Recoding, column_behind, made_by_steps, recodings
+from unmask.options import Setup
 from unmask.targets.base import Meter
 from unmask.targets.model import GradientFunction, ModelTarget, prediction_method
 from unmask.targets.outputs import unscreened
 from unmask.targets.state import tensors_of
-from unmask.options import Setup
-from unmask.models.categories import TrainedCategories
-from dataclasses import dataclass
 
 Form = Literal["frame", "categorical frame", "array", "tensor"]
 

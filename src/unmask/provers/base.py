@@ -1,15 +1,15 @@
 """The base of the provers."""
 
-from abc import ABC
-from typing import Any
-from unmask.core.case import Case
-from typing import ClassVar
-from unmask.core.effort import Preset
-from unmask.attacks.runner import Runner
-from torch import Tensor
-from unmask.threats.base import Threat
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from unmask.attacks.runner import Runner
+from unmask.core.case import Case
+from unmask.core.effort import Preset
+from unmask.threats.base import Threat
 
 
 class NoProof(Exception):

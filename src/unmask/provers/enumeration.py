@@ -8,16 +8,16 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from unmask.data.npz import Array
-from unmask.threats.tables.constraints import limit
+from unmask.attacks.runner import Runner
 from unmask.attacks.tables.search import TableSearch
+from unmask.data.npz import Array
+from unmask.provers.base import Prover
+from unmask.threats.tables.constraints import limit
 from unmask.threats.tables.moves import Moves, Proposals
 from unmask.threats.tables.threat import ConstrainedChanges
-from unmask.provers.base import Prover
-from unmask.attacks.runner import Runner
-from torch import Tensor
-import torch
 
 GROUP = 200_000  # changes held at a time
 CLOSEST = 32  # changes that are asked again, and as many evasions

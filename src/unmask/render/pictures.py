@@ -6,8 +6,8 @@ import io
 import numpy as np
 from PIL import Image, ImageDraw
 
-from unmask.data.npz import Array
 from unmask.core.rows import Row
+from unmask.data.npz import Array
 from unmask.record import Picture
 
 LARGEST_SIDE = 224

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from unmask.criteria import CRITERIA
 from unmask.record import Layer, Pilot, Record, Rejection
 from unmask.render import table_words
 from unmask.render.phrases import Figure, Table, number, percent, share, within
 from unmask.threats import THREATS
-from unmask.criteria import CRITERIA
 
 NOT_TAILORED = "No attack was tailored to this defence"
 

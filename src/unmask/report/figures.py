@@ -6,11 +6,11 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel
 
 from unmask.checks.statistics import share, wilson
 from unmask.core.rows import Row
 from unmask.record import Counts, CurvePoint, Intervals, Outcomes, Sizes, Targeted
-from pydantic import BaseModel
 
 CURVE_POINTS = 100
 

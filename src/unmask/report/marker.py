@@ -4,13 +4,13 @@ The old report stays until the new one is saved, so nothing is lost. But if the 
 old one must not pass for its result.
 """
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from unmask.errors import InputError
 from unmask.execution.store import locked
-import os
 
 MARKER = "superseded.txt"
 STALE = f"a later audit into this folder did not end: run it again, or delete {MARKER} to stand by the earlier report"

@@ -11,18 +11,18 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, PrivateAttr, ValidationError
 
-from unmask.report import evidence
-from unmask.report.evidence import Examples
-from unmask.report.table_evidence import Lines
+from unmask.core.rows import Row
 from unmask.data.files import make_folder, on_disk
 from unmask.data.npz import Array
 from unmask.errors import InputError, first_line, other_version
-from unmask.report.marker import MARKER, is_superseded
 from unmask.execution.store import is_unfinished, locked
-from unmask.core.rows import Row
 from unmask.record import SCHEMA_VERSION, Record
 from unmask.render.html import page
 from unmask.render.terminal import as_plain_text, summary
+from unmask.report import evidence
+from unmask.report.evidence import Examples
+from unmask.report.marker import MARKER, is_superseded
+from unmask.report.table_evidence import Lines
 
 ARRAY_FILES = ("examples.npz", "curve_examples.npz", "bounds.npz")
 TABLE_FILES = ("examples.csv", "curve_examples.csv")

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from unmask.data.cells import escaped, unescaped
+from unmask.data.npz import Array
 from unmask.data.table import Column
 from unmask.errors import InputError, first_line, imported
-from unmask.data.npz import Array
 
 
 @dataclass(frozen=True)

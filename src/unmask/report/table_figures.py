@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from unmask.report.table_evidence import Lines
 from unmask.checks.statistics import share
+from unmask.core.results import Results
 from unmask.core.rows import Row
+from unmask.core.table_case import TableCase
 from unmask.record.tables import Change, FeatureSpace, FeatureUse, Proofs, Relaxation, SampleRow
+from unmask.report.table_evidence import Lines
 from unmask.threats.tables.constraints import Constraints, differs
 from unmask.threats.tables.relaxations import FEATURE_SPACE
-from unmask.core.results import Results
-from unmask.core.table_case import TableCase
 
 SAMPLES = 4
 

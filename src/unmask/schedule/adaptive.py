@@ -9,17 +9,17 @@ import torch
 from torch import Tensor, nn
 
 from unmask.attacks import APGD, Attack
-from unmask.attacks.batch import SearchBatch
 from unmask.attacks.ascent import cosine
-from unmask.attacks.smoothed_ascent import SmoothedAscent
+from unmask.attacks.base import Search
+from unmask.attacks.batch import SearchBatch
 from unmask.attacks.losses import UserLoss, margin_loss
 from unmask.attacks.runner import Runner
+from unmask.attacks.smoothed_ascent import SmoothedAscent
+from unmask.core.case import Case
+from unmask.core.ledger import Ledger
 from unmask.data.dataset import as_array
 from unmask.data.npz import Array
 from unmask.errors import InputError, unknown
-from unmask.core.ledger import Ledger
-from unmask.core.case import Case
-from unmask.attacks.base import Search
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,53 +1,42 @@
 """The adversary: all that is done to the model that is searched, from its diagnosis to the checks on the attacks."""
 
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from unmask.attacks import CoreV1
+from unmask.attacks.base import Attack
+from unmask.attacks.runner import AttackLog, Runner
+from unmask.attacks.smoothed_ascent import SmoothedAscent
+from unmask.checks.checklist import Checklist
+from unmask.checks.comparisons import Result, check_order, outdone
+from unmask.core.case import Case
+from unmask.core.effort import PRESETS, Preset
+from unmask.core.ledger import Ledger
+from unmask.core.results import SearchCounts, ShardResult
+from unmask.data.npz import Array
+from unmask.errors import InputError, OutOfQueries
+from unmask.gradients.diagnosis import Diagnosis, diagnose, supplied_repairs
+from unmask.gradients.views import Averaged, Repaired, Transferred
+from unmask.options import Options
+from unmask.provers import PROVERS
+from unmask.provers.base import Disagreement, NoProof, Prover
+from unmask.record import Arithmetic
 from unmask.schedule import adaptive
 from unmask.schedule.adaptive import Adaptive
-from typing import Any
-from unmask.record import Arithmetic
-from unmask.data.npz import Array
-from unmask.attacks.base import Attack
-from unmask.attacks.runner import AttackLog
-from unmask.gradients.views import Averaged
-from unmask.core.case import Case
-from unmask.attacks import CoreV1
-from unmask.gradients.diagnosis import Diagnosis
-from unmask.provers.base import Disagreement
-from unmask.errors import InputError
-from unmask.core.ledger import Ledger
-from unmask.schedule.named import NamedSchedule
-from unmask.provers.base import NoProof
-from unmask.options import Options
-from unmask.errors import OutOfQueries
-from unmask.core.effort import PRESETS
-from unmask.provers import PROVERS
-from unmask.core.effort import Preset
-from unmask.provers.base import Prover
-from unmask.gradients.views import Repaired
-from unmask.checks.comparisons import Result
-from unmask.attacks.runner import Runner
 from unmask.schedule.base import Schedule
-from unmask.core.results import SearchCounts
-from collections.abc import Sequence
-from unmask.core.results import ShardResult
-from unmask.attacks.smoothed_ascent import SmoothedAscent
-from unmask.targets.base import Target
-from torch import Tensor
-from unmask.gradients.views import Transferred
-from unmask.targets.acceleration import accelerate
 from unmask.schedule.binarization import binarization_test
-from unmask.schedule.named import check_named
-from unmask.checks.comparisons import check_order
-from unmask.gradients.diagnosis import diagnose
-import math
-import numpy as np
-from unmask.checks.comparisons import outdone
+from unmask.schedule.named import NamedSchedule, check_named
 from unmask.schedule.recipes import recipe_for
-from dataclasses import replace
-from unmask.schedule.trials import sample_rows
 from unmask.schedule.stock import stock_claim
-from unmask.gradients.diagnosis import supplied_repairs
-from contextlib import suppress
-from unmask.targets.acceleration import wanted_arithmetic
+from unmask.schedule.trials import sample_rows
+from unmask.targets.acceleration import accelerate, wanted_arithmetic
+from unmask.targets.base import Target
 
 PLANTED_ROWS = 20
 TIGHT_CAP = 10_000  # queries; the diagnosis of a masked model can take as many
@@ -64,7 +53,7 @@ class Adversary:
         self.preset = self.default_preset = PRESETS[options.effort].suited_to(case.space.features)
         self.recipe_name = self.attack.recipe_name() if self.attack else f"{self.recipe.name}/{options.effort}"
         if isinstance(self.attack, CoreV1) and self.recipe.frozen is not None:
-            self.attack, self.preset = None, replace(self.preset, name=self.attack.name, table=self.recipe.frozen)
+            self.attack, self.preset = None, replace(self.preset, name=CoreV1.name, table=self.recipe.frozen)
         adaptive.check(self.adaptive, case)
         given = {"reparameterise", "examples"} & {*adaptive.parts(self.adaptive)}
         if not self.recipe.in_input_space and (options.binarization or given):

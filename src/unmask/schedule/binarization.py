@@ -7,7 +7,7 @@ from a single point at the edge of the budget. The rest of the model, with whate
 import copy
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -16,17 +16,15 @@ from torch import Tensor, nn
 from unmask.attacks import Noise
 from unmask.attacks.runner import Runner
 from unmask.checks.checklist import Checklist
-from unmask.gradients.views import Repaired
-from unmask.core.ledger import Ledger
 from unmask.core.case import Case
+from unmask.core.ledger import Ledger
+from unmask.criteria.base import Criterion
+from unmask.gradients.views import Repaired
 from unmask.record import Binarization
 from unmask.targets.acceleration import Accelerated
 from unmask.targets.base import Target, View
 from unmask.targets.model import ModelTarget
 from unmask.targets.outputs import Reader
-from unmask.criteria.base import Criterion
-from dataclasses import dataclass
-from dataclasses import fields
 
 NEIGHBOURS = 500
 CLOSENESS = 0.999  # the new boundary lies this far towards the planted point
@@ -102,8 +100,9 @@ def _plant(case: Case, layer: nn.Module, x: Tensor, generator: torch.Generator) 
     """A ledger for the one row on the new model; None if no readout separates the planted point."""
     from sklearn.svm import LinearSVC
 
-    settings = {own.name: getattr(case.target, own.name) for own in fields(case.target)}
-    target = _NewHead(**settings | {"reader": Reader("logits", None, (0, 1)), "criterion": Criterion()}, layer=layer)
+    settings: dict[str, Any] = {own.name: getattr(case.target, own.name) for own in fields(case.target)}
+    settings |= {"reader": Reader("logits", None, (0, 1)), "criterion": Criterion()}
+    target = _NewHead(**settings, layer=layer)
     threat, space = case.threat, case.space
     inner, edge = space.around(x.expand(NEIGHBOURS, -1), 0.95 * threat.eps), space.around(x, threat.eps)
     outlier = threat.settle(threat.render(threat.extreme(edge, generator), edge), x, threat.eps, space)

@@ -1,21 +1,20 @@
 """The deployment: postprocessors, detectors or a real service that stand in front of the model that is searched."""
 
-import copy
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from unmask.attacks.runner import Runner
+from unmask.core.case import Case
+from unmask.core.ledger import Ledger
+from unmask.core.results import ShardResult
 from unmask.gradients.diagnosis import diagnose
 from unmask.gradients.views import Averaged, Estimated
-from unmask.core.ledger import Ledger
-from unmask.core.case import Case
 from unmask.record import Finding, Served, Threshold
+from unmask.schedule.adversary import Adversary
 from unmask.schedule.transfer import Transfer
 from unmask.targets.base import Target, View
-from unmask.schedule.adversary import Adversary
-from unmask.core.results import ShardResult
 
 FALSE_POSITIVE_RATES = (0, 0.01, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5)
 DETECTOR_PROBES = 16
@@ -45,7 +44,7 @@ class Deployment:
     def transfer(self, runner: Runner, local: Ledger, ledger: Ledger, adversary: Adversary, ceiling: float) -> Transfer:
         """`runner` is that of the local model, and `ledger` that of the service."""
         target = self.service.target
-        oracle = Averaged(target, min(8, adversary.preset.draws)) if target.random else target
+        oracle: Target = Averaged(target, min(8, adversary.preset.draws)) if target.random else target
         service = Runner(ledger, _answers_only(oracle, self.service), (*runner.key, "service"), runner.log)
         oracle = runner.oracle if adversary.has_gradients else _answers_only(runner.oracle, local.case)
         local_runner = runner.beside("attack", oracle, local)

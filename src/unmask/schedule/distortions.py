@@ -1,31 +1,30 @@
 """The default schedule for a distortion: searches of growing length, each with freshly drawn parameters."""
 
-import math
-from dataclasses import dataclass, field
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from unmask.attacks import Attack, FrankWolfe, Noise
-from unmask.attacks.smoothed_ascent import SmoothedAscent
+from unmask.attacks import FrankWolfe, Noise
+from unmask.attacks.base import Search
 from unmask.attacks.random_search import RandomSearch
 from unmask.attacks.runner import Runner
-from unmask.checks.comparisons import Result, check_order
+from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.checks.checklist import Checklist
-from unmask.core.ledger import Ledger
+from unmask.checks.comparisons import Result, check_order
 from unmask.core.effort import Preset
+from unmask.core.judge import read
+from unmask.core.ledger import Ledger
+from unmask.core.results import ShardResult
+from unmask.errors import OutOfQueries
+from unmask.options import Options
+from unmask.schedule.base import Schedule
 from unmask.schedule.families import SOFT
 from unmask.schedule.trials import sample_rows
 from unmask.threats import Distortion
 from unmask.threats.distortions.base import LEAST_SIZE
-from collections import Counter
-from unmask.options import Options
-from unmask.errors import OutOfQueries
-from unmask.schedule.base import Schedule
-from unmask.attacks.base import Search
-from unmask.core.results import ShardResult
-from unmask.core.judge import read
-from contextlib import suppress
 
 HALVINGS = 5
 

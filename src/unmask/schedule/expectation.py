@@ -5,13 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.attacks.runner import Runner
+from unmask.attacks.smoothed_ascent import SmoothedAscent
+from unmask.core.judge import answers, clean_error, fooled_share
 from unmask.core.ledger import Ledger
-from unmask.core.judge import answers, fooled_share
-from unmask.threats import Distortion
 from unmask.schedule.recipes import Recipe
-from unmask.core.judge import clean_error
 
 SELECTION_DRAWS = 16
 SCORING_DRAWS = 64

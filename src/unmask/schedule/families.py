@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from unmask.attacks import APGD, Attack, SigmaZero, Square
-from unmask.attacks.smoothed_ascent import SmoothedAscent
-from unmask.attacks.runner import Runner
+from unmask.attacks import APGD, SigmaZero, Square
 from unmask.attacks.base import Search
+from unmask.attacks.runner import Runner
+from unmask.attacks.smoothed_ascent import SmoothedAscent
 
 SOFT = 0.7  # slopes about as wide as the budget moves a layer
 SOFTER = (6.0, 3.0, 10.0)  # where the budget can go to a few features, it moves some units far more than the mean

@@ -4,15 +4,15 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from unmask.attacks import APGD, PGD, Attack, AutoAttack
+from unmask.attacks import PGD, Attack
 from unmask.attacks.runner import Runner
 from unmask.checks import comparisons
 from unmask.checks.checklist import Checklist
 from unmask.checks.statistics import beats
 from unmask.core.effort import PRESETS
-from unmask.schedule.trials import sample_rows
 from unmask.schedule.base import Schedule
 from unmask.schedule.recipes import recipe_for
+from unmask.schedule.trials import sample_rows
 
 SHARE_OF_CAP = 0.2  # of the queries that are left, since the curve comes after the check
 

@@ -1,38 +1,36 @@
 """The default searches for each kind of threat. This is the only place that chooses by the kind."""
 
-from typing import Any
 from collections.abc import Callable
-from unmask.schedule.coarse import CoarseSchedule
-from unmask.threats.tables.threat import ConstrainedChanges
-from unmask.threats import Distortion
-from unmask.schedule.distortions import DistortionQuerySchedule
-from unmask.schedule.distortions import DistortionSchedule
-from unmask.core.effort import FROZEN_TABLE_EFFORT
-from unmask.schedule.with_gradients import GradientSchedule
-from unmask.core.ledger import Ledger
-from unmask.threats import Norm
-from unmask.options import Options
-from unmask.core.effort import Preset
-from unmask.schedule.without_gradients import QuerySchedule
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from unmask.attacks import Square
+from unmask.attacks.base import Search
 from unmask.attacks.random_search import RandomSearch
 from unmask.attacks.runner import Runner
-from unmask.schedule.base import Schedule
-from unmask.attacks.base import Search
-from unmask.core.results import ShardResult
 from unmask.attacks.smoothed_ascent import SmoothedAscent
-from unmask.attacks import Square
-from unmask.core.effort import TableEffort
-from unmask.schedule.tables import TableSchedule
-from torch import Tensor
-from unmask.threats.base import Threat
-from unmask.schedule.distortions import check_distortion
-from unmask.schedule.tables import check_other_classes
-from unmask.schedule.distortions import count_wrong_at_rest
-from dataclasses import dataclass
-from unmask.schedule.tables import follow_surrogate
+from unmask.checks.checklist import Checklist
+from unmask.core.effort import FROZEN_TABLE_EFFORT, Preset, TableEffort
+from unmask.core.ledger import Ledger
+from unmask.core.results import ShardResult
+from unmask.options import Options
+from unmask.schedule.base import Schedule
+from unmask.schedule.coarse import CoarseSchedule
+from unmask.schedule.distortions import (
+    DistortionQuerySchedule,
+    DistortionSchedule,
+    check_distortion,
+    count_wrong_at_rest,
+)
+from unmask.schedule.tables import TableSchedule, check_other_classes, follow_surrogate, search_relaxations
 from unmask.schedule.trials import run_checklist
-from unmask.schedule.tables import search_relaxations
-from unmask.schedule.without_gradients import start_from_other_rows
+from unmask.schedule.with_gradients import GradientSchedule
+from unmask.schedule.without_gradients import QuerySchedule, start_from_other_rows
+from unmask.threats import Distortion, Norm
+from unmask.threats.base import Threat
+from unmask.threats.tables.threat import ConstrainedChanges
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,7 +38,7 @@ class Recipe:
     """The schedules and further steps for one kind of threat. A step that is None does not apply to it."""
 
     name: str  # a change that can alter the figures needs a new one
-    threats: type[Threat]
+    threats: type
     with_gradients: type[Schedule] | None  # None where no gradient is diagnosed and repaired
     without_gradients: type[Schedule]
     with_coarse_scores: type[Schedule] | None = None

@@ -9,17 +9,16 @@ that search before the rounds go on.
 """
 
 import math
+from collections import Counter
 
 import torch
 from torch import Tensor
 
 from unmask.attacks.runner import Runner
+from unmask.core.effort import FULL_SHARD, BudgetEffort
 from unmask.core.ledger import lowest_of_each
-from unmask.core.effort import FULL_SHARD
-from unmask.schedule.families import SOFTER, Families, Family
-from unmask.core.effort import BudgetEffort
-from collections import Counter
 from unmask.core.results import SearchCounts
+from unmask.schedule.families import Families, Family
 
 # The loss is rough if some margin falls by this share of the median one: in the opening, or in a later fresh start.
 ROUGH_OPENING, ROUGH_RESTART = 0.25, 0.1

@@ -1,23 +1,22 @@
 """One audit of one model: a diagnosis, and then shards that can run in any order and anywhere."""
 
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from unmask.attacks.runner import AttackLog, Runner
+from unmask.core.ledger import Ledger
+from unmask.core.results import Results, ShardResult
+from unmask.data.npz import Array
+from unmask.record import Served
 from unmask.schedule import adaptive
 from unmask.schedule.adversary import Adversary
-from unmask.data.npz import Array
-from unmask.attacks.runner import AttackLog
-from unmask.schedule.shard_run import Attempt
 from unmask.schedule.deployment import Deployment
-from unmask.core.ledger import Ledger
-from typing import NamedTuple
-from unmask.core.results import Results
-from unmask.attacks.runner import Runner
-from unmask.record import Served
-from unmask.core.results import ShardResult
-from unmask.schedule.shard_run import ShardRun
-from dataclasses import dataclass
+from unmask.schedule.shard_run import Attempt, ShardRun
 from unmask.schedule.transfer import pass_on
 from unmask.schedule.trials import sample_rows
 from unmask.targets.state import seed_model
-import torch
 
 DIAGNOSED_ROWS = 64
 
@@ -87,7 +86,7 @@ class Run:
 
     def served(self) -> Served | None:
         """How the wrapper and the service compare so far, if a service judges."""
-        served = self.deployment and self.deployment.served
+        served = None if self.deployment is None else self.deployment.served
         counts = {name: count for name, count in self.total.counts.items() if name in Served.model_fields}
         return served and served.model_copy(update=counts)
 

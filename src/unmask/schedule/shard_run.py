@@ -1,28 +1,25 @@
 """The audit of one shard. It depends on no other, and whatever stops it, what was found by then is kept."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from unmask.attacks.runner import AttackLog, Runner
+from unmask.core.ledger import Ledger
+from unmask.core.results import SearchCounts, ShardResult
+from unmask.core.rows import lines, restore
+from unmask.data.npz import Array
+from unmask.errors import OutOfQueries
 from unmask.schedule import adaptive
 from unmask.schedule.adversary import Adversary
-from unmask.data.npz import Array
-from unmask.attacks.runner import AttackLog
-from unmask.schedule.deployment import Deployment
-from collections.abc import Iterator
-from unmask.core.ledger import Ledger
-from unmask.errors import OutOfQueries
-from unmask.attacks.runner import Runner
 from unmask.schedule.base import Schedule
-from unmask.core.results import SearchCounts
-from unmask.core.results import ShardResult
-from torch import Tensor
-from contextlib import contextmanager
-from dataclasses import dataclass
+from unmask.schedule.deployment import Deployment
 from unmask.schedule.expectation import expected_accuracy
-from dataclasses import field
-from unmask.core.rows import lines
 from unmask.schedule.transfer import pass_on
-from unmask.core.rows import restore
 from unmask.targets.state import seed_model
-from contextlib import suppress
-import torch
 
 RESERVED = 4  # queries for each row that a capped local model must leave, so that its examples can still be judged
 

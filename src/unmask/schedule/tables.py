@@ -1,26 +1,28 @@
 """The default schedule for a table. A search passes over every row that it could not improve."""
 
-from unmask.data.npz import Array
-from unmask.threats.tables.relaxations import FEATURE_SPACE
-from unmask.options import Options
-from unmask.core.effort import Preset
-from unmask.attacks.runner import Runner
-from unmask.schedule.base import Schedule
-from unmask.errors import ServiceError
-from unmask.core.results import ShardResult
-from unmask.core.table_case import TableCase
-from unmask.attacks.tables.search import TableSearch
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
 from torch import Tensor
+
+from unmask.attacks.runner import Runner
 from unmask.attacks.tables.ascent import ascend
 from unmask.attacks.tables.evolution import evolve
-from unmask.provers.enumeration import exhaust
-from unmask.errors import first_line
-from unmask.threats.tables.constraints import limit
-import math
-import numpy as np
-from dataclasses import replace
-import torch
+from unmask.attacks.tables.search import TableSearch
 from unmask.attacks.tables.trimming import trim
+from unmask.checks.checklist import Checklist
+from unmask.core.effort import Preset
+from unmask.core.results import ShardResult
+from unmask.core.table_case import TableCase
+from unmask.data.npz import Array
+from unmask.errors import ServiceError, first_line
+from unmask.options import Options
+from unmask.provers.enumeration import exhaust
+from unmask.schedule.base import Schedule
+from unmask.threats.tables.constraints import limit
+from unmask.threats.tables.relaxations import FEATURE_SPACE
 
 CHECKED_OTHERS = 200
 

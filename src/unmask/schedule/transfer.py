@@ -11,19 +11,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.attacks.detector import DetectorAttack, Rule, suspicion
 from unmask.attacks.runner import Runner
-from unmask.core.ledger import Ledger
+from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.core.judge import DRAWS, SCREEN_DRAWS
-from unmask.schedule.distortions import DistortionSchedule
-from unmask.core.effort import Preset
-from unmask.schedule.families import JITTER, SOFT
-from unmask.schedule.without_gradients import QuerySchedule
-from unmask.targets.base import Target
-from unmask.threats import Distortion
+from unmask.core.ledger import Ledger
 from unmask.schedule.adversary import Adversary
 from unmask.schedule.base import Schedule
+from unmask.schedule.families import JITTER, SOFT
+from unmask.targets.base import Target
 
 CURVE_QUERIES = 16  # a row, for the service to judge the rest of the curve
 SAMPLE = 4  # of the nearest survivors, and as many others

@@ -4,13 +4,14 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from unmask.attacks import FGSM, PGD, Attack, HopSkipJump, Noise, RayS, Square
+from unmask.attacks import FGSM, PGD, HopSkipJump, Noise, RayS, Square
+from unmask.attacks.base import Search
 from unmask.attacks.runner import Runner
 from unmask.checks import comparisons
-from unmask.checks.comparisons import Result, check_order
 from unmask.checks.checklist import Checklist
-from unmask.gradients.views import Negated
+from unmask.checks.comparisons import Result, check_order
 from unmask.core.ledger import Ledger
+from unmask.gradients.views import Negated
 
 STEPS = 8
 QUERIES_PER_ROW_CHECKED = 2  # a larger sample also gets longer searches
@@ -28,10 +29,10 @@ def run_checklist(runner: Runner, sheet: Checklist, count: int) -> Ledger:
     rows = sample_rows(trials, (ledger.open | ledger.clean_wrong).nonzero()[:, 0], count)
     pgd, queries = PGD(steps=STEPS, loss="margin", random_start=False), QUERIES_PER_ROW_CHECKED * count
 
-    def last(name: str, attack: Attack, budget: float, through: Runner = trials) -> Result:
+    def last(name: str, attack: Search, budget: float, through: Runner = trials) -> Result:
         return Result(name, (through.attempt(attack, rows, budget, stop_early=False).last_margin <= 0).tolist())
 
-    def best(name: str, attack: Attack, copies: int = 1) -> Result:
+    def best(name: str, attack: Search, copies: int = 1) -> Result:
         trial = trials.attempt(attack, rows.repeat(copies), eps)
         won = trial.size <= eps if attack.minimal else trial.won
         return Result(name, (won.view(copies, -1).any(0) | ledger.clean_wrong[rows]).tolist())

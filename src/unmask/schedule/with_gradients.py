@@ -1,21 +1,18 @@
 """The default schedule where gradients can be followed."""
 
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from unmask.attacks.smoothed_ascent import SmoothedAscent, MinimumNormAscent
 from unmask.attacks.linear_step import LinearStep, shortlist
-from unmask.attacks.runner import Runner
-from unmask.core.effort import Preset
-from unmask.core.effort import in_proportion
+from unmask.attacks.smoothed_ascent import MinimumNormAscent, SmoothedAscent
+from unmask.core.effort import BudgetEffort, in_proportion
+from unmask.core.results import SearchCounts
+from unmask.schedule.base import Schedule
 from unmask.schedule.families import BLURS, JITTER, SOFT, SOFTER
 from unmask.schedule.rounds import Rounds
-from unmask.core.effort import BudgetEffort
-from collections import Counter
-from unmask.schedule.base import Schedule
-from unmask.core.results import SearchCounts
 
 PILOT_ROWS = 16
 

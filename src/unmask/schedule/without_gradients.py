@@ -1,23 +1,23 @@
 """The default schedule for scores or labels, and for gradients that cannot be trusted."""
 
-import math
+from contextlib import suppress
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from unmask.attacks import Attack, HopSkipJump, Noise, RayS, Square
+from unmask.attacks import HopSkipJump, Noise, RayS, Square
+from unmask.attacks.base import Search
 from unmask.attacks.boundary import Bisect
-from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.attacks.runner import Runner
-from unmask.gradients.views import Estimated
+from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.core.effort import PRESETS, Preset
-from unmask.schedule.with_gradients import GradientSchedule
-from unmask.options import Options
-from unmask.errors import OutOfQueries
-from unmask.schedule.base import Schedule
 from unmask.core.results import ShardResult
-from contextlib import suppress
+from unmask.errors import OutOfQueries
+from unmask.gradients.views import Estimated
+from unmask.options import Options
+from unmask.schedule.base import Schedule
+from unmask.schedule.with_gradients import GradientSchedule
 
 FEW_FEATURES = 64  # up to here, differences along every feature are cheaper than random search
 SMOOTHING_PROBES = 25
@@ -97,7 +97,7 @@ class QuerySchedule(Schedule):
                 SmoothedAscent(steps=self.full // 150, jitter=0.01), rows, self.eps
             )
 
-    def _walks(self, queries: int) -> list[Attack]:
+    def _walks(self, queries: int) -> list[Search]:
         if self.case.threat.name != "linf":
             return [HopSkipJump(queries=queries)]
         return [RayS(queries=max(1, 3 * queries // 4)), HopSkipJump(queries=max(1, queries // 4))]

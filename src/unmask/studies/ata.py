@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 
 from unmask.data.settings import FORMAT_VERSION, Section, explained, read_toml, toml_lines
 from unmask.errors import InputError, unknown
-from unmask.threats import THREATS, Distortion, ArrayThreat
+from unmask.threats import THREATS, ArrayThreat
 
 SIZES = 6
 SCORED = [name for name in THREATS if name != "l0"]

@@ -15,22 +15,22 @@ import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
 
-from unmask.report.report import Folder
-from unmask.engine.sources import model_from, suited
-from unmask.studies.train import train
 from unmask.data.dataset import Dataset, Rows
 from unmask.data.files import make_folder, write_whole
 from unmask.data.limits import check_value
 from unmask.data.reading import read_pair
+from unmask.engine.sources import model_from, suited
 from unmask.errors import InputError, whole_number
 from unmask.options import Setup
 from unmask.render import uar as shown
 from unmask.render.phrases import number
+from unmask.report.report import Folder
 from unmask.studies.ata import SCORED, SIZES, AtaTable, Reference, checked, sized
 from unmask.studies.protocol import AttackedModel, accepted, examined
+from unmask.studies.train import train
 from unmask.studies.transfer import UNDEFENDED
 from unmask.studies.uar import Entrant, Progress, Scoring, UarReport
-from unmask.threats import Linf, ArrayThreat
+from unmask.threats import ArrayThreat, Linf
 from unmask.threats.distortions.base import Shape
 
 DEFAULT = ("linf", "l1", "jpeg-l2", "elastic", "fog", "gabor", "snow")

@@ -7,15 +7,15 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unmask.report.report import Folder, Report
-from unmask.engine.verify import fooled_rows
 from unmask.checks.statistics import binomial_tail
 from unmask.data.files import make_folder, write_whole
+from unmask.engine.verify import fooled_rows
 from unmask.errors import InputError
 from unmask.record.comparison import ComparisonRecord, Pair, Side, Transfer
 from unmask.render import comparison as shown
 from unmask.render import words
 from unmask.render.terminal import as_plain_text
+from unmask.report.report import Folder, Report
 from unmask.studies.pairing import ROWS, THREAT, differences
 
 

@@ -6,17 +6,17 @@ from fractions import Fraction
 from numbers import Real
 from pathlib import Path
 
-from unmask.report.integrity import signs_of_editing
-from unmask.report.report import Folder, Report
 from unmask.checks.codes import verdict
 from unmask.checks.statistics import share
 from unmask.data.limits import check_value
 from unmask.errors import InputError
-from unmask.report.marker import STALE
 from unmask.execution.store import is_unfinished
 from unmask.render import gate as shown
 from unmask.render import words
 from unmask.render.gate import Condition
+from unmask.report.integrity import signs_of_editing
+from unmask.report.marker import STALE
+from unmask.report.report import Folder, Report
 from unmask.studies.pairing import differences
 
 # Warnings under which a low success rate says nothing about the model.

@@ -8,24 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from unmask.engine.audit import audit
-from unmask.report.report import Report
-from unmask.engine.sources import model_from
-from unmask.studies.train import train
 from unmask.attacks.named import NAMED
+from unmask.core.table_case import table_from
 from unmask.data.dataset import Dataset, Rows, choose_rows
 from unmask.data.limits import check_value
 from unmask.data.npz import Array
 from unmask.data.reading import read_data, read_pair
 from unmask.defenses import AdversarialTraining, Chain
+from unmask.engine.audit import audit
+from unmask.engine.sources import model_from
 from unmask.errors import InputError, whole_number
 from unmask.record.plan import Applicable, Phase, PlanRecord, Price
 from unmask.render import plan as shown
 from unmask.render.terminal import as_plain_text
-from unmask.core.table_case import table_from
-from unmask.threats.tables.threat_file import TableThreat
+from unmask.report.report import Report
+from unmask.studies.train import train
 from unmask.targets.base import grants
 from unmask.threats import DISTORTIONS, ArrayThreat
+from unmask.threats.tables.threat_file import TableThreat
 
 BARE = "undefended"
 PILOT_ROWS, PILOT_BATCHES = 12, 6

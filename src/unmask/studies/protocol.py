@@ -17,30 +17,29 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unmask.attacks.batch import Aim, SearchBatch
 from unmask.attacks.ascent import Rule, annealed, ascend
+from unmask.attacks.batch import Aim, SearchBatch
 from unmask.attacks.frank_wolfe import FrankWolfe, towards_corners
 from unmask.attacks.losses import cross_entropy
-from unmask.checks.codes import finding
 from unmask.checks.checklist import Checklist
+from unmask.checks.codes import finding
 from unmask.checks.symptoms import check_symptoms
+from unmask.core.case import Case, open_case
+from unmask.core.judge import answers
+from unmask.core.ledger import Ledger
 from unmask.data.dataset import Dataset
 from unmask.data.files import write_whole
 from unmask.data.layouts import in_any_layout
 from unmask.data.npz import Array
 from unmask.errors import InputError
 from unmask.gradients.diagnosis import diagnose
-from unmask.core.ledger import Ledger
-from unmask.core.case import Case
 from unmask.options import Setup
-from unmask.core.case import open_case
-from unmask.core.judge import answers
 from unmask.record import Finding
 from unmask.render.pictures import png_of
 from unmask.targets.base import Target
 from unmask.targets.fingerprint import weights_hash
 from unmask.targets.state import seed_model
-from unmask.threats import Distortion, Linf, ArrayThreat
+from unmask.threats import ArrayThreat, Linf
 from unmask.threats.distortions.base import shape_of
 
 VERSION = "uar-v1"  # rename when a change to the protocol can change its figures

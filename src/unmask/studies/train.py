@@ -13,20 +13,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from unmask.engine.sources import defended, model_from, suited
+from unmask.core.case import Prior, open_case
 from unmask.data.dataset import Rows
 from unmask.data.files import make_folder
 from unmask.data.layouts import in_any_layout
 from unmask.data.reading import read_data
 from unmask.defenses import AdversarialTraining, Chain, checkpoints, parts
 from unmask.defenses.training import Snapshot, Training
+from unmask.engine.sources import defended, model_from, suited
 from unmask.errors import InputError
 from unmask.options import Setup
-from unmask.core.case import open_case
 from unmask.targets.fingerprint import answers_agree, weights_hash
 from unmask.targets.state import choose_device
 from unmask.threats import ArrayThreat
-from unmask.core.case import Prior
 
 SAVE_SECONDS = 15
 

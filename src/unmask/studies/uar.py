@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 import torch
 
-from unmask.engine.assemble import versions
-from unmask.report.report import Folder, read_record
-from unmask.engine.sources import model_from, suited
 from unmask.checks.codes import by_severity, finding
 from unmask.checks.statistics import mean_interval
 from unmask.data.dataset import Dataset, Rows
 from unmask.data.files import make_folder, write_whole
 from unmask.data.reading import read_data
 from unmask.defenses import checkpoints
+from unmask.engine.assemble import versions
+from unmask.engine.sources import model_from, suited
 from unmask.errors import InputError, whole_number
 from unmask.options import Setup
 from unmask.record import Finding
 from unmask.record.uar import Scale, Score, ScoredModel, UarRecord
 from unmask.render import uar as shown
 from unmask.render.terminal import as_plain_text
+from unmask.report.report import Folder, read_record
 from unmask.studies import protocol, transfer
 from unmask.studies.ata import PUBLISHED, SIZES, AtaTable, Reference, checked
 from unmask.studies.protocol import AttackedModel, Outcome, accepted, as_text, examined

@@ -32,9 +32,9 @@ class Accelerated(View):
 
     def gradient(self, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
         scores, values, gradient = Target.gradient(self, x, objective)
-        if self.doubt:  # a search must not stop at a win that the judge will refuse
-            if len(close := (self.criterion.leads(scores) < self.doubt).nonzero()[:, 0]):
-                scores[close] = self.scores(x[close])
+        # a search must not stop at a win that the judge will refuse
+        if self.doubt and len(close := (self.criterion.leads(scores) < self.doubt).nonzero()[:, 0]):
+            scores[close] = self.scores(x[close])
         return scores, values, gradient
 
     def forward(self, x: Tensor) -> Tensor:

@@ -20,19 +20,18 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from unmask.criteria.base import unusable
 from unmask.data.npz import Array
 from unmask.errors import InputError, RequestRefused, ServiceError
 from unmask.record import Batches
 from unmask.targets import dependence
 from unmask.targets.base import out_of_memory
-from unmask.criteria.base import unusable
 from unmask.targets.batching import Batching
 from unmask.targets.estimators import DecidedScores
 from unmask.targets.model import ModelTarget
 from unmask.targets.outputs import entry_values, unscreened
-from torch import nn
 
 RANDOMNESS_PROBES = 256  # answers compared; an error on 5% of calls escapes twice in a million audits
 BISECTIONS = 10

@@ -1,6 +1,7 @@
 """The target: what the model answers, at what access, and at what cost. Searches and the judge query nothing else."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,7 +16,6 @@ from unmask.criteria.base import Criterion
 from unmask.errors import OutOfQueries
 from unmask.targets.batching import Batching
 from unmask.targets.call_log import Answer, CallLog
-import re
 
 Access = Literal["labels", "scores", "gradients"]
 ACCESS_LEVELS: tuple[Access, ...] = ("labels", "scores", "gradients")

@@ -2,46 +2,37 @@
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from unmask.criteria.base import Criterion
 from unmask.data.cells import composed
 from unmask.data.dataset import as_array, plain_labels
 from unmask.data.npz import Array
 from unmask.errors import (
     DataMismatch,
     InputError,
+    OutOfQueries,
     RequestRefused,
     ServiceError,
     ServiceInterrupted,
     ShapeRefused,
     first_line,
-    unknown,
 )
-from unmask.targets.assumptions import Probes, check_answers, check_calls
-from unmask.targets.base import ACCESS_LEVELS, Access, grants, out_of_memory
-from unmask.targets.estimators import DecidedScores, finds_outliers
-from unmask.targets.model import GradientFunction, ModelTarget
-from unmask.targets.outputs import Form
-from unmask.targets.outputs import Reader
-from unmask.targets.outputs import Screened
-from unmask.targets.outputs import choose_entry
-from unmask.targets.outputs import entry_values
-from unmask.targets.outputs import guess_form
-from unmask.targets.outputs import unscreened
-from unmask.targets.quantised import why_no_gradients
-from unmask.targets.traits import traits_of
-from unmask.criteria.base import Criterion
-from collections.abc import Iterator
-from unmask.errors import OutOfQueries
 from unmask.options import Setup
-from unmask.targets.traits import Traits
-from contextlib import contextmanager
+from unmask.targets.assumptions import Probes, check_answers, check_calls
+from unmask.targets.base import Access, grants, out_of_memory
+from unmask.targets.estimators import finds_outliers
+from unmask.targets.model import ModelTarget
+from unmask.targets.outputs import Form, Reader, Screened, choose_entry, entry_values, guess_form, unscreened
+from unmask.targets.quantised import why_no_gradients
+from unmask.targets.traits import Traits, traits_of
 
 PROBE_ROWS = 16
 LARGER_BATCHES = (2, 4, 8, 16, 32, 64, 128)

@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from unmask.criteria.base import unusable
 from unmask.errors import InputError, RequestRefused, ServiceError
 from unmask.targets.base import out_of_memory
-from unmask.criteria.base import unusable
 from unmask.targets.model import ModelTarget
 from unmask.targets.state import seed_model
 

@@ -3,15 +3,14 @@
 import copy
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from unmask.data.npz import Array
 from unmask.errors import InputError
-from unmask.targets.outputs import Screened
 from unmask.options import Setup
-from typing import cast
+from unmask.targets.outputs import Screened
 
 # Scores before a softmax saturate least.
 SCORING = ("decision_function", "predict_proba")

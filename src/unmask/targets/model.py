@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -11,16 +12,11 @@ from torch import Tensor, nn
 from unmask.data.dataset import as_array
 from unmask.data.npz import Array
 from unmask.errors import InputError, first_line, imported
+from unmask.options import Setup
 from unmask.targets.base import Meter, Target
 from unmask.targets.estimators import DecidedScores, estimator_method
 from unmask.targets.outputs import Reader, Screened, screened_labels, unscreened
-from unmask.targets.traits import sound, traits_of
-from typing import Self
-from unmask.options import Setup
-from unmask.targets.traits import Traits
-from dataclasses import dataclass
-from dataclasses import field
-from dataclasses import replace
+from unmask.targets.traits import Traits, sound, traits_of
 
 # Inputs and a weight for each score -> the gradient of sum(weights * scores) with respect to the inputs.
 GradientFunction = Callable[[Array, Array], Any]
@@ -48,7 +44,11 @@ class ModelTarget(Target):
     def of(cls, model: Any, function: Callable[[Any], Any], dtype: torch.dtype, **settings: Any) -> Self:
         """A target that has not been probed yet."""
         calls = 2 if isinstance(inspect.unwrap(function), DecidedScores) else 1
-        known = {"traits": traits_of(model), "takes_tensors": isinstance(model, nn.Module), "calls": calls}
+        known: dict[str, Any] = {
+            "traits": traits_of(model),
+            "takes_tensors": isinstance(model, nn.Module),
+            "calls": calls,
+        }
         return cls(model=model, function=function, dtype=dtype, precision=torch.finfo(dtype).eps, **known, **settings)
 
     def with_model(self, model: Any, meter: Meter) -> Self:

@@ -1,18 +1,17 @@
 """Turn whatever a model returns into scores with one column a class."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from unmask.criteria.base import Criterion
 from unmask.data.cells import folded
 from unmask.data.npz import Array
 from unmask.errors import InputError, ServiceError
-from unmask.criteria.base import Criterion
-from dataclasses import field
 
 Form = Literal["logits", "probabilities", "labels"]
 

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unmask.data.npz import Array
 from unmask.attacks.tables.search import LANE_CELLS, TableSearch
+from unmask.data.npz import Array
 
 STEP_SIZES = np.array([1, 0.5, 0.2, 0.05])
 CHEAPER = np.array([0.997, 0.98, 0.9, 0.7, 0.4])  # shares of the budget

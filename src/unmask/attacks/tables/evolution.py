@@ -7,8 +7,8 @@ draws and variations on the evasion.
 
 import numpy as np
 
-from unmask.data.npz import Array
 from unmask.attacks.tables.search import TableSearch
+from unmask.data.npz import Array
 
 ELITE = 6
 BROOD = 48

@@ -1,23 +1,20 @@
 """What the searches on a table share: each row's best change, shares of the queries, and the way to the judge."""
 
-from typing import Any
-from unmask.data.npz import Array
-from unmask.core.ledger import CLOSE
-from unmask.core.judge import DRAWS
-from collections.abc import Iterator
-from unmask.threats.tables.moves import Moves
-from unmask.threats.tables.moves import Proposals
-from unmask.core.judge import Reading
-from unmask.attacks.runner import Runner
-from unmask.core.table_case import TableCase
-from typing import cast
-from contextlib import contextmanager
-from unmask.threats.tables.constraints import limit
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, cast
+
 import numpy as np
-from unmask.core.judge import read
-from contextlib import suppress
 import torch
+
+from unmask.attacks.runner import Runner
+from unmask.core.judge import DRAWS, Reading, read
+from unmask.core.ledger import CLOSE
+from unmask.core.table_case import TableCase
+from unmask.data.npz import Array
+from unmask.threats.tables.constraints import limit
+from unmask.threats.tables.moves import Moves, Proposals
 
 LANE_CELLS = 1 << 22
 

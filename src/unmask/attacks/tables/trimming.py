@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from unmask.data.npz import Array
 from unmask.attacks.tables.search import TableSearch
+from unmask.data.npz import Array
 
 POINTS = 5  # tried at once between a share that fails and one that works
 MOST_GENES = 8

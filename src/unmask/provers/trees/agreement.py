@@ -4,18 +4,18 @@ The copy is evaluated as the program has it: by cuts in raw columns, and by the 
 about real rows, and about a row on either side of each split that a proof passes through.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from scipy.optimize import brentq
 
+from unmask.criteria.base import Criterion
 from unmask.data.npz import Array
 from unmask.errors import first_line
+from unmask.provers.base import Disagreement, NoProof
 from unmask.provers.trees.problem import Problem
 from unmask.provers.trees.splits import Splits
-from unmask.provers.base import NoProof
-from unmask.criteria.base import Criterion
-from unmask.provers.base import Disagreement
-from dataclasses import replace
 
 WALKED = 1 << 21  # pairs of a row and a tree at a time
 

@@ -8,8 +8,8 @@ from functools import reduce
 
 import numpy as np
 
-from unmask.threats.tables.evaluation import OPERATIONS
 from unmask.provers.trees.program import Program, Term, total
+from unmask.threats.tables.evaluation import OPERATIONS
 from unmask.threats.tables.expressions import Node
 
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from unmask.data.npz import Array
-from unmask.threats.arrays import PULL_BACK
 from unmask.provers.trees.encoding import Encoder
 from unmask.provers.trees.program import Program, Solved, Term, total
 from unmask.provers.trees.splits import Splits
+from unmask.threats.arrays import PULL_BACK
 from unmask.threats.tables.moves import Moves
 
 

@@ -10,9 +10,9 @@ from scipy import special
 from unmask.data.npz import Array
 from unmask.models.boosted import Boosted, rounds_used
 from unmask.models.nesting import derives_from
+from unmask.provers.base import NoProof
 from unmask.provers.trees import stock
 from unmask.provers.trees.ensemble import Ensemble, Nodes
-from unmask.provers.base import NoProof
 from unmask.provers.trees.stock import check_stock
 
 CATEGORICAL = "its trees split on sets of categories, or on their codes; put an encoder before them"

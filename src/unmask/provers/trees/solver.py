@@ -8,27 +8,26 @@ import heapq
 import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from unmask.attacks.runner import Runner
+from unmask.attacks.tables.search import TableSearch
+from unmask.core.case import Case
+from unmask.core.effort import TableEffort
+from unmask.core.table_case import TableCase
 from unmask.data.npz import Array
-from unmask.threats.tables.constraints import limit
+from unmask.provers.base import NoProof, Prover
 from unmask.provers.trees.agreement import Agreement
 from unmask.provers.trees.problem import Box, Problem, Question
 from unmask.provers.trees.program import Solved
 from unmask.provers.trees.splits import Splits
-from unmask.provers.base import NoProof
-from unmask.attacks.tables.search import TableSearch
-from unmask.core.effort import TableEffort
-from unmask.core.case import Case
+from unmask.threats.tables.constraints import limit
 from unmask.threats.tables.threat import ConstrainedChanges
-from unmask.provers.base import Prover
-from unmask.attacks.runner import Runner
-from unmask.core.table_case import TableCase
-from torch import Tensor
-from dataclasses import dataclass
 
 GUARD = 1e-5
 CHECKED_ROWS = 32

@@ -7,7 +7,7 @@ judge and `verify` render the image from that. A size of 0 is the untouched inpu
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -15,13 +15,9 @@ from torch import Tensor
 
 from unmask.data.images import channel_axis
 from unmask.errors import InputError
-from unmask.threats.base import Threat
+from unmask.threats.arrays import ILLEGAL, ArrayThreat, Norm
 from unmask.threats.lp import Linf
 from unmask.threats.space import Region, Space
-from unmask.threats.arrays import ArrayThreat
-from unmask.threats.arrays import ILLEGAL
-from unmask.threats.arrays import Norm
-from dataclasses import replace
 
 ROUNDING = 1e-5  # of a norm that is summed in float32
 RENDERING = 1e-3  # of the range: how far other hardware may move a rendered pixel

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from unmask.threats.distortions.base import ROUNDING, Distortion, Shape, shape_of
+from unmask.threats.distortions.base import OVER_BOUND, ROUNDING, Distortion, Shape, shape_of
 from unmask.threats.space import Region, Space
 
 OFFSETS = ((0, 0), (0, 1), (0, 2), (0, 3), (1, 0), (2, 0), (3, 0))
@@ -46,9 +46,9 @@ class Snow(Distortion):
         ranks = harm.argsort(dim=4, descending=True).argsort(dim=4)
         return _entries((DENSEST * counts - ranks).clamp(0, 1) * (harm > 0), region.space) - delta
 
-    def allows(self, codes: Tensor, space: Space) -> Tensor:
+    def faults(self, codes: Tensor, x: Tensor, space: Space) -> dict[str, Tensor]:
         densest = _density(*_blocks(codes[:, 1 + self.parameters :], space)).flatten(1).amax(1)
-        return super().allows(codes, space) & (densest <= DENSEST * (1 + ROUNDING))
+        return {OVER_BOUND: super().faults(codes, x, space)[OVER_BOUND] | ~(densest <= DENSEST * (1 + ROUNDING))}
 
     def prepared(self, images: Tensor, parameters: Tensor) -> tuple[Tensor, ...]:
         luma = (

@@ -13,9 +13,9 @@ from pydantic import ConfigDict, Field, ValidationError, model_validator
 from unmask.data.cells import folded
 from unmask.data.settings import Section, explained, read_toml, unversioned
 from unmask.errors import InputError
-from unmask.threats.tables.expressions import CONDITIONS, Node, parse
 from unmask.text import quoted
 from unmask.threats.base import budget
+from unmask.threats.tables.expressions import CONDITIONS, Node, parse
 
 Value = bool | int | float | str
 NUMERIC = ("integer", "real")

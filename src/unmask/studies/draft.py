@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from unmask.core.table_case import table_from, table_labels
 from unmask.data.cells import folded
 from unmask.data.settings import toml_lines
 from unmask.data.table import Table
 from unmask.errors import InputError, unknown
-from unmask.core.table_case import table_from
 from unmask.threats.tables.constraints import deviation
 from unmask.threats.tables.threat_file import ThreatFile
 
@@ -29,7 +29,7 @@ def draft_threat(table: Any, *, label: str | None = None, evade: Any = None) -> 
     label = label or next((name for known in LABEL_NAMES for name in data.names if folded(name) == known), None)
     if label is None:
         raise InputError(f"no column is called {' or '.join(LABEL_NAMES)}: name the one with the labels (--label)")
-    labels, own = labels_from(data, ThreatFile(label=label), None), data.position(label, "label")
+    labels, own = table_labels(data, ThreatFile(label=label), None), data.position(label, "label")
     classes = {str(name): name for name in np.unique(labels).tolist()}
     if data.columns[own].kind == "boolean":
         evade = {"true": 1, "false": 0}.get(str(evade).lower(), evade)
