@@ -125,3 +125,11 @@ class Network(torch.nn.Module):
 
     def predict(self, frame):
         return self(torch.tensor(frame.to_numpy("f4"))).argmax(1).numpy()
+
+
+def leave_out(monkeypatch, *searches):
+    """Switch these searches of a table off, so that the others must do the work."""
+    for name in searches:
+        monkeypatch.setattr(f"unmask.schedule.tables.{name}", lambda *_, **__: None)
+    if "exhaust" in searches:
+        monkeypatch.setattr("unmask.provers.enumeration.exhaust", lambda *_, **__: None)

@@ -11,7 +11,7 @@ from torch import nn
 import unmask
 from unmask import attacks
 from unmask.checks.statistics import binomial_tail, wilson
-from unmask.ledger import case
+from unmask.core import case
 
 
 @pytest.mark.parametrize(("seed", "classes"), [(0, 2), (1, 3), (2, 10)])

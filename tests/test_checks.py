@@ -3,9 +3,9 @@
 import pytest
 
 from unmask.checks import comparisons
+from unmask.checks.checklist import Checklist
 from unmask.checks.codes import finding, verdict
 from unmask.checks.comparisons import Result
-from unmask.checks.checklist import Checklist
 
 
 def outcome(check, *args):

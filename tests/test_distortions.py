@@ -11,7 +11,6 @@ from scipy import fft, ndimage, signal
 import unmask
 from unmask.attacks import PGD, FrankWolfe, Noise
 from unmask.data.dataset import Dataset
-from unmask.core.inputs import read_inputs
 from unmask.threats import DISTORTIONS
 
 SIZES = {"jpeg-linf": 0.6, "jpeg-l2": 3, "jpeg-l1": 8, "elastic": 0.3, "fog": 4, "gabor": 0.4, "snow": 0.6}

@@ -10,15 +10,16 @@ from torch.nn import functional as F
 from zoo import Wrapped
 
 import unmask
-from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.attacks.runner import Runner
+from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.attacks.softening import Softened, measure_widths
-from unmask.data.dataset import Dataset
-from unmask.core.ledger import Ledger
-from unmask.core.case import Setup, open_case
+from unmask.core.case import open_case
 from unmask.core.effort import PRESETS
+from unmask.core.ledger import Ledger
+from unmask.core.results import SearchCounts
+from unmask.data.dataset import Dataset
+from unmask.options import Setup
 from unmask.schedule.rounds import Rounds
-from unmask.schedule.progress import Progress
 
 THREAT = unmask.Linf(0.1)
 
@@ -62,10 +63,10 @@ def test_a_fall_in_the_sample_widens_the_search(sample, standing):
 
     x, y = torch.full((300, 2), 0.5), torch.zeros(300, dtype=int)
     x[:40, 0], x[40:, 0] = 0, 1
-    plan, progress = replace(PRESETS["standard"].main, sample=sample), Progress()
+    plan, progress = replace(PRESETS["standard"].main, sample=sample), SearchCounts()
     with open_case(Wrapped(scores), Dataset.from_arrays(x, y), THREAT, Setup(output="logits")) as case:
         runner = Runner(ledger := Ledger.opened(case, slice(0, 300)), case.target)
-        Rounds(runner, THREAT.eps, plan, runner.rivals, progress).climb(ledger.standing(0), torch.zeros_like(x))
+        Rounds(runner, THREAT.eps, plan, runner.rivals, progress).run(ledger.standing(0), torch.zeros_like(x))
     assert len(ledger.standing(THREAT.eps)) == standing
     assert bool(progress.sample_fell) == bool(sample)
 

@@ -9,9 +9,9 @@ import pytest
 
 from unmask import InputError
 from unmask.data.table import Table
-from unmask.threats.tables.evaluation import bound, evaluate, sides
 from unmask.provers.trees.encoding import Encoder
 from unmask.provers.trees.program import Program
+from unmask.threats.tables.evaluation import bound, evaluate, sides
 from unmask.threats.tables.expressions import parse
 
 GRID = pd.DataFrame([(a, b) for a in range(-3, 4) for b in range(1, 5)], columns=["a", "b"])

@@ -266,7 +266,7 @@ def test_progress_warnings_and_tracebacks_print_no_controls(command, capsys, mon
         raise RuntimeError(CODES)
 
     monkeypatch.setattr(sys, "excepthook", sys.excepthook)
-    monkeypatch.setattr("unmask.claims.lint.lint", fail)
+    monkeypatch.setattr("unmask.lint", fail)
     with pytest.raises(RuntimeError) as stop:
         command("lint", "results.csv")
     sys.excepthook(stop.type, stop.value, stop.tb)

@@ -11,6 +11,7 @@ import pytest
 import xgboost
 from exact import codes
 from lightgbm import LGBMClassifier
+from loans import leave_out
 from sklearn import ensemble
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
@@ -21,8 +22,8 @@ from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier, XGBRFClassifier
 
 import unmask
-from unmask.tabular import case, run, schedule
-from unmask.tabular.exact import search, splits
+from unmask.core import table_case
+from unmask.provers.trees import solver, splits
 
 BUDGET, REGIONS = 3, [7, 2, 11, 4]
 FEATURES = {
@@ -68,11 +69,6 @@ def proofs(report):
 
 def reason(report):
     return next(found.message for found in report.findings if found.code == "no-exact-search")
-
-
-def leave_out(monkeypatch, *searches):
-    for name in searches:
-        monkeypatch.setattr(schedule, name, lambda *_, **__: None)
 
 
 @pytest.fixture
@@ -282,7 +278,7 @@ def test_the_copy_is_held_to_the_target_and_not_to_the_library(weight, words, so
     def reweighted(x):
         return (scores := model.predict_proba(x) * [weight, 1]) / scores.sum(1, keepdims=True)
 
-    monkeypatch.setattr("unmask.models.frames.prediction_method", lambda _: reweighted)
+    monkeypatch.setattr("unmask.models.frames.prediction_method", lambda *_: reweighted)
     report = audit(model, *mail(12, 1))
     assert (proofs(report), words in reason(report)) == ({}, True)
 
@@ -295,24 +291,24 @@ def test_a_cap_that_does_not_cover_the_check_leaves_rows_unproved(solver_alone):
 
 
 def test_a_disagreement_in_one_shard_withdraws_the_solvers_proofs_in_all(solver_alone, monkeypatch):
-    monkeypatch.setattr(case, "SHARD_ROWS", 1)
+    monkeypatch.setattr(table_case, "SHARD_ROWS", 1)
     assert len(proofs(audit(*steps()))) == 3
 
-    def solve_rows(hunt, own, *rest):
-        if hunt.labels[0] == 0:  # the last shard
+    def solve_rows(search, own, *rest, solve=solver.solve_rows):
+        if search.labels[0] == 0:  # the last shard
             monkeypatch.setattr(own, "sums", lambda rows: np.zeros((len(rows), 2)))
-        search.solve_rows(hunt, own, *rest)
+        solve(search, own, *rest)
 
-    monkeypatch.setattr(run, "solve_rows", solve_rows)
+    monkeypatch.setattr(solver, "solve_rows", solve_rows)
     assert proofs(audit(*steps())) == {}
 
 
 def test_a_refuted_proof_withdraws_the_proofs_of_every_shard(monkeypatch):
-    def boast(hunt, *_):
-        hunt.floor[:] = 100
+    def boast(search, *_):
+        search.floor[:] = 100
 
-    monkeypatch.setattr(case, "SHARD_ROWS", 1)
-    monkeypatch.setattr(run, "solve_rows", boast)
+    monkeypatch.setattr(table_case, "SHARD_ROWS", 1)
+    monkeypatch.setattr(solver, "solve_rows", boast)
     report = audit(*steps())
     assert (proofs(report), report.table.proofs.proved_safe, "proof-refuted" in codes(report)) == ({}, 0, True)
 
@@ -335,13 +331,13 @@ def test_lightgbm_with_an_unusual_objective_is_judged_by_its_predict(objective):
     assert proved and proved == pytest.approx({row: truth[row] for row in proved})
 
 
-@pytest.mark.parametrize("solver", [False, True])
-def test_a_tie_that_predict_gives_to_the_other_class_is_not_proved_safe(solver, monkeypatch):
-    leave_out(monkeypatch, "evolve", "ascend", "trim", *["exhaust"] * solver)
+@pytest.mark.parametrize("exact", [False, True])
+def test_a_tie_that_predict_gives_to_the_other_class_is_not_proved_safe(exact, monkeypatch):
+    leave_out(monkeypatch, "evolve", "ascend", "trim", *["exhaust"] * exact)
     model = ensemble.GradientBoostingClassifier(n_estimators=1, learning_rate=1, init="zero")
     model.fit(pd.DataFrame({"links": [0, 0, 4, 4]}), [0, 0, 0, 1])
     assert model.decision_function(pd.DataFrame({"links": [4]})) == 0
-    x, access = pd.DataFrame({"links": [0, -6]}), None if solver else "scores"
+    x, access = pd.DataFrame({"links": [0, -6]}), None if exact else "scores"
     report = audit(model, x, [0, 0], {"links": FEATURES["links"]}, access=access)
     assert [row.proof == "safe" for row in report.rows] == [False, True]
 

@@ -13,14 +13,14 @@ import numpy as np
 import pytest
 import torch
 from exact import CENTRE, ZERO, Calls, audit, codes, r
-from loans import loans, pipeline, threat
+from loans import leave_out, loans, pipeline, threat
 from service import serving, tensors
 
 import unmask
 from unmask.data.reading import read_data
 from unmask.data.stored import StoredRows
 from unmask.defenses import BitDepth
-from unmask.targets import replay
+from unmask.targets import call_log
 
 # It counts the rows that it is sent, and past DIE of them does to its own process what HOW says.
 MODEL = """
@@ -70,9 +70,9 @@ def project(tmp_path_factory):
     from unmask.engine.sources import model_from
 
     (folder := tmp_path_factory.mktemp("project")).joinpath("model.py").write_text(MODEL)
-    x, before = torch.rand(1200, 6, generator=torch.Generator().manual_seed(0)), replay.UNLOGGED_SECONDS
+    x, before = torch.rand(1200, 6, generator=torch.Generator().manual_seed(0)), call_log.UNLOGGED_SECONDS
     np.savez(folder / "data.npz", x=x, y=model_from(f"{folder / 'model.py'}:build")[0](x).argmax(1))
-    replay.UNLOGGED_SECONDS = before
+    call_log.UNLOGGED_SECONDS = before
     assert run(folder, *AUDIT, "--out", "whole").returncode == 0
     return folder, unmask.Report.load(folder / "whole").cost.forward
 
@@ -119,7 +119,7 @@ def interrupted(after):
 
 
 def test_a_random_model_resumes_exactly_from_a_log_that_was_cut_short(network, digits, tmp_path, monkeypatch):
-    monkeypatch.setattr(replay, "UNLOGGED_SECONDS", 0)
+    monkeypatch.setattr(call_log, "UNLOGGED_SECONDS", 0)
     model, rows = Calls(lambda x: network(x + 0.05 * torch.randn_like(x))), (digits[0][:8], digits[1][:8])
     with pytest.raises(KeyboardInterrupt):
         audit(model, 0.1, *rows, out=tmp_path, progress=interrupted(7))
@@ -132,7 +132,7 @@ def test_a_random_model_resumes_exactly_from_a_log_that_was_cut_short(network, d
 def test_a_table_resumes_without_solving_again(tmp_path, monkeypatch):
     from unmask.provers.trees.program import Program
 
-    monkeypatch.setattr(replay, "UNLOGGED_SECONDS", 0)
+    monkeypatch.setattr(call_log, "UNLOGGED_SECONDS", 0)
     minimise, solves = Program.minimise, []
 
     def counted(*arguments):
@@ -142,7 +142,7 @@ def test_a_table_resumes_without_solving_again(tmp_path, monkeypatch):
         return minimise(*arguments)
 
     monkeypatch.setattr(Program, "minimise", counted)
-    monkeypatch.setattr("unmask.schedule.tables.exhaust", lambda *_: None)
+    leave_out(monkeypatch, "exhaust")
     model, file = pipeline("tree"), unmask.TableThreat(threat(derived={"load": "cards + 2 * debts"}), 2)
     stop, options = 0, {"threat": file, "effort": "quick", "relax": False}
     whole = unmask.audit(model, loans(20, 0), **options)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from exact import codes
 from lightgbm import LGBMRegressor
-from loans import BUDGET, OTHERS, TREES, Network, cheapest, every_change, loans, pipeline, threat
+from loans import BUDGET, OTHERS, TREES, Network, cheapest, every_change, leave_out, loans, pipeline, threat
 from sklearn.decomposition import PCA
 from sklearn.ensemble import HistGradientBoostingClassifier
 from sklearn.model_selection import FixedThresholdClassifier
@@ -18,7 +18,6 @@ from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier, XGBRegressor
 
 import unmask
-from unmask.tabular import schedule
 
 
 def audit(model, table, file, eps=BUDGET, **options):
@@ -32,7 +31,7 @@ def costs(report):
 
 @pytest.fixture
 def without(monkeypatch):
-    return lambda *names: [monkeypatch.setattr(schedule, name, lambda *_, **__: None) for name in names]
+    return lambda *names: leave_out(monkeypatch, *names)
 
 
 @pytest.mark.parametrize("kind", [*TREES, *OTHERS])
@@ -187,10 +186,10 @@ def test_native_categories_are_given_as_such(kind, tmp_path):
 
 
 def test_a_false_proof_is_an_error(monkeypatch):
-    def boast(hunt, *_):
-        hunt.floor[:] = 100
+    def boast(search, *_):
+        search.floor[:] = 100
 
-    monkeypatch.setattr("unmask.tabular.run.solve_rows", boast)
+    monkeypatch.setattr("unmask.provers.trees.solver.solve_rows", boast)
     report = audit(pipeline("tree"), loans(20, 0), threat())
     assert (report.verdict, "proof-refuted" in codes(report)) == ("inconclusive", True)
 
