@@ -84,3 +84,11 @@ def linear_distances(model, x, y, norm, lower=0.0, upper=1.0):
             for row, z, label in zip(x.flatten(1).double().numpy(), scores, y.tolist(), strict=True)
         ]
     )
+
+
+def line(shift):
+    """Row k of X lies at L∞ (k + 0.5) / 100 - shift / 2 from its boundary."""
+    return Calls(lambda x: r(x - shift / 2))
+
+
+X, Y = 0.4 + (torch.arange(20.0)[:, None].expand(-1, 2) + 0.5) / 100, [0] * 20

@@ -12,19 +12,18 @@ import pandas as pd
 import pytest
 import torch
 import typer
-from exact import Calls, audit, codes
+from exact import X, Y, audit, codes, line
+from released import COUNTS, COUNTS_THREAT, ROOT, STORED, VERSION_1, flagged
 from safetensors.torch import save_file
 from service import serving, tensors
-from test_pipeline import X, Y, line
 
 import unmask
 from unmask.checks.codes import CODES
 from unmask.cli.main import app
 
-ROOT = Path(__file__).parents[1]
-STORED = ROOT / "tests" / "stored"
 SETTINGS = STORED / "settings"
-PROMISED = json.loads((STORED / "interface.json").read_text())
+RELEASES = [json.loads(path.read_text()) for path in STORED.glob("interface*.json")]  # each has what it added
+PROMISED = {name: [part for added in RELEASES for part in added.get(name, [])] for own in RELEASES for name in own}
 
 
 def signatures():
@@ -60,19 +59,7 @@ def test_the_interface_only_grows():
 def test_all_of_the_interface_is_promised():
     assert {name: sorted(parts) for name, parts in interface().items()} == {
         name: sorted(parts) for name, parts in PROMISED.items()
-    }, "add what is new to tests/stored/interface.json"
-
-
-def flagged(rows):
-    return (rows["count"] > 7.5).astype(int)
-
-
-GREY = torch.linspace(0.3, 0.48, 4).view(4, 1, 1, 1).expand(4, 1, 4, 4)
-VERSION_1 = {
-    "linf": (line(0), X[:8], Y[:8]),
-    "gabor": (Calls(lambda x: (x.mean((1, 2, 3)) - 0.5) * 20), GREY, [0] * 4),
-    "table": (flagged, pd.DataFrame({"count": [10, 30, 2], "note": ["=a", "b", ""], "label": 1}), None),
-}
+    }, "add what is new to the next release's tests/stored/interface-VERSION.json"
 
 
 @pytest.mark.parametrize("name", VERSION_1)
@@ -94,11 +81,21 @@ def test_a_version_1_folder_opens_whole(name, tmp_path):
 MANY = X.repeat(26, 1), Y * 26  # two shards
 
 
+@pytest.mark.slow
 def test_an_unfinished_audit_goes_on(tmp_path):
     shutil.copytree(STORED / "unfinished", out := tmp_path / "out")
     report = audit(line(0), 0.05, *MANY, attack="core-v1", out=out)
     assert "resumed" in codes(report)
     assert (report.complete, report.counts.broken) == (True, 5 * 26)
+
+
+def test_an_unfinished_audit_of_a_table_goes_on(tmp_path):
+    """Its first round found some evasions, and saved them as text."""
+    shutil.copytree(STORED / "unfinished-table", out := tmp_path / "out")
+    report = unmask.audit(flagged, COUNTS, threat=COUNTS_THREAT, effort="quick", relax=False, max_queries=500, out=out)
+    assert "resumed" in codes(report) and unmask.verify(out, flagged, COUNTS)
+    assert [(row.size, row.forward) for row in report.rows[:3]] == [(1, 12), (2, 12), (3, 12)]  # not searched again
+    assert report.examples[["count", "note"]].fillna("").to_numpy().tolist() == [[7, "=a"], [7, "b"], [7, ""]]
 
 
 def test_an_unfinished_training_goes_on(tmp_path):
@@ -130,9 +127,10 @@ def test_a_threat_file():
     assert (report.rows[0].size, report.examples["twice"].tolist()) == (3.5, [14])
 
 
+@pytest.mark.slow
 def test_configs(command):
     shutil.copytree(SETTINGS, ".", dirs_exist_ok=True)
-    Path("model.py").write_text("from test_pipeline import line\n\ndef build():\n    return line(0)\n")
+    Path("model.py").write_text("from exact import line\n\ndef build():\n    return line(0)\n")
     np.savez("rows.npz", x=X, y=Y)
     assert command("audit", "--config", "audit.toml", "--out", "out")[0] == 0
     report = unmask.Report.load("out")
@@ -141,6 +139,7 @@ def test_configs(command):
     assert "rounded" in Path("plan/plan.sh").read_text()
 
 
+@pytest.mark.slow
 def test_an_endpoint_file(tmp_path, monkeypatch):
     monkeypatch.setenv("API_TOKEN", "open sesame")
     with serving(tensors, tmp_path) as service:

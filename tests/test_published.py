@@ -7,7 +7,7 @@ import unmask
 from benchmarks.masks import BY_HAND, THREAT, culprit_line
 from benchmarks.published import network_and_rows, reference
 
-pytestmark = pytest.mark.usefixtures("shared")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared")]
 
 
 def test_a_rough_loss_is_a_warning_with_no_line_blamed():

@@ -14,6 +14,8 @@ from case_studies.sabre.experiment import Task, attacked, audited, loss_slope, t
 from case_studies.sabre.releases import Release1, Release2, Release3, Release4
 from case_studies.sabre.wavelets import Transform
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module", autouse=True)
 def fast_denormals():

@@ -1,0 +1,37 @@
+"""The files that earlier releases stored, and the models and data that they were made from."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from exact import Calls, X, Y, line
+
+import unmask
+
+ROOT = Path(__file__).parents[1]
+STORED = ROOT / "tests" / "stored"
+
+
+def flagged(rows):
+    return (rows["count"] > 7.5).astype(int)
+
+
+GREY = torch.linspace(0.3, 0.48, 4).view(4, 1, 1, 1).expand(4, 1, 4, 4)
+VERSION_1 = {
+    "linf": (line(0), X[:8], Y[:8]),
+    "gabor": (Calls(lambda x: (x.mean((1, 2, 3)) - 0.5) * 20), GREY, [0] * 4),
+    "table": (flagged, pd.DataFrame({"count": [10, 30, 2], "note": ["=a", "b", ""], "label": 1}), None),
+}
+COUNTS = pd.DataFrame({"count": [8, 9, 10, 30], "note": ["=a", "b", "", "c"], "label": 1})
+COUNTS_THREAT = unmask.TableThreat(
+    {"label": "label", "features": {"count": {"type": "integer", "min": 0, "max": 40, "cost": 1}}}, 3
+)
+
+
+def frozen_case():
+    """The model, rows and labels of core-v1.npz."""
+    rng = np.random.default_rng(0)
+    first, second = (torch.tensor(rng.normal(size=shape)) for shape in ((16, 32), (32, 5)))
+    model, x = Calls(lambda x: (x @ first - first.sum(0) / 2).relu() @ second), rng.random((12, 16))
+    return model, x, model(torch.tensor(x)).argmax(1)
