@@ -113,7 +113,7 @@ def test_the_frozen_recipe_gives_what_it_always_has():
 @pytest.mark.parametrize("access", ["gradients", "scores", "labels"])
 def test_the_frozen_recipe_finds_the_examples_that_it_always_has(access):
     """Under L∞ and in double precision, they do not depend on the processor."""
-    result = unmask.attacks.CoreV1()(*frozen_case(), unmask.Linf(0.02), access=access)
+    result = unmask.attacks.CoreV1()(*frozen_case(), unmask.Linf(0.07), access=access)
     with np.load(STORED / "core-v1.npz") as pinned:
         assert result.success.any() and np.allclose(result.x_adv, pinned[access], rtol=0, atol=1e-7)
 

@@ -38,7 +38,7 @@ def test_any_image_renders_alike_alone_and_in_a_batch(threat, shape):
     assert pull_back(torch.ones_like(images)).abs().amax(1).min() > 0
     assert torch.allclose(threat.render(variable[1:2], region[torch.tensor([1])]), images[1:2], atol=2e-4)
     codes = threat.encode(variable, region, images)
-    assert threat.allows(codes, region.space).all()
+    assert not any(faulty.any() for faulty in threat.faults(codes, region.x, region.space).values())
     assert torch.allclose(threat.decode(codes, region.x, region.space), images, atol=1e-6)
 
 
