@@ -147,7 +147,7 @@ class Options(Setup):
     relax: bool = option(True, ATTACKER, "For a table, also give the rate with each constraint lifted.")
     served: Any = option(None, SERVICE, "The real service, which judges. The model is then its wrapper.", "model")
     uploads: bool = option(False, SERVICE, "Keep examples on 256 levels, and save each as a PNG file.")
-    defenses: Sequence[Any] | None = option(None, SERVICE, "Stages from `unmask.defenses` around the model.", "stages")
+    defenses: Sequence[Any] | None = option(None, SERVICE, "Defences from `unmask.defenses`, in order.", "as it is")
     ablate: bool = option(False, SERVICE, "Also audit the chain of defences with each stage removed.")
     left_out: Sequence[str] = option((), SERVICE, "Layers of the service that the model lacks, such as WAF.", "names")
     pilot: int | None = option(None, SERVICE, "Audit this many random rows, and price a full audit.", least=1)

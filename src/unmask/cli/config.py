@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import ValidationError, create_model
 
-from unmask.cli.flags import FLAGS
-from unmask.cli.values import SPELLINGS, names_a_model_file
+from unmask.cli.flags import FLAGS, spelling_of
+from unmask.cli.values import names_a_model_file
 from unmask.data.settings import Section, explained, read_toml
 from unmask.errors import InputError
 from unmask.text import quoted
@@ -16,18 +16,15 @@ _CALLED = {"epsilon": "eps", "budget": "eps", "norm": "threat", "dataset": "data
 
 
 def read_config(path: Path, known: Collection[str] = FLAGS.keys(), **written: str) -> dict[str, Any]:
-    """The options in a file, whose paths are relative to its own folder. `written` is as for `flags.parsed`."""
-    entries = read_toml(path)
-    options = {key.replace("-", "_"): value for key, value in entries.items()}
-    if len(options) < len(entries):
-        raise InputError(
-            f"{path} sets {next(key for key in options if '_' in key and key in entries and key.replace('_', '-') in entries)} twice: keep one"
-        )
-    for name in options.keys() & _CALLED.keys() - {*known}:
-        raise InputError(f"unknown key in {path}: {name!r}: did you mean {_CALLED[name]!r}?")
-    spellings = {
-        name: SPELLINGS[(FLAGS[name].written if name in FLAGS else written.get(name)) or "stages"] for name in known
-    }
+    """The options in a file, whose paths are relative to its own folder. `written` is as for `spelling_of`."""
+    options: dict[str, Any] = {}
+    for key, value in read_toml(path).items():
+        if (name := key.replace("-", "_")) in options:
+            raise InputError(f"{path} sets {name} twice: keep one")
+        if _CALLED.get(name) in known:
+            raise InputError(f"unknown key in {path}: {key!r}: did you mean {_CALLED[name]!r}?")
+        options[name] = value
+    spellings = {name: spelling_of(name, written) for name in known}
     fields: dict[str, Any] = {name: (spelling.stored, None) for name, spelling in spellings.items()}
     try:
         (kind := create_model("Config", __base__=Section, **fields)).model_validate(options)

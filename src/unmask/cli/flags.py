@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from unmask.cli.values import SPELLINGS
+from unmask.cli.values import SPELLINGS, Spelling
 from unmask.criteria import CRITERIA
 from unmask.options import ATTACKER, COMMON, DATA, GROUPS, MODEL, RUNNING, Option, Options, described
 
@@ -57,7 +57,7 @@ def with_flags(*names: str) -> Callable[[Callable[..., None]], Callable[..., Non
 
 
 def _annotation(name: str) -> Any:
-    flag, spelling = FLAGS[name], SPELLINGS[FLAGS[name].written or ""]
+    flag, spelling = FLAGS[name], spelling_of(name, {})
     shown = option(flag.explained, spelling.metavar, flag.group)
     argument = typer.Argument(help=flag.help, metavar=name.upper())
     return Annotated[spelling.typed | None, argument if name in POSITIONAL else shown]
@@ -78,11 +78,14 @@ class GroupedHelp(TyperCommand):
                 formatter.write_dl(records)
 
 
+def spelling_of(name: str, written: Mapping[str, str]) -> Spelling:
+    """How an option is written. `written` says so for those that are no flag of an audit."""
+    return SPELLINGS[written.get(name) or (name in FLAGS and FLAGS[name].written) or "as it is"]
+
+
 def parsed(options: Mapping[str, Any], **written: str) -> dict[str, Any]:
-    """The options that were given, as the library takes them. `written` has the spelling of any that is no flag here."""
-    spellings = {name: flag.written or "" for name, flag in FLAGS.items()} | written
-    return {
-        "y" if name == "labels" else name: SPELLINGS[spellings.get(name, "text")].parse(value, name)
-        for name, value in options.items()
-        if value is not None
+    """The options that were given, as the library takes them."""
+    given = {
+        name: spelling_of(name, written).parse(value, name) for name, value in options.items() if value is not None
     }
+    return {"y" if name == "labels" else name: value for name, value in given.items()}

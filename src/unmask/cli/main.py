@@ -1,4 +1,4 @@
-"""Commands and their options."""
+"""The `unmask` command, with `audit`, `verify`, `lint`, `draft` and `demo`."""
 
 import io
 import sys

@@ -38,11 +38,8 @@ def train(
     **shared: Any,
 ) -> None:
     """Train a model adversarially. The same command goes on after a break."""
-    options = {
-        name: value
-        for name, value in (locals() | shared).items()
-        if value is not None and name not in ("config", "shared")
-    }
+    options = {name: value for name, value in (locals() | shared).items() if value is not None}
+    options = {name: value for name, value in options.items() if name not in ("config", "shared")}
 
     from unmask.cli.config import read_config
     from unmask.cli.running import progress_bar, threat_from

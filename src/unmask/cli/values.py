@@ -122,5 +122,5 @@ SPELLINGS = {
         parse=lambda value, _: labels(value), is_path=_ends_with(".npy", ".csv", ".tsv", ".txt", ".xlsx")
     ),
     "sizes": Spelling(parse=lambda value, _: sizes(value)),
-    "stages": Spelling(),  # in a config alone
+    "as it is": Spelling(),
 }

@@ -155,7 +155,7 @@ def open_case(
     """Probe a model of arrays, and hold it in audit mode. A case `beside` another reads the very same inputs."""
     if not isinstance(threat, ArrayThreat):
         raise InputError(f"threat is {quoted(threat)}: give one such as unmask.Linf(8 / 255)")
-    refuse_codes(model.model if hasattr(model, "stages") and hasattr(model, "caller") else model)
+    refuse_codes(model.model if hasattr(model, "pipeline") and hasattr(model, "stages") else model)  # within a chain
     device, prior = choose_device(model, setup.device if beside is None else beside.device), prior or Prior()
     with audit_mode(model, device, keep_mode=setup.keep_mode) as model:
         seed_model(device, setup.seed)

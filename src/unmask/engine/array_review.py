@@ -59,8 +59,8 @@ def _effort(audit: Finished, sheet: Checklist) -> None:
         needs = f"{LEAST_GRADIENTS} gradients or {least} queries" if access == "gradients" else f"{least} queries"
         sheet.report(
             "low-effort",
-            f"The median of {len(survivors)} unbroken rows got {backward:g} gradients and {forward:g} queries; a verdict "
-            f"needs {needs}. None found is not the same as none there.",
+            f"The median of {len(survivors)} unbroken rows got {backward:g} gradients and {forward:g} queries; a "
+            f"verdict needs {needs}. None found is not the same as none there.",
         )
 
 
@@ -77,8 +77,8 @@ def _budget(audit: Finished, sheet: Checklist) -> None:
     if rows := counts.get("tried at rest"):
         sheet.report(
             "changes-at-size-zero",
-            f"Even at size 0, {threat.name} {threat.at_rest}. That alone turns {counts['wrong at rest']} of {rows} rows "
-            "that were right. The curve's point at 0 is the untouched input.",
+            f"Even at size 0, {threat.name} {threat.at_rest}. That alone turns {counts['wrong at rest']} of "
+            f"{rows} rows that were right. The curve's point at 0 is the untouched input.",
         )
     if bounded and audit.run.adversary.recipe.in_input_space and eps >= threat.diameter(space):
         meant = f" Was {eps:g}/255 meant?" * (threat.name == "linf" and space.span <= 1 <= eps < 255)

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
+from unmask.engine.opening import Opener
 from unmask.errors import InputError, OutOfQueries
-from unmask.execution.cluster import Cluster, Opener, connected
+from unmask.execution.cluster import Cluster, connected
 from unmask.execution.execution import Execution
 from unmask.execution.store import PROGRESS, Store, locked
 from unmask.options import Options
@@ -77,7 +78,7 @@ class RunContext:
         return execution
 
     def finish(self, report: Report, stopped_by: BaseException | None) -> Report:
-        """Save the report, and raise whatever stopped the audit. The progress stays if the same command could add to it."""
+        """Save the report, and raise whatever stopped the audit. Progress stays if a later run could add to it."""
         report = report.model_copy(update={"checksums": checksums(report, report.rows)})
         if self.out is not None and self.store is not None:
             starved = report.setting != "lab" and any(found.code == "low-effort" for found in report.findings)

@@ -1,24 +1,20 @@
 """The job: one model's audit, from opening it to its report."""
 
 import time
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
 from torch import nn
 
 from unmask.checks.codes import verdict
-from unmask.core.case import Prior
 from unmask.data.dataset import Dataset
-from unmask.data.stored import Window
 from unmask.defenses import parts
 from unmask.engine import assemble, pilots
 from unmask.engine.context import RunContext
 from unmask.engine.domain import Domain, Finished
-from unmask.engine.opening import open_run
+from unmask.engine.opening import Opener
 from unmask.engine.review import review
-from unmask.execution.cluster import Opener
 from unmask.options import Options
 from unmask.record import Cost
 from unmask.report.report import Report
@@ -45,16 +41,14 @@ class Job:
 
     def run(self, context: RunContext) -> tuple[Report, BaseException | None]:
         """The report, and whatever stopped the audit early."""
-        began, options, prior = time.perf_counter(), self.options, Prior()
-        was_training = _in_training(options.model)
+        began, options, was_training = time.perf_counter(), self.options, _in_training(self.options.model)
         context.attach(options.model if options.served is None else options.served)
-        with ExitStack() as stack:
-            run, model = open_run(stack, self.domain, self.data, context.here(options), prior)
-            identity = assemble.identity(
-                run, self.domain, weights_hash(model if options.served is None else options.served)
-            )
+        opener = Opener(self.domain, self.data, context.here(options))
+        with opener.stack:
+            run, model, weights = opener.open()
+            identity = assemble.identity(run, self.domain, weights)
             context.begin(run, identity, self._resume_keys(run))
-            execution = context.execute(run, partial(self._on_worker, model, prior))
+            execution = context.execute(run, partial(opener.for_worker, model))
             audit = Finished(run, execution, options, was_training)
             findings, checks = review(audit, self.domain, self.data)
         evidence, shown = self.domain.evidence(audit)
@@ -68,12 +62,6 @@ class Job:
             "cost": Cost(**execution.spent(), seconds=round(time.perf_counter() - began, 3)),
         }
         return Report.of(evidence, **identity, **fields, **shown), execution.stopped_by
-
-    def _on_worker(self, model: Any, prior: Prior, device: str) -> Opener:
-        """What opens the same audit on a worker, which is sent each shard's rows with its task."""
-        options = replace(self.options, model=model, x=None, y=None, progress=None, device=device)
-        data = replace(self.data, x=Window(self.data.x.shape, self.data.x.dtype))
-        return partial(_opened_run, self.domain, data, options, prior)
 
     def _resume_keys(self, run: Run) -> dict[str, Any]:
         """What a shard's result depends on, beyond the report's identity. Saved progress holds these keys."""
@@ -90,10 +78,6 @@ class Job:
             "company": None if judge.batching.company is None else judge.batching.company_rows,
             "parameters": parameters_of(judge.model),
         }
-
-
-def _opened_run(domain: Domain, data: Dataset, options: Options, prior: Prior, stack: ExitStack) -> Run:
-    return open_run(stack, domain, data, options, prior)[0]
 
 
 def _in_training(model: Any) -> bool:

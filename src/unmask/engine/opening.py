@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from unmask.core.case import Case, Prior, input_dtype
 from unmask.core.inputs import Inputs, input_space
 from unmask.core.judge import SCREEN_DRAWS, answers
 from unmask.data.dataset import Dataset
+from unmask.data.stored import Window
 from unmask.defenses import Chain, parts
 from unmask.engine.domain import Domain
 from unmask.errors import InputError, OutOfQueries, ServiceError, ServiceInterrupted
@@ -21,7 +22,8 @@ from unmask.schedule.adversary import Adversary
 from unmask.schedule.deployment import Deployment
 from unmask.schedule.recipes import recipe_for
 from unmask.schedule.run import Run
-from unmask.targets.base import Meter
+from unmask.targets.base import Meter, Target
+from unmask.targets.fingerprint import weights_hash
 from unmask.targets.state import audit_mode, choose_device, seed_model
 
 CALIBRATION_VALUES = 1 << 25
@@ -29,63 +31,92 @@ COMPARED_ROWS = 64
 MOST_DISAGREEMENT = 0.1
 
 
-def open_run(stack: ExitStack, domain: Domain, data: Dataset, options: Options, prior: Prior) -> tuple[Run, Any]:
-    """The run, whose models stay open as long as `stack`, and the given model with every threshold set."""
-    served, is_chain = options.served is not None, isinstance(options.model, Chain)
-    local = replace(options, max_queries=None, access=None, reject_label=None) if served else options
-    local = replace(local, gradient=None) if is_chain else local  # the chain has it
-    model, meter = _calibrated(options.model, data, local)
-    calibrated_on = meter.forward
+class Opened(NamedTuple):
+    run: Run
+    model: Any  # as given, with a threshold for each detector
+    weights: str | None  # the hash of the judge, from before any call could change its buffers
 
-    def opened(
-        role: str, part: Any, setup: Setup, rows: Dataset = data, own: Meter | None = meter, **known: Any
-    ) -> Case:
-        beside = None if role == "model" else whole
-        return stack.enter_context(
-            domain.open(part, rows, options.threat, setup, replace(prior, role=role, **known), beside, own)
+
+@dataclass
+class Opener:
+    """Opens the models of one audit, here or on a worker. They stay open until `stack` is closed."""
+
+    domain: Domain
+    data: Dataset
+    options: Options
+    prior: Prior = field(default_factory=Prior)
+    stack: ExitStack = field(init=False, default_factory=ExitStack)
+
+    def open(self) -> Opened:
+        options = self.options
+        local = (
+            options if options.served is None else replace(options, max_queries=None, access=None, reject_label=None)
         )
+        model, meter = _calibrated(options.model, self.data, local)
+        calibrated_on, weights = meter.forward, weights_hash(model if options.served is None else options.served)
+        whole, case, detector = self._local(model, local, meter)
+        deployment = None if case is whole else Deployment(whole, detector, has_own_logic=parts.has_own_rules(model))
+        if options.served is not None:
+            deployment = self._service(whole, detector)
+        run = Run(Adversary(case, options, None if options.surrogate is None else self._surrogate(case)), deployment)
+        run.total.count("calibrated on", calibrated_on)
+        return Opened(run, model, weights)
 
-    # Gradients are asked of a chain's classifier, not of the chain as a whole.
-    split = is_chain and local.access in (None, "gradients")
-    case = whole = opened("model", model, replace(local, access=None) if split else local)
-    detector = deployment = surrogate = None
-    setup: Setup
-    if (
-        split
-        and recipe_for(whole.threat).with_gradients
-        and (classifier := parts.classifier(whole.target.model)) is not None
-    ):
-        case = opened("classifier", classifier, replace(local, rejected_clean="error"))
-        if parts.detectors(model):
-            setup = replace(local, classes=None, target_class=None, reject_label=None, criterion=None)
-            detector = opened(
-                "detector", parts.Suspicion(whole.target.model), setup, replace(data, y=np.zeros(len(data), np.int64))
-            )
-        deployment = Deployment(whole, detector, has_own_logic=parts.has_own_rules(model))
-    if local.access == "gradients" != case.target.access:
-        raise InputError("access is gradients, which the model does not give: leave it out, or ask for less")
+    def for_worker(self, model: Any, device: str) -> "Opener":
+        """An opener that neither probes again nor holds the rows, which come with each shard's task."""
+        options = replace(self.options, model=model, x=None, y=None, progress=None, device=device)
+        return replace(self, options=options, data=replace(self.data, x=Window(self.data.x.shape, self.data.x.dtype)))
 
-    classes = whole.classes.tolist()
-    if served:
+    def _open(self, role: str, model: Any, setup: Setup, beside: Case | None, meter: Meter | None = None) -> Case:
+        # A detector's only right answer is to accept, and a surrogate may compute in a type of its own.
+        data = replace(self.data, y=np.zeros(len(self.data), np.int64)) if role == "detector" else self.data
+        prior = replace(self.prior, role=role, dtype=input_dtype(model, data) if role == "surrogate" else None)
+        return self.stack.enter_context(self.domain.open(model, data, self.options.threat, setup, prior, beside, meter))
+
+    def _local(self, model: Any, setup: Setup, meter: Meter) -> tuple[Case, Case, Case | None]:
+        """The whole local model, the part of it that is searched, and its detectors as a model of their own."""
+        if not isinstance(model, Chain):
+            return (whole := self._open("model", model, setup, None, meter)), whole, None
+        # The chain has the gradient function. Gradients are asked of its classifier, not of the chain as a whole.
+        setup, wants_gradients = replace(setup, gradient=None), setup.access in (None, "gradients")
+        case = whole = self._open(
+            "model", model, replace(setup, access=None) if wants_gradients else setup, None, meter
+        )
+        classifier, detector = parts.classifier(whole.target.model), None
+        if classifier is not None and wants_gradients and recipe_for(whole.threat).with_gradients:
+            case = self._open("classifier", classifier, replace(setup, rejected_clean="error"), whole, meter)
+            if parts.detectors(model):
+                binary = replace(setup, classes=None, target_class=None, reject_label=None, criterion=None)
+                detector = self._open("detector", parts.Suspicion(whole.target.model), binary, whole, meter)
+        if setup.access == "gradients" != case.target.access:
+            raise InputError("access is gradients, which the model does not give: leave it out, or ask for less")
+        return whole, case, detector
+
+    def _service(self, wrapper: Case, detector: Case | None) -> Deployment:
+        options, classes = self.options, wrapper.classes.tolist()
         if (listed := getattr(options.served, "classes_", None)) is not None and list(listed) != classes:
             raise InputError("the service lists other classes than the wrapper: give both the same, in the same order")
+        setup = replace(options, classes=classes, output=None, output_entry=None, gradient=None)
         with _about("the service", options.max_queries):
-            setup = replace(options, classes=classes, output=None, output_entry=None, gradient=None)
-            service = opened("service", options.served, setup, own=None)
-            agreement = prior.once("agreement", lambda: _agreement(whole, service))
-        deployment = Deployment(service, detector, _checked(*agreement))
-    if options.surrogate is not None:
-        with _about("the surrogate", None):
-            setup = Setup(classes=classes, criterion=options.criterion, batch_size=case.target.batch_size)
-            surrogate = opened(
-                "surrogate", options.surrogate, setup, own=None, dtype=input_dtype(options.surrogate, data)
-            ).target
-        if surrogate.access != "gradients":
-            raise InputError("the surrogate gives no gradients: use a torch module")
+            service = self._open("service", options.served, setup, wrapper)
+            rows, agreeing = self.prior.once("agreement", lambda: _agreement(wrapper, service))
+        if rows - agreeing > math.ceil(MOST_DISAGREEMENT * rows):
+            raise InputError(
+                f"the wrapper and the service disagree on {rows - agreeing} of {rows} clean rows: check the wrapper's "
+                "weights, preprocessing and class order, or audit the service alone with the wrapper as --surrogate"
+            )
+        served = Served(wrapper="", rows_compared=rows, rows_agreeing=agreeing, broken_on_wrapper=0, broken_on_both=0)
+        return Deployment(service, detector, served)
 
-    run = Run(Adversary(case, options, surrogate), deployment)
-    run.total.count("calibrated on", calibrated_on)
-    return run, model
+    def _surrogate(self, case: Case) -> Target:
+        setup = Setup(
+            classes=case.classes.tolist(), criterion=self.options.criterion, batch_size=case.target.batch_size
+        )
+        with _about("the surrogate", None):
+            target = self._open("surrogate", self.options.surrogate, setup, case).target
+        if target.access != "gradients":
+            raise InputError("the surrogate gives no gradients: use a torch module")
+        return target
 
 
 @contextmanager
@@ -126,12 +157,3 @@ def _agreement(wrapper: Case, service: Case) -> tuple[int, int]:
         column = answers(target, x, SCREEN_DRAWS if target.random else 1).mode(0).values
         decisions.append([-2 if answer == target.reject_column else answer for answer in column.tolist()])
     return count, sum(ours == theirs for ours, theirs in zip(*decisions, strict=True))
-
-
-def _checked(rows: int, agreeing: int) -> Served:
-    if rows - agreeing > math.ceil(MOST_DISAGREEMENT * rows):
-        raise InputError(
-            f"the wrapper and the service disagree on {rows - agreeing} of {rows} clean rows: check the wrapper's "
-            "weights, preprocessing and class order, or audit the service alone with the wrapper as --surrogate"
-        )
-    return Served(wrapper="", rows_compared=rows, rows_agreeing=agreeing, broken_on_wrapper=0, broken_on_both=0)

@@ -22,8 +22,6 @@ from unmask.version import __version__
 RETRIES = 3
 AHEAD = 4  # times the tasks in flight: how far later shards may get ahead of one that is slow
 
-Opener = Callable[[ExitStack], Run]
-
 _opened: dict[str, tuple[Run, ExitStack]] = {}  # on a worker: the last audit that it served
 
 
@@ -51,7 +49,7 @@ def connected(address: str) -> Iterator[None]:
 
 @dataclass
 class Cluster:
-    opener: Opener
+    opener: Any  # the engine's `Opener`, which is sent to each worker
     on_gpus: bool
     workers: int | None
     token: str | None  # of the progress folder
@@ -102,10 +100,10 @@ def _on_worker(
             _opened.popitem()[1][1].close()
         torch.set_num_threads(1)  # so that sums come out alike on every node
         opener, sample = pickle.loads(imported("ray").get(payload[0]))
-        run = opener(stack := ExitStack())
+        run = opener.open().run
         with run.case.target.meter.from_zero(None, None):  # the cap has paid for this once
             run.diagnose(sample)
-        _opened[name] = run, stack
+        _opened[name] = run, opener.stack
     run = _opened[name][0]
     run.case.inputs.data.x.show(run.case.shards()[task.index], rows)
     result, stopped_by = run_task(run, task if _sees(task, token) else replace(task, folder=None), lambda _: None)
