@@ -33,7 +33,7 @@ class Threshold(Criterion):
 
     def obstacle(self, classes: int, no_probabilities: bool) -> str | None:
         if no_probabilities:
-            return "a threshold needs the model's probabilities or logits, but it gives none: leave the threshold out"
+            return "a threshold needs probabilities or logits, but the model gives none: if it does, say so with output"
         return None if classes == 2 else f"a threshold needs a model with two classes, not {classes}: leave it out"
 
     def decision_scores(self, scores: Tensor) -> Tensor:
