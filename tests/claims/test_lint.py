@@ -10,8 +10,8 @@ from scipy import stats
 
 import unmask
 from unmask.checks.statistics import exceeds
+from unmask.data.grids import markdown_tables
 from unmask.data.latex import latex_tables
-from unmask.data.markdown import markdown_tables
 
 HEAD = "defense,dataset,attack,steps,norm,eps,accuracy"
 
@@ -204,6 +204,8 @@ def test_latex_headings_and_captions_are_read(lint):
     [
         (r"\(93.1 \pm 0.2\)", "93.1 ± 0.2"),
         (r"\textbf{93.1^*}", "93.1"),
+        (r"\multirow{2}[3]{*}{Ours}", "Ours"),
+        (r"\{a", "a"),
         (r"C\&W \citep[see][p.~3]{cw}", "C&W"),
         (r"\begin{tabular}[c]{@{}c@{}}No\\ attack\end{tabular}", "No attack"),
     ],
@@ -216,6 +218,11 @@ def test_latex_markup_is_removed(cell, text):
 def test_markdown_rows_keep_every_cell_under_a_short_rule():
     (grid,) = markdown_tables("| a | b |\n|---|\n| [Ours](my paper.pdf) | <b>1</b><br>(2) | 3 |", "paper.md")
     assert grid.lines == [(1, ["a", "b"]), (3, ["Ours", "1 (2)", "3"])]
+
+
+def test_stars_inside_a_markdown_cell_are_kept():
+    (grid,) = markdown_tables("| a*b*c | *d* | **e** |\n|-|-|-|", "paper.md")
+    assert grid.lines == [(1, ["a*b*c", "d", "e"])]
 
 
 def test_budgets_in_headings(lint):

@@ -67,6 +67,12 @@ def test_one_accent_anywhere_settles_the_encoding(rows_before, word, encoding, r
     assert read(("a,b\n" + "1,x\n" * rows_before + f"22,{word}").encode(encoding))["b"][-1] == word
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("last", ["é", "猫", "😀"])
+def test_a_file_cut_inside_its_last_character_keeps_its_encoding(last, encoding, read):
+    assert read(f"a,b\n1,Zoë\n2,x{last}".encode(encoding)[:-1])["b"] == ["Zoë", "x\ufffd"]
+
+
 def test_a_byte_that_windows_1252_lacks_is_replaced(read):
     assert read(b"a,b\n1,\xe9\x81\n")["b"] == ["é\ufffd"]
 

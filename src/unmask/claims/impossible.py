@@ -1,8 +1,7 @@
-"""Pairs of claims about one defence on one data set that cannot both hold, or should not."""
+"""Find pairs of claims about one defence on one data set that cannot both hold, or should not."""
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import permutations
 
 from unmask.checks.statistics import exceeds
@@ -40,66 +39,52 @@ def _iterative(claim: Claim) -> bool:
     return claim.family in ("iterative", "ensemble", "adaptive") and _untargeted(claim) and not one_step
 
 
-@dataclass(frozen=True)
-class Rule:
-    """A reason why a claim `high` should not be significantly more accurate than a claim `low`."""
-
-    code: str
-    applies: Callable[[Claim, Claim], bool]
-    reason: str
-
-
-RULES = (
-    Rule(
-        "attack-raises-accuracy",
+# By finding code: when a claim `high` should not be significantly more accurate than a claim `low`, and why.
+RULES: dict[str, tuple[Callable[[Claim, Claim], bool], str]] = {
+    "attack-raises-accuracy": (
         lambda high, low: low.family == "clean" and high.family not in ("clean", "certified"),
         "An attacker may leave an input as it is, so a working attack cannot raise accuracy.",
     ),
-    Rule(
-        "iterative-weaker-than-single-step",
+    "iterative-weaker-than-single-step": (
         lambda high, low: _iterative(high) and low.family == "single-step" and _same_threat(high, low),
         "Many steps can reach whatever one step can, so they do worse only when the gradient misleads.",
     ),
-    Rule(
-        "accuracy-rises-with-budget",
+    "accuracy-rises-with-budget": (
         lambda high, low: (high.name, high.steps) == (low.name, low.steps) and _larger_budget(high, low),
         "A larger budget includes the smaller one, so the same attack cannot do worse with it.",
     ),
-    Rule(
-        "beats-certified-bound",
+    "beats-certified-bound": (
         lambda high, low: high.family == "certified" and _within_certificate(high, low),
         "Nothing within the budget can go below a certified accuracy, so the proof or the attack is wrong.",
     ),
-    Rule(
-        "black-box-beats-white-box",
+    "black-box-beats-white-box": (
         lambda high, low: high.family in WHITE_BOX and low.family in BLACK_BOX and _same_threat(high, low),
         "An attacker with gradients can do all that one without them can, so the gradient attacks fall short.",
     ),
-    Rule(
-        "more-steps-weaker",
+    "more-steps-weaker": (
         lambda high, low: (
             high.name == low.name and (high.steps or 0) > (low.steps or math.inf) > 1 and _same_threat(high, low)
         ),
         "A longer run of the same attack passes through the shorter one's points, so it should not do worse.",
     ),
-)
+}
 
 
 def contradictions(claims: list[Claim], test_size: int) -> Iterator[Remark]:
-    """For each rule and offending cell: the code, the cell, and a message about the widest gap."""
-    for rule in RULES:
+    """A remark for each rule and each claim that breaks it, which quotes the widest gap."""
+    for code, (applies, reason) in RULES.items():
         pairs = [
             (high, low)
             for high, low in permutations(claims, 2)
             if high.accuracy > low.accuracy
-            and rule.applies(high, low)
+            and applies(high, low)
             and exceeds(high.accuracy, high.test_size or test_size, low.accuracy, low.test_size or test_size)
         ]
-        if rule.code == "black-box-beats-white-box":  # it must beat every gradient attack, so quote the strongest
+        if code == "black-box-beats-white-box":  # it must beat every gradient attack, so quote the strongest
             pairs = [(high, low) for high, low in pairs if high == _strongest_white_box(claims, low)]
         widest = dict(sorted(pairs, key=lambda pair: -pair[1].accuracy))
         for high in sorted(widest, key=claims.index):
-            yield rule.code, high, f"{high.quoted} is above {widest[high].quoted}. {rule.reason}"
+            yield code, high, f"{high.quoted} is above {widest[high].quoted}. {reason}"
 
 
 def _strongest_white_box(claims: list[Claim], like: Claim) -> Claim:

@@ -1,4 +1,4 @@
-"""Check a table of results, for those who have only the numbers."""
+"""Check a published table of results, without the model behind it."""
 
 import os
 from collections import defaultdict
@@ -85,14 +85,10 @@ def _completed(claims: list[Claim], notes: list[str]) -> list[Claim]:
                 notes.append(f"Budgets with no norm were read as {claim.norm}{where}.")
         completed.append(claim)
 
-    def is_unscaled(claim: Claim) -> bool:
-        return claim.norm == "linf" and claim.eps is not None and "/" not in claim.eps_text
-
-    if any(
-        is_unscaled(claim) and ((claim.eps or 0) > 1 or (claim.eps == 1 and facts.get("colour"))) for claim in completed
-    ):
+    unscaled = {own: own.eps for own in completed if own.norm == "linf" and own.eps and "/" not in own.eps_text}
+    if any(eps > 1 or (eps == 1 and facts.get("colour")) for eps in unscaled.values()):
         notes.append("L∞ budgets above 1, and those beside them, were read as levels of 255.")
-        return [replace(c, eps=(c.eps or 0) / 255) if is_unscaled(c) and (c.eps or 0) >= 0.25 else c for c in completed]
+        return [replace(own, eps=unscaled[own] / 255) if unscaled.get(own, 0) >= 0.25 else own for own in completed]
     return completed
 
 

@@ -2,10 +2,11 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from unmask.claims.layout import BLANK, VALUE, Cell, records_of
+from unmask.claims.layout import BLANK, VALUE, records_of
 from unmask.claims.vocabulary import Family, Settings, dataset_in, lowered, norm_in, settings_in
 from unmask.data.cells import Grid
 from unmask.data.limits import check_digits
@@ -48,7 +49,7 @@ def read_claims(grid: Grid) -> tuple[list[Claim], list[str]]:
     """A table's claims, and the headings of columns that were passed over."""
     records, title, skipped = records_of(grid)
     caption = _caption(title if records else "")
-    return _as_fractions([claim for record in records if (claim := _claim(record, caption))]), skipped
+    return _as_fractions([claim for line, cells in records if (claim := _claim(line, cells, caption))]), skipped
 
 
 def _caption(title: str) -> Settings:
@@ -58,29 +59,26 @@ def _caption(title: str) -> Settings:
     return Settings("", None, None, norm_in(title), eps and (eps[1] or eps[2]), dataset_in(title))
 
 
-def _claim(record: dict[str, Cell], caption: Settings) -> Claim | None:
-    def text(role: str) -> str:
-        return record.get(role, (0, ""))[1]
-
-    line, cell = record["accuracy"]
+def _claim(line: int, cells: dict[str, str], caption: Settings) -> Claim | None:
+    text, cell = defaultdict(str, cells), cells["accuracy"]
     if BLANK.fullmatch(cell):
         return None
     if not (value := VALUE.fullmatch(cell)):
         raise InputError(f"line {line} has {quoted(cell)} where an accuracy belongs: write a number, or leave it empty")
-    attack = settings_in(text("attack"))
-    around = [settings_in(text("heading")), settings_in(text("section")), caption]
-    budgets = [attack.eps, text("eps"), *(part.eps for part in around)]
+    attack = settings_in(text["attack"])
+    around = [settings_in(text["heading"]), settings_in(text["section"]), caption]
+    budgets = [attack.eps, text["eps"], *(part.eps for part in around)]
     eps_text = next(filter(None, budgets), "")
-    eps, steps = _budget(eps_text, line), _count(record, "steps") or attack.steps
-    family: Family = attack.family or ("clean" if BLANK.fullmatch(text("attack")) and "attack" in record else "other")
+    eps, steps = _budget(eps_text, line), _count(cells, "steps", line) or attack.steps
+    family: Family = attack.family or ("clean" if BLANK.fullmatch(text["attack"]) and "attack" in cells else "other")
     family = "clean" if eps == 0 else "single-step" if family == "iterative" and steps == 1 else family
-    norm = norm_in(text("norm")) or norm_in(f"l{text('norm')}")
-    norms = [attack.norm, norm, norm_in(text("eps")), *(part.norm for part in around)]
-    datasets = [text("dataset"), attack.dataset, *(part.dataset for part in around)]
+    norm = norm_in(text["norm"]) or norm_in(f"l{text['norm']}")
+    norms = [attack.norm, norm, norm_in(text["eps"]), *(part.norm for part in around)]
+    datasets = [text["dataset"], attack.dataset, *(part.dataset for part in around)]
     return Claim(
-        defence=" ".join(filter(None, [text("defence"), text("variant")])) or "the model",
+        defence=" ".join(filter(None, [text["defence"], text["variant"]])) or "the model",
         dataset=next(filter(None, datasets), ""),
-        attack=text("attack") or "unnamed attack",
+        attack=text["attack"] or "unnamed attack",
         name=attack.name,
         family=family,
         steps=steps,
@@ -90,8 +88,8 @@ def _claim(record: dict[str, Cell], caption: Settings) -> Claim | None:
         accuracy=float(value[1].replace(",", ".")),
         text=cell,
         line=line,
-        classes=_count(record, "classes"),
-        test_size=_count(record, "test_size"),
+        classes=_count(cells, "classes", line),
+        test_size=_count(cells, "test_size", line),
     )
 
 
@@ -106,15 +104,16 @@ def _budget(text: str, line: int) -> float | None:
     return value
 
 
-def _count(record: dict[str, Cell], role: str) -> int | None:
-    line, text = record.get(role, (0, ""))
+def _count(cells: dict[str, str], role: str, line: int) -> int | None:
+    if not (text := cells.get(role)):
+        return None
     digits = re.sub(r"[.,]0{1,2}$", "", text.lower()).replace("k", "000")
     digits = re.sub(r"[,. '_](?=\d{3})", "", digits)
-    if text and not (digits.isascii() and digits.isdigit() and len(digits) < 12):
+    if not (digits.isascii() and digits.isdigit() and len(digits) < 12):
         raise InputError(
             f"line {line} has {quoted(text)} for {role.replace('_', ' ')}: write a whole number, or leave it empty"
         )
-    return int(digits) or None if text else None
+    return int(digits) or None
 
 
 def _as_fractions(claims: list[Claim]) -> list[Claim]:

@@ -1,4 +1,4 @@
-"""What the words in a results table mean."""
+"""Recognise the attacks, budgets, norms, data sets and column headings in a table of results."""
 
 import re
 import tomllib

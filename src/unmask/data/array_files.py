@@ -1,4 +1,4 @@
-"""Rows and labels from .npz, .npy, safetensors and PyTorch files, under whatever names people give them."""
+"""Read rows and labels from .npz, .npy, safetensors and PyTorch files, under whatever names people give them."""
 
 import math
 import pickle
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from unmask.data.dataset import Dataset, Extra, Rows, as_array, check_layout, choose_rows, plain_labels
-from unmask.data.npz import ALWAYS_UNPACKED, MOST_EXPANSION, Archive, Array, Header
+from unmask.data.npz import ALWAYS_UNPACKED, MOST_EXPANSION, READ_ERRORS, Archive, Array, Header
 from unmask.data.refusals import refuse_on_error
 from unmask.data.stored import StoredRows, rows_of
 from unmask.errors import InputError, first_line, imported, unknown
@@ -104,9 +104,8 @@ def _extras(shapes: Mapping[str, tuple[int, ...]], x_key: str, y_key: str) -> li
 
 
 def _stored(path: Path) -> Array | StoredRows:
-    with refuse_on_error(
-        f"{path} is not a readable .npy file", "write it with numpy.save", OSError, ValueError, EOFError
-    ):
+    """The array of an .npy file, which stays on disk if its rows lie there as they would in memory."""
+    with refuse_on_error(f"{path} is not a readable .npy file", "write it with numpy.save", *READ_ERRORS):
         with path.open("rb") as file:
             header, offset = Header.read(file), file.tell()
         shape, fortran_order, dtype = header

@@ -1,4 +1,4 @@
-"""What the text of a cell means, and how a value is written so that it means the same again."""
+"""Parse the text of table cells, escape it for spreadsheets, and normalise names."""
 
 import math
 import re
@@ -38,32 +38,25 @@ def numbers(cells: Sequence[str], column: str, *, decimal_comma: bool | None) ->
         return None
     if present and all(map(_ADDRESS.fullmatch, present)):
         return None
-    readings, ways = [], [(_PLAIN, ""), (_GROUPED, ", ")]
-    if decimal_comma or any("," in cell for cell in present):
-        ways.append((_COMMA, ". "))
-    for pattern, marks in ways:
-        if all(pattern.fullmatch(cell) for cell in present):
-            table = {**dict.fromkeys(map(ord, marks)), **({ord(","): "."} if pattern is _COMMA else {})}
-            readings.append([math.nan if cell in MISSING else _number(cell.translate(table)) for cell in tidy])
-            if pattern is _PLAIN and not decimal_comma:
-                break
-    if len(readings) > 1 and not np.array_equal(readings[0], readings[-1], equal_nan=True):
-        if decimal_comma is None:
-            raise _ambiguous_mark(column, present, ",")
-        readings = readings[-1:] if decimal_comma else readings
+    readings = []
+    if all(map(_PLAIN.fullmatch, present)) or all(map(_GROUPED.fullmatch, present)):
+        readings.append([_number(cell.replace(",", "")) for cell in tidy])
+    if (decimal_comma or any("," in cell for cell in present)) and all(map(_COMMA.fullmatch, present)):
+        readings.append([_number(cell.replace(".", "").replace(",", ".")) for cell in tidy])
     if not readings:
         return None
-    overflows = sum(
-        len(cell) > FLOAT_DIGITS and math.isinf(value) for cell, value in zip(tidy, readings[0], strict=True)
-    )
+    if decimal_comma is None and len(readings) > 1 and not np.array_equal(readings[0], readings[1], equal_nan=True):
+        raise _ambiguous_mark(column, present, ",")
+    values = readings[-1] if decimal_comma else readings[0]
+    overflows = sum(len(cell) > FLOAT_DIGITS and math.isinf(value) for cell, value in zip(tidy, values, strict=True))
     if 0 < overflows < len(present):  # a column of nothing else holds keys or hashes
         raise InputError(
             f"column {column!r} has a number of more than {FLOAT_DIGITS} digits, too large for a float: "
             "mend it, or list the column under text in the threat file"
         )
-    if overflows or any(isinstance(value, int) and abs(value) >= EXACT for value in readings[0]):
+    if overflows or any(isinstance(value, int) and abs(value) >= EXACT for value in values):
         return None
-    return readings[0]
+    return values
 
 
 def is_number(cell: object) -> bool:
@@ -106,6 +99,7 @@ def _normalized(cell: str) -> str:
 
 def _number(text: str) -> int | float:
     """Parse a number. Whole numbers are clipped at EXACT, which marks them as too long and still fits NumPy."""
+    text = "nan" if text in MISSING else text.replace(" ", "")
     value = float(text)
     return int(max(-EXACT, min(value, EXACT))) if text.lstrip("+-").isdecimal() and math.isfinite(value) else value
 

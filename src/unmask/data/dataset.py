@@ -84,7 +84,7 @@ def choose_rows(rows: Rows, total: int) -> Array:
 
 
 def plain_labels(y: Array) -> Array:
-    """One label a row, from a vector, a column or one-hot rows."""
+    """The labels as a vector of whole numbers or names, from a vector, a column or one-hot rows."""
     if y.ndim == 2 and y.shape[1] > 1:
         if y.dtype.kind not in "biuf" or not (np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all()):
             raise InputError(f"y has {y.shape[1]} columns but is not one-hot: give one label for each row")

@@ -1,4 +1,4 @@
-"""Folders of images or sounds: one folder a class, or a table of files and labels."""
+"""Read a folder of images or sounds, labelled by class folders or by a table of files and labels."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,7 +15,7 @@ from unmask.errors import InputError
 
 IMAGES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm")
 READ = (*IMAGES, ".wav")
-UNREAD = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".dcm", ".mp3", ".flac", ".ogg", ".m4a")  # but no stray files
+UNREAD = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".dcm", ".mp3", ".flac", ".ogg", ".m4a")  # media that get a note
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "images"}
 FILE_COLUMNS = ("file", "filename", "file_name", "path", "filepath", "image", "image_id", "id")
 LABEL_COLUMNS = ("label", "target", "y", "class", "class_id", "category")
@@ -73,8 +73,9 @@ def _media_files(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
 
 def _files_in_table(folder: Path, table: Path) -> tuple[list[Path], Array]:
     frame = read_frame(table, FILE_COLUMNS)
-    own = {folded(name): name for name in frame.columns}
-    file, label = (next((own[name] for name in usual if name in own), None) for usual in (FILE_COLUMNS, LABEL_COLUMNS))
+    headers = {folded(name): name for name in frame.columns}
+    file = next((headers[name] for name in FILE_COLUMNS if name in headers), None)
+    label = next((headers[name] for name in LABEL_COLUMNS if name in headers), None)
     if file is None or label is None:
         raise InputError(f"{table} has the columns {list(frame.columns)[:8]}: call two of them file and label")
     if (empty := frame[[file, label]].isna().any(axis=1)).any():

@@ -1,4 +1,4 @@
-"""Rows as 8-bit image files, and back."""
+"""Write a row as an 8-bit PNG file, and check such a file against its row."""
 
 import io
 
@@ -20,22 +20,22 @@ def channel_axis(shape: tuple[int, ...]) -> int | None:
     raise InputError(f"rows of shape {shape} are no images: give (height, width), with 1 or 3 channels first or last")
 
 
-def levels_of(row: Array, bounds: Bounds) -> Array:
-    low, high = bounds
-    return np.asarray(np.rint((row.astype(np.float64) - low) * (255 / (high - low))).clip(0, 255), np.uint8)
+def _pixels(row: Array, bounds: Bounds) -> Array:
+    """A row's 8-bit levels, as (height, width, channels)."""
+    (low, high), axis = bounds, channel_axis(row.shape)
+    levels = np.rint((row.astype(np.float64) - low) * (255 / (high - low))).clip(0, 255).astype(np.uint8)
+    return np.atleast_3d(levels) if axis is None else np.moveaxis(levels, axis, 2)
 
 
 def png(row: Array, bounds: Bounds) -> bytes:
-    pixels, axis = levels_of(row, bounds), channel_axis(row.shape)
-    pixels = pixels if axis is None else np.moveaxis(pixels, axis, 2)
-    Image.fromarray(pixels[..., 0] if pixels.shape[2:] == (1,) else pixels).save(file := io.BytesIO(), "PNG")
+    pixels = _pixels(row, bounds)
+    Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
 def decodes_to(contents: bytes, row: Array, bounds: Bounds) -> bool:
     """Whether an image file holds exactly this row."""
-    axis = channel_axis(row.shape)
-    expected = levels_of(row, bounds)[..., None] if axis is None else np.moveaxis(levels_of(row, bounds), axis, 2)
+    expected = _pixels(row, bounds)
     try:
         with Image.open(io.BytesIO(contents), formats=["PNG"]) as image:
             return image.size == expected.shape[1::-1] and np.array_equal(np.atleast_3d(np.asarray(image)), expected)

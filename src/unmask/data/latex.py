@@ -1,138 +1,117 @@
 """Read the tables of a LaTeX file as grids of plain text."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from pylatexenc.latexwalker import LatexWalker
-from pylatexenc.macrospec import LatexContextDb, MacroSpec, SpecialsSpec
+from pylatexenc.macrospec import LatexContextDb, MacroSpec
 
-from unmask.data.cells import Grid, Line
-from unmask.data.limits import LONGEST_CELL, CellCount
+from unmask.data.cells import Grid
+from unmask.data.limits import LONGEST_CELL, MOST_CELLS, LazyGrid, parsed_grids
 from unmask.errors import InputError
 
 MOST_COLUMNS = 200
 MOST_TABLES = 1000
 
-_SYMBOLS = {"pm": "±", "epsilon": "eps", "varepsilon": "eps", "infty": "inf", "ell": "L"}
-_ROW_ENDS = ("\\", "tabularnewline")
-_FRACTIONS = ("frac", "dfrac", "tfrac", "nicefrac")
+_SYMBOLS = {"pm": "±", "epsilon": "eps", "varepsilon": "eps", "infty": "inf", "ell": "L"} | dict.fromkeys("\\,;!", " ")
+_FRACTIONS = dict.fromkeys(("frac", "dfrac", "tfrac", "nicefrac"), 2)
 # How many leading arguments of each macro are not text.
-_HIDDEN = {"multirow": 2, "textcolor": 1, "color": 1, "cellcolor": 1, "rowcolor": 1, "cline": 1, "label": 1, "ref": 1}
-_HIDDEN |= {"cite": 1, "citep": 1, "citet": 1, "footnote": 1, "tnote": 1, "phantom": 1, "rotatebox": 1, "hspace": 1}
-_HIDDEN |= {"multicolumn": 2}
-_CONTEXT = LatexContextDb()
-_CONTEXT.add_context_category(
-    "tables",
-    macros=[MacroSpec(name, "{" * count) for name, count in (_HIDDEN | dict.fromkeys(_FRACTIONS, 2)).items()],
-    specials=[SpecialsSpec("&")],
+_HIDDEN = {"multirow": 2, "multicolumn": 2, "textcolor": 1, "color": 1, "cellcolor": 1, "rowcolor": 1, "rotatebox": 1}
+_HIDDEN |= dict.fromkeys(
+    ("cite", "citep", "citet", "footnote", "tnote", "label", "ref", "cline", "phantom", "hspace"), 1
 )
+_CONTEXT = LatexContextDb()
+_CONTEXT.add_context_category("cells", [MacroSpec(name, "{" * count) for name, count in (_HIDDEN | _FRACTIONS).items()])
 
 _OPTION = r"(?:\[[^\]]{0,500}+\])"
-_TABULAR = re.compile(r"\\begin\{(tabular[xy*]?|longtable|tblr)\}")
-_SPAN = re.compile(r"\\multicolumn\s*\{(\d{1,3})\}")
-# The parser reads on to the end of the text for a bracket, a $ or an environment that is not closed, so these go first.
-_REWRITES = {
-    rf"\\(?:top|mid|bottom|cmid)rule{_OPTION}?(?:\([^)]{{0,500}}+\))?(?:\{{[\d -]*\}})?": "",
-    rf"\\(?:hline|addlinespace){_OPTION}?": "",
-    rf"(\\(?:\\|tabularnewline|{'|'.join(_HIDDEN)})){_OPTION}+": r"\1 ",
-    r"\^\{\\?(?:d?dagger|star|ast|\*)\}|\^\\?(?:d?dagger|star|ast|\*)": "",  # footnote marks
-    r"\\begin\{tabular\}(?:\[\w\])?\{(?:[^{}]++|\{\})*+\}": "{",  # a table inside a cell
-    r"\\end\{tabular\}": "}",
-    r"(?<![^\\]\\)\$|\\(?:begin|end)\b": "{}",
-}
+_BRACES = r"(?<!\\)(?:(\{)|\})"
+_NESTED_TABLE = re.compile(r"\\begin\{tabular\}(?:\[\w\])?\{(?:[^{}]++|\{\})*+\}")
+_RULES = re.compile(
+    rf"^{_OPTION}|\\(?:hline|addlinespace){_OPTION}?"
+    rf"|\\(?:top|mid|bottom|cmid)rule{_OPTION}?(?:\([^)]{{0,500}}+\))?(?:\{{[\d -]*\}})?"
+)
+_HIDDEN_OPTIONS = re.compile(rf"(\\(?:{'|'.join(_HIDDEN)})(?:\{{[^{{}}]*+\}})?)\s*+{_OPTION}+(?=\s*[{{*])")
+# Footnote marks, and the signs of formulas and environments, which a cell may leave open.
+_NOT_TEXT = re.compile(r"\^(\{)?\\?(?:d?dagger|star|ast|\*)(?(1)\})|(?<!\\)[$^_]|\\[()]|\\(?:begin|end)\b")
 
 
 def latex_tables(text: str, source: str) -> list[Grid]:
     """Each tabular's rows, with its caption. A file of bare rows counts as one tabular."""
     text = re.sub(r"(?<!\\)%.*", "", text)
-    tables, count = [*_tabulars(text, source)] or [(0, len(text), 0)], CellCount(source)
-    # Parsing is slow, so a rough split first shows that the whole file is within the limits.
-    for start, end, _ in tables:
-        line = 1 + text.count("\n", 0, start)
-        for cell in re.split(r"(?<!\\)&|\\\\|\\tabularnewline", text[start:end]):
-            count.checked(line + cell.removesuffix(cell.lstrip()).count("\n"), [cell] * _width(cell))
-            line += cell.count("\n")
-    count = CellCount(source)
     try:
-        return [
-            Grid([count.checked(*row) for row in _rows(text, start, end, arguments)], _caption(text, start, end))
-            for start, end, arguments in tables
-        ]
+        return parsed_grids([*_tabulars(text, source)] or [(_rows(text, 0, len(text)), "")], source, _plain)
     except RecursionError:
         raise InputError(f"{source} has braces that are nested too deeply: close them") from None
 
 
-def _tabulars(text: str, source: str) -> Iterator[tuple[int, int, int]]:
-    """Where each outermost tabular's contents start and end, and how many arguments they begin with."""
+def _tabulars(text: str, source: str) -> Iterator[LazyGrid]:
     end = number = 0
-    while begin := _TABULAR.search(text, end):
+    while begin := re.compile(r"\\begin\{(tabular[xy*]?|longtable|tblr)\}").search(text, end):
         if (number := number + 1) > MOST_TABLES:
             raise InputError(f"{source} has more than {MOST_TABLES:,} tables: give only those of results")
-        depth, end = 1, len(text)
-        for mark in re.compile(rf"\\(begin|end)\{{{re.escape(begin[1])}\}}").finditer(text, begin.end()):
-            if not (depth := depth + (1 if mark[1] == "begin" else -1)):
-                end = mark.start()
-                break
-        yield begin.end(), end, 2 if begin[1][-1] in "xy*" else 1
+        start = begin.end()
+        for _ in range(2 if begin[1][-1] in "xy*" else 1):  # skip the table's width and the formats of its columns
+            if argument := re.compile(rf"\s*+{_OPTION}?\s*+\{{").match(text, start):
+                start = _closing(text, argument.end(), _BRACES) + 1
+        end = _closing(text, start, rf"\\(?:(begin)|end)\{{{re.escape(begin[1])}\}}")
+        yield _rows(text, start, end), _caption(text, start, end)
 
 
-def _walker(latex: str) -> Any:
-    for pattern, replacement in _REWRITES.items():
-        latex = re.sub(pattern, replacement, latex)
-    return LatexWalker(latex, _CONTEXT, tolerant_parsing=True)
+def _closing(text: str, start: int, delimiters: str) -> int:
+    """Where the group that is open at `start` closes. The pattern `delimiters` captures only those that open one."""
+    depth = 1
+    for delimiter in re.compile(delimiters).finditer(text, start):
+        if not (depth := depth + (1 if delimiter[1] else -1)):
+            return delimiter.start()
+    return len(text)
 
 
 def _caption(text: str, start: int, end: int) -> str:
     opening, closing = text.rfind("\\begin{table", 0, start), text.find("\\end{table", end)
-    found = min(opening, closing) >= 0 and re.compile(rf"\\caption\s*{_OPTION}?(?=\{{)").search(text, opening, closing)
-    return _first_group(text[found.end() : min(closing, found.end() + LONGEST_CELL)]) if found else ""
+    found = min(opening, closing) >= 0 and re.compile(rf"\\caption\s*{_OPTION}?\{{").search(text, opening, closing)
+    rest = text[found.end() : found.end() + LONGEST_CELL] if found else ""
+    return _plain(rest[: _closing(rest, 0, _BRACES)])
 
 
-@lru_cache(1)  # the tabulars of one float share its caption
-def _first_group(latex: str) -> str:
-    return _plain([_walker(latex).get_latex_braced_group(0)[0]])
+def _rows(text: str, start: int, end: int) -> Iterator[tuple[int, Iterator[str]]]:
+    """The rows of `text[start:end]`, still in LaTeX. A break inside braces, as in \\makecell, ends no row."""
+    body = _NESTED_TABLE.sub("{", text[start:end]).replace("\\end{tabular}", "}")
+    rows, depth = list[str](), 0
+    for piece in re.split(r"\\\\|\\tabularnewline", body, maxsplit=MOST_CELLS):
+        is_open = depth > 0 and len(rows[-1]) < 10_000
+        rows.append(f"{rows.pop()} {piece}" if is_open else piece)
+        depth = depth * is_open + sum(1 if opens else -1 for opens in re.findall(_BRACES, piece))
+    line = 1 + text.count("\n", 0, start)
+    for row in rows:
+        content = _RULES.sub("", row)
+        cells = chain.from_iterable(map(_spanned, re.split(r"(?<!\\)&", content, maxsplit=MOST_CELLS)))
+        yield line + content.removesuffix(content.lstrip()).count("\n"), cells
+        line += row.count("\n")
 
 
-def _rows(text: str, start: int, end: int, arguments: int) -> Iterator[Line]:
-    """The rows of `text[start:end]`. A line break inside braces, as in \\makecell{a \\\\ b}, ends no row."""
-    walker, position = _walker(text[start:end] + " \\\\"), 0
-    for _ in range(arguments):
-        if ahead := re.compile(rf"\s*{_OPTION}?\s*(?=\{{)").match(walker.s, position):
-            position = sum(walker.get_latex_braced_group(ahead.end())[1:])
-    first_line, cells, nodes = text.count("\n", 0, start), list[str](), list[Any]()
-    for node in walker.get_latex_nodes(position)[0]:
-        if (name := getattr(node, "macroname", None)) == "multicolumn":
-            nodes = [node]
-        elif node.latex_verbatim() != "&" and name not in _ROW_ENDS:
-            nodes.append(node)
-        else:
-            cells += [_plain(nodes)] * _width(nodes[0].latex_verbatim() if nodes else "")
-            nodes = []
-        if name in _ROW_ENDS:
-            content_start = node.pos - len(walker.s[position : node.pos].lstrip())
-            yield first_line + walker.pos_to_lineno_colno(content_start)[0], cells
-            cells, position = [], node.pos + node.len
+def _spanned(cell: str) -> list[str]:
+    """A cell, once for each column that it spans."""
+    span = re.search(r"\\multicolumn\s*\{(\d{1,3})\}", cell)
+    return [cell[span.start() :]] * min(int(span[1]), MOST_COLUMNS) if span else [cell]
 
 
-def _width(cell: str) -> int:
-    """How many columns a cell spans."""
-    return min(int(span[1]), MOST_COLUMNS) if (span := _SPAN.search(cell)) else 1
-
-
-def _plain(nodes: Sequence[Any]) -> str:
-    return " ".join("".join(map(_text, nodes)).split())
+@lru_cache(16)  # the tabulars of one float share its caption
+def _plain(latex: str) -> str:
+    latex = _NOT_TEXT.sub("{}", _HIDDEN_OPTIONS.sub(r"\1", latex))
+    if re.search(r"[\\{}]", latex):  # most cells are bare numbers, and the parser is slow
+        latex = "".join(map(_text, LatexWalker(latex, _CONTEXT).get_latex_nodes()[0]))
+    return " ".join(latex.replace("~", " ").split())
 
 
 def _text(node: Any) -> str:
     if hasattr(node, "nodelist"):
         return "".join(map(_text, node.nodelist))
     if (name := getattr(node, "macroname", None)) is None:
-        return re.sub(r"[\^_]", "", getattr(node, "chars", " ")).replace("~", " ")
+        return str(getattr(node, "chars", " "))
     if name in _FRACTIONS and node.nodeargd:
         return "/".join(map(_text, node.nodeargd.argnlist))
-    if name in (*_ROW_ENDS, *",;!~"):
-        return " "
-    symbol = _SYMBOLS.get(name, "") if name.isalpha() else name.strip("{}$^")
+    symbol = _SYMBOLS.get(name, "" if name.isalpha() else name.strip("{}$^"))
     return symbol if name in _HIDDEN else f"{symbol}{node.macro_post_space}"

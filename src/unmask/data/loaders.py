@@ -1,4 +1,4 @@
-"""Rows from a PyTorch Dataset or DataLoader. They are read once, into a temporary file."""
+"""Read the rows of a PyTorch Dataset or DataLoader once, into a temporary file."""
 
 import itertools
 import math
@@ -37,19 +37,17 @@ def read_loader(source: Any, rows: Rows, keys: Sequence[str] | None) -> Dataset:
         batches = ((x[None], y[None]) for x, y in (_pair(item, keys, extras) for item in items))
     if (first := next(batches, None)) is None:
         raise InputError("the data set is empty: give at least one row")
-    labels: list[Array] = []
+    shape, dtype, labels = first[0].shape[1:], first[0].dtype, []
 
     def pieces() -> Iterator[Array]:
         for x, y in itertools.chain([first], batches):
             check_layout(x.shape, x.dtype, y.shape)
-            if x.shape[1:] != first[0].shape[1:] or x.dtype != first[0].dtype:
-                raise InputError(
-                    f"rows differ in type or shape, as {first[0].shape[1:]} and {x.shape[1:]}: make them alike"
-                )
+            if x.shape[1:] != shape or x.dtype != dtype:
+                raise InputError(f"rows differ in type or shape, as {shape} and {x.shape[1:]}: make them alike")
             labels.append(y)
             yield x
 
-    stored = StoredRows.of(pieces(), first[0].shape[1:], first[0].dtype)
+    stored = StoredRows.of(pieces())
     y = plain_labels(np.concatenate(labels))
     if chosen is None:
         chosen = choose_rows(rows, len(stored))

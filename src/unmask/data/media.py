@@ -1,7 +1,8 @@
-"""Image and sound files as rows."""
+"""Read image and sound files as rows."""
 
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +20,15 @@ MOST_PIXELS = 50_000_000
 LARGEST_SOUND = 200_000_000  # bytes
 
 
-def _stacked(files: list[Path], rows: Iterator[Array]) -> StoredRows:
+def _same_shape(files: list[Path], rows: Iterator[Array]) -> Iterator[Array]:
+    """Each file's row as a block of one, as long as it has the shape of the first."""
     first = next(rows)
-
-    def pieces() -> Iterator[Array]:
-        yield first[None]
-        for path, row in zip(files[1:], rows, strict=True):
-            if row.shape != first.shape:
-                advice = "give the size that the model takes (--size)"
-                advice = advice if row.shape[:-1][:1] == first.shape[:-1][:1] else "give all as many channels"
-                raise InputError(f"{path} has shape {row.shape} but {files[0]} has {first.shape}: {advice}")
-            yield row[None]
-
-    return StoredRows.of(pieces(), first.shape, first.dtype)
+    for path, row in zip(files, chain([first], rows), strict=True):
+        if row.shape != first.shape:
+            same_channels = row.shape[:-1][:1] == first.shape[:-1][:1]
+            advice = "give the size that the model takes (--size)" if same_channels else "give all as many channels"
+            raise InputError(f"{path} has shape {row.shape} but {files[0]} has {first.shape}: {advice}")
+        yield row[None]
 
 
 def read_images(files: list[Path], size: Sequence[int] | None) -> tuple[Any, bool, list[Path]]:
@@ -54,7 +51,7 @@ def read_images(files: list[Path], size: Sequence[int] | None) -> tuple[Any, boo
             alike, stored_grey = alike and bool((pixels == pixels[:1]).all()), stored_grey and is_grey
             yield pixels
 
-    stored = _stacked(files, rows())
+    stored = StoredRows.of(_same_shape(files, rows()))
     return (Rearranged(stored, "grey"), False, dark) if stored_grey else (stored, alike, dark)
 
 
@@ -93,7 +90,7 @@ def read_sounds(files: list[Path], size: Sequence[int] | None) -> StoredRows:
                 samples = np.pad(samples[: size[-1]], ((0, max(0, size[-1] - len(samples))), (0, 0)))
             yield samples[:, 0] if samples.shape[1] == 1 else samples.T
 
-    return _stacked(files, rows())
+    return StoredRows.of(_same_shape(files, rows()))
 
 
 def _samples(path: Path) -> tuple[int, Array]:

@@ -20,7 +20,7 @@ Array = NDArray[Any]
 
 PIECE_BYTES = 1 << 22
 ALWAYS_UNPACKED, MOST_EXPANSION = 1 << 28, 100
-_READ_ERRORS = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, struct.error)
+READ_ERRORS = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, struct.error)
 
 
 class Header(NamedTuple):
@@ -115,23 +115,20 @@ class Archive:
 
     def offset(self, name: str) -> int | None:
         """Where the array's rows lie in the file, if they lie there as they would in memory."""
-        with self._open() as archive, self._member(name) as (header, member):
+        with self._member(name) as (header, member), self._open() as archive, self.path.open("rb") as file:
             entry, start = archive.getinfo(f"{name}.npy"), member.tell()
             is_plain = not header.fortran_order and header.dtype.isnative and entry.file_size == start + header.size
             if entry.compress_type != zipfile.ZIP_STORED or not is_plain:
                 return None
-            with self.path.open("rb") as file:
-                file.seek(entry.header_offset + 26)  # to the lengths of the name and the extra field
-                return int(entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))) + start)
+            file.seek(entry.header_offset + 26)  # to the lengths of the name and the extra field
+            return int(entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))) + start)
 
     @contextmanager
     def _open(self) -> Iterator[zipfile.ZipFile]:
-        with refuse_on_error(f"{self.path} is not a readable .npz file", "write it with numpy.savez", *_READ_ERRORS):
-            try:
-                archive = zipfile.ZipFile(self.path)
-            except FileNotFoundError:
-                raise InputError(f"{self.path} does not exist: check the path") from None
-            with archive:
+        with refuse_on_error(f"{self.path} is not a readable .npz file", "write it with numpy.savez", *READ_ERRORS):
+            if not self.path.exists():
+                raise InputError(f"{self.path} does not exist: check the path")
+            with zipfile.ZipFile(self.path) as archive:
                 yield archive
 
     @contextmanager

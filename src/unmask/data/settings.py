@@ -1,5 +1,6 @@
 """Read and write TOML settings files, and word the errors in them."""
 
+import io
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from unmask.data.limits import DEEPEST, check_value
-from unmask.data.text_files import decoded, read_bytes
+from unmask.data.text_files import as_text, read_bytes
 from unmask.errors import InputError, other_version, unknown
 from unmask.text import printable_lines, quoted
 
@@ -33,7 +34,7 @@ class Section(BaseModel):
 
 
 def read_text(path: Path) -> str:
-    return decoded(read_bytes(path, LARGEST_SETTINGS, "check that it is the right file"))
+    return as_text(io.BytesIO(read_bytes(path, LARGEST_SETTINGS, "check that it is the right file"))).read()
 
 
 def read_toml(path: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Labels that differ only in letter case or spaces, and so most likely name one class."""
+"""Find labels that differ only in letter case or spaces, and so most likely name one class."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable

@@ -5,7 +5,6 @@ import math
 import tempfile
 import weakref
 from collections.abc import Iterable
-from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
@@ -25,13 +24,13 @@ class StoredRows:
         weakref.finalize(self, file.close)
 
     @classmethod
-    def of(cls, pieces: Iterable[Array], shape: tuple[int, ...], dtype: np.dtype[Any]) -> "StoredRows":
-        """Store blocks of rows in a nameless temporary file."""
+    def of(cls, pieces: Iterable[Array]) -> "StoredRows":
+        """Store blocks of rows in a nameless temporary file. There must be at least one, and all must be alike."""
         file, count = tempfile.TemporaryFile(), 0  # noqa: SIM115
         for piece in pieces:
-            file.write(np.ascontiguousarray(piece, dtype).tobytes())
+            file.write(np.ascontiguousarray(piece, piece.dtype.newbyteorder("=")).tobytes())
             count += len(piece)
-        return cls(file, 0, np.arange(count), shape, dtype)
+        return cls(file, 0, np.arange(count), piece.shape[1:], piece.dtype.newbyteorder("="))
 
     def only(self, rows: Array) -> "StoredRows":
         """Keep only these rows, in place."""
@@ -70,9 +69,10 @@ class Window:
 
 
 def rows_of(archive: Archive, name: str, rows: Array) -> Array | StoredRows:
+    """The given rows of an array in an .npz file: in memory if they are small, and otherwise on disk."""
     shape, _, dtype = archive.header(name)
     if len(rows) * math.prod(shape[1:]) * dtype.itemsize <= IN_MEMORY:
         return archive.read(name, rows)
     if (offset := archive.offset(name)) is not None:
-        return StoredRows(Path(archive.path).open("rb"), offset, rows, shape[1:], dtype)
-    return StoredRows.of(archive.chosen(name, rows), shape[1:], dtype.newbyteorder("="))
+        return StoredRows(archive.path.open("rb"), offset, rows, shape[1:], dtype)
+    return StoredRows.of(archive.chosen(name, rows))

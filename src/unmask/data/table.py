@@ -1,4 +1,4 @@
-"""A table as one matrix of numbers, and the way back to its own types. Text is held as positions in a list."""
+"""Hold a table as one matrix of numbers, with text as positions in a list, and restore its own types."""
 
 import hashlib
 import math
@@ -74,7 +74,7 @@ class Table:
 
     @classmethod
     def from_frame(cls, frame: Any, unread: Iterable[str] = ()) -> "Table":
-        """The columns in `unread` may hold anything, such as lists."""
+        """Encode a DataFrame. The columns in `unread` may hold anything, such as lists."""
         if not isinstance(frame, imported("pandas").DataFrame):
             raise InputError(f"the data are a {type(frame).__name__}: a table threat needs a DataFrame or a table file")
         if 0 in frame.shape:
@@ -97,7 +97,7 @@ class Table:
         return self.names[0] == "Unnamed: 0" and len(np.unique(self.values[:, 0])) == len(self)
 
     def find(self, name: str) -> int | None:
-        """By its exact name, or else by the only one that differs in case or spaces."""
+        """The position of the column with this name, or else of the only one that differs in case or spaces."""
         if name in (names := self.names):
             return names.index(name)
         alike = [at for at, own in enumerate(names) if folded(own) == folded(name)]
@@ -126,16 +126,16 @@ class Table:
         return np.array([own if column.text(own) == text else column.value(text) for column, text, own in cells])
 
     def digest(self, rows: Array) -> str:
-        """The same for a CSV file, a Parquet file and a DataFrame, but for the last bits that their parsers vary."""
+        """A hash of these rows that is equal for CSV, Parquet and a DataFrame, since it rounds off the last bits."""
         digest = hashlib.sha256(repr([folded(name) for name in self.names]).encode())
         for column, values in zip(self.columns, self.values[rows].T, strict=True):
             cells = (column.text(value) if column.kind == "text" else f"{value + 0:.10g}" for value in values.tolist())
-            digest.update(repr([_alike(cell.strip()) for cell in cells]).encode())
+            digest.update(repr([_canonical(cell.strip()) for cell in cells]).encode())
         return digest.hexdigest()
 
 
-def _alike(cell: str) -> str:
-    """An ignored column is text when it comes from a file, and may be numbers in a DataFrame."""
+def _canonical(cell: str) -> str:
+    """One spelling of a cell, since an ignored column is text from a file but may be numbers in a DataFrame."""
     try:
         return f"{float(cell or 'nan'):.10g}"
     except ValueError:

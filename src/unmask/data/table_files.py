@@ -2,7 +2,6 @@
 
 import csv
 import gzip
-import io
 import itertools
 import zlib
 from collections.abc import Collection, Iterable, Iterator
@@ -14,7 +13,7 @@ import numpy as np
 from unmask.data import cells
 from unmask.data.cells import Line
 from unmask.data.refusals import refuse_on_error
-from unmask.data.text_files import delimiter_of, encoding_of
+from unmask.data.text_files import as_text, delimiter_of
 from unmask.data.workbooks import has_uncomputed_formulas, read_workbook
 from unmask.errors import InputError, first_line, imported, unknown
 
@@ -59,7 +58,7 @@ def _read_xlsx(path: Path, text: Collection[str], sheet: str | None) -> Any:
     sheets = {title: [*_non_blank(lines)] for lines, title in grids}
     if sheet is not None and sheet not in sheets:
         raise unknown(f"sheet in {path}:", sheet, sheets)
-    frame = _frame(path, iter(_main_sheet(path, sheets) if sheet is None else sheets[sheet]), text, None, None)
+    frame = _frame(path, _main_sheet(path, sheets) if sheet is None else sheets[sheet], text, None, None)
     if (empty := frame.isna().all()).any() and has_uncomputed_formulas(path):
         raise InputError(
             f"column {empty.idxmax()!r} is empty, and {path} has formulas without results: "
@@ -96,16 +95,11 @@ def _read_csv(path: Path, raw: IO[bytes], text: Collection[str], decimal: str | 
     raw.seek(LARGEST_TABLE)  # this keeps nothing, so a small archive of a huge table is refused at little cost
     if raw.read(1):
         raise _too_large(path)
-    raw.seek(0)
-    # Blocks of plain ASCII say nothing about the encoding, and need not be held.
-    blocks: Iterator[bytes] = iter(lambda: raw.read(4096), b"")
-    encoding = encoding_of(b"".join(block for block in blocks if not block.isascii()))
-    raw.seek(0)
-    file = io.TextIOWrapper(raw, encoding, "replace", newline="")
+    file = as_text(raw, newline="")
 
     def lines() -> Iterator[str]:
         while line := file.readline(LONGEST_LINE):
-            if "\0" in line and encoding != "utf-16":
+            if "\0" in line and file.encoding != "utf-16":
                 raise InputError(f"{path} is not text: save the table as CSV, Parquet or XLSX")
             if len(line) == LONGEST_LINE:
                 raise InputError(f"{path} has a line of more than {LONGEST_LINE:,} characters: give a table")
@@ -146,9 +140,9 @@ def _header_index(head: list[Line]) -> int:
     return start + (numeric == [False, True] and counts[start] < counts[start + 1] and bool(head[start][1][0].strip()))
 
 
-def _frame(
-    path: Path, filled: Iterator[Line], text: Collection[str], delimiter: str | None, decimal: str | None
-) -> Any:
+def _frame(path: Path, lines: Iterable[Line], text: Collection[str], delimiter: str | None, decimal: str | None) -> Any:
+    """The DataFrame of a table's non-blank lines. A sheet has no `delimiter`, and its lines may end early."""
+    filled = iter(lines)
     head = list(itertools.islice(filled, HEAD_LINES))
     no_rows = InputError(f"{path} has no rows: give a line of column names, and a line for each row")
     if len(head) < 2:
@@ -159,9 +153,8 @@ def _frame(
     is_numeric = all(name.replace(".", "", 1).lstrip("-").isdecimal() for name in named)
     if is_numeric and len(set(named)) < len(named):
         raise InputError(f"{path} begins with numbers: add a first line that names the columns")
-    columns = _factorized_columns(
-        path, itertools.chain(head[start + 1 :], filled), len(names), ragged=delimiter is None
-    )
+    body = itertools.chain(head[start + 1 :], filled)
+    columns = _factorized_columns(path, body, len(names), ragged=delimiter is None)
 
     pandas, kept, series = imported("pandas"), set(map(cells.folded, text)), []
     samples = {
@@ -172,20 +165,17 @@ def _frame(
         if not name and not any(words):
             continue
         values = None if cells.folded(name) in kept else cells.numbers(words, name, decimal_comma=decimal_comma)
-        if values is None:
-            column = np.array([cells.unescaped(word) or np.nan for word in words], object)
-        else:
-            column = np.array(values)
+        column = np.array(values) if values else np.array([cells.unescaped(word) or np.nan for word in words], object)
         series.append(pandas.Series(column[codes], name=name or f"Unnamed: {position}", dtype=column.dtype))
     if not series or not len(series[0]):
         raise no_rows
     return pandas.concat(series, axis=1)
 
 
-def _factorized_columns(path: Path, lines: Iterable[Line], width: int, *, ragged: bool) -> list[tuple[list[str], Any]]:
+def _factorized_columns(path: Path, lines: Iterator[Line], width: int, *, ragged: bool) -> list[tuple[list[str], Any]]:
     """Each column's distinct cells, and which of them each row has."""
     seen: list[dict[str, int]] = [{} for _ in range(width)]
-    blocks, lines = [np.empty((width, 0), np.int32)], iter(lines)
+    blocks = [np.empty((width, 0), np.int32)]
     while block := list(itertools.islice(lines, max(1, 500_000 // width))):
         for number, line in block:
             if any(cell.strip() for cell in line[width:]) or (len(line) < width and not ragged):

@@ -4,14 +4,19 @@ import csv
 import gzip
 import io
 import math
+import re
 import zlib
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from charset_normalizer import from_bytes
 
 from unmask.errors import InputError, first_line
+
+# A file may be cut inside its last character, so that character is evidence of the encoding only if nothing else is.
+_EVIDENCE = re.compile(rb"\xff\xfe|\xfe\xff|.*[\x80-\xff](?=[^\x80-\xbf])|.*", re.DOTALL)
 
 
 def read_bytes(path: Path, limit: int, advice: str, *, unzip: bool = False) -> bytes:
@@ -28,16 +33,18 @@ def read_bytes(path: Path, limit: int, advice: str, *, unzip: bool = False) -> b
     return raw
 
 
-def encoding_of(raw: bytes) -> str:
-    """The codec for these bytes: UTF-8, UTF-16 with a byte-order mark, or else Windows-1252."""
+def as_text(file: Any, newline: str | None = None) -> io.TextIOWrapper:
+    """A binary file as text, from UTF-8, UTF-16 with a byte-order mark, or else Windows-1252."""
+    file.seek(0)
+    blocks = (block for block in iter(lambda: file.read(4096), b"") if not block.isascii())  # ASCII need not be held
+    evidence = _EVIDENCE.findall(b"".join(blocks))[0]
     # Windows-1252 is no candidate: by plausibility it would win over short UTF-8 files, and lose on its unused bytes.
-    match = from_bytes(raw, cp_isolation=["utf_8", "utf_16"], threshold=math.inf, preemptive_behaviour=False).best()
-    return {"utf_8": "utf-8-sig", "utf_16": "utf-16"}[match.encoding] if match else "cp1252"
-
-
-def decoded(raw: bytes) -> str:
-    """A file's bytes as text, with Unix line ends."""
-    return io.TextIOWrapper(io.BytesIO(raw), encoding_of(raw), "replace").read()
+    match = from_bytes(
+        evidence, cp_isolation=["utf_8", "utf_16"], threshold=math.inf, preemptive_behaviour=False
+    ).best()
+    encoding = {"utf_8": "utf-8-sig", "utf_16": "utf-16"}[match.encoding] if match else "cp1252"
+    file.seek(0)
+    return io.TextIOWrapper(file, encoding, "replace", newline)
 
 
 def delimiter_of(lines: Sequence[str], *, skip_spaces: bool = False) -> str:
