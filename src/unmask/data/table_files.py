@@ -4,6 +4,7 @@ import csv
 import gzip
 import itertools
 import zlib
+from array import array
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -172,19 +173,18 @@ def _frame(path: Path, lines: Iterable[Line], text: Collection[str], delimiter: 
     return pandas.concat(series, axis=1)
 
 
-def _factorized_columns(path: Path, lines: Iterator[Line], width: int, *, ragged: bool) -> list[tuple[list[str], Any]]:
+def _factorized_columns(path: Path, lines: Iterable[Line], width: int, *, ragged: bool) -> list[tuple[list[str], Any]]:
     """Each column's distinct cells, and which of them each row has."""
     seen: list[dict[str, int]] = [{} for _ in range(width)]
-    blocks = [np.empty((width, 0), np.int32)]
-    while block := list(itertools.islice(lines, max(1, 500_000 // width))):
-        for number, line in block:
+    codes = array("i")
+    for number, line in lines:
+        if len(line) != width:
             if any(cell.strip() for cell in line[width:]) or (len(line) < width and not ragged):
                 raise InputError(
                     f"line {number} of {path} has {len(line)} cells but the header has {width}: mend or remove it"
                 )
-            line[:] = (line + [""] * (width - len(line)))[:width]
-        across = zip(seen, zip(*(line for _, line in block), strict=True), strict=True)
-        blocks.append(np.array([[own.setdefault(cell, len(own)) for cell in column] for own, column in across], "i4"))
-        if sum(codes.size for codes in blocks) > MOST_CELLS:
+            line = (line + [""] * width)[:width]
+        codes.extend([column.setdefault(cell, len(column)) for column, cell in zip(seen, line, strict=True)])
+        if len(codes) > MOST_CELLS:
             raise _too_large(path)
-    return list(zip(map(list, seen), np.concatenate(blocks, 1), strict=True))
+    return list(zip(map(list, seen), np.asarray(codes).reshape(-1, width).T, strict=True))
