@@ -78,6 +78,12 @@ def test_defences_and_data_sets_are_kept_apart(lint):
     )
 
 
+@pytest.mark.parametrize("spelling", ["ZOË", "Zoe\u0308", "Ｚｏë", "Zoë."])
+def test_spellings_of_one_defence_are_compared(spelling, lint):
+    table = f"defence,attack,accuracy\n{spelling},Clean,80\nZoë,PGD,90"
+    assert found(lint(table)) == ["attack-raises-accuracy"]
+
+
 def test_the_test_size_decides_what_is_noise(lint):
     table = long("Clean,,,,80", "PGD,20,linf,0.03,83", dataset="Private")
     assert found(findings := lint(table)) == ["attack-raises-accuracy"]

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from unicodedata import normalize
 
 from unmask.checks.codes import by_severity, finding
 from unmask.claims import impossible, omissions
@@ -46,7 +47,8 @@ def lint(
             if claim.family != "clean":
                 claim = replace(claim, norm=claim.norm or (norm and norm_in(norm)), eps=claim.eps or eps)
             dataset_key = dataset_in(claim.dataset) or claim.dataset.casefold()
-            groups[number, claim.defence.casefold(), dataset_key].append(claim)
+            defence_key = normalize("NFKC", claim.defence).casefold().rstrip(".")
+            groups[number, defence_key, dataset_key].append(claim)
     if not groups:
         raise InputError(
             f"{path} has no accuracies that can be read: give it the columns attack and accuracy, or a column for "
