@@ -10,8 +10,8 @@ from scipy import stats
 
 import unmask
 from unmask.checks.statistics import exceeds
+from unmask.data.grids import markdown_tables
 from unmask.data.latex import latex_tables
-from unmask.data.markdown import markdown_tables
 
 HEAD = "defense,dataset,attack,steps,norm,eps,accuracy"
 
@@ -76,6 +76,12 @@ def test_defences_and_data_sets_are_kept_apart(lint):
     assert (
         found(lint(long("Clean,,,,80") + "\nTheirs,CIFAR-10,PGD,20,linf,0.03,90\nOurs,MNIST,PGD,20,linf,0.3,90")) == []
     )
+
+
+@pytest.mark.parametrize("spelling", ["ZOË", "Zoe\u0308", "Ｚｏë", "Zoë."])
+def test_spellings_of_one_defence_are_compared(spelling, lint):
+    table = f"defence,attack,accuracy\n{spelling},Clean,80\nZoë,PGD,90"
+    assert found(lint(table)) == ["attack-raises-accuracy"]
 
 
 def test_the_test_size_decides_what_is_noise(lint):
@@ -204,6 +210,8 @@ def test_latex_headings_and_captions_are_read(lint):
     [
         (r"\(93.1 \pm 0.2\)", "93.1 ± 0.2"),
         (r"\textbf{93.1^*}", "93.1"),
+        (r"\multirow{2}[3]{*}{Ours}", "Ours"),
+        (r"\{a", "a"),
         (r"C\&W \citep[see][p.~3]{cw}", "C&W"),
         (r"\begin{tabular}[c]{@{}c@{}}No\\ attack\end{tabular}", "No attack"),
     ],
@@ -216,6 +224,11 @@ def test_latex_markup_is_removed(cell, text):
 def test_markdown_rows_keep_every_cell_under_a_short_rule():
     (grid,) = markdown_tables("| a | b |\n|---|\n| [Ours](my paper.pdf) | <b>1</b><br>(2) | 3 |", "paper.md")
     assert grid.lines == [(1, ["a", "b"]), (3, ["Ours", "1 (2)", "3"])]
+
+
+def test_stars_inside_a_markdown_cell_are_kept():
+    (grid,) = markdown_tables("| a*b*c | *d* | **e** |\n|-|-|-|", "paper.md")
+    assert grid.lines == [(1, ["a*b*c", "d", "e"])]
 
 
 def test_budgets_in_headings(lint):

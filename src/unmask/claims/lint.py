@@ -1,10 +1,11 @@
-"""Check a table of results, for those who have only the numbers."""
+"""Check a published table of results, without the model behind it."""
 
 import os
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from unicodedata import normalize
 
 from unmask.checks.codes import by_severity, finding
 from unmask.claims import impossible, omissions
@@ -46,7 +47,8 @@ def lint(
             if claim.family != "clean":
                 claim = replace(claim, norm=claim.norm or (norm and norm_in(norm)), eps=claim.eps or eps)
             dataset_key = dataset_in(claim.dataset) or claim.dataset.casefold()
-            groups[number, claim.defence.casefold(), dataset_key].append(claim)
+            defence_key = normalize("NFKC", claim.defence).casefold().rstrip(".")
+            groups[number, defence_key, dataset_key].append(claim)
     if not groups:
         raise InputError(
             f"{path} has no accuracies that can be read: give it the columns attack and accuracy, or a column for "
@@ -85,14 +87,10 @@ def _completed(claims: list[Claim], notes: list[str]) -> list[Claim]:
                 notes.append(f"Budgets with no norm were read as {claim.norm}{where}.")
         completed.append(claim)
 
-    def is_unscaled(claim: Claim) -> bool:
-        return claim.norm == "linf" and claim.eps is not None and "/" not in claim.eps_text
-
-    if any(
-        is_unscaled(claim) and ((claim.eps or 0) > 1 or (claim.eps == 1 and facts.get("colour"))) for claim in completed
-    ):
+    unscaled = {own: own.eps for own in completed if own.norm == "linf" and own.eps and "/" not in own.eps_text}
+    if any(eps > 1 or (eps == 1 and facts.get("colour")) for eps in unscaled.values()):
         notes.append("L∞ budgets above 1, and those beside them, were read as levels of 255.")
-        return [replace(c, eps=(c.eps or 0) / 255) if is_unscaled(c) and (c.eps or 0) >= 0.25 else c for c in completed]
+        return [replace(own, eps=unscaled[own] / 255) if unscaled.get(own, 0) >= 0.25 else own for own in completed]
     return completed
 
 
