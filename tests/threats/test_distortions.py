@@ -51,7 +51,7 @@ def test_channel_order_and_scale_do_not_matter(threat):
         *input_space(data, (0, 255), None, torch.float32, torch.device("cpu")),
     )
     codes = threat.encode(variable, region, None)
-    wide = torch.cat([codes[:, :1] * (255 if threat.in_pixel_units else 1), codes[:, 1:]], 1)
+    wide = torch.cat([codes[:, :1] * (255 if threat.unit is None else 1), codes[:, 1:]], 1)
     theirs = threat.decode(wide, inputs[:], inputs.space).view(3, 16, 20, 3).permute(0, 3, 1, 2).flatten(1)
     assert torch.allclose(theirs / 255, threat.decode(codes, region.x, region.space), atol=1e-4)
 
