@@ -31,7 +31,7 @@ class Prover(ABC):
     effort: Preset
 
     def obstacle(self, case: Case[Any]) -> str | None:
-        """An empty reason means that nobody would expect a proof from it here."""
+        """Why the prover cannot run, if so. The reason is empty where nobody would expect a proof from it."""
         return None if isinstance(case.threat, self.threats) else ""
 
     @abstractmethod

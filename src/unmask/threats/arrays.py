@@ -7,7 +7,6 @@ input. Under a norm the variable is the change itself.
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
@@ -21,7 +20,6 @@ PULL_BACK = 1e-4  # without a margin to go by, an example must still work this m
 ILLEGAL = "examples that are out of bounds, off the grid or not finite"
 
 
-@dataclass(frozen=True)
 class ArrayThreat(Threat):
     """A threat whose changes are a differentiable function of a variable."""
 
@@ -114,7 +112,6 @@ class ArrayThreat(Threat):
         return rows, examples[rows].lerp(x[rows], PULL_BACK)
 
 
-@dataclass(frozen=True)
 class Norm(ArrayThreat):
     """A ball in the units of the model's input. A large enough one reaches every input."""
 
@@ -143,7 +140,7 @@ class Norm(ArrayThreat):
         return self.size(codes.double() - x.double())
 
     def limit(self, eps: float, space: Space) -> float:
-        """Levels such as 8/255 are not exact in binary, so a size on a grid or under L∞ may pass `eps` a little."""
+        """Allows a size on a grid or under L∞ to pass `eps` a little, since 8/255 is not exact in binary."""
         return eps + min(1e-6, 1e-4 * eps) if space.levels or self.order == math.inf else eps
 
     def faults(self, codes: Tensor, x: Tensor, space: Space) -> dict[str, Tensor]:

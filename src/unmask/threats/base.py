@@ -53,7 +53,7 @@ class Threat(ABC):
     def neighbours(
         self, examples: Tensor, x: Tensor, space: Space, tied: Tensor, blind: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Points that must fool the model too if an example is to replay elsewhere, after the example of each.
+        """Returns indices of examples, and a point for each that must fool the model too if it is to replay elsewhere.
 
         No margin shows how near the boundary the `blind` examples are. Among them, the `tied` ones lie exactly on it.
         """

@@ -12,7 +12,7 @@ from unmask.threats.space import Region, Space
 
 
 def unit(values: Tensor) -> Tensor:
-    """Rows of Euclidean length 1; zero rows stay zero."""
+    """Scales each row to Euclidean length 1. Zero rows stay zero."""
     scaled = rescaled(values)
     return scaled.div_(torch.linalg.vector_norm(scaled, dim=1, keepdim=True).clamp(min=1))
 

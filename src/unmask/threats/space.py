@@ -115,7 +115,7 @@ class Region:
         return self.x.new_zeros(len(self.x), self.variables)
 
     def uniform(self, generator: torch.Generator) -> Tensor:
-        """Noise on [-1, 1]."""
+        """Draws a variable for each row, with entries uniform on [-1, 1]."""
         return self.x.new_empty(len(self.x), self.variables).uniform_(-1, 1, generator=generator)
 
     def normal(self, generator: torch.Generator) -> Tensor:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unmask.attacks.tables.search import LANE_CELLS, TableSearch
+from unmask.attacks.tables.search import MOST_CELLS, TableSearch
 from unmask.data.npz import Array
 
 STEP_SIZES = np.array([1, 0.5, 0.2, 0.05])
@@ -25,7 +25,7 @@ def ascend(search: TableSearch, rows: Array, budget: float, queries: int, share:
     if steps := min(20, int(min(queries, search.affordable(len(rows), 0.9 * share))) // each):
         name, access = ("gradient ascent", "gradients") if gradients else ("ascent by differences", "scores")
         with search.running(name, access, rows, budget, share, steps=steps):
-            for part in np.array_split(rows, min(len(rows), 1 + len(rows) * moves.width**2 * 4 // LANE_CELLS)):
+            for part in np.array_split(rows, min(len(rows), 1 + len(rows) * moves.width**2 * 4 // MOST_CELLS)):
                 _steps(search, part, budget, steps, gradients)
 
 
@@ -47,16 +47,15 @@ def _steps(search: TableSearch, rows: Array, budget: float, steps: int, gradient
 def _gains(
     search: TableSearch, rows: Array, here: Array, radius: Array, reach: float, gradients: bool
 ) -> tuple[Array, Array]:
-    """For each feature, its best value within the budget, and by how much that should lower the margin."""
+    """Returns by how much each feature should lower the margin, and the value within the budget that does so."""
     moves, count = search.moves, search.moves.count
     down, up = moves.room(rows, radius)
     step = np.maximum(reach * (up - down), moves.whole)
     ends = [(here[:, :count] + side * step).clip(down, up) for side in (-1, 1)]
-    picks = [search.rng.permutation(options)[:MOST_OPTIONS] + 1 for options in moves.options]
-    picks = [np.concatenate([[0], options]) for options in picks]
-    genes = np.concatenate([np.arange(count), np.arange(count), *([count + at] * len(p) for at, p in enumerate(picks))])
-    probes = here[:, None].repeat(len(genes), 1)
-    probes[:, np.arange(len(genes)), genes] = np.hstack([*ends, *(np.tile(own, (len(rows), 1)) for own in picks)])
+    picks = [np.append(0, search.rng.permutation(options)[:MOST_OPTIONS] + 1) for options in moves.options]
+    probed = np.concatenate([np.tile(np.arange(count), 2), *([at] * len(p) for at, p in enumerate(picks, count))])
+    probes = here[:, None].repeat(len(probed), 1)
+    probes[:, np.arange(len(probed)), probed] = np.hstack([*ends, *(np.tile(each, (len(rows), 1)) for each in picks)])
     if gradients:
         margins = _linear_margins(search, rows, here, probes)
     else:
@@ -67,10 +66,10 @@ def _gains(
         slope = np.nan_to_num(slope, posinf=0, neginf=0)
         targets = [np.where(slope > 0, up, down)]
         gains = [slope * targets[0]]
-        for gene, options in enumerate(picks, count):
-            own = margins[:, genes == gene]
-            targets.append(options[own.argmin(1), None])
-            gains.append(np.nan_to_num(own[:, :1] - own.min(1, keepdims=True), posinf=0))
+        for feature, options in enumerate(picks, count):
+            by_option = margins[:, probed == feature]
+            targets.append(options[by_option.argmin(1), None])
+            gains.append(np.nan_to_num(by_option[:, :1] - by_option.min(1, keepdims=True), posinf=0))
     return np.hstack(gains), np.hstack(targets)
 
 
@@ -82,26 +81,26 @@ def _linear_margins(search: TableSearch, rows: Array, here: Array, probes: Array
         return target.criterion.margin(scores, labels[part], None if goals is None else goals[rows][part])
 
     search.reserve(len(rows))
-    centre, lanes = moves.render(rows, here), rows.repeat(probes.shape[1])
+    centre, owners = moves.render(rows, here), rows.repeat(probes.shape[1])
     gradient = target.gradient(torch.from_numpy(centre), objective)[2].nan_to_num(0, 0, 0).numpy()
     search.ledger.charge(torch.from_numpy(rows), 1, 1)
-    around = moves.render(lanes, moves.clipped(lanes, probes.reshape(len(lanes), -1))).reshape(*probes.shape[:2], -1)
+    around = moves.render(owners, moves.clipped(owners, probes.reshape(len(owners), -1)))
     with np.errstate(invalid="ignore"):
-        moved = np.nan_to_num(around - centre[:, None], posinf=0, neginf=0)
+        moved = np.nan_to_num(around.reshape(*probes.shape[:2], -1) - centre[:, None], posinf=0, neginf=0)
     return np.asarray(np.einsum("rpc,rc->rp", moved, gradient))
 
 
 def _corner(search: TableSearch, gains: Array, targets: Array, radius: Array) -> Array:
-    """A knapsack, filled by gain for cost. The first number that does not fit goes in as far as it can."""
+    """Fills the budget as a knapsack, by gain for cost. The first number that does not fit goes as far as it can."""
     moves, count = search.moves, search.moves.count
     per_unit = np.hstack([np.abs(targets[:, :count]) * moves.unit, np.zeros_like(targets[:, count:])])
     costs = np.where(gains > 0, per_unit + moves.fixed, 0)
     order, each = (-gains / np.maximum(costs, 1e-30)).argsort(1, kind="stable"), np.arange(len(gains))
     corner, left = np.zeros_like(targets), radius.copy()
-    for gene in order.T[: int((gains > 0).sum(1).max())]:
-        spare, needed = left - moves.fixed[gene], per_unit[each, gene]
-        taken = (gains[each, gene] > 0) & (spare >= 0)
+    for feature in order.T[: int((gains > 0).sum(1).max())]:
+        spare, needed = left - moves.fixed[feature], per_unit[each, feature]
+        taken = (gains[each, feature] > 0) & (spare >= 0)
         share = taken * np.where(spare >= needed, 1, spare.clip(0, needed) / np.maximum(needed, 1e-300))
-        corner[each, gene] = share * targets[each, gene]
-        left = left - share * needed - (share > 0) * moves.fixed[gene]
+        corner[each, feature] = share * targets[each, feature]
+        left = left - share * needed - (share > 0) * moves.fixed[feature]
     return corner

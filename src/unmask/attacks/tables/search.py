@@ -16,7 +16,7 @@ from unmask.data.npz import Array
 from unmask.threats.tables.constraints import limit
 from unmask.threats.tables.moves import Moves, Proposals
 
-LANE_CELLS = 1 << 22
+MOST_CELLS = 1 << 22  # of the changed rows that are held at a time
 
 
 class _Spent(Exception):
@@ -31,9 +31,8 @@ class TableSearch:
         self.runner, self.ledger, self.rng, self.target = runner, runner.ledger, runner.rng, runner.ledger.case.target
         self.case = cast(TableCase, self.ledger.case)
         self.moves, self.eps = Moves(self.case.constraints, self.ledger.x.numpy()), self.case.threat.eps
-        self.labels, self.example, self.floor = (
-            own.numpy() for own in (self.ledger.labels, self.ledger.example, self.ledger.floor)
-        )
+        self.labels, self.example = self.ledger.labels.numpy(), self.ledger.example.numpy()
+        self.floor = self.ledger.floor.numpy()  # a view, through which the provers write
         self.stops_early = runner.purpose != "attack"  # at any evasion within the budget, however dear
         self.ceiling = self.target.meter.ceiling() if ceiling is None else ceiling
         self._best, self._best_cost = np.zeros((len(self.labels), self.moves.width)), np.full(len(self.labels), np.inf)
@@ -57,7 +56,7 @@ class TableSearch:
         return self._best
 
     def unsettled(self, rows: Array, budget: float) -> Array:
-        """Those of `rows` that a search within `budget` could still improve."""
+        """Returns the rows that a search within `budget` could still improve."""
         done = self.ledger.smallest().numpy() | (self.floor >= limit(budget)) | (self.broken & self.stops_early)
         return np.asarray(rows[~done[rows]])
 
@@ -72,7 +71,7 @@ class TableSearch:
     def running(
         self, name: str, access: str, rows: Array, budget: float, share: float, **settings: Any
     ) -> Iterator[None]:
-        """One search, which ends early once it has had its `share` of the queries that are left."""
+        """Logs one search, and ends it early once it has had its `share` of the queries that are left."""
         self.runner.log.announce(name if self.runner.purpose == "attack" else self.runner.purpose)
         self._name, self._search_ceiling = name, self.target.meter.forward + self.affordable(1, share)
         with (
@@ -92,29 +91,30 @@ class TableSearch:
         return read(self.target, torch.from_numpy(examples), labels, goals)
 
     def attempt(self, rows: Array, changes: Array, radius: Array) -> tuple[Array, Array, Array]:
-        """Try several changes to each row, (rows, tries, features). Returns them made legal, costs and margins."""
+        """Try several changes to each row, (rows, tries, features). Returns them proposals legal, costs and margins."""
         tries, parts = changes.shape[1], []
         radius = np.broadcast_to(radius.reshape(len(rows), -1), changes.shape[:2])
-        pieces = math.ceil(len(rows) * tries * self.example.shape[1] / LANE_CELLS)
+        pieces = math.ceil(len(rows) * tries * self.example.shape[1] / MOST_CELLS)
         for at in np.array_split(np.arange(len(rows)), min(len(rows), pieces)):
             flat = changes[at].reshape(-1, self.moves.width)
-            made = self.moves.legalised(rows[at].repeat(tries), flat, radius[at].ravel(), self.rng)
-            parts.append((made.changes, made.costs, self.offer(made)))
+            proposals = self.moves.legalised(rows[at].repeat(tries), flat, radius[at].ravel(), self.rng)
+            parts.append((proposals.changes, proposals.costs, self.offer(proposals)))
         legal, costs, margins = (np.concatenate(column) for column in zip(*parts, strict=True))
         return legal.reshape(changes.shape), costs.reshape(-1, tries), margins.reshape(-1, tries)
 
-    def offer(self, made: Proposals) -> Array:
+    def offer(self, proposals: Proposals) -> Array:
         """Ask the model about each distinct, legal proposal, and have the judge see the best. Returns margins."""
-        margins = np.full(len(made.lanes), np.inf)
-        if not len(legal := np.flatnonzero(np.isfinite(made.costs))):
+        margins = np.full(len(proposals.rows), np.inf)
+        if not len(legal := np.flatnonzero(np.isfinite(proposals.costs))):
             return margins
-        keys = np.column_stack([made.lanes[legal], made.changes[legal] + 0.0])
-        _, first, twin = np.unique(keys.view(f"V{keys[0].nbytes}")[:, 0], return_index=True, return_inverse=True)
-        asked, lanes = legal[first], made.lanes[legal[first]]
+        keys = np.column_stack([proposals.rows[legal], proposals.changes[legal] + 0.0])
+        _, first, inverse = np.unique(keys.view(f"V{keys[0].nbytes}")[:, 0], return_index=True, return_inverse=True)
+        asked, owners = legal[first], proposals.rows[legal[first]]
         self.reserve(len(asked) + (2 + DRAWS * self.target.random) * min(len(asked), 4))
-        seen, rows, costs = self.ask(made.rows[asked], lanes), torch.from_numpy(lanes), made.costs[asked]
+        seen = self.ask(proposals.examples[asked], owners)
+        rows, costs = torch.from_numpy(owners), proposals.costs[asked]
         self.ledger.charge(rows, 1)
-        margins[legal] = np.nan_to_num(seen.margin.numpy(), nan=np.inf)[twin]
+        margins[legal] = np.nan_to_num(seen.margin.numpy(), nan=np.inf)[inverse]
 
         within = torch.from_numpy(costs <= limit(self.eps))
         self.ledger.note("unusable", rows[within & seen.margin.isnan()])
@@ -123,18 +123,18 @@ class TableSearch:
         waiting = np.flatnonzero(seen.clear.numpy())
         waiting = waiting[costs[waiting].argsort(kind="stable")]
         for _ in range(3):
-            if not len(waiting := waiting[costs[waiting] < self.cost[lanes[waiting]]]):
+            if not len(waiting := waiting[costs[waiting] < self.cost[owners[waiting]]]):
                 break
-            cheapest = np.unique(lanes[waiting], return_index=True)[1]
-            self._submit(made, asked[waiting[cheapest]], seen.at(waiting[cheapest]))
+            cheapest = np.unique(owners[waiting], return_index=True)[1]
+            self._submit(proposals, asked[waiting[cheapest]], seen.at(waiting[cheapest]))
             waiting = np.delete(waiting, cheapest)
         return margins
 
-    def _submit(self, made: Proposals, at: Array, seen: Reading) -> None:
+    def _submit(self, proposals: Proposals, at: Array, seen: Reading) -> None:
         each = self.target.query_cost * (DRAWS if self.target.random else 2)
         if not len(at := at[: int(min(len(at), max(0, self.ceiling - self.target.meter.forward) / each))]):
             raise _Spent
-        rows, examples = torch.from_numpy(made.lanes[at]), torch.from_numpy(made.rows[at])
+        rows, examples = torch.from_numpy(proposals.rows[at]), torch.from_numpy(proposals.examples[at])
         kept = at[self.ledger.submit(rows, examples, self._name, seen).numpy()]
-        won = made.lanes[kept]
-        self._best[won], self._best_cost[won] = made.changes[kept], self.cost[won]
+        won = proposals.rows[kept]
+        self._best[won], self._best_cost[won] = proposals.changes[kept], self.cost[won]

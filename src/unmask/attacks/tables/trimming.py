@@ -8,7 +8,7 @@ from unmask.attacks.tables.search import TableSearch
 from unmask.data.npz import Array
 
 POINTS = 5  # tried at once between a share that fails and one that works
-MOST_GENES = 8
+MOST_FEATURES = 8
 
 
 def trim(search: TableSearch, rows: Array, rounds: int, share: float) -> None:
@@ -19,20 +19,20 @@ def trim(search: TableSearch, rows: Array, rounds: int, share: float) -> None:
         _drop(search, rows)
         numbers = np.arange(search.moves.width) < count
         several = rows[(search.best[rows, :count] != 0).sum(1) > 1]
-        _narrow(search, several, np.tile(numbers, (len(several), 1)), min(rounds, 3))
+        _shrink(search, several, np.tile(numbers, (len(several), 1)), min(rounds, 3))
         spent = np.abs(search.best[rows, :count]) * search.moves.unit
-        for gene in (-spent).argsort(1, kind="stable").T[:MOST_GENES]:
-            used = spent[np.arange(len(rows)), gene] > 0
-            _narrow(search, rows[used], np.arange(search.moves.width) == gene[used, None], rounds)
+        for feature in (-spent).argsort(1, kind="stable").T[:MOST_FEATURES]:
+            used = spent[np.arange(len(rows)), feature] > 0
+            _shrink(search, rows[used], np.arange(search.moves.width) == feature[used, None], rounds)
 
 
 def _drop(search: TableSearch, rows: Array) -> None:
-    """Each change on its own, and random halves of them."""
-    for _ in range(2 * MOST_GENES):
+    """Tries each evasion without one of its changes, and without random halves of them."""
+    for _ in range(2 * MOST_FEATURES):
         best, before = search.best[rows], search.cost[rows]
         if (most := int((best != 0).sum(1).max(initial=0))) < 2:
             return
-        order = np.where(best != 0, search.rng.random(best.shape), 1).argsort(1)[:, : min(most, 2 * MOST_GENES)]
+        order = np.where(best != 0, search.rng.random(best.shape), 1).argsort(1)[:, : min(most, 2 * MOST_FEATURES)]
         dropped = order[..., None] == np.arange(best.shape[1])
         if most > 3:
             dropped = np.concatenate([dropped, search.rng.random((len(rows), 4, best.shape[1])) < 0.5], 1)
@@ -40,8 +40,8 @@ def _drop(search: TableSearch, rows: Array) -> None:
         rows = rows[search.cost[rows] < before]
 
 
-def _narrow(search: TableSearch, rows: Array, scaled: Array, rounds: int) -> None:
-    """Find the smallest share of the `scaled` genes that still evades."""
+def _shrink(search: TableSearch, rows: Array, scaled: Array, rounds: int) -> None:
+    """Finds the smallest share of the `scaled` features' changes that still evades."""
     base, low, high = search.best[rows], np.zeros(len(rows)), np.ones(len(rows))
     for _ in range(rounds if len(rows) else 0):
         gap = (high - low) / (POINTS + 1)

@@ -17,14 +17,15 @@ from unmask.provers.base import Disagreement, NoProof
 from unmask.provers.trees.problem import Problem
 from unmask.provers.trees.splits import Splits
 
+OFFSET_ROWS = 3
 WALKED = 1 << 21  # pairs of a row and a tree at a time
 
 
 class Agreement:
-    def __init__(self, splits: Splits, offset: Array) -> None:
-        self.splits, self.offset, target = splits, offset, splits.case.target
+    def __init__(self, splits: Splits, real_rows: Array) -> None:
+        self.splits, self.offset, target = splits, splits.offset(real_rows[:OFFSET_ROWS]), splits.case.target
         self.target = replace(target, reader=replace(target.reader, criterion=Criterion()))  # the model's own scores
-        self.deciding_offset = offset - self._decision(target.criterion)
+        self.deciding_offset = self.offset - self._decision(target.criterion)
         self.choices, count = splits.case.constraints.choices, len(splits.ensemble.nodes.left)
         self.column, self.cut, self.high_left = np.full(count, -1), np.zeros(count), np.zeros(count, bool)
         for at, (nodes, cuts, high_left) in splits.by_column.items():
@@ -33,23 +34,21 @@ class Agreement:
         for index, (nodes, _) in enumerate(splits.by_choice):
             self.choice[nodes], self.place[nodes] = index, np.arange(len(nodes))
         self.checked = np.zeros(count, bool)
+        self._compare(real_rows, splits.sums(real_rows), "a row of the table")
 
-    def check_real(self, rows: Array) -> None:
-        self._compare(rows, self.splits.sums(rows), "a row of the table")
-
-    def probes(self, problem: Problem) -> tuple[Array, Array]:
-        """The problem's own row, and rows that come to each side of its open splits. Also, which splits those are."""
+    def check_splits(self, problem: Problem, queries: float) -> int:
+        """Checks the problem's row and each side of its open splits. Returns the queries spent, or 0 if too few."""
         nodes, tree = np.flatnonzero(problem.open & ~self.checked), self.splits.ensemble.nodes
         rows, reached = self._leading_to(problem, np.concatenate([tree.left[nodes], tree.right[nodes]]))
         rows = np.concatenate([problem.original[None], rows[reached]])
-        distinct = np.unique(rows.view(f"V{rows[0].nbytes}")[:, 0], return_index=True)[1]
-        return rows[distinct], nodes[reached.reshape(2, -1).all(0)]
-
-    def check_probes(self, problem: Problem, rows: Array, nodes: Array) -> None:
+        rows = rows[np.unique(rows.view(f"V{rows[0].nbytes}")[:, 0], return_index=True)[1]]
+        if len(rows) > queries:
+            return 0
         step = WALKED // len(self.splits.ensemble.roots) + 1
         sums = [self._sums(problem, rows[start : start + step]) for start in range(0, len(rows), step)]
         self._compare(rows, np.concatenate(sums), "a row beside a split")
-        self.checked[nodes] = True
+        self.checked[nodes[reached.reshape(2, -1).all(0)]] = True
+        return len(rows)
 
     def _decision(self, criterion: Criterion) -> Array:
         """The lead that each class needs for the criterion to choose it."""
@@ -72,23 +71,23 @@ class Agreement:
         low, high = (np.tile([getattr(term, end) for term in terms], (len(nodes), 1)) for end in ("low", "high"))
         whole, wanted = np.array([term.whole for term in terms], bool), np.tile(original[columns], (len(nodes), 1))
         allowed = [np.ones((len(nodes), 1 + len(options)), bool) for options, _ in problem.picks]  # staying is first
-        lanes, child, own = np.arange(len(nodes)), nodes, True
-        while len(lanes):
+        paths, child, first = np.arange(len(nodes)), nodes, True
+        while len(paths):
             parent = splits.parent[child]
             left, live = splits.ensemble.nodes.left[parent] == child, problem.open[parent]
             at = np.flatnonzero(live & (self.column[parent] >= 0))
-            cells, cut = (lanes[at], slot[self.column[parent[at]]]), self.cut[parent[at]]
+            cells, cut = (paths[at], slot[self.column[parent[at]]]), self.cut[parent[at]]
             above, cut = left[at] == self.high_left[parent[at]], np.where(whole[cells[1]], np.ceil(cut), cut)
             below = np.where(whole[cells[1]], cut - 1, np.nextafter(cut, -np.inf))
             low[cells] = np.where(above, np.maximum(low[cells], cut), low[cells])
             high[cells] = np.where(above, high[cells], np.minimum(high[cells], below))
-            if own:
+            if first:
                 wanted[cells] = np.where(above, cut, below)
             for index, ((_, lefts), (options, _)) in enumerate(zip(splits.by_choice, problem.picks, strict=True)):
                 at = np.flatnonzero(live & (self.choice[parent] == index))
-                ways = np.vstack([problem.question.leftward[parent[at]], lefts[:, self.place[parent[at]]][options]])
-                allowed[index][lanes[at]] &= (ways == left[at]).T
-            lanes, child, own = lanes[splits.parent[parent] >= 0], parent[splits.parent[parent] >= 0], False
+                ways = np.vstack([problem.spec.leftward[parent[at]], lefts[:, self.place[parent[at]]][options]])
+                allowed[index][paths[at]] &= (ways == left[at]).T
+            paths, child, first = paths[splits.parent[parent] >= 0], parent[splits.parent[parent] >= 0], False
         rows, reached = np.tile(original, (len(nodes), 1)), ~(low > high).any(1)
         rows[:, columns] = np.clip(wanted, low, high)
         for choice, (options, _), ways in zip(self.choices, problem.picks, allowed, strict=True):
@@ -100,13 +99,13 @@ class Agreement:
         """The sums of the leaves that changes to the problem's row reach."""
         held = [choice.held(rows) for choice in self.choices]
 
-        def goes_left(lanes: Array, nodes: Array) -> Array:
-            values, left = rows[lanes, self.column[nodes]], problem.question.leftward[nodes]
+        def goes_left(paths: Array, nodes: Array) -> Array:
+            values, left = rows[paths, self.column[nodes]], problem.spec.leftward[nodes]
             by_cut = (self.column[nodes] >= 0) & np.isfinite(values)
             left = np.where(by_cut, (values >= self.cut[nodes]) == self.high_left[nodes], left)
             for index, (_, lefts) in enumerate(self.splits.by_choice):
-                at = np.flatnonzero((self.choice[nodes] == index) & (held[index][lanes] >= 0))
-                left[at] = lefts[held[index][lanes[at]], self.place[nodes[at]]]
+                at = np.flatnonzero((self.choice[nodes] == index) & (held[index][paths] >= 0))
+                left[at] = lefts[held[index][paths[at]], self.place[nodes[at]]]
             return left
 
         return self.splits.ensemble.sums(len(rows), goes_left)

@@ -18,7 +18,7 @@ class Encoder:
     program: Program
     column: Callable[[int], Term]
     relaxed: bool = False  # some operation was not linear
-    blurred: set[int] = field(default_factory=set)  # the columns that such operations read
+    relaxed_columns: set[int] = field(default_factory=set)  # the columns that such operations read
 
     def term(self, node: Node) -> Term:
         if not node.args:
@@ -36,7 +36,7 @@ class Encoder:
             return self._free(-math.inf, math.inf)
         before, self.relaxed = self.relaxed, False
         result = self._operation(node.op, args)
-        self.blurred |= node.columns if self.relaxed else set()
+        self.relaxed_columns |= node.columns if self.relaxed else set()
         self.relaxed |= before
         return result
 
@@ -45,7 +45,7 @@ class Encoder:
             return self._free(-math.inf, math.inf)
         low, high = min(on.low, off.low), max(on.high, off.high)
         if on.fixed and off.fixed:
-            return (off + switch.times(on.constant - off.constant)).within(low, high)
+            return replace(off + switch.times(on.constant - off.constant), low=low, high=high)
         result = self.program.variable(low, high, whole=on.whole and off.whole)
         self.zero_if(switch, result - on)
         self.zero_if(Term.of(1) - switch, result - off)
@@ -77,8 +77,8 @@ class Encoder:
             case "max" | "or":
                 return reduce(self._largest, map(self._true, args) if op == "or" else args)
             case "min" | "least" | "and":
-                turned = [arg.times(-1) for arg in (map(self._true, args) if op == "and" else args)]
-                return reduce(self._largest, turned).times(-1)
+                negated = [arg.times(-1) for arg in (map(self._true, args) if op == "and" else args)]
+                return reduce(self._largest, negated).times(-1)
             case "not":
                 return Term.of(1) - self._true(first)
             case "<=" | ">" | ">=" | "<":
@@ -138,7 +138,7 @@ class Encoder:
 
 
 def _range(op: str, args: list[Term]) -> tuple[float, float]:
-    """Each of these is monotone in each argument, so the corners bound it. Anything else may be anything, or NaN."""
+    """Bounds an operation by its corners where it is monotone in each argument. Else it may be anything, or NaN."""
     first, last = args[0], args[-1]
     ends = [[arg.low, arg.high] for arg in args]
     if op == "%" and last.low > 0:

@@ -1,6 +1,6 @@
 """The trees of any library, in one form."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,10 +8,6 @@ import numpy as np
 from scipy import special
 
 from unmask.data.npz import Array
-
-
-def _softmax(scores: Array) -> Array:
-    return np.asarray(special.softmax(scores, 1))
 
 
 class Nodes(NamedTuple):
@@ -34,10 +30,10 @@ class Ensemble:
     strict: bool = False  # a value at the threshold goes right
     zero: float = 0  # a value this small is read as 0
     votes: bool = False  # a leaf's values are shares of a vote, and a tie goes to the earlier class
-    probabilities: Callable[[Array], Array] = _softmax  # from scores
+    probabilities: Callable[[Array], Array] = lambda scores: special.softmax(scores, 1)
 
     @classmethod
-    def of(cls, trees: list[Nodes], scores: Callable[[Any], Any], **manner: Any) -> "Ensemble":
+    def of(cls, trees: list[Nodes], scores: Callable[[Any], Any], **settings: Any) -> "Ensemble":
         roots = np.cumsum([0, *(len(tree.left) for tree in trees[:-1])])
         shifted = [
             tree._replace(left=np.where(tree.left < 0, -1, tree.left + root), right=tree.right + root)
@@ -48,7 +44,7 @@ class Ensemble:
             values = np.asarray(scores(x), np.float64)
             return values if values.ndim == 2 else np.column_stack([np.zeros(len(values)), values])
 
-        return cls(Nodes(*map(np.concatenate, zip(*shifted, strict=True))), roots, per_class, **manner)
+        return cls(Nodes(*map(np.concatenate, zip(*shifted, strict=True))), roots, per_class, **settings)
 
     def goes_left(self, nodes: Array, values: Array) -> Array:
         with np.errstate(over="ignore"):
@@ -58,16 +54,15 @@ class Ensemble:
         left = values < threshold if self.strict else values <= threshold
         return np.where(np.isnan(values), self.nodes.missing_left[nodes], left)
 
-    def levels(self, can_left: Array, can_right: Array) -> Iterator[Array]:
-        """The nodes that can be reached, depth by depth."""
-        level = self.roots
-        while len(level):
-            yield level
-            level = level[self.nodes.left[level] >= 0]
-            level = np.concatenate([self.nodes.left[level[can_left[level]]], self.nodes.right[level[can_right[level]]]])
+    def reachable(self, can_left: Array, can_right: Array) -> Array:
+        """The nodes that can be reached, in order of depth."""
+        nodes, levels = self.nodes, [self.roots]
+        while len(inner := levels[-1][nodes.left[levels[-1]] >= 0]):
+            levels.append(np.concatenate([nodes.left[inner[can_left[inner]]], nodes.right[inner[can_right[inner]]]]))
+        return np.concatenate(levels)
 
     def sums(self, count: int, goes_left: Callable[[Array, Array], Array]) -> Array:
-        """Of the leaves of `count` rows. `goes_left` is given rows and the node that each has come to."""
+        """Sums the leaves that each of `count` rows reaches. `goes_left` is given rows and the node of each."""
         nodes, sums = self.nodes, np.zeros((count, self.nodes.value.shape[1]))
         rows, at = np.arange(count).repeat(len(self.roots)), np.tile(self.roots, count)
         while len(at):

@@ -1,7 +1,7 @@
 """One row's program: its features within a box, the derived columns, the rules, the cost, and the trees."""
 
 import math
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,8 @@ from unmask.threats.arrays import PULL_BACK
 from unmask.threats.tables.moves import Moves
 
 
-@dataclass(frozen=True)
-class Question:
-    """What is the same in every box of a row."""
+class Spec(NamedTuple):
+    """One way in which one row may evade the trees. It is the same in every box."""
 
     splits: Splits
     moves: Moves
@@ -25,8 +24,7 @@ class Question:
     contests: list[tuple[int, int]]  # for an evasion, each first class must score at most the second
 
 
-@dataclass(frozen=True)
-class Box:
+class Box(NamedTuple):
     """The range of each number's change."""
 
     down: Array
@@ -36,23 +34,23 @@ class Box:
 class Problem:
     """With a `guard`, a solution keeps that share of each range clear of every boundary, and bounds prove nothing."""
 
-    def __init__(self, question: Question, box: Box, radius: float, guard: float = 0) -> None:
-        self.question, self.box, self.radius, self.guard = question, box, radius, guard
-        self.moves, self.splits, self.program = question.moves, question.splits, Program()
-        self.original = self.moves.originals[question.row]
+    def __init__(self, spec: Spec, box: Box, radius: float, guard: float = 0) -> None:
+        self.spec, self.box, self.radius, self.guard = spec, box, radius, guard
+        self.moves, self.splits, self.program = spec.moves, spec.splits, Program()
+        self.original = self.moves.originals[spec.row]
         self.terms: dict[int, Term] = {}
         self.encoder = Encoder(self.program, lambda at: self.terms.get(at) or Term.of(self.original[at]))
         self.costs: list[Term] = []
         self.picks: list[tuple[Array, Array]] = []  # for each choice, its affordable options and their variables
         self.steps: dict[int, tuple[Array, Array]] = {}  # for each column, its cuts and whether it reaches each
-        self._features()
-        self._derived_and_rules()
+        self._add_features()
+        self._add_derived_and_rules()
         self._prune()
 
     @property
-    def hopeless(self) -> bool:
-        """Even the best leaf of every tree would not do."""
-        for gaps, needed in map(self._contest, self.question.contests):
+    def infeasible(self) -> bool:
+        """Whether it is plain without solving that there is no evasion, as when even the best leaves would not do."""
+        for gaps, needed in map(self._contest, self.spec.contests):
             least = np.full(len(self.splits.ensemble.roots), np.inf)
             np.minimum.at(least, self.splits.tree[self.leaves], gaps)
             if least.sum() > needed:
@@ -60,9 +58,9 @@ class Problem:
         return self.program.impossible
 
     def build(self) -> None:
-        """The larger part of the program, which a hopeless box can do without."""
-        self._trees()
-        self._prices()
+        """Adds the trees and the cost, the larger part of the program, which an infeasible box can do without."""
+        self._add_trees()
+        self._add_costs()
 
     def solve(self, most_nodes: int) -> Solved:
         cost, scale = total(self.costs), self.radius or 1
@@ -71,34 +69,33 @@ class Problem:
         return Solved(bound * scale, solution)
 
     def changes(self, solution: Array) -> Array:
-        """Each number as near the row as its cuts allow, as the solver has it, and far enough in for a tie to count."""
-        moves, start = self.moves, self.moves.start[self.question.row]
+        """Reads a solution three ways: as near the row as its cuts allow, as solved, and far enough in for a tie."""
+        moves, start = self.moves, self.moves.start[self.spec.row]
         readings = np.zeros((3, moves.width))
-        for gene, at in enumerate(moves.columns.tolist()):
+        for feature, at in enumerate(moves.columns.tolist()):
             if (term := self.terms.get(at)) is None:
                 continue
             cuts, variables = self.steps[at]
             passed = int(solution[variables].round().sum())
             low = cuts[passed - 1] if passed else -math.inf
             high = cuts[passed] if passed < len(cuts) else math.inf
-            ways = (start[gene], 1e-8), (term.at(solution), 1e-8), (start[gene], 2 * PULL_BACK)
+            ways = (start[feature], 1e-8), (term.at(solution), 1e-8), (start[feature], 2 * PULL_BACK)
             for reading, (wanted, clearance) in enumerate(ways):
-                if abs(wanted - start[gene]) < 1e-9 * min(term.high - term.low, moves.scale[gene]):
-                    wanted = start[gene]
-                if wanted != start[gene] or not low <= wanted < high:
-                    readings[reading, gene] = (
-                        _inside(wanted, low, high, start[gene], moves.whole[gene], clearance) - start[gene]
-                    )
-        for gene, (options, variables) in enumerate(self.picks, moves.count):
-            readings[:, gene] = (options + 1) @ solution[variables].round()
+                if abs(wanted - start[feature]) < 1e-9 * min(term.high - term.low, moves.scale[feature]):
+                    wanted = start[feature]
+                if wanted != start[feature] or not low <= wanted < high:
+                    inside = _inside(wanted, low, high, start[feature], moves.whole[feature], clearance)
+                    readings[reading, feature] = inside - start[feature]
+        for feature, (options, variables) in enumerate(self.picks, moves.count):
+            readings[:, feature] = (options + 1) @ solution[variables].round()
         return readings
 
-    def _features(self) -> None:
-        moves, program, row = self.moves, self.program, self.question.row
-        for gene, at in enumerate(moves.columns.tolist()):
-            start, down, up = float(moves.start[row, gene]), float(self.box.down[gene]), float(self.box.up[gene])
+    def _add_features(self) -> None:
+        moves, program, row = self.moves, self.program, self.spec.row
+        for feature, at in enumerate(moves.columns.tolist()):
+            start, down, up = (float(side[feature]) for side in (moves.start[row], self.box.down, self.box.up))
             if down or up:
-                whole = bool(moves.whole[gene]) and start.is_integer()
+                whole = bool(moves.whole[feature]) and start.is_integer()
                 self.terms[at] = program.variable(start + down, start + up, whole=whole)
         for choice, held in zip(moves.constraints.choices, moves.held[row], strict=True):
             options = np.flatnonzero((np.arange(len(choice.options)) + 1 != held) & (choice.price <= self.radius))
@@ -108,23 +105,21 @@ class Problem:
             program.at_most(changed := _weighted(variables, np.ones(len(options))), 1)
             self.costs.append(changed.times(choice.price))
             for at, values in zip(choice.columns, choice.options[options].T, strict=True):
-                every = np.append(values, own := float(self.original[at]))
-                weights = dict(zip(variables.tolist(), (values - own).tolist(), strict=True))
-                self.terms[at] = Term(own, every.min(), every.max(), bool((every == every.round()).all()), weights)
+                every = np.append(values, real := float(self.original[at]))
+                weights = dict(zip(variables.tolist(), (values - real).tolist(), strict=True))
+                self.terms[at] = Term(real, every.min(), every.max(), bool((every == every.round()).all()), weights)
 
-    def _derived_and_rules(self) -> None:
+    def _add_derived_and_rules(self) -> None:
         constraints, encoder = self.moves.constraints, self.encoder
         for at in constraints.moving:
-            formula, own = constraints.derived[at], float(self.original[at])
+            formula, real = constraints.derived[at], float(self.original[at])
             if not (reads := sorted(read for read in formula.columns if read in self.terms)):
                 continue
             term = encoder.term(formula)
-            as_it_is = Encoder(self.program, lambda read: Term.of(self.original[read])).term(formula).constant
-            can_stay = not any(
-                self.terms[r].low > self.original[r] or self.terms[r].high < self.original[r] for r in reads
-            )
-            if can_stay and as_it_is != own:  # the real value holds for as long as nothing that it reads changes
-                term = encoder.either(untouched := self.program.switch(), Term.of(own), term)
+            computed = Encoder(self.program, lambda read: Term.of(self.original[read])).term(formula).constant
+            forced = any(self.terms[r].low > self.original[r] or self.terms[r].high < self.original[r] for r in reads)
+            if not forced and computed != real:  # the real value holds until something that it reads changes
+                term = encoder.either(untouched := self.program.switch(), Term.of(real), term)
                 for read in reads:
                     encoder.zero_if(untouched, self.terms[read] - float(self.original[read]))
             self.terms[at] = term
@@ -132,13 +127,13 @@ class Problem:
             if clause.excess.columns & self.terms.keys():
                 excess = encoder.term(clause.excess)
                 room = 0 if excess.whole or len(clause.both_sides) > 1 else self._room(excess)
-                self.program.at_most(excess, float(allowance[self.question.row]) - room)
+                self.program.at_most(excess, float(allowance[self.spec.row]) - room)
 
     def _room(self, term: Term) -> float:
         return self.guard * width if math.isfinite(width := term.high - term.low) else self.guard
 
     def _prune(self) -> None:
-        ensemble, leftward = self.splits.ensemble, self.question.leftward
+        ensemble, leftward = self.splits.ensemble, self.spec.leftward
         can_left, can_right = leftward.copy(), ~leftward
         for at, (nodes, cuts, high_left) in self.splits.by_column.items():
             if (term := self.terms.get(at)) is not None:
@@ -148,25 +143,25 @@ class Problem:
         for (nodes, lefts), (options, _) in zip(self.splits.by_choice, self.picks, strict=True):
             can_left[nodes] |= lefts[options].any(0)
             can_right[nodes] |= ~lefts[options].all(0)
-        reached = np.concatenate(list(ensemble.levels(can_left, can_right)))
+        reached = ensemble.reachable(can_left, can_right)
         self.leaves, self.open = reached[ensemble.nodes.left[reached] < 0], np.zeros(len(leftward), bool)
         self.open[reached] = (can_left & can_right)[reached]
 
     def _contest(self, classes: tuple[int, int]) -> tuple[Array, float]:
         """What each leaf adds to the first class's lead, and the most that they may add up to."""
-        (ahead, behind), values, offset = classes, self.splits.ensemble.nodes.value[self.leaves], self.question.offset
+        (ahead, behind), values, offset = classes, self.splits.ensemble.nodes.value[self.leaves], self.spec.offset
         gaps, needed = values[:, ahead] - values[:, behind], float(offset[behind] - offset[ahead])
         # Votes tie often, and a tie goes to the earlier class.
         if self.splits.ensemble.votes and ahead < behind and abs(needed) < 1e-9 and (values == values.round()).all():
             return gaps, -0.5
         return gaps, needed + self.splits.slack * (-1 if self.guard else 1) - 10 * self.guard * np.abs(gaps).max()
 
-    def _trees(self) -> None:
+    def _add_trees(self) -> None:
         program, splits = self.program, self.splits
         self.weights = program.block(len(self.leaves), whole=False)
         count = len(splits.ensemble.roots)
         program.rows(splits.tree[self.leaves], self.weights, np.ones(len(self.leaves)), [(1, 1)] * count)
-        for gaps, needed in map(self._contest, self.question.contests):
+        for gaps, needed in map(self._contest, self.spec.contests):
             program.at_most(_weighted(self.weights, gaps), needed)
         for at, (nodes, cuts, high_left) in splits.by_column.items():
             if (term := self.terms.get(at)) is not None:
@@ -178,14 +173,13 @@ class Problem:
                 self._branch(nodes[live], ~high_left[live], np.arange(len(which)), variables[which], signs)
         for (nodes, lefts), (options, variables) in zip(splits.by_choice, self.picks, strict=True):
             live = self.open[nodes]
-            flips = lefts[options][:, live].T - self.question.leftward[nodes[live], None].astype(float)
+            base = self.spec.leftward[nodes[live]]
+            flips = lefts[options][:, live].T - base[:, None].astype(float)
             lines, picked = flips.nonzero()
-            self._branch(
-                nodes[live], self.question.leftward[nodes[live]], lines, variables[picked], flips[lines, picked]
-            )
+            self._branch(nodes[live], base, lines, variables[picked], flips[lines, picked])
 
     def _branch(self, nodes: Array, base: Array, lines: Array, variables: Array, weights: Array) -> None:
-        """A node goes left by `base` plus its weighted variables. Only the leaves on that side can then be reached."""
+        """Sends each node left by `base` plus its weighted variables, and allows only the leaves on the side taken."""
         children = self.splits.ensemble.nodes
         for side, sign, most in ((children.left, -1, 1.0 * base), (children.right, 1, 1.0 - base)):
             under = self.splits.under[side[nodes]][:, self.leaves].tocoo()
@@ -197,7 +191,7 @@ class Problem:
             )
 
     def _link(self, term: Term, cuts: Array, variables: Array) -> None:
-        """A column reaches its cuts in order, and lies between the last that it reaches and the next."""
+        """Makes a column reach its cuts in order, and lie between the last that it reaches and the next."""
         if not len(cuts):
             return
         lines, pairs = np.arange(len(cuts) - 1).repeat(2), np.column_stack([variables[1:], variables[:-1]]).ravel()
@@ -207,13 +201,13 @@ class Problem:
         self.program.at_most(_weighted(variables, np.diff(lows)) - term, -lows[0])
         self.program.at_most(term - _weighted(variables, np.diff(highs)), highs[0])
 
-    def _prices(self) -> None:
+    def _add_costs(self) -> None:
         moves, program = self.moves, self.program
-        for gene, at in enumerate(moves.columns.tolist()):
+        for feature, at in enumerate(moves.columns.tolist()):
             if (term := self.terms.get(at)) is None:
                 continue
             start, (cuts, variables) = float(self.original[at]), self.steps[at]
-            change, unit, fixed = term - start, float(moves.unit[gene]), float(moves.fixed[gene])
+            change, unit, fixed = term - start, float(moves.unit[feature]), float(moves.fixed[feature])
             # The distance to each interval between cuts bounds the cost far better than the change alone does.
             distances = np.maximum(np.append(0, cuts - start), np.append(start - cuts + term.whole, 0)).clip(0)
             if unit:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,9 +44,6 @@ class Term:
     def __sub__(self, other: "Term | float") -> "Term":
         return self + (other.times(-1) if isinstance(other, Term) else -other)
 
-    def within(self, low: float, high: float) -> "Term":
-        return replace(self, low=low, high=high)
-
     def at(self, solution: Array) -> float:
         return self.constant + sum(weight * float(solution[variable]) for variable, weight in self.weights.items())
 
@@ -74,7 +71,7 @@ class Program:
         self._ranges: list[tuple[float, float]] = []
 
     def variable(self, low: float, high: float, *, whole: bool = False) -> Term:
-        """Scaled to [0, 1] where it can be, since columns come in any size."""
+        """Adds a variable, which is scaled to [0, 1] where it can be, since columns come in any size."""
         if low == high:
             return Term.of(low)
         index, width = len(self.bounds), high - low
@@ -90,13 +87,13 @@ class Program:
         return self.variable(0, 1, whole=True)
 
     def block(self, count: int, *, whole: bool) -> Array:
-        """Variables on [0, 1]."""
+        """Adds `count` variables on [0, 1], and returns their indices."""
         self.bounds += [(0, 1)] * count
         self.integer += [whole] * count
         return np.arange(len(self.bounds) - count, len(self.bounds))
 
     def at_most(self, term: Term, bound: float = 0) -> None:
-        """Left out if anything in it is infinite, which only allows more."""
+        """Adds the constraint term <= bound. It is left out if anything in it is infinite, which only allows more."""
         room, largest = bound - term.constant, max(map(abs, term.weights.values()), default=0)
         if not math.isfinite(room) or not all(map(math.isfinite, term.weights.values())):
             return
@@ -123,7 +120,7 @@ class Program:
         places, shape = (lines.astype(np.int32), variables.astype(np.int32)), (len(self._ranges), len(self.bounds))
         costs = np.zeros(len(self.bounds))
         costs[list(objective.weights)] = list(objective.weights.values())
-        own = optimize.LinearConstraint(sparse.csc_array((weights, places), shape), *np.array(self._ranges).T)
+        stated = optimize.LinearConstraint(sparse.csc_array((weights, places), shape), *np.array(self._ranges).T)
 
         def solve(constraints: list[Any], *, presolve: bool) -> Any:
             return optimize.milp(
@@ -134,11 +131,11 @@ class Program:
                 options={"node_limit": most_nodes, "mip_rel_gap": 1e-6, "presolve": presolve},
             )
 
-        result = solve([own], presolve=True)
+        result = solve([stated], presolve=True)
         # HiGHS cuts off the best solution of about one program in a thousand, and of others without its presolve.
         if result.status == 0 or _infeasible(result):
             better = [optimize.LinearConstraint(costs[None], ub=result.fun - BETTER)] if result.status == 0 else []
-            second = solve([own, *better], presolve=False)
+            second = solve([stated, *better], presolve=False)
             result = result if second.x is None else second
         if _infeasible(result):
             return Solved(math.inf, None)

@@ -11,9 +11,8 @@ from unmask.data.npz import Array
 from unmask.models.boosted import Boosted, rounds_used
 from unmask.models.nesting import derives_from
 from unmask.provers.base import NoProof
-from unmask.provers.trees import stock
+from unmask.provers.trees import supported
 from unmask.provers.trees.ensemble import Ensemble, Nodes
-from unmask.provers.trees.stock import check_stock
 
 CATEGORICAL = "its trees split on sets of categories, or on their codes; put an encoder before them"
 # With these, the class changes where the sum of the leaves does. A regressor's scores are cut at 0.5 instead.
@@ -34,11 +33,10 @@ LIGHTGBM_ZERO = float(np.float32(1e-35))
 
 
 def read_trees(model: Any) -> Ensemble:
-    check_stock(model, stock.MODELS)
+    supported.check_class(model, supported.MODELS)
     if isinstance(model, Boosted):
-        return (_xgboost if derives_from(model.booster, "xgboost", "Booster") else _lightgbm)(
-            model.booster, model.predict
-        )
+        read = _xgboost if derives_from(model.booster, "xgboost", "Booster") else _lightgbm
+        return read(model.booster, model.predict)
     if callable(getattr(model, "objective", None)):
         raise NoProof("its objective is a function of its own")
     if derives_from(model, "xgboost", "XGBModel"):
@@ -46,9 +44,9 @@ def read_trees(model: Any) -> Ensemble:
             raise NoProof(f"it reads {model.missing} as missing")
         return _xgboost(model.get_booster(), lambda x: model.predict(x, output_margin=True))
     if derives_from(model, "lightgbm", "LGBMModel"):
-        stock.check_lightgbm_settings(model)
+        supported.check_lightgbm_settings(model)
         return _lightgbm(model.booster_, lambda x: model.predict(x, raw_score=True))
-    stock.check_sklearn_settings(model)
+    supported.check_sklearn_settings(model)
     if derives_from(model, "sklearn.ensemble", "GradientBoostingClassifier"):
         return _gradient_boosting(model)
     if derives_from(model, "sklearn.ensemble", "HistGradientBoostingClassifier"):
@@ -62,17 +60,17 @@ def _check_objective(name: Any, known: set[str]) -> None:
 
 
 def _check_entries(entries: set[str], known: set[str]) -> None:
-    if strangers := sorted(entries - known):
-        raise NoProof(f"the solver does not know the entry {strangers[0]} of its trees")
+    if unknown := sorted(entries - known):
+        raise NoProof(f"the solver does not know the entry {unknown[0]} of its trees")
 
 
-def _scoring(values: Array, column: int, outputs: int) -> Array:
-    """A tree that scores one class. A single output is that of the second class."""
+def _class_values(values: Array, column: int, outputs: int) -> Array:
+    """Puts a tree's values in the column of the class that it scores. A single output is that of the second class."""
     return np.outer(values, np.eye(max(2, outputs))[column if outputs > 1 else 1])
 
 
-def _cart(member: Any, classes: stock.Classes) -> Nodes:
-    check_stock(member, classes)
+def _cart(member: Any, classes: supported.Classes) -> Nodes:
+    supported.check_class(member, classes)
     if member.n_outputs_ > 1:
         raise NoProof("it predicts several labels at once")
     tree = member.tree_
@@ -81,7 +79,7 @@ def _cart(member: Any, classes: stock.Classes) -> Nodes:
 
 
 def _forest(model: Any) -> Ensemble:
-    trees = [_cart(member, stock.CARTS) for member in getattr(model, "estimators_", [model])]
+    trees = [_cart(member, supported.CARTS) for member in getattr(model, "estimators_", [model])]
     trees = [tree._replace(value=tree.value / tree.value.sum(1, keepdims=True)) for tree in trees]
     return Ensemble.of(
         trees,
@@ -97,11 +95,11 @@ def _gradient_boosting(model: Any) -> Ensemble:
     if model.init not in (None, "zero"):
         raise NoProof("its trees start from another estimator")
     if model.init_ != "zero":
-        check_stock(model.init_, {"sklearn.dummy": ("DummyClassifier",)})
+        supported.check_class(model.init_, {"sklearn.dummy": ("DummyClassifier",)})
     trees = []
     for stage in model.estimators_:
-        for column, tree in enumerate(_cart(member, stock.REGRESSION_CARTS) for member in stage):
-            trees.append(tree._replace(value=_scoring(model.learning_rate * tree.value[:, 0], column, len(stage))))
+        for column, tree in enumerate(_cart(member, supported.REGRESSION_CARTS) for member in stage):
+            trees.append(tree._replace(value=_class_values(model.learning_rate * tree.value[:, 0], column, len(stage))))
     return Ensemble.of(trees, model.decision_function, single=True)
 
 
@@ -112,16 +110,16 @@ def _histogram(model: Any) -> Ensemble:
     trees = []
     for stage in model._predictors:
         for column, predictor in enumerate(stage):
-            check_stock(predictor, {"sklearn.ensemble._hist_gradient_boosting.predictor": ("TreePredictor",)})
+            supported.check_class(predictor, {"sklearn.ensemble._hist_gradient_boosting.predictor": ("TreePredictor",)})
             nodes = predictor.nodes
             left, right = (np.where(nodes["is_leaf"], -1, nodes[side].astype(np.int64)) for side in ("left", "right"))
-            values, missing_left = _scoring(nodes["value"], column, len(stage)), nodes["missing_go_to_left"] > 0
+            values, missing_left = _class_values(nodes["value"], column, len(stage)), nodes["missing_go_to_left"] > 0
             trees.append(Nodes(nodes["feature_idx"], nodes["num_threshold"], left, right, missing_left, values))
     return Ensemble.of(trees, model.decision_function, single=False)
 
 
 def _xgboost(booster: Any, scores: Callable[[Any], Any]) -> Ensemble:
-    check_stock(booster, stock.BOOSTERS)
+    supported.check_class(booster, supported.BOOSTERS)
     if "c" in (booster.feature_types or ()):
         raise NoProof(CATEGORICAL)
     learner = json.loads(bytes(booster.save_raw("json")))["learner"]
@@ -139,14 +137,14 @@ def _xgboost(booster: Any, scores: Callable[[Any], Any]) -> Ensemble:
             raise NoProof(CATEGORICAL)
         numbers = np.array(tree["split_conditions"], np.float32).astype(np.float64)  # at a leaf, its value
         feature, left, right = (np.array(tree[key]) for key in ("split_indices", "left_children", "right_children"))
-        values = _scoring(weight * numbers, column, int(sizes["num_class"]))
+        values = _class_values(weight * numbers, column, int(sizes["num_class"]))
         trees.append(Nodes(feature, numbers, left, right, np.array(tree["default_left"], bool), values))
     hinge = {"probabilities": lambda sums: np.eye(2)[sums.argmax(1)]} if objective == "binary:hinge" else {}
     return Ensemble.of(trees, scores, single=True, strict=True, **hinge)
 
 
 def _lightgbm(booster: Any, scores: Callable[[Any], Any]) -> Ensemble:
-    check_stock(booster, stock.BOOSTERS)
+    supported.check_class(booster, supported.BOOSTERS)
     if booster.pandas_categorical:
         raise NoProof(CATEGORICAL)
     dump, trees = booster.dump_model(), []  # up to the best iteration, as it predicts
@@ -169,13 +167,12 @@ def _lightgbm(booster: Any, scores: Callable[[Any], Any]) -> Ensemble:
             lines.append((node["split_feature"], threshold, len(nodes), len(nodes) + 1, missing_left, 0.0))
             nodes += [node["left_child"], node["right_child"]]
         read = Nodes(*map(np.array, zip(*lines, strict=True)))
-        trees.append(read._replace(value=_scoring(read.value, index % outputs, outputs)))
+        trees.append(read._replace(value=_class_values(read.value, index % outputs, outputs)))
     slope = float(dict(setting.split(":") for setting in settings).get("sigmoid", 1))
     slope /= len(trees) // outputs if dump["average_output"] else 1
 
     def probabilities(sums: Array) -> Array:
-        return np.asarray(
-            special.expit(slope * sums) if objective == "multiclassova" else special.softmax(slope * sums, 1)
-        )
+        logits = slope * sums
+        return np.asarray(special.expit(logits) if objective == "multiclassova" else special.softmax(logits, 1))
 
     return Ensemble.of(trees, scores, single=False, zero=LIGHTGBM_ZERO, probabilities=probabilities)

@@ -18,7 +18,7 @@ from unmask.models.categories import booster_of
 from unmask.models.frames import categories_of, parts_of
 from unmask.models.nesting import derives_from
 from unmask.provers.base import NoProof
-from unmask.provers.trees import stock
+from unmask.provers.trees import supported
 from unmask.provers.trees.readers import CATEGORICAL, read_trees
 
 HUGE = 1e30
@@ -28,16 +28,16 @@ MOST_LISTED = 2000  # numbers that encoders know as categories, each of which is
 class Splits:
     def __init__(self, case: TableCase) -> None:
         self.case, model = case, case.target.model
-        if not stock.has_trees(model):
+        if not supported.has_trees(model):
             raise NoProof("")
         if case.target.random:
             raise NoProof("its answers vary from call to call")
         try:
-            self._take_apart(model)
+            self._unpack_pipeline(model)
             self.ensemble = read_trees(self.last)
             if case.target.criterion.reads_probabilities:  # a tie then goes by the criterion
                 self.ensemble = replace(self.ensemble, votes=False)
-            self._shape()
+            self._index_nodes()
             self._trace_columns()
         except NoProof:
             raise
@@ -56,9 +56,8 @@ class Splits:
     def sums(self, rows: Array) -> Array:
         """The sum of each row's leaves."""
         features, ensemble = self.features(rows), self.ensemble
-        return ensemble.sums(
-            len(rows), lambda at, nodes: ensemble.goes_left(nodes, features[at, ensemble.nodes.feature[nodes]])
-        )
+        tested = ensemble.nodes.feature
+        return ensemble.sums(len(rows), lambda at, nodes: ensemble.goes_left(nodes, features[at, tested[nodes]]))
 
     def offset(self, rows: Array) -> Array:
         """The constant in the library's own scores. `Agreement` shows whether it is the same for all rows."""
@@ -77,22 +76,22 @@ class Splits:
             raise NoProof(CATEGORICAL)
         return x
 
-    def _take_apart(self, model: Any) -> None:
+    def _unpack_pipeline(self, model: Any) -> None:
         self.before, self.last = list[Any](), model
         while derives_from(self.last, "sklearn.pipeline", "Pipeline"):
-            stock.check_stock(self.last, stock.PIPELINES)
+            supported.check_class(self.last, supported.PIPELINES)
             *steps, self.last = (step for _, step in self.last.steps)
             self.before += [step for step in steps if step is not None and step != "passthrough"]
         for step in self.before:
             for part in parts_of(step):
-                stock.check_step(part)
+                supported.check_step(part)
 
-    def _shape(self) -> None:
-        """Which tree each node is in, and which leaves lie under each of its sides."""
+    def _index_nodes(self) -> None:
+        """Records each node's tree and parent, the leaves under it, and the slack that rounding needs."""
         nodes, roots = self.ensemble.nodes, self.ensemble.roots
         count, everywhere = len(nodes.left), np.ones(len(nodes.left), bool)
         self.tree = np.searchsorted(roots, np.arange(count), "right") - 1
-        reached = np.concatenate(list(self.ensemble.levels(everywhere, everywhere)))
+        reached = self.ensemble.reachable(everywhere, everywhere)
         self.inner, leaves = reached[nodes.left[reached] >= 0], reached[nodes.left[reached] < 0]
         self.parent = parent = np.full(count, -1)
         parent[nodes.left[self.inner]] = parent[nodes.right[self.inner]] = self.inner
@@ -116,10 +115,9 @@ class Splits:
             probes = np.tile(base, (len(settings), 1))
             probes[:, choice.columns] = settings
             features = self.features(probes)
-            own = self._splitting_on(features)
-            self.by_choice.append(
-                (own, self.ensemble.goes_left(own, features[: len(choice.options), nodes.feature[own]]))
-            )
+            splits = self._splitting_on(features)
+            lefts = self.ensemble.goes_left(splits, features[: len(choice.options), nodes.feature[splits]])
+            self.by_choice.append((splits, lefts))
         words = (word for step in self.before for word in categories_of(step))
         listed = {word for word in words if isinstance(word, int | float | np.number)}
         if len(listed) > MOST_LISTED:
@@ -132,12 +130,12 @@ class Splits:
             probes = np.tile(base, (2 * len(grid) - 1, 1))
             probes[:, at] = np.sort(np.concatenate([grid, (grid[1:] + grid[:-1]) / 2]))
             features = self.features(probes)
-            own = self._splitting_on(features)
-            steps = np.diff(features[:, np.unique(nodes.feature[own])], axis=0)
+            splits = self._splitting_on(features)
+            steps = np.diff(features[:, np.unique(nodes.feature[splits])], axis=0)
             if not ((steps >= -1e-12).all(0) | (steps <= 1e-12).all(0)).all():
                 raise NoProof(f"a step reorders the values of {self.case.table.names[at]!r}; make it a category")
-            low_left, high_left = self.ensemble.goes_left(own, features[[0, -1]][:, nodes.feature[own]])
-            self.by_column[at] = own[low_left != high_left], np.empty(0), high_left[low_left != high_left]
+            low_left, high_left = self.ensemble.goes_left(splits, features[[0, -1]][:, nodes.feature[splits]])
+            self.by_column[at] = splits[low_left != high_left], np.empty(0), high_left[low_left != high_left]
         self._bisect(base)
 
     def _splitting_on(self, features: Array) -> Array:
@@ -145,25 +143,25 @@ class Splits:
         return np.asarray(self.inner[varies[self.ensemble.nodes.feature[self.inner]]])
 
     def _bisect(self, base: Array) -> None:
-        """One probe row serves a split of every column."""
-        nodes, searches = self.ensemble.nodes, {}
-        for at, (own, _, high_left) in self.by_column.items():
-            pairs = np.column_stack([nodes.feature[own], nodes.threshold[own]])
-            _, first, twin = np.unique(pairs, axis=0, return_index=True, return_inverse=True)
+        """Finds the raw value at which each split changes sides. One probe row serves a split of every column."""
+        nodes, goes_left, searches = self.ensemble.nodes, self.ensemble.goes_left, {}
+        for at, (splits, _, high_left) in self.by_column.items():
+            pairs = np.column_stack([nodes.feature[splits], nodes.threshold[splits]])
+            _, first, inverse = np.unique(pairs, axis=0, return_index=True, return_inverse=True)
             ends = [np.full(len(first), _ordinal(np.array(end).view(np.int64))) for end in (-HUGE, HUGE)]
-            searches[at] = own[first], high_left[first], twin.ravel(), *ends
+            searches[at] = splits[first], high_left[first], inverse.ravel(), *ends
         probes = np.tile(base, (max((len(search[0]) for search in searches.values()), default=0), 1))
         for _ in range(64 if len(probes) else 0):
-            for at, (own, _, _, low, high) in searches.items():
-                probes[: len(own), at] = _ordinal(_middle(low, high)).view(np.float64)
+            for at, (splits, _, _, low, high) in searches.items():
+                probes[: len(splits), at] = _ordinal(_middle(low, high)).view(np.float64)
             features = self.features(probes)
-            for own, high_left, _, low, high in searches.values():
-                is_high = self.ensemble.goes_left(own, features[np.arange(len(own)), nodes.feature[own]]) == high_left
+            for splits, high_left, _, low, high in searches.values():
+                is_high = goes_left(splits, features[np.arange(len(splits)), nodes.feature[splits]]) == high_left
                 middle = _middle(low, high)
                 low[:], high[:] = np.where(is_high, low, middle), np.where(is_high, middle, high)
-        for at, (_, _, twin, _, high) in searches.items():
-            own, _, high_left = self.by_column[at]
-            self.by_column[at] = own, _ordinal(high).view(np.float64)[twin], high_left
+        for at, (_, _, inverse, _, high) in searches.items():
+            splits, _, high_left = self.by_column[at]
+            self.by_column[at] = splits, _ordinal(high).view(np.float64)[inverse], high_left
 
 
 def _ordinal(bits: Array) -> Array:

@@ -7,7 +7,7 @@ judge and `verify` render the image from that. A size of 0 is the untouched inpu
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -36,18 +36,17 @@ def shape_of(space: Space) -> Shape:
     return Shape(1, *shape) if axis is None else Shape(shape[axis], *shape[:axis], *shape[axis + 1 :])
 
 
-def as_images(x: Tensor, space: Space) -> Tensor:
+def _as_images(x: Tensor, space: Space) -> Tensor:
     """Flat rows as (rows, channels, height, width) on [0, 1]."""
     images, axis = ((x - space.lower) / space.width).view(len(x), *space.shape), channel_axis(space.shape)
     return images[:, None] if axis is None else images.movedim(axis + 1, 1)
 
 
-def as_rows(images: Tensor, space: Space) -> Tensor:
+def _as_rows(images: Tensor, space: Space) -> Tensor:
     flat = images.clamp(0, 1).movedim(1, (channel_axis(space.shape) or 0) + 1).flatten(1)
     return space.lower + space.width * flat
 
 
-@dataclass(frozen=True)
 class Distortion(ArrayThreat):
     """A change of an image that is rendered from hidden variables. Without a `unit`, its size is in pixel values."""
 
@@ -66,7 +65,7 @@ class Distortion(ArrayThreat):
 
     @abstractmethod
     def apply(self, variable: Tensor, size: Tensor, *prepared: Tensor) -> Tensor:
-        """The images, before clipping. `size` broadcasts against them."""
+        """Renders the distorted images, before clipping. `size` broadcasts against them."""
 
     def check(self, space: Space) -> None:
         if min(shape_of(space)[1:]) < 4:
@@ -103,18 +102,18 @@ class Distortion(ArrayThreat):
         return 0.03 * space.span  # for the diagnosis, which works on pixels
 
     def render(self, delta: Tensor, region: Region, *, within_budget: bool = True) -> Tensor:
-        return region.space.on_grid(self._drawn(delta, region))
+        return region.space.on_grid(self._distorted(delta, region))
 
     def linearised(
         self, delta: Tensor, region: Region, *, within_budget: bool = True
     ) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         with torch.enable_grad():
-            drawn = self._drawn(leaf := delta.detach().requires_grad_(), region)
+            distorted = self._distorted(leaf := delta.detach().requires_grad_(), region)
 
         def pull_back(gradient: Tensor) -> Tensor:
-            return torch.autograd.grad(drawn, leaf, gradient.nan_to_num(0, 0, 0), retain_graph=True)[0]
+            return torch.autograd.grad(distorted, leaf, gradient.nan_to_num(0, 0, 0), retain_graph=True)[0]
 
-        return region.space.on_grid(drawn.detach()), pull_back
+        return region.space.on_grid(distorted.detach()), pull_back
 
     def untouched(self, x: Tensor, space: Space) -> Tensor:
         return x.new_zeros(len(x), 1 + self.parameters + self.variables(shape_of(space)))
@@ -157,7 +156,7 @@ class Distortion(ArrayThreat):
         return eps * (1 + 1e-7)  # a size is stored in float32
 
     def scaled(self, codes: Tensor, factors: Tensor) -> Tensor:
-        """The same distortions, weaker."""
+        """Returns the codes with each distortion's size multiplied by its factor."""
         scaled = codes.clone()
         scaled[:, 0] *= factors
         if self.bounds_variable:
@@ -167,19 +166,19 @@ class Distortion(ArrayThreat):
     def _region(self, space: Space, x: Tensor, eps: Tensor | float, parameters: Tensor) -> Region:
         radius = torch.as_tensor(eps, dtype=x.dtype, device=x.device).expand(len(x))[:, None]
         down, up = (x.new_full((len(x), 1), end) for end in self.entries)
-        fixed = (parameters, *self.prepared(as_images(x, space), parameters))
+        fixed = (parameters, *self.prepared(_as_images(x, space), parameters))
         return Region(space, x, down, up, radius, self.variables(shape_of(space)), fixed)
 
     def _within(self, region: Region) -> Region:
         return region if self.bounds_variable else region.with_radius(torch.ones_like(region.radius))
 
-    def _drawn(self, variable: Tensor, region: Region) -> Tensor:
+    def _distorted(self, variable: Tensor, region: Region) -> Tensor:
         size = region.radius[..., None, None] / (region.space.span if self.unit is None else 1)
-        return region.space.clip(as_rows(self.apply(variable, size, *region.fixed[1:]), region.space))
+        return region.space.clip(_as_rows(self.apply(variable, size, *region.fixed[1:]), region.space))
 
 
 def stretched(maps: Tensor, *, detach: bool = False) -> Tensor:
-    """Each image's own lowest and highest value become 0 and 1."""
-    own = maps.detach() if detach else maps
-    low, high = own.amin((-2, -1), keepdim=True), own.amax((-2, -1), keepdim=True)
+    """Rescales each map so that its lowest value is 0 and its highest is 1."""
+    source = maps.detach() if detach else maps
+    low, high = source.amin((-2, -1), keepdim=True), source.amax((-2, -1), keepdim=True)
     return (maps - low) / (high - low).clamp(min=1e-20)

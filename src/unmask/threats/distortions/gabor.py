@@ -52,5 +52,5 @@ class Gabor(Distortion):
 
 
 def _canvas(images: Tensor) -> list[int]:
-    """Wide enough that no wave wraps round into the image, in a size that transforms quickly."""
+    """The size of the FFT: a multiple of 8, for speed, and wide enough that no wave wraps round into the image."""
     return [8 * math.ceil(max(SIDE, side + SIDE // 2) / 8) for side in images.shape[2:]]

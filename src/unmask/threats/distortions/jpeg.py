@@ -22,7 +22,6 @@ def _doubled(planes: Tensor) -> Tensor:
     return planes.repeat_interleave(2, 2).repeat_interleave(2, 3)
 
 
-@dataclass(frozen=True)
 class _Jpeg(Distortion):
     unit, bounds_variable, at_rest = "half steps of JPEG's coefficients", True, "halves the resolution of colour"
     first_step = 1.0
@@ -32,7 +31,7 @@ class _Jpeg(Distortion):
         return height * width * (2 if shape.channels == 1 else 3) // 2
 
     def prepared(self, images: Tensor, parameters: Tensor) -> tuple[Tensor, ...]:
-        """The transforms are linear, so the image goes through them once and the variable is added after."""
+        """Subsamples the colour of the images once. The transforms are linear, so the variable is added after."""
         channels, height, width = images.shape[1:]
         if channels == 1:
             return (images,)

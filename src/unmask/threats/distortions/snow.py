@@ -41,7 +41,7 @@ class Snow(Distortion):
         return region.clip(_entries(blocks * (DENSEST / _density(blocks, counts)).clamp(max=1), region.space))
 
     def direction(self, gradient: Tensor, delta: Tensor, region: Region) -> Tensor:
-        """Towards each block's most harmful flakes at full intensity. Sign steps would spread the budget thinly."""
+        """Steps towards each block's most harmful flakes at full intensity. Sign steps spread the budget thinly."""
         harm, counts = _blocks(gradient / region.clip(delta) ** 3, region.space)
         ranks = harm.argsort(dim=4, descending=True).argsort(dim=4)
         return _entries((DENSEST * counts - ranks).clamp(0, 1) * (harm > 0), region.space) - delta
@@ -51,9 +51,8 @@ class Snow(Distortion):
         return {OVER_BOUND: super().faults(codes, x, space)[OVER_BOUND] | ~(densest <= DENSEST * (1 + ROUNDING))}
 
     def prepared(self, images: Tensor, parameters: Tensor) -> tuple[Tensor, ...]:
-        luma = (
-            images if images.shape[1] == 1 else (images * images.new_tensor(LUMA)[:, None, None]).sum(1, keepdim=True)
-        )
+        weights = images.new_tensor(LUMA)[:, None, None]
+        luma = images if images.shape[1] == 1 else (images * weights).sum(1, keepdim=True)
         streaks = _streaks(parameters[:, :-1].reshape(len(images), len(OFFSETS), 4), parameters[:, -1] > 0.5)
         stamps = [
             F.pad(streaks[:, at], (across, STRIDE - 1 - across, down, STRIDE - 1 - down)).flatten(1)

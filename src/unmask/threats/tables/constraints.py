@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,24 +30,23 @@ def deviation(values: Array) -> float:
     return float(finite.std()) if len(finite) else 0.0
 
 
-@dataclass(frozen=True)
-class Number:
+class Number(NamedTuple):
     name: str
     column: int
     feature: Feature
 
     def ends(self, original: Array) -> tuple[Array, Array]:
         """The lowest and highest value. A row that is out of range may stay where it is, but not go further."""
-        own = self.feature
+        feature = self.feature
         with np.errstate(invalid="ignore"):
-            low, high = np.maximum(own.min, original - own.max_change), np.minimum(own.max, original + own.max_change)
+            low = np.maximum(feature.min, original - feature.max_change)
+            high = np.minimum(feature.max, original + feature.max_change)
         stuck = ~np.isfinite(original)
-        low = np.where(stuck | (own.direction == "increase"), original, np.minimum(low, original))
-        return low, np.where(stuck | (own.direction == "decrease"), original, np.maximum(high, original))
+        low = np.where(stuck | (feature.direction == "increase"), original, np.minimum(low, original))
+        return low, np.where(stuck | (feature.direction == "decrease"), original, np.maximum(high, original))
 
 
-@dataclass(frozen=True)
-class Choice:
+class Choice(NamedTuple):
     """A category, or a one-hot group."""
 
     name: str
@@ -61,8 +60,7 @@ class Choice:
         return np.where(matches.any(1), matches.argmax(1), -1)
 
 
-@dataclass(frozen=True)
-class Clause:
+class Clause(NamedTuple):
     """One side of one of a rule's conditions."""
 
     rule: str
@@ -70,12 +68,12 @@ class Clause:
     both_sides: tuple[Node, ...]
 
     def allowance(self, originals: Array) -> Array:
-        """As much as the real row breaks it by. It does not apply to a row that lacks the values."""
+        """By how much each real row breaks the condition. It is infinite for a row that lacks the values."""
         excess = np.max([evaluate(side, originals) for side in self.both_sides], 0)
         return np.where(np.isnan(excess), np.inf, np.maximum(excess, 0))
 
     def over(self, rows: Array, allowance: Array) -> Array:
-        """Above 0 where it is broken, or made worse."""
+        """The excess beyond the allowance, which is above 0 where the clause is broken or made worse."""
         with np.errstate(invalid="ignore"):
             over = np.nan_to_num(evaluate(self.excess, rows) - allowance, nan=np.inf, posinf=np.inf)
         return np.where(np.isinf(allowance), -1, over)
@@ -100,11 +98,10 @@ class Constraints:
                 features[name] = _priced(given, file.default_cost / (deviation(table.values[:, at]) or 1))
                 numbers.append(Number(name, at, features[name]))
                 continue
-            own = _priced(given, file.default_cost)
-            table, features[name], columns, options = (_category if own.type == "category" else _group)(
-                table, name, own
-            )
-            choices.append(Choice(name, columns, options, (own.cost or 0) + (own.fixed_cost or 0)))
+            feature = _priced(given, file.default_cost)
+            read = _category if feature.type == "category" else _group
+            table, features[name], columns, options = read(table, name, feature)
+            choices.append(Choice(name, columns, options, (feature.cost or 0) + (feature.fixed_cost or 0)))
         derived = {
             _numeric(table, name, "[derived]"): bound(tree, table, f"the derived column {name!r}")
             for name, tree in file.parsed_derived().items()
@@ -141,7 +138,7 @@ class Constraints:
         return read & set(self.free)
 
     def recompute(self, originals: Array, rows: Array) -> None:
-        """In place, and only where a column that the formula reads has changed."""
+        """Updates the derived columns of `rows` in place, where a column that a formula reads has changed."""
         for at in self.moving:
             reads = sorted(self.derived[at].columns)
             stale = differs(rows[:, reads], originals[:, reads]).any(1)
@@ -150,13 +147,13 @@ class Constraints:
             rows[:, at] = np.where(stale, evaluate(self.derived[at], rows), rows[:, at])
 
     def costs(self, originals: Array, rows: Array) -> Array:
-        """For each row and feature: the numbers, then the choices."""
+        """The cost of each row's change to each feature: the numbers first, then the choices."""
         parts, changed = list[Any](), differs(rows, originals)
         for number in self.numbers:
-            at, own = number.column, number.feature
+            at, feature = number.column, number.feature
             moved = changed[:, at] & ~self._follows(at, rows)
             with np.errstate(invalid="ignore"):
-                price = (own.cost or 0) * np.abs(rows[:, at] - originals[:, at]) + (own.fixed_cost or 0)
+                price = (feature.cost or 0) * np.abs(rows[:, at] - originals[:, at]) + (feature.fixed_cost or 0)
             parts.append(np.where(moved, price, 0))
         parts += [choice.price * changed[:, choice.columns].any(1) for choice in self.choices]
         return np.stack(parts, 1)
@@ -174,9 +171,8 @@ class Constraints:
             if number.feature.type == "integer":
                 found[f"are not whole in {number.name!r}"] = moved & (new != new.round())
         for choice in self.choices:
-            found[f"have no allowed value in {choice.name!r}"] = changed[:, choice.columns].any(1) & (
-                choice.held(rows) < 0
-            )
+            switched = changed[:, choice.columns].any(1)
+            found[f"have no allowed value in {choice.name!r}"] = switched & (choice.held(rows) < 0)
         for at, tree in self.derived.items():
             due = np.where(changed[:, sorted(tree.columns)].any(1), evaluate(tree, rows), originals[:, at])
             follows = np.isclose(rows[:, at], due, rtol=1e-12, atol=0, equal_nan=True)
@@ -194,9 +190,9 @@ class Constraints:
             excused = np.isinf(allowance) & np.isnan(originals[:, sorted(clause.excess.columns)]).any(1)
             found[clause.rule] = found.get(clause.rule, False) | ((allowance > 0) & ~excused)
         for number in self.numbers:
-            values, own = originals[:, number.column], number.feature
-            found[f"{number.name} is within its range"] = (values < own.min) | (values > own.max)
-            found[f"{number.name} is whole"] = differs(values, values.round()) & (own.type == "integer")
+            values, feature = originals[:, number.column], number.feature
+            found[f"{number.name} is within its range"] = (values < feature.min) | (values > feature.max)
+            found[f"{number.name} is whole"] = differs(values, values.round()) & (feature.type == "integer")
         for choice in self.choices:
             if len(choice.columns) > 1:
                 found[f"{choice.name} has exactly one column set"] = originals[:, choice.columns].sum(1) != 1

@@ -33,7 +33,7 @@ _OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="
 
 
 def evaluate(tree: Node, rows: Array) -> Array:
-    """One number a row; a condition gives 0 or 1. The tree must be `bound`."""
+    """Evaluates a `bound` tree to one number for each row. A condition gives 0 or 1."""
 
     def value(node: Node) -> Any:
         if not node.args:
@@ -53,21 +53,21 @@ def bound(tree: Node, table: Table, place: str) -> Node:
     def visit(node: Node) -> Node:
         if node.op in ("==", "!="):
             for named, word in (node.args, node.args[::-1]):
-                own = table.columns[column(named).value] if named.op == "column" else None
-                if own is not None and own.kind == "text" and word.op in ("text", "number"):
-                    words = [*map(str, own.words)]
+                source = table.columns[column(named).value] if named.op == "column" else None
+                if source is not None and source.kind == "text" and word.op in ("text", "number"):
+                    words = [*map(str, source.words)]
                     spelt = word.value if word.op == "text" else f"{word.value:.15g}"
                     if spelt not in words:
-                        raise unknown(f"value of {own.name!r} in {place}:", spelt, words[:50])
+                        raise unknown(f"value of {source.name!r} in {place}:", spelt, words[:50])
                     # As a truth value, so that no word breaks a rule by more than another.
                     return Node("!=", (Node(node.op, (column(named), number(words.index(spelt)))), number(0)))
         if node.op == "text":
             raise InputError(f"in {place}, the text {node.value!r} can only be compared with a text column by == or !=")
         if node.op != "column":
             return replace(node, args=tuple(map(visit, node.args)))
-        if (own := table.columns[column(node).value]).kind == "text":
+        if (source := table.columns[column(node).value]).kind == "text":
             raise InputError(
-                f"in {place}, column {own.name!r} holds text such as {own.words[0] if own.words else ''!r}: "
+                f"in {place}, column {source.name!r} holds text such as {source.words[0] if source.words else ''!r}: "
                 "compare it with a word in quotes by == or !=, or mend the cells that are no numbers"
             )
         return column(node)

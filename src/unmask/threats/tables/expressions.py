@@ -42,8 +42,8 @@ class Node:
 
     @cached_property
     def columns(self) -> frozenset[Any]:
-        own = [self.value] if self.op == "column" else []
-        return frozenset(own).union(*(arg.columns for arg in self.args))
+        named = [self.value] if self.op == "column" else []
+        return frozenset(named).union(*(arg.columns for arg in self.args))
 
 
 def number(value: float) -> Node:
@@ -51,10 +51,10 @@ def number(value: float) -> Node:
 
 
 def parse(text: str, place: str) -> Node:
-    """`place` names the rule or column in a message."""
+    """Parses an expression. `place` names its rule or column in a message."""
     try:
         parser = _Parser(text)
-        tree = parser.either()
+        tree = parser.disjunction()
         parser.expect("end")
     except InputError as error:
         raise InputError(f"in {place}, {error}") from None
@@ -75,7 +75,7 @@ def _tokens(text: str) -> Iterator[tuple[str, str]]:
 
 
 class _Parser:
-    """One method for each level of precedence, which is Python's."""
+    """A recursive-descent parser with one method for each level of precedence, which is Python's."""
 
     def __init__(self, text: str) -> None:
         self.tokens, self.nesting = _tokens(text), 0
@@ -92,7 +92,7 @@ class _Parser:
         if self.take(kind) is None:
             raise InputError(f"{self.word[:20]!r} comes where {'an operator' if kind == 'end' else repr(kind)} should")
 
-    def within(self, level: Callable[[], Node]) -> Node:
+    def nested(self, level: Callable[[], Node]) -> Node:
         self.nesting += 1
         _check(self.nesting, 0)
         tree = level()
@@ -106,11 +106,11 @@ class _Parser:
             _check(0, len(parts))
         return parts
 
-    def either(self) -> Node:
+    def disjunction(self) -> Node:
         return _joined("or", self.series("or", lambda: _joined("and", self.series("and", self.negation))))
 
     def negation(self) -> Node:
-        return _node("not", self.within(self.negation)) if self.take("not") else self.comparison()
+        return _node("not", self.nested(self.negation)) if self.take("not") else self.comparison()
 
     def comparison(self) -> Node:
         left, links = self.sum(), []
@@ -134,10 +134,10 @@ class _Parser:
 
     def signed(self) -> Node:
         if op := self.take("+", "-"):
-            tree = self.within(self.signed)
+            tree = self.nested(self.signed)
             return tree if op == "+" else number(-tree.value) if tree.op == "number" else _node("minus", tree)
         tree = self.atom()
-        return _node("**", tree, self.within(self.signed)) if self.take("**") else tree
+        return _node("**", tree, self.nested(self.signed)) if self.take("**") else tree
 
     def atom(self) -> Node:
         if word := self.take("number"):
@@ -154,14 +154,14 @@ class _Parser:
             return self.call(word) if self.take("(") else Node("column", value=word)
         if not self.take("("):
             raise InputError(f"{self.word[:20]!r} comes where a number, a column or a bracket should")
-        tree = self.within(self.either)
+        tree = self.nested(self.disjunction)
         self.expect(")")
         return tree
 
     def call(self, name: str) -> Node:
         if name not in FUNCTIONS:
             raise unknown("function", name[:40], FUNCTIONS)
-        args, (fewest, most) = self.series(",", lambda: self.within(self.either)), FUNCTIONS[name]
+        args, (fewest, most) = self.series(",", lambda: self.nested(self.disjunction)), FUNCTIONS[name]
         self.expect(")")
         if not fewest <= len(args) <= most:
             raise InputError(f"{name} has {len(args)} arguments: give it {fewest}{' or more' * (most > fewest)}")

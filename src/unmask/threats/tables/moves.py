@@ -3,7 +3,8 @@
 For a number the entry is its change. For a choice it is the position of the new option, counted from 1.
 """
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,11 +15,10 @@ REPAIRS = 4
 FAR = 10  # where neither a range nor the budget limits a column, searches go this many times its spread
 
 
-@dataclass(frozen=True)
-class Proposals:
-    lanes: Array  # the row that each belongs to
+class Proposals(NamedTuple):
+    rows: Array  # the index of the row that each changes
     changes: Array
-    rows: Array
+    examples: Array
     costs: Array  # infinite where it could not be made legal
 
 
@@ -35,79 +35,80 @@ class Moves:
         self.start = np.nan_to_num(originals[:, self.columns], nan=0, posinf=0, neginf=0)
         self.far = FAR * np.maximum(6 * self.scale, np.abs(self.start))
         self.low, self.high = np.empty_like(self.start), np.empty_like(self.start)
-        for gene, number in enumerate(numbers):
-            ends = number.ends(own := originals[:, number.column])
-            self.low[:, gene], self.high[:, gene] = (np.where(np.isfinite(own), end, 0) for end in ends)
+        for at, number in enumerate(numbers):
+            ends = number.ends(column := originals[:, number.column])
+            self.low[:, at], self.high[:, at] = (np.where(np.isfinite(column), end, 0) for end in ends)
         self.options = np.array([len(choice.options) for choice in choices], np.int64)
         self.held = np.array([1 + choice.held(originals) for choice in choices]).reshape(-1, len(originals)).T
         self.allowances = [clause.allowance(originals) for clause in constraints.clauses]
-        self.levers = [self.genes_behind(constraints.sources(clause.excess.columns)) for clause in constraints.clauses]
+        self.adjustable = [self.numbers_behind(clause.excess.columns) for clause in constraints.clauses]
 
-    def genes_behind(self, columns: set[int]) -> Array:
-        return np.flatnonzero(np.isin(self.columns, list(columns)))
+    def numbers_behind(self, columns: Iterable[int]) -> Array:
+        """The positions of the numbers on which these columns depend."""
+        return np.flatnonzero(np.isin(self.columns, list(self.constraints.sources(columns))))
 
-    def room(self, lanes: Array, radius: Array, *, searchable: bool = True) -> tuple[Array, Array]:
+    def room(self, rows: Array, radius: Array, *, searchable: bool = True) -> tuple[Array, Array]:
         """How far down and up each number can go on its own. Unless it must be `searchable`, that may be infinite."""
         left = radius[:, None] - self.fixed[: self.count]
         with np.errstate(all="ignore"):
             reach = np.where(left < 0, 0, np.where(self.unit > 0, left / self.unit, np.inf))
-        down = np.maximum(self.low[lanes] - self.start[lanes], -reach)
-        up = np.minimum(self.high[lanes] - self.start[lanes], reach)
+        down = np.maximum(self.low[rows] - self.start[rows], -reach)
+        up = np.minimum(self.high[rows] - self.start[rows], reach)
         if searchable:
-            down, up = np.where(np.isinf(down), -self.far[lanes], down), np.where(np.isinf(up), self.far[lanes], up)
-        return self._rounded(lanes, down), self._rounded(lanes, up)
+            down, up = np.where(np.isinf(down), -self.far[rows], down), np.where(np.isinf(up), self.far[rows], up)
+        return self._rounded(rows, down), self._rounded(rows, up)
 
     def cost(self, changes: Array) -> Array:
         return np.asarray(np.abs(changes[:, : self.count]) @ self.unit + (changes != 0) @ self.fixed)
 
-    def render(self, lanes: Array, changes: Array) -> Array:
-        originals, moved = self.originals[lanes], changes[:, : self.count]
-        rows, values = originals.copy(), self.start[lanes] + moved
-        values = np.where(self.whole, values.round(), values).clip(self.low[lanes], self.high[lanes])
-        rows[:, self.columns] = np.where(moved != 0, values, originals[:, self.columns])
+    def render(self, rows: Array, changes: Array) -> Array:
+        originals, moved = self.originals[rows], changes[:, : self.count]
+        examples, values = originals.copy(), self.start[rows] + moved
+        values = np.where(self.whole, values.round(), values).clip(self.low[rows], self.high[rows])
+        examples[:, self.columns] = np.where(moved != 0, values, originals[:, self.columns])
         for choice, picks in zip(self.constraints.choices, changes[:, self.count :].T.astype(np.int64), strict=True):
-            rows[np.ix_(picks > 0, choice.columns)] = choice.options[picks[picks > 0] - 1]
-        self.constraints.recompute(originals, rows)
-        return rows
+            examples[np.ix_(picks > 0, choice.columns)] = choice.options[picks[picks > 0] - 1]
+        self.constraints.recompute(originals, examples)
+        return examples
 
-    def towards(self, lanes: Array, rows: Array) -> Array:
-        """The changes that copy the free columns of other rows. They need not be legal."""
-        picks = [1.0 + choice.held(rows)[:, None] for choice in self.constraints.choices]
-        return np.hstack([np.nan_to_num(rows[:, self.columns] - self.start[lanes], posinf=0, neginf=0), *picks])
+    def towards(self, rows: Array, examples: Array) -> Array:
+        """The changes that copy the free columns of these examples. They need not be legal."""
+        picks = [1.0 + choice.held(examples)[:, None] for choice in self.constraints.choices]
+        return np.hstack([np.nan_to_num(examples[:, self.columns] - self.start[rows], posinf=0, neginf=0), *picks])
 
-    def as_they_are(self, lanes: Array, changes: Array) -> Proposals:
-        rows = self.render(lanes, changes)
-        return Proposals(lanes, changes, rows, np.where(self._legal(lanes, rows), self.cost(changes), np.inf))
+    def unrepaired(self, rows: Array, changes: Array) -> Proposals:
+        examples = self.render(rows, changes)
+        return Proposals(rows, changes, examples, np.where(self._legal(rows, examples), self.cost(changes), np.inf))
 
-    def legalised(self, lanes: Array, changes: Array, radius: Array, rng: np.random.Generator) -> Proposals:
-        """Clipped, rounded, shrunk to their budgets and moved back within the rules."""
-        changes = self._fitted(lanes, self.clipped(lanes, changes), radius, rng)
-        rows = self.render(lanes, changes)
-        legal = self._legal(lanes, rows)
-        for _ in range(REPAIRS if any(map(len, self.levers)) else 0):
+    def legalised(self, rows: Array, changes: Array, radius: Array, rng: np.random.Generator) -> Proposals:
+        """Clips and rounds the changes, shrinks them to their budgets, and moves them back within the rules."""
+        changes = self._fitted(rows, self.clipped(rows, changes), radius, rng)
+        examples = self.render(rows, changes)
+        legal = self._legal(rows, examples)
+        for _ in range(REPAIRS if any(map(len, self.adjustable)) else 0):
             if not len(bad := np.flatnonzero(~legal)):
                 break
-            mended = self._repaired(lanes[bad], changes[bad], rng)
-            changes[bad] = self._fitted(lanes[bad], mended, radius[bad], rng)
-            rows[bad] = self.render(lanes[bad], changes[bad])
-            legal[bad] = self._legal(lanes[bad], rows[bad])
+            mended = self._repaired(rows[bad], changes[bad], rng)
+            changes[bad] = self._fitted(rows[bad], mended, radius[bad], rng)
+            examples[bad] = self.render(rows[bad], changes[bad])
+            legal[bad] = self._legal(rows[bad], examples[bad])
         costs = self.cost(changes)
-        return Proposals(lanes, changes, rows, np.where(legal & (costs <= limit(1) * radius), costs, np.inf))
+        return Proposals(rows, changes, examples, np.where(legal & (costs <= limit(1) * radius), costs, np.inf))
 
-    def clipped(self, lanes: Array, changes: Array) -> Array:
-        start, picks = self.start[lanes], changes[:, self.count :]
-        moved = changes[:, : self.count].clip(self.low[lanes] - start, self.high[lanes] - start)
-        return np.hstack([self._rounded(lanes, moved), np.where(picks == self.held[lanes], 0, picks)])
+    def clipped(self, rows: Array, changes: Array) -> Array:
+        start, picks = self.start[rows], changes[:, self.count :]
+        moved = changes[:, : self.count].clip(self.low[rows] - start, self.high[rows] - start)
+        return np.hstack([self._rounded(rows, moved), np.where(picks == self.held[rows], 0, picks)])
 
-    def _rounded(self, lanes: Array, moved: Array) -> Array:
-        """Whole numbers go towards the row, so that no cost rises. A change too small to show is none."""
-        start = self.start[lanes]
+    def _rounded(self, rows: Array, moved: Array) -> Array:
+        """Rounds whole numbers towards the row, so that no cost rises. A change too small to show becomes none."""
+        start = self.start[rows]
         values = start + moved
         whole = np.where(moved > 0, np.floor(values + 1e-9), np.ceil(values - 1e-9)) - start
         whole = np.where(np.sign(whole) == np.sign(moved), whole, 0)
         return np.where(self.whole, whole, np.where(values == start, 0, moved))
 
-    def _fitted(self, lanes: Array, changes: Array, radius: Array, rng: np.random.Generator) -> Array:
+    def _fitted(self, rows: Array, changes: Array, radius: Array, rng: np.random.Generator) -> Array:
         if len(over := np.flatnonzero(self.cost(changes) > limit(1) * radius)):
             part, left = changes[over], radius[over]
             if self.fixed.any():  # keep a random few of the changes that have a price of their own
@@ -118,34 +119,33 @@ class Moves:
                 part[np.isnan(fees) | ((spent > limit(1) * left[:, None]) & (fees > 0))] = 0
             moved, left = part[:, : self.count], np.maximum(0, left - (part != 0) @ self.fixed)
             factor = np.minimum(1, left / np.maximum(np.abs(moved) @ self.unit, 1e-300))
-            part[:, : self.count] = self._rounded(lanes[over], moved * np.where(self.unit > 0, factor[:, None], 1))
+            part[:, : self.count] = self._rounded(rows[over], moved * np.where(self.unit > 0, factor[:, None], 1))
             changes[over] = part
         return changes
 
-    def _legal(self, lanes: Array, rows: Array) -> Array:
-        moving = self.constraints.moving
-        legal = (np.isfinite(rows[:, moving]) | ~differs(rows[:, moving], self.originals[lanes][:, moving])).all(1)
+    def _legal(self, rows: Array, examples: Array) -> Array:
+        derived, before = (each[:, self.constraints.moving] for each in (examples, self.originals[rows]))
+        legal = (np.isfinite(derived) | ~differs(derived, before)).all(1)
         for clause, allowance in zip(self.constraints.clauses, self.allowances, strict=True):
-            legal &= clause.over(rows, allowance[lanes]) <= 0
+            legal &= clause.over(examples, allowance[rows]) <= 0
         return np.asarray(legal)
 
-    def _repaired(self, lanes: Array, changes: Array, rng: np.random.Generator) -> Array:
-        """For each broken clause, one secant step in one of the numbers that it depends on."""
-        for clause, allowance, levers in zip(self.constraints.clauses, self.allowances, self.levers, strict=True):
-            over = clause.over(self.render(lanes, changes), allowance[lanes])
-            if not len(levers) or not len(bad := np.flatnonzero((over > 0) & np.isfinite(over))):
+    def _repaired(self, rows: Array, changes: Array, rng: np.random.Generator) -> Array:
+        """Takes one secant step for each broken clause, in one of the numbers that it depends on."""
+        for clause, allowance, numbers in zip(self.constraints.clauses, self.allowances, self.adjustable, strict=True):
+            over = clause.over(self.render(rows, changes), allowance[rows])
+            if not len(numbers) or not len(bad := np.flatnonzero((over > 0) & np.isfinite(over))):
                 continue
-            own, gene, each = lanes[bad], rng.choice(levers, len(bad)), np.arange(len(bad))
-            value, whole = self.start[own, gene] + changes[bad, gene], self.whole[gene]
-            size = np.where(whole, 1, 1e-2 * np.minimum(self.scale[gene], self.high[own, gene] - self.low[own, gene]))
-            probe, step = changes[bad], np.where(value + size <= self.high[own, gene], size, -size)
-            probe[each, gene] += step
+            row, at, each = rows[bad], rng.choice(numbers, len(bad)), np.arange(len(bad))
+            value, whole = self.start[row, at] + changes[bad, at], self.whole[at]
+            size = np.where(whole, 1, 1e-2 * np.minimum(self.scale[at], self.high[row, at] - self.low[row, at]))
+            probe, step = changes[bad], np.where(value + size <= self.high[row, at], size, -size)
+            probe[each, at] += step
             with np.errstate(all="ignore"):
-                move = over[bad] * step / (over[bad] - clause.over(self.render(own, probe), allowance[own]))
+                move = over[bad] * step / (over[bad] - clause.over(self.render(row, probe), allowance[row]))
             move = np.nan_to_num(move, posinf=0, neginf=0)
-            length = np.where(
-                whole, np.ceil(np.abs(move) - 1e-4), np.abs(move) + 2e-13 * (np.abs(value) + np.abs(move))
-            )
-            changes[bad, gene] += np.sign(move) * np.maximum(length, whole)
-            changes[bad] = self.clipped(own, changes[bad])
+            length = np.abs(move)
+            length = np.where(whole, np.ceil(length - 1e-4), length + 2e-13 * (np.abs(value) + length))
+            changes[bad, at] += np.sign(move) * np.maximum(length, whole)
+            changes[bad] = self.clipped(row, changes[bad])
         return changes

@@ -1,6 +1,6 @@
 """The same threat with one kind of constraint lifted, and the threat that ignores them all.
 
-Each of the first allows every change that the threat itself does, at no higher cost.
+A threat with one kind lifted allows every change that the threat itself does, at no higher cost.
 """
 
 import math
@@ -16,7 +16,7 @@ FEATURE_SPACE = "feature space"
 
 
 def relaxed(constraints: Constraints, given: list[int]) -> dict[str, Constraints | None]:
-    """None where the threat has no such constraint. Lifting the cost needs no other threat, only a larger budget."""
+    """The relaxed threats by name; None where there is no such constraint. Lifting the cost needs only more budget."""
     file, table = constraints.file, constraints.table
 
     def variant(features: dict[str, Feature], *, alone: bool = False, **changes: Any) -> Constraints | None:
@@ -24,21 +24,22 @@ def relaxed(constraints: Constraints, given: list[int]) -> dict[str, Constraints
         return None if other == file or not other.features else Constraints.of(other, table, loose=True)
 
     def freed(columns: Iterable[int]) -> dict[str, Feature]:
-        return {table.names[at]: own for at in columns if (own := as_observed(constraints, at)) is not None}
+        return {table.names[at]: feature for at in columns if (feature := _as_observed(constraints, at))}
 
     both_ways, real = {}, {}
     for number in constraints.numbers:
-        own, (low, high) = number.feature, _observed(constraints, number.column)
-        if own.direction != "both":  # the new way has no stated end, so it ends where the data do
-            ends = {"min": min(low, own.max)} if own.direction == "increase" else {"max": max(high, own.min)}
-            ends = {key: end for key, end in ends.items() if math.isinf(getattr(own, key))}
-            both_ways[number.name] = own.model_copy(update={"direction": "both", **ends})
-        real[number.name] = own.model_copy(update={"type": "real"})
+        feature, (low, high) = number.feature, _observed(constraints, number.column)
+        if feature.direction != "both":  # the new way has no stated end, so it ends where the data do
+            rises = feature.direction == "increase"
+            ends = {"min": min(low, feature.max)} if rises else {"max": max(high, feature.min)}
+            ends = {key: end for key, end in ends.items() if math.isinf(getattr(feature, key))}
+            both_ways[number.name] = feature.model_copy(update={"direction": "both", **ends})
+        real[number.name] = feature.model_copy(update={"type": "real"})
     frozen = [at for at in given if at not in constraints.free and at not in constraints.derived]
     anywhere = {
-        name: own.model_copy(update={"type": "real", "cost": 0.0, "max_change": file.feature_space * spread})
-        for name, own in freed(given).items()
-        if own.type in NUMERIC and (spread := deviation(table.values[:, table.position(name, "the table")]))
+        name: feature.model_copy(update={"type": "real", "cost": 0.0, "max_change": file.feature_space * spread})
+        for name, feature in freed(given).items()
+        if feature.type in NUMERIC and (spread := deviation(table.values[:, table.position(name, "the table")]))
     }
     return {
         "direction": variant(both_ways),
@@ -49,8 +50,8 @@ def relaxed(constraints: Constraints, given: list[int]) -> dict[str, Constraints
     }
 
 
-def as_observed(constraints: Constraints, at: int) -> Feature | None:
-    """A column that may take any value like those in the table, at the default cost."""
+def _as_observed(constraints: Constraints, at: int) -> Feature | None:
+    """A feature that lets the column take any value like those in the table, at the default cost."""
     column, (low, high) = constraints.table.columns[at], _observed(constraints, at)
     if not low < high:
         return None

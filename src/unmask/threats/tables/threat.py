@@ -35,7 +35,7 @@ class ConstrainedChanges(Threat):
     def neighbours(
         self, examples: Tensor, x: Tensor, space: Space, tied: Tensor, blind: Tensor
     ) -> tuple[Tensor, Tensor]:
-        """Each changed fraction with its last digits a little higher, and a little lower."""
+        """Returns each example with the last digits of its changed fractions a little higher, and a little lower."""
         rows, originals, real = examples.numpy(), x.numpy(), np.zeros(x.shape[1], bool)
         real[[number.column for number in self.constraints.numbers if number.feature.type == "real"]] = True
         inexact = differs(rows, originals) & ((rows != rows.round()) | (real & tied.numpy()[:, None]))

@@ -21,11 +21,9 @@ Value = bool | int | float | str
 NUMERIC = ("integer", "real")
 
 
-class _Part(Section):
+class Feature(Section):
     model_config = ConfigDict(frozen=True)
 
-
-class Feature(_Part):
     type: Literal["integer", "real", "category", "one-hot"]
     direction: Literal["both", "increase", "decrease"] = "both"
     cost: float | None = Field(default=None, ge=0, allow_inf_nan=False)  # of a unit, or of another category
@@ -49,7 +47,9 @@ class Feature(_Part):
         return self
 
 
-class ThreatFile(_Part):
+class ThreatFile(Section):
+    model_config = ConfigDict(frozen=True)
+
     label: str | None = None
     evade: Value | list[Value] | None = None
     goal: Value | None = None
@@ -71,7 +71,7 @@ class ThreatFile(_Part):
             raise explained(error, cls, source) from None
         if not file.features:
             raise InputError(f"{source} lets nothing change: list the columns that can under [features]")
-        file.parsed_rules(), file.parsed_derived()
+        file.parsed_rules(), file.parsed_derived()  # these refuse bad expressions
         return file
 
     def parsed_rules(self) -> dict[str, Node]:
@@ -82,11 +82,11 @@ class ThreatFile(_Part):
         return trees
 
     def parsed_derived(self) -> dict[str, Node]:
-        """Each after those that it reads."""
+        """The formula of each derived column, after those of the columns that it reads."""
         trees = {name: parse(text, f"the derived column {name!r}") for name, text in self.derived.items()}
-        own = {folded(name): name for name in trees} | {name: name for name in trees}
+        names = {folded(name): name for name in trees} | {name: name for name in trees}
         reads = {
-            name: sorted({own.get(read, own.get(folded(read), "")) for read in tree.columns} - {""})
+            name: sorted({names.get(read, names.get(folded(read), "")) for read in tree.columns} - {""})
             for name, tree in trees.items()
         }
         try:

@@ -49,7 +49,7 @@ SETTINGS = {
 
 
 def has_trees(model: Any) -> bool:
-    """Whether an exact search might be expected of it, so that the lack of one needs a reason."""
+    """Whether an exact search might be expected of the model, so that the lack of one needs a reason."""
     families = [*MODELS.items(), *BOOSTERS.items(), ("sklearn.tree", ("BaseDecisionTree",))]
     return any(
         derives_from(part, module, *names) or (type(part).__name__ in names and names != ("Booster",))
@@ -58,28 +58,29 @@ def has_trees(model: Any) -> bool:
     )
 
 
-def is_stock(value: Any, classes: Classes) -> bool:
-    """Whether it is of one of these very classes, and not of a subclass or a namesake."""
+def has_class(value: Any, classes: Classes) -> bool:
+    """Whether the value is of one of these very classes, and not of a subclass or a namesake."""
     return any(
         type(value) is getattr(sys.modules.get(module), name, None) for module in classes for name in classes[module]
     )
 
 
-def check_stock(value: Any, classes: Classes) -> None:
-    own = type(value)
-    if not is_stock(value, classes):
+def check_class(value: Any, classes: Classes) -> None:
+    kind = type(value)
+    if not has_class(value, classes):
         raise NoProof(
-            f"{own.__module__}.{own.__name__} is not a class that the solver reads, and may predict otherwise"
+            f"{kind.__module__}.{kind.__name__} is not a class that the solver reads, and may predict otherwise"
         )
-    replaced = [name for name in vars(value) if name in ANSWERING or inspect.isroutine(getattr(own, name, None))]
-    libraries = (own.__module__.partition(".")[0], "sklearn")
+    replaced = [name for name in vars(value) if name in ANSWERING or inspect.isroutine(getattr(kind, name, None))]
+    libraries = (kind.__module__.partition(".")[0], "sklearn")
     replaced += [
         name
         for name in ANSWERING
-        if hasattr(own, name) and str(getattr(getattr(own, name), "__module__", "")).partition(".")[0] not in libraries
+        if hasattr(kind, name)
+        and str(getattr(getattr(kind, name), "__module__", "")).partition(".")[0] not in libraries
     ]
     if replaced:
-        raise NoProof(f"the method {replaced[0]} of its {own.__name__} has been replaced")
+        raise NoProof(f"the method {replaced[0]} of its {kind.__name__} has been replaced")
 
 
 def check_step(step: Any) -> None:
@@ -88,9 +89,9 @@ def check_step(step: Any) -> None:
         return
     missing = getattr(step, "missing_values", np.nan)
     has_marker = isinstance(missing, int | float | np.number) and not np.isnan(missing)
-    if not is_stock(step, COLUMNWISE) or getattr(step, "func", None) is not None or has_marker:
+    if not has_class(step, COLUMNWISE) or getattr(step, "func", None) is not None or has_marker:
         raise NoProof(f"the step {type(step).__name__} may mix columns or reorder their values")
-    check_stock(step, COLUMNWISE)
+    check_class(step, COLUMNWISE)
 
 
 def check_sklearn_settings(model: Any) -> None:
@@ -106,5 +107,5 @@ def check_lightgbm_settings(model: Any) -> None:
     lines = model.booster_.model_to_string(num_iteration=1).splitlines()
     training = [line[1:].partition(":")[0] for line in lines if line.startswith("[")]
     known = {*imported("lightgbm.basic")._ConfigAliases.get(*training), "class_weight", "importance_type", "silent"}
-    if strangers := sorted(name for name, value in model.get_params().items() if name not in known and value):
-        raise NoProof(f"its setting {strangers[0]} may change its predictions")
+    if unknown := sorted(name for name, value in model.get_params().items() if name not in known and value):
+        raise NoProof(f"its setting {unknown[0]} may change its predictions")
