@@ -7,7 +7,7 @@ from unmask.defenses.chain import Chain
 from unmask.defenses.detectors import ConfidenceThreshold, Detector, FeatureSqueezing
 from unmask.defenses.postprocessors import LabelOnly, Postprocessor, Rounding, ScoreNoise, TopK
 from unmask.defenses.preprocessors import JPEG, BitDepth, GaussianNoise, MedianSmoothing, Preprocessor, Resize
-from unmask.defenses.trainers import AdversarialTraining
+from unmask.defenses.training import AdversarialTraining
 from unmask.defenses.transformers import Distillation, Quantisation
 
 __all__ = [

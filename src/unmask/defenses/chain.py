@@ -13,10 +13,9 @@ from torch import Tensor, nn
 
 from unmask.data.images import Bounds
 from unmask.data.limits import check_value
-from unmask.defenses.detectors import FeatureSqueezing
 from unmask.defenses.pipeline import Caller, Pipeline
 from unmask.defenses.postprocessors import LabelOnly
-from unmask.defenses.stage import DetectingStage, InputStage, ModelStage, OutputStage, Stage
+from unmask.defenses.stage import DetectingStage, ModelStage, OutputStage, Stage
 from unmask.errors import InputError
 from unmask.targets.base import Access
 from unmask.targets.fingerprint import weights_hash
@@ -108,7 +107,7 @@ class Chain(nn.Module):
             access="labels" if served.only(LabelOnly) else access,
             output="probabilities" if served.only(OutputStage) else inner.output,
             digest=self._digest,
-            approximate_gradient=any(map(_rounds, served.stages)),
+            approximate_gradient=any(stage.rounds_input for stage in served.stages),
             # A plain function may hold tensors that nothing can move.
             movable=inner.movable and all(isinstance(part, nn.Module) for part in (self.model, *functions)),
         )
@@ -131,10 +130,6 @@ def thresholded(chain: Chain, thresholds: Iterable[Any]) -> Chain:
     return variant(chain, [fitted.get(id(stage), stage) for stage in chain.stages])
 
 
-def _rounds(stage: Stage) -> bool:
-    return isinstance(stage, FeatureSqueezing) or (isinstance(stage, InputStage) and stage.steps)
-
-
 def _threshold(stage: DetectingStage, scores: Tensor) -> float:
     """A detector's threshold, halfway between two clean rows, so that neither changes sides with the batch size."""
     falling = np.sort(stage.sign * scores.cpu().numpy())[::-1]
@@ -152,7 +147,7 @@ def _check(model: Any, stages: tuple[Stage, ...], bounds: Bounds) -> None:
         raise InputError("the model is a chain already: put all the stages in one")
     if traits_of(model).remote:
         raise InputError("an endpoint is audited as it is: put the defences around a local model, and use --served")
-    if any(map(_rounds, stages)) and not -math.inf < bounds[0] < bounds[1] < math.inf:
+    if any(stage.rounds_input for stage in stages) and not -math.inf < bounds[0] < bounds[1] < math.inf:
         raise InputError(f"bounds are {bounds}, but a stage that rounds the input needs a finite range: give one")
     own_weights = isinstance(model, nn.Module) and traits_of(model).digest is None
     for stage in (stage for stage in stages if isinstance(stage, ModelStage)):

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
 from unmask.data.images import Bounds
 from unmask.defenses.preprocessors import BitDepth, MedianSmoothing
-from unmask.defenses.stage import Classify, DetectingStage, called
+from unmask.defenses.stage import Between, Classify, DetectingStage, called
 from unmask.errors import InputError
 
 
@@ -19,13 +19,8 @@ class ConfidenceThreshold(DetectingStage):
 
     name, sign = "confidence-threshold", -1
 
-    threshold: float | None = None
+    threshold: Annotated[float | None, Between(0, 1)] = None
     false_positive_rate: float = 0.05
-
-    def check(self) -> None:
-        super().check()
-        if self.threshold is not None:
-            self.require("threshold", 0, 1)
 
     def score(self, x: Tensor, logits: Callable[[], Tensor], classify: Classify, bounds: Bounds) -> Tensor:
         return logits().double().softmax(1).max(1).values
@@ -38,17 +33,12 @@ class FeatureSqueezing(DetectingStage):
     The filter is left out for rows that are no images, or with `size=1`.
     """
 
-    name = "feature-squeezing"
+    name, rounds_input = "feature-squeezing", True
 
     threshold: float | None = None
     false_positive_rate: float = 0.05
-    bits: int = 4
-    size: int = 2
-
-    def check(self) -> None:
-        super().check()
-        self.require("bits", 1, 16, whole=True)
-        self.require("size", 1, whole=True)
+    bits: Annotated[int, Between(1, 16)] = 4
+    size: Annotated[int, Between(1)] = 2
 
     def score(self, x: Tensor, logits: Callable[[], Tensor], classify: Classify, bounds: Bounds) -> Tensor:
         squeezers = [BitDepth(self.bits), *[MedianSmoothing(self.size)] * (self.size > 1 and x.ndim > 2)]

@@ -65,7 +65,7 @@ def classifier(model: Any) -> Chain | None:
 
 
 def ablated(chain: Chain) -> Iterator[tuple[str, Any]]:
-    """The name of each stage that the audit covers, and the model without it; then the bare model."""
+    """Yields the name of each stage that the audit covers with the model without it, and last the bare model."""
     positions = [position for position, stage in enumerate(chain.stages) if stage.runs != "training"]
     names = [chain.stages[position].name for position in positions]
     for position, name in zip(positions, names, strict=True):

@@ -73,7 +73,7 @@ class Pipeline:
         return [stage for stage in self.stages if isinstance(stage, kind)]
 
     def inputs(self, x: Tensor, start: int = 0) -> list[Tensor]:
-        """What each stage from `start` on is given, and last what the model is."""
+        """The input of each stage from `start` on, and last the model's input."""
         inputs = [x]
         for stage in self.stages[start:]:
             inputs.append(stage.apply(inputs[-1], self.bounds) if isinstance(stage, InputStage) else inputs[-1])

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 
-from unmask.defenses.stage import OutputStage, called
+from unmask.defenses.stage import Between, OutputStage, called
 
 
 @dataclass(frozen=True)
@@ -16,10 +16,7 @@ class Rounding(OutputStage):
 
     name = "rounding"
 
-    decimals: int = 2
-
-    def check(self) -> None:
-        self.require("decimals", 0, 15, whole=True)
+    decimals: Annotated[int, Between(0, 15)] = 2
 
     def apply(self, probabilities: Tensor) -> Tensor:
         return probabilities.round(decimals=self.decimals)
@@ -27,14 +24,11 @@ class Rounding(OutputStage):
 
 @dataclass(frozen=True)
 class TopK(OutputStage):
-    """Every other class gets 0."""
+    """Keep the `k` highest probabilities. Every other class gets 0."""
 
     name = "top-k"
 
-    k: int = 5
-
-    def check(self) -> None:
-        self.require("k", 1, whole=True)
+    k: Annotated[int, Between(1)] = 5
 
     def apply(self, probabilities: Tensor) -> Tensor:
         best = probabilities.topk(min(self.k, probabilities.shape[1]), dim=1)
@@ -58,10 +52,7 @@ class ScoreNoise(OutputStage):
 
     name = "score-noise"
 
-    sigma: float
-
-    def check(self) -> None:
-        self.require("sigma", 0)
+    sigma: Annotated[float, Between(0)]
 
     def apply(self, probabilities: Tensor) -> Tensor:
         return (probabilities + self.sigma * torch.randn_like(probabilities)).clamp(min=0)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -11,21 +11,18 @@ from torch.nn import functional as F
 
 from unmask.data.images import Bounds
 from unmask.defenses import jpeg
-from unmask.defenses.stage import InputStage, called
+from unmask.defenses.stage import Between, InputStage, called
 from unmask.errors import InputError, ShapeRefused, whole_number
 from unmask.targets.traits import sound
 
 
 @dataclass(frozen=True)
 class JPEG(InputStage):
-    """Encode and decode with Pillow."""
+    """Encode and decode each image with Pillow."""
 
-    name, steps = "jpeg", True
+    name, rounds_input = "jpeg", True
 
-    quality: int = 75
-
-    def check(self) -> None:
-        self.require("quality", 1, 100, whole=True)
+    quality: Annotated[int, Between(1, 100)] = 75
 
     def apply(self, x: Tensor, bounds: Bounds) -> Tensor:
         real, smooth = partial(jpeg.round_trip, quality=self.quality), partial(jpeg.smoothed, quality=self.quality)
@@ -34,14 +31,11 @@ class JPEG(InputStage):
 
 @dataclass(frozen=True)
 class BitDepth(InputStage):
-    """Round to 2 ** `bits` even levels between the bounds."""
+    """Round the input to 2 ** `bits` even levels between the bounds."""
 
-    name, steps = "bit-depth", True
+    name, rounds_input = "bit-depth", True
 
-    bits: int = 4
-
-    def check(self) -> None:
-        self.require("bits", 1, 16, whole=True)
+    bits: Annotated[int, Between(1, 16)] = 4
 
     def apply(self, x: Tensor, bounds: Bounds) -> Tensor:
         top = 2**self.bits - 1
@@ -50,7 +44,7 @@ class BitDepth(InputStage):
 
 @dataclass(frozen=True)
 class Resize(InputStage):
-    """To a square or to (height, width), with Pillow's bilinear filter."""
+    """Resize each image to a square or to (height, width), with Pillow's bilinear filter."""
 
     name = "resize"
 
@@ -71,14 +65,11 @@ class Resize(InputStage):
 
 @dataclass(frozen=True)
 class MedianSmoothing(InputStage):
-    """As `scipy.ndimage.median_filter` with mode="nearest", on each channel."""
+    """Filter each channel as `scipy.ndimage.median_filter` does with mode="nearest"."""
 
     name = "median-smoothing"
 
-    size: int = 3
-
-    def check(self) -> None:
-        self.require("size", 1, whole=True)
+    size: Annotated[int, Between(1)] = 3
 
     def apply(self, x: Tensor, bounds: Bounds) -> Tensor:
         padded = F.pad(_planes(x, self.name), 2 * [self.size // 2, (self.size - 1) // 2], mode="replicate")
@@ -88,14 +79,11 @@ class MedianSmoothing(InputStage):
 
 @dataclass(frozen=True)
 class GaussianNoise(InputStage):
-    """`sigma` is in the input's units."""
+    """Add Gaussian noise to the input. `sigma` is in the input's units."""
 
     name = "noise"
 
-    sigma: float
-
-    def check(self) -> None:
-        self.require("sigma", 0)
+    sigma: Annotated[float, Between(0)]
 
     def apply(self, x: Tensor, bounds: Bounds) -> Tensor:
         return x + self.sigma * torch.randn(x.shape, dtype=x.dtype, device=x.device)
@@ -103,7 +91,7 @@ class GaussianNoise(InputStage):
 
 @dataclass(frozen=True)
 class Preprocessor(InputStage):
-    """Your own function of a batch."""
+    """Apply your own function to each batch of inputs."""
 
     name = "preprocessor"
 

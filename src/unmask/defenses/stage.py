@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields
 from numbers import Real
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -17,9 +17,14 @@ from unmask.errors import InputError, unknown, whole_number
 from unmask.record import Phase, StageKind
 from unmask.text import quoted
 
-PHASES = ("training", "inference", "both")
-
 Classify = Callable[[Tensor], Tensor]  # inputs -> logits
+
+
+class Between(NamedTuple):
+    """The limits of a numeric setting, as in `bits: Annotated[int, Between(1, 16)]`."""
+
+    least: float
+    most: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -29,18 +34,24 @@ class Stage:
 
     name: ClassVar[str]
     kind: ClassVar[StageKind]
+    rounds_input: ClassVar[bool] = False  # if so, its backward pass is a smooth stand-in
 
     def __post_init__(self) -> None:
         for name in (field.name for field in fields(self) if field.repr):  # the others hold data
             check_value(f"{name} of {self.name}", getattr(self, name))
-        if self.runs not in PHASES:
-            raise unknown(f"phase for {self.name}:", self.runs, PHASES)
+        if self.runs not in get_args(Phase):
+            raise unknown(f"phase for {self.name}:", self.runs, get_args(Phase))
         if not callable(getattr(self, "function", print)):
             raise InputError(f"the {self.name}'s function cannot be called: give a function or a torch module")
         self.check()
+        for field in fields(self):
+            left_out = field.default is None and getattr(self, field.name) is None
+            match get_args(field.type):
+                case (number_type, Between(least, most)) if not left_out:
+                    self.require(field.name, least, most, whole=number_type is int)
 
     def check(self) -> None:
-        """Refuse settings that make no sense."""
+        """Refuses settings that make no sense, beyond the limits that their annotations state."""
 
     def settings(self) -> dict[str, Any]:
         """The stage's settings as JSON values, with the name in place of anything else."""
@@ -59,7 +70,6 @@ class Stage:
 
 class InputStage(Stage, ABC):
     kind = "preprocessor"
-    steps: ClassVar[bool] = False  # it rounds, and its backward pass is a smooth stand-in
 
     @abstractmethod
     def apply(self, x: Tensor, bounds: Bounds) -> Tensor: ...
@@ -87,7 +97,7 @@ class DetectingStage(Stage, ABC):
 
     @abstractmethod
     def score(self, x: Tensor, logits: Callable[[], Tensor], classify: Classify, bounds: Bounds) -> Tensor:
-        """One score a row. `x` is this stage's input, `classify` the rest of the chain, and `logits` its answer."""
+        """Scores each row. `x` is this stage's input, `classify` the rest of the chain, and `logits` its answer."""
 
 
 class ModelStage(Stage, ABC):
@@ -95,7 +105,7 @@ class ModelStage(Stage, ABC):
 
     @abstractmethod
     def transform(self, model: nn.Module, prepare: Callable[[Tensor], Tensor]) -> nn.Module:
-        """A new model. `prepare` runs the preprocessors of training."""
+        """Returns a new model. `prepare` runs the preprocessors of training."""
 
 
 def called(function: Callable[..., Any], x: Tensor) -> Tensor:

@@ -1,9 +1,13 @@
-"""The loop of adversarial training. Every draw is keyed by the step, so a resumed run ends as an unbroken one."""
+"""Adversarial training: the stage that holds its settings, and the loop that `unmask.train` runs.
+
+Every draw is keyed by the step, so a resumed run ends as an unbroken one.
+"""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import KW_ONLY, dataclass
+from functools import partial
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
@@ -14,19 +18,71 @@ from unmask.attacks.batch import Aim, Loss, SearchBatch
 from unmask.attacks.frank_wolfe import FrankWolfe, towards_corners
 from unmask.attacks.losses import cross_entropy
 from unmask.core.case import Case
-from unmask.defenses.trainers import AdversarialTraining
-from unmask.errors import InputError
+from unmask.defenses.stage import Between, Stage
+from unmask.errors import LARGEST_SIZE, InputError, unknown
+from unmask.record import Phase
 from unmask.targets.state import keyed_seed, seed_model
+from unmask.threats import THREATS, ArrayThreat
 
-STRETCH = 50  # the most batches between two snapshots
-GUARD_ROWS = 200
-COLLAPSE = 0.2  # by which many steps leave less accuracy than one, and at most half of it
+METHODS = ("pgd", "fast", "trades")
+SNAPSHOT_INTERVAL = 50  # batches, at most
+GUARD_ROWS = 200  # on which the fast method is checked for overfitting
+COLLAPSE = 0.2  # it has overfitted when PGD leaves this much less accuracy than one step, and at most half
 PEAK = 0.3  # where in the run the learning rate is highest
+
+
+@dataclass(frozen=True)
+class AdversarialTraining(Stage):
+    """Train on examples that are made for each batch.
+
+    Args:
+        threat: one such as `unmask.Linf(0.3)`, or its name with `eps`. A budget of 0 is plain training.
+        method: `"pgd"` (Madry et al. 2018); `"fast"`, one step from a random start (Wong, Rice and Kolter 2020), which
+            goes back and continues as PGD if it overfits to that step; or `"trades"` (Zhang et al. 2019).
+        steps: of the attack on each batch.
+        learning_rate: the peak of one cycle, for Adam.
+        warm_up: the share of the training over which the budget grows from 0.
+        beta: the weight of TRADES's divergence.
+        random_targets, random_sizes: aim at a random wrong class, and scale each row's budget by a uniform draw.
+    """
+
+    name, kind = "adversarial-training", "trainer"
+
+    threat: ArrayThreat | str = "linf"
+    eps: Annotated[float | None, Between(0, LARGEST_SIZE)] = None
+    _: KW_ONLY
+    method: str = "pgd"
+    epochs: Annotated[int, Between(1)] = 10
+    steps: Annotated[int, Between(1)] = 10
+    batch_size: Annotated[int, Between(1)] = 100
+    learning_rate: Annotated[float, Between(0, LARGEST_SIZE)] = 3e-3
+    warm_up: Annotated[float, Between(0, 1)] = 0.25
+    beta: Annotated[float, Between(0, LARGEST_SIZE)] = 6.0
+    random_targets: bool = False
+    random_sizes: bool = False
+    runs: Phase = "training"
+
+    def check(self) -> None:
+        if isinstance(threat := self.threat, ArrayThreat) and self.eps is None:
+            object.__setattr__(self, "threat", threat.name)
+            object.__setattr__(self, "eps", threat.eps)
+        if not isinstance(self.threat, str) or self.eps is None:
+            raise InputError("training needs a threat such as unmask.Linf(0.3), or else a threat's name and eps")
+        if self.threat not in THREATS:
+            raise unknown("threat", self.threat, THREATS)
+        if self.method not in METHODS:
+            raise unknown("method", self.method, METHODS)
+        if self.runs != "training":
+            raise InputError(f"{self.name} runs in training alone: leave runs out")
+
+    @property
+    def against(self) -> ArrayThreat:
+        return THREATS[str(self.threat)](self.eps or 0)
 
 
 @dataclass
 class Snapshot:
-    """All that is needed to go on."""
+    """The state from which a training can go on."""
 
     tensors: dict[str, Tensor]
     step: int
@@ -34,14 +90,12 @@ class Snapshot:
     log: list[dict[str, Any]]
 
 
-@dataclass
 class Training:
-    case: Case
-    trainer: AdversarialTraining
-    module: nn.Module  # whose weights are learnt
-    log: list[dict[str, Any]] = field(default_factory=list)
+    """Learns the weights of `module`, which is the case's model or a part of it."""
 
-    def __post_init__(self) -> None:
+    def __init__(self, case: Case, trainer: AdversarialTraining, module: nn.Module) -> None:
+        self.case, self.trainer, self.module = case, trainer, module
+        self.log: list[dict[str, Any]] = []
         self.parameters = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
         if not self.parameters:
             raise InputError("the model has no parameters to train: give a torch module that has some")
@@ -50,10 +104,10 @@ class Training:
         self.total, self.step, self.method = self.trainer.epochs * self.per_epoch, 0, self.trainer.method
 
     def run(self, keep: Callable[[Snapshot], None]) -> None:
-        """`keep` gets a snapshot after each stretch of batches."""
-        stretch, last = max(1, min(STRETCH, self.total // 10)), self.snapshot()
+        """Trains to the end, and hands `keep` a snapshot at regular intervals."""
+        interval, last = max(1, min(SNAPSHOT_INTERVAL, self.total // 10)), self.snapshot()
         while self.step < self.total:
-            results = [self._learn() for _ in range(min(stretch, self.total - self.step))]
+            results = [self._learn() for _ in range(min(interval, self.total - self.step))]
             loss, accuracy = torch.stack(results).mean(0).tolist()
             if not math.isfinite(loss):
                 raise InputError(f"the loss is {loss} by batch {self.step}: lower the learning rate")
@@ -84,7 +138,7 @@ class Training:
         self.step, self.method, self.log = snapshot.step, snapshot.method, list(snapshot.log)
 
     def _learn(self) -> Tensor:
-        """One batch. Returns the loss, and the accuracy on its examples."""
+        """Trains on one batch. Returns the loss, and the accuracy on its examples."""
         case, (epoch, index) = self.case, divmod(self.step, self.per_epoch)
         seed_model(case.device, case.setup.seed, "training", self.step)
         shuffler = torch.Generator().manual_seed(keyed_seed(case.setup.seed, "epoch", epoch))
@@ -119,11 +173,10 @@ class Training:
         goals: Tensor | None = None
         loss: Loss = cross_entropy
         if method == "trades":
-            loss = _away_from(case.target.scores(x))
+            loss = partial(_divergence_loss, case.target.scores(x))
         elif trainer.random_targets:
-            goals = (
-                labels + torch.randint(1, len(case.classes), labels.shape, generator=generator, device=x.device)
-            ) % len(case.classes)
+            shifts = torch.randint(1, len(case.classes), labels.shape, generator=generator, device=x.device)
+            goals = (labels + shifts) % len(case.classes)
         region = threat.opening(case.space, x, sizes, generator)[0]
         rows = torch.arange(len(x), device=x.device)
         batch = SearchBatch(case.target, threat, region, rows, labels, generator, goals, stop_early=False)
@@ -135,15 +188,13 @@ class Training:
         threat = self.case.threat
         if threat.name in FrankWolfe.norms:
             return towards_corners
-        first = threat.first_step
-        first *= max(1, 2.5 / math.sqrt(steps))  # few steps must still cross the ball
+        first = threat.first_step * max(1, 2.5 / math.sqrt(steps))  # few steps must still cross the ball
         return annealed(first, first / 4)
 
     def _collapse(self) -> str | None:
-        """Catastrophic overfitting: the model has learnt to defeat the single step, and nothing else."""
-        x, labels = self._rows(
-            torch.linspace(0, len(self.case.labels) - 1, min(GUARD_ROWS, len(self.case.labels))).long()
-        )
+        """Describes catastrophic overfitting, if the model has learnt to defeat the single step and nothing else."""
+        count = len(self.case.labels)
+        x, labels = self._rows(torch.linspace(0, count - 1, min(GUARD_ROWS, count)).long())
         one, many = (
             float((self.case.target.answer(self._examples(x, labels, method)) == labels).double().mean())
             for method in ("fast", "pgd")
@@ -160,8 +211,5 @@ def _divergence(scores: Tensor, clean: Tensor) -> Tensor:
     return F.kl_div(scores.log_softmax(1), clean.log_softmax(1), reduction="none", log_target=True).sum(1)
 
 
-def _away_from(clean: Tensor) -> Loss:
-    def loss(scores: Tensor, aim: Aim) -> Tensor:
-        return _divergence(scores, clean[aim.lanes])
-
-    return loss
+def _divergence_loss(clean: Tensor, scores: Tensor, aim: Aim) -> Tensor:
+    return _divergence(scores, clean[aim.lanes])

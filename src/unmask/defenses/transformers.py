@@ -3,14 +3,14 @@
 import copy
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from unmask.data.dataset import as_array
-from unmask.defenses.stage import ModelStage
+from unmask.defenses.stage import Between, ModelStage
 from unmask.errors import LARGEST_SIZE, InputError
 from unmask.targets.state import audit_mode, seed_model, tensors_of
 
@@ -21,10 +21,7 @@ class Quantisation(ModelStage):
 
     name = "quantisation"
 
-    bits: int = 8
-
-    def check(self) -> None:
-        self.require("bits", 2, 16, whole=True)
+    bits: Annotated[int, Between(2, 16)] = 8
 
     def transform(self, model: nn.Module, prepare: Callable[[Tensor], Tensor]) -> nn.Module:
         model = copy.deepcopy(model)
@@ -46,15 +43,12 @@ class Distillation(ModelStage):
 
     x: Any = field(repr=False, compare=False)
     _: KW_ONLY
-    temperature: float = 100.0
-    epochs: int = 5
-    learning_rate: float = 1e-3
+    temperature: Annotated[float, Between(1)] = 100.0
+    epochs: Annotated[int, Between(1)] = 5
+    learning_rate: Annotated[float, Between(0, LARGEST_SIZE)] = 1e-3
     seed: int = 0
 
     def check(self) -> None:
-        self.require("temperature", 1)
-        self.require("epochs", 1, whole=True)
-        self.require("learning_rate", 0, LARGEST_SIZE)
         if (rows := as_array(self.x, "x")).ndim < 2 or len(rows) < 2:
             raise InputError(f"x of distillation has shape {rows.shape}: give rows to train on")
 
