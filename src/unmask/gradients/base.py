@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
-from unmask.checks.symptoms import Symptoms
 from unmask.gradients import places
 from unmask.gradients.operations import Call, Key, TracedCall
 from unmask.record import Finding, Kind
+from unmask.targets.outputs import Form, Reader
 
 if TYPE_CHECKING:
     from unmask.gradients.experiment import Experiment, Solution
@@ -34,6 +34,7 @@ class Repair:
     kind: ClassVar[Kind]
     fault: ClassVar[str]  # completes "The gradient is hidden by ..."
     remedy: ClassVar[str]
+    evidence: ClassVar[str] = "without the repair a short attack loses {gain:.0%} of its drop in margin"
     operations: ClassVar[Collection[str]] = ()  # the names of the torch operations that it stands in for
     rank: ClassVar[int] = 3  # of two repairs that do the same work, the one of lower rank is dropped
     approximate: ClassVar[bool] = False  # it skips part of the model, so it stays only for a material gain
@@ -73,22 +74,15 @@ class Repair:
 
     @classmethod
     def wrap(cls, solution: Solution, experiment: Experiment) -> Solution:
-        """Once the candidates are chosen: the solution with this repair round its view, if that helps."""
+        """Wraps the solution's view in this repair, if that helps. It runs once the candidates are chosen."""
         return solution
 
-    def blamed(self, kept: frozenset[Repair], experiment: Experiment) -> Sequence[Repair]:
-        """This repair at each place that a finding should name."""
-        return [self]
-
-    def evidence(self, gain: float) -> str:
-        return f"without the repair a short attack loses {gain:.0%} of its drop in margin"
-
-    def finding(self, gain: float, before: Symptoms, *, masking: bool) -> Finding:
-        """What the report says. `masking` is whether the gain is large enough to call the gradient hidden."""
+    def findings(self, gain: float, masking: bool, kept: frozenset[Repair], experiment: Experiment) -> list[Finding]:
+        """What the report says about this repair. `masking` is whether it gains enough to call the gradient hidden."""
         code = "masked-gradient" if masking else "gradient-improved"
         opening = "The gradient is hidden by" if masking else "Attacks gain a little by repairing"
-        message = f"{opening} {self.fault}: {self.evidence(gain)}."
-        return self.place.finding(code, message, kind=self.kind, repair=self.remedy)
+        message = f"{opening} {self.fault}: {self.evidence.format(gain=gain)}."
+        return [self.place.finding(code, message, kind=self.kind, repair=self.remedy)]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -96,6 +90,7 @@ class Readout(Repair):
     """A repair that moves the loss: searches get scores that it computes from the tensor `key`."""
 
     position: int  # of that tensor in the trace; of several readouts, the earliest is used
+    form: Form  # of that tensor's values
     gap: float  # between the two best of those scores, typically
 
     rank, approximate = 2, True
@@ -104,4 +99,4 @@ class Readout(Repair):
         return [self.key]
 
     def scores(self, values: Tensor) -> Tensor:
-        return values
+        return Reader(self.form).read(values, values)

@@ -1,4 +1,4 @@
-"""From a model to the view that attacks should use, and the findings that explain it."""
+"""Choose the view of a model that attacks should use, and write the findings that explain it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -15,7 +15,6 @@ from unmask.gradients.graph import Graph, nominated_in, traced_graph
 from unmask.gradients.repairs import REPAIRS
 from unmask.gradients.repairs.autograd import SuppliedBackward, TensorHook
 from unmask.gradients.sample import Sample
-from unmask.gradients.symptoms import measure
 from unmask.gradients.views import Averaged, Repaired
 from unmask.record import Finding, Profile
 from unmask.targets.base import Target
@@ -30,7 +29,6 @@ class Diagnosis:
     applied: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)
-    share: float = 0.0  # of the input's range, at which the model was seen to respond
 
     @property
     def masked(self) -> bool:
@@ -56,7 +54,7 @@ def diagnose(case: Case, x: Tensor, labels: Tensor, supplied: list[Repair], most
     nominated = [] if graph is None else _nominated(graph)
     experiment = Experiment(sample, graph, [own for own in nominated if isinstance(own, Readout)], most_draws)
     if not repair:
-        return Diagnosis(target, experiment.before, experiment.before, share=experiment.sample.share)
+        return Diagnosis(target, experiment.before, experiment.before)
     return _repaired(experiment, [*_worth_trying(nominated, experiment), *supplied])
 
 
@@ -68,7 +66,7 @@ def _nominated(graph: Graph) -> list[Repair]:
 
 
 def _worth_trying(nominated: list[Repair], experiment: Experiment) -> list[Repair]:
-    """NaNs and hooks may only show once the repairs of other operations let the gradient reach them, so try that."""
+    """Returns the candidates to try. NaNs and hooks may only show once other repairs let the gradient reach them."""
     sample, graph, not_finite = experiment.sample, experiment.graph, experiment.before.not_finite > 0
     usual, hooks = [repair for repair in nominated if not repair.only_if_not_finite], []
     if graph is not None and (graph.hooks or nominated_in(graph.body)):
@@ -90,27 +88,26 @@ def _repaired(experiment: Experiment, candidates: Sequence[Repair]) -> Diagnosis
     solution = Solution(experiment.view(used), outcome, gains)
     for kind in REPAIRS:
         solution = kind.wrap(solution, experiment)
-    after, outcome = (before, solution.outcome) if solution.view is target else measure(sample, solution.view)
+    after, outcome = (before, solution.outcome) if solution.view is target else sample.symptoms(solution.view)
 
     # A small gain still counts when it brings the gradient back into line with the model's own outputs.
     restored = before.mismatched and not after.mismatched
     # Smoothing helps on any rough loss, so a gradient that passes every test takes more to be called hidden.
     exact = before.trusted and (before.agreement or 0) > 0.95 and not target.random
-    findings = [
-        blamed.finding(gain, before, masking=gain >= (3 * MATERIAL if exact else MATERIAL) or (restored and gain > 0))
-        for repair, gain in sorted(solution.gains.items(), key=lambda item: repr(item[0].place))
-        for blamed in repair.blamed(kept, experiment)
-    ]
+    findings = []
+    for repair, gain in sorted(solution.gains.items(), key=lambda item: repr(item[0].place)):
+        masking = gain >= (3 * MATERIAL if exact else MATERIAL) or (restored and gain > 0)
+        findings += repair.findings(gain, masking, kept, experiment)
     if experiment.graph is not None and (after.missing or after.flat):
         message = "Everything that the output knows leaves autograd here, and no bridge across it was found."
         bridged, detours = {repair.place for repair in kept}, experiment.graph.detours()
         findings += [place.finding("unrepaired-line", message) for place in detours if place not in bridged]
     applied = list(dict.fromkeys(found.repair for found in findings if found.repair))
     after = replace(after, agreement=None) if kept and after.mismatched else after  # smoothed on purpose
-    diagnosis = Diagnosis(solution.view, before, after, used, applied, _one_per_line(findings), share=sample.share)
-    if not diagnosis.masked:
-        return diagnosis
-    return replace(diagnosis, profiles=[sample.profile("stock", experiment.stock), sample.profile("repaired", outcome)])
+    diagnosis = Diagnosis(solution.view, before, after, used, applied, _one_per_line(findings))
+    if diagnosis.masked:
+        diagnosis.profiles = [sample.profile("stock", experiment.stock), sample.profile("repaired", outcome)]
+    return diagnosis
 
 
 def _one_per_line(findings: list[Finding]) -> list[Finding]:

@@ -9,7 +9,6 @@ from unmask.errors import InputError
 from unmask.gradients.base import Readout, Repair
 from unmask.gradients.graph import Graph
 from unmask.gradients.sample import Outcome, Sample
-from unmask.gradients.symptoms import measure
 from unmask.gradients.views import Averaged, Repaired
 from unmask.targets.base import Target
 
@@ -34,7 +33,7 @@ class Experiment:
     def __init__(self, sample: Sample, graph: Graph | None, readouts: list[Readout], most_draws: int) -> None:
         self.target, self.graph, self.readouts, self.most_draws = sample.case.target, graph, readouts, most_draws
         self.sample = sample.scored_by(self.averaged(self.view(frozenset(readouts[:1])), 4 * DRAWS))
-        self.before, self.stock = measure(self.sample, self.target)
+        self.before, self.stock = self.sample.symptoms(self.target)
         self._outcomes: dict[Repairs, Outcome] = {}
 
     def view(self, repairs: Repairs) -> Target:
@@ -59,11 +58,11 @@ class Experiment:
         return self.outcome(among).gain_over(self.outcome(among - {repair}))
 
     def smallest_set(self, candidates: Sequence[Repair]) -> Repairs:
-        """`candidates` come in the order in which they should be dropped."""
+        """Returns the candidates that the attack needs. They come in the order in which to try dropping them."""
         if not candidates:
             return frozenset()
-        if not self.outcome(candidates).descends or not self._harmless(frozenset(candidates)):
-            candidates = [repair for repair in candidates if self._harmless(frozenset([repair]))]
+        if not self.outcome(candidates).descends or not self._preserves_answers(frozenset(candidates)):
+            candidates = [repair for repair in candidates if self._preserves_answers(frozenset([repair]))]
         kept = frozenset(candidates)
         for repair in candidates:  # first those that do harm, which would hide the worth of the others
             if self.outcome(kept - {repair}).gain_over(self.outcome(kept)):
@@ -84,7 +83,7 @@ class Experiment:
                 best = without if without.mean > best.mean or repair.approximate else best
         return kept
 
-    def _harmless(self, repairs: Repairs) -> bool:
+    def _preserves_answers(self, repairs: Repairs) -> bool:
         """Whether the model still runs under these repairs, and answers as before."""
         sample, target = self.sample, self.target
         x = target.batching.sized(sample.start[: target.meter.most_rows or target.batch_size])

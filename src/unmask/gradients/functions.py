@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -19,15 +20,11 @@ Backward = Callable[..., tuple[Tensor | None, ...]]
 Interceptor = Callable[[type[Function], Forward, tuple[Any, ...]], tuple[Any, Backward | None]]
 
 
-def user_functions() -> list[type[Function]]:
-    found: dict[type[Function], None] = {}
-    pending: list[type[Function]] = list(Function.__subclasses__())
-    while pending:
-        cls = pending.pop()
-        pending += cls.__subclasses__()
+def user_functions(base: type[Function] = Function) -> Iterator[type[Function]]:
+    for cls in base.__subclasses__():
         if not cls.__module__.startswith(("torch.", "unmask.gradients", "unmask.targets")):
-            found[cls] = None
-    return list(found)
+            yield cls
+        yield from user_functions(cls)
 
 
 @contextmanager
@@ -36,11 +33,7 @@ def intercepted(classes: Iterable[type[Function]], interceptor: Interceptor) -> 
     with ExitStack() as stack:
         for cls, methods in wrappers.items():
             for name, wrapper in methods.items():
-                if name in vars(cls):
-                    stack.callback(setattr, cls, name, vars(cls)[name])
-                else:
-                    stack.callback(delattr, cls, name)
-                setattr(cls, name, staticmethod(wrapper))
+                stack.enter_context(patch.object(cls, name, staticmethod(wrapper)))
         yield
 
 

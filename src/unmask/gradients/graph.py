@@ -14,16 +14,17 @@ from unmask.gradients import operations as ops
 from unmask.gradients.base import Repair
 from unmask.gradients.places import Place
 from unmask.gradients.sample import Sample
-from unmask.gradients.trace import Node, Trace, trace
+from unmask.gradients.trace import Node, Trace
 
 _DRAWS = {"dropout", "dropout2d", "bernoulli", "normal", "uniform", "multinomial", "gumbel_softmax", "poisson"}
 
 
 class Graph:
-    """`other` is a trace on other inputs. `again`, for a random model, is one on the same inputs with other draws."""
+    """The stages of `trace`. `other` traces other inputs; `again`, for a random model, other draws on the same."""
 
     def __init__(self, case: Case, trace: Trace, other: Trace, again: Trace | None = None) -> None:
         self.case, self.trace, self.nodes, self.again = case, trace, trace.nodes, again
+        self.output = len(self.nodes) - 1
         constants = {node.digest for node in other.nodes if node.untraced}
         self.parents: dict[int, list[int]] = {0: []}
         exits: list[int] = []
@@ -36,7 +37,7 @@ class Graph:
                     # Exits whose values have come back are done with, and single numbers are mostly logged.
                     back = any(self.nodes[i].untraced for i in self.parents if exits and i > exits[-1])
                     exits = [index] if back else [*exits, index]
-        self.path = sorted(_ancestors({trace.output} & self.parents.keys(), self.parents))
+        self.path = sorted(_ancestors({self.output} & self.parents.keys(), self.parents))
         self.body = [self.nodes[index] for index in self.path]
         self.hooks = [place for index, place in trace.hooks if index in self.path]
         self.boundaries = self._boundaries()
@@ -46,16 +47,16 @@ class Graph:
         return [self.nodes[index] for index in self.path if start < index <= end]
 
     def detours(self) -> list[Place]:
-        """Where stages leave torch."""
+        """The places at which stages leave torch."""
         bodies = (self.between(start, end) for start, end in self.stages)
         return [first_break(body) for body in bodies if any(node.untraced for node in body)]
 
     def random_places(self) -> list[Place]:
-        """Where two passes on the same input first differ, and the output depends on it."""
+        """The places at which two passes on the same input first differ, if the output depends on them."""
         same = {(node.key, node.digest) for node in (self.again or self.trace).nodes}
         differs = {index for index, node in enumerate(self.nodes) if (node.key, node.digest) not in same}
         parents = {index: node.parents for index, node in enumerate(self.nodes)}
-        nodes = (self.nodes[index] for index in sorted(_ancestors({self.trace.output}, parents) & differs))
+        nodes = (self.nodes[index] for index in sorted(_ancestors({self.output}, parents) & differs))
         sources = (node for node in nodes if not differs & set(node.parents) or node.name in _DRAWS)
         return list(dict.fromkeys(node.place for node in sources if "empty" not in node.name))
 
@@ -63,7 +64,7 @@ class Graph:
         found, earliest_source = [], len(self.nodes)
         for index in reversed(self.path):
             # A later node that reads an earlier one passes this one by.
-            if earliest_source >= index and (self.nodes[index].value is not None or index == self.trace.output):
+            if earliest_source >= index and (self.nodes[index].value is not None or index == self.output):
                 found.append(index)
             earliest_source = min([earliest_source, *self.parents[index]])
         # Neither a tensor on its way out of torch nor the result of a Function can be given another gradient.
@@ -82,7 +83,7 @@ def traced_graph(sample: Sample, kinds: Sequence[type[Repair]]) -> Graph | None:
     for seed, side in ((0, 1), (0, -1), (1, 1))[: 2 + target.random]:
         sample.reseed("trace", seed)
         try:
-            traces.append(trace(target, space.clip(x + side * (strength + 0.05) * space.width * noise), kinds))
+            traces.append(Trace(target, space.clip(x + side * (strength + 0.05) * space.width * noise), kinds))
         except Exception:  # the symptoms can still be measured on a model that cannot be traced
             return None
     return Graph(case, *traces)
@@ -94,7 +95,7 @@ def nominated_in(body: list[Node]) -> list[Repair]:
 
 
 def first_break(body: list[Node]) -> Place:
-    """Where a stage leaves torch; else its first candidate; else its end."""
+    """The place to blame for a stage: where it leaves torch; else its first candidate; else its end."""
     exits = [node.place for node in body if node.name in ops.EXITS]
     return [*exits, *(repair.place for repair in nominated_in(body)), body[-1].place][0]
 

@@ -1,4 +1,4 @@
-"""One vocabulary for torch's many spellings of an operation, and what each kind does to a gradient."""
+"""Give each torch operation one name, whichever of its many spellings the model uses."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,20 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix"}
-FAKE_QUANTISERS = {"fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"}
-SIGNS = {"sign", "sgn", "heaviside"}
 SAWTEETH = {"remainder", "fmod", "frac"}
 COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
-CHOICES = {"argmax": 1, "max": 1, "argmin": -1, "min": -1}
-BINNINGS = {"bucketize", "searchsorted"}
 CASTS = {"to", "type", "type_as", "long", "int", "short", "byte", "char", "to_copy"}
-SQUASHES = {"sigmoid", "tanh", "erf", "atan", "softsign", "hardsigmoid", "hardtanh", "clamp", "softmax"}
-RIPPLES = {"sin", "cos", "tan"}
-SINGULAR = {"sqrt", "rsqrt", "log", "log2", "log10", "log1p", "pow", "div", "reciprocal", "exp", "acos", "asin"}
-SINGULAR |= {"atan2", "atanh", "norm", "vector_norm", "std", "cdist", "xlogy", "logit", "angle", "svd", "eigh", "mul"}
-CUTS = {"detach", "data", "tensor", "new_tensor", "detach_copy"}
-EXITS = {"numpy", "array", "tolist", "item", "dlpack"}
+CUTS = {"detach", "data", "tensor", "new_tensor", "detach_copy"}  # these cut the graph
+EXITS = {"numpy", "array", "tolist", "item", "dlpack"}  # values leave torch through these
 
 # These read only the shape, type or device of their first, or of their other, arguments.
 SHAPED_LIKE = {f"{maker}_like" for maker in ("zeros", "ones", "empty", "full", "rand", "randn", "randint")}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from unmask.gradients import operations as ops
 from unmask.gradients.operations import Call
-from unmask.gradients.surrogates import for_whole_step, straight_through
+from unmask.gradients.surrogates import soft_step, straight_through
 
 _VIEWS = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "cpu", "cuda", "detach"}
 _CASTS = ops.CASTS | {"float", "double", "half", "bfloat16", "bool"}
@@ -21,28 +21,21 @@ _CASTS = ops.CASTS | {"float", "double", "half", "bfloat16", "bool"}
 
 @dataclass
 class Relaxation:
-    owner: Tensor  # kept alive, so that its id stays its own
     value: Tensor
     weights: Tensor | None = None  # for an index that was chosen: (entries, choices)
 
 
-class Relaxations:
+class Relaxations(dict[Tensor, Relaxation]):
     """The relaxations of the integer and boolean tensors of one forward pass."""
 
-    def __init__(self) -> None:
-        self._of: dict[int, Relaxation] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._of)
-
-    def __contains__(self, tensor: Any) -> bool:
-        return id(tensor) in self._of
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, Tensor) and super().__contains__(value)  # other arguments may have no hash
 
     def attach(self, tensor: Tensor, stand_in: Tensor, weights: Tensor | None = None) -> None:
         if stand_in.requires_grad and stand_in.numel() == tensor.numel():
             exact = straight_through(tensor.to(stand_in.dtype), stand_in.reshape(tensor.shape))
             weights = None if weights is None else weights.reshape(tensor.numel(), -1)
-            self._of[id(tensor)] = Relaxation(tensor, exact, weights)
+            self[tensor] = Relaxation(exact, weights)
 
     def run(self, call: Call) -> Any:
         """Runs a call on tensors that have relaxations, and passes their gradients on to its results."""
@@ -50,7 +43,7 @@ class Relaxations:
         # Most operations have no meaning for floats, and then the gradient simply ends.
         with suppress(RuntimeError, TypeError, IndexError, ValueError, AttributeError):
             stand_in = self._stand_in(call)  # before the call, which may work in place
-        weights = self._of[id(first)].weights if first in self and call.name in _VIEWS | _CASTS else None
+        weights = self[first].weights if first in self and call.name in _VIEWS | _CASTS else None
         result, repaired = call.run(), {}
         made = list(ops.tensors_in(first if call.in_place else result))
         pairs = zip(made, ops.tensors_in(stand_in), strict=False)
@@ -58,14 +51,14 @@ class Relaxations:
             if ops.is_whole(tensor):
                 self.attach(tensor, soft, weights)
             elif soft.numel() == tensor.numel():
-                repaired[id(tensor)] = straight_through(tensor, soft.reshape(tensor.shape))
+                repaired[tensor] = straight_through(tensor, soft.reshape(tensor.shape))
                 if call.in_place:
-                    tensor.copy_(repaired.pop(id(tensor)))
-        return ops.mapped(result, lambda tensor: repaired.get(id(tensor), tensor))
+                    tensor.copy_(repaired.pop(tensor))
+        return ops.mapped(result, lambda tensor: repaired.get(tensor, tensor))
 
     def _float(self, value: Any) -> Any:
         if value in self:
-            return self._of[id(value)].value
+            return self[value].value
         return value.float() if isinstance(value, Tensor) and ops.is_whole(value) else value
 
     def _stand_in(self, call: Call) -> Any:
@@ -85,8 +78,7 @@ class Relaxations:
         if name in ops.SAWTEETH:
             return None
         if name in ops.COMPARISONS:
-            soft = for_whole_step(Call(call.function, (a, b), {}, name, False))
-            return soft and soft[0]
+            return soft_step(ops.COMPARISONS[name] * (a - b))
         if name == "eq":
             return 1 / (1 + (a - b + 1e-3).square())
         if name == "where":
@@ -95,20 +87,21 @@ class Relaxations:
         if name == "masked_fill":
             return _blend(b, call.argument(2, "value"), a)
         if name == "setitem" and second in self and second.dtype == torch.bool:
-            return _blend(b, call.args[2], a.clone()) if _is_scalar(call.args[2]) else None
+            is_scalar = not isinstance(call.args[2], Tensor) or call.args[2].ndim == 0
+            return _blend(b, call.args[2], a.clone()) if is_scalar else None
         if name == "one_hot":
             return self._choice_weights(first, call.argument(1, "num_classes"))
         if (lookup := self._lookup(call)) is not None:
             return lookup
         index_at = 1 if name in ("getitem", "setitem") else 2 if name in ("gather", "index_select") else None
-        indices = {id(tensor) for tensor in ops.tensors_in(call.argument(index_at, "index"))} if index_at else set()
+        indices = set(ops.tensors_in(call.argument(index_at, "index"))) if index_at else set()
         if call.in_place and name == "setitem":
             (filled := a.clone())[second] = self._float(call.args[2])
             return filled
-        return call.run_on(lambda tensor: tensor if id(tensor) in indices else self._float(tensor).clone())
+        return call.run_on(lambda tensor: tensor if tensor in indices else self._float(tensor).clone())
 
     def _choice_weights(self, index: Tensor, count: int) -> Tensor:
-        relaxed = self._of[id(index)]
+        relaxed = self[index]
         if relaxed.weights is not None:
             padded = torch.nn.functional.pad(relaxed.weights, (0, count - relaxed.weights.shape[1]))
             return padded.reshape(*index.shape, count)
@@ -116,7 +109,7 @@ class Relaxations:
         return (-(relaxed.value[..., None] - levels).square()).softmax(-1)
 
     def _lookup(self, call: Call) -> Tensor | None:
-        """A table read at a relaxed index: a blend of its entries, or the entry plus the table's local trend."""
+        """Reads a table at a relaxed index, as a blend of its entries or as the entry plus the table's local trend."""
         if call.name == "embedding":  # the function and the aten operator order these differently
             index, table = sorted(call.args[:2], key=Tensor.is_floating_point)
         elif call.name in ("getitem", "take") or (call.name in ("index_select", "gather") and call.args[1] == 0):
@@ -126,7 +119,7 @@ class Relaxations:
             return None
         if index not in self or index.dtype == torch.bool:
             return None
-        relaxed, table = self._of[id(index)], self._float(table)
+        relaxed, table = self[index], self._float(table)
         table = table.flatten() if call.name == "take" else table
         if relaxed.weights is not None:
             blend: Tensor = relaxed.weights.to(table.dtype) @ table.reshape(len(table), -1)
@@ -138,10 +131,6 @@ class Relaxations:
         trend = (table[high] - table[low]).detach() / (high - low).clamp(min=1)[spread]
         read: Tensor = table[index] + trend * relaxed.value[spread]
         return read
-
-
-def _is_scalar(value: Any) -> bool:
-    return not isinstance(value, Tensor) or value.ndim == 0
 
 
 def _blend(share: Tensor, chosen: Any, other: Any) -> Tensor:

@@ -1,23 +1,31 @@
-"""The points at which a gradient is measured, and the short attack that compares repairs on them."""
+"""Measure a gradient on a few points without asking where it comes from: by a short attack, and by its symptoms."""
 
 import math
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from unmask.attacks.ascent import cosine
+from unmask.checks.symptoms import Symptoms
 from unmask.core.case import Case
+from unmask.errors import InputError, first_line
+from unmask.gradients.views import Averaged
 from unmask.record import Profile
 from unmask.targets.acceleration import LARGE_INPUT
 from unmask.targets.base import Target
 from unmask.targets.state import seed_model
 from unmask.threats import Space
+from unmask.threats.lp import unit
 
 POINTS = 24
 STEPS = 6
 SIGNIFICANT = 2.5  # standard errors
 NOTICEABLE = 0.03  # of the better attack's drop in margin
+# As shares of the input's range. Small steps miss a staircase, and large ones fail honest networks too.
+DIFFERENCE_STEPS = (1e-3, 1e-2, 5e-2)
+SMOOTH = 0.95  # differences at one step and at twice that step agree this well
 
 
 @dataclass(frozen=True)
@@ -80,7 +88,7 @@ class Sample:
         return self.space.clip(self.x + 0.5 * self.radius * self.noise)
 
     def scored_by(self, reference: Target) -> "Sample":
-        """A copy with a budget that moves the reference. One that crosses no step would make repairs look useless."""
+        """Returns a copy whose budget moves the reference's scores, since under a smaller one repairs look useless."""
         sample = replace(self, reference=reference)
         clean = sample._reference_margins(self.x)
         while sample.share < 0.5:
@@ -114,12 +122,79 @@ class Sample:
     def no_progress(self) -> Outcome:
         return Outcome(torch.zeros_like(self.x[:, 0]).double(), self.start - self.x)
 
+    def symptoms(self, view: Target) -> tuple[Symptoms, Outcome]:
+        """Measures the view's gradient. Also returns the short attack that is one of the measurements."""
+        points = len(self.x)
+        arrived: list[Tensor | None] = []
+
+        def watched(scores: Tensor, x: Tensor, part: slice) -> Tensor:
+            x.register_hook(arrived.append)
+            return -self.margins(scores, part)
+
+        try:
+            self.reseed()
+            gradient = view.gradient(self.start, watched)[2]
+        except InputError:
+            raise
+        except Exception as error:
+            return Symptoms(points, missing=f"the backward pass raises {first_line(error)}"), self.no_progress()
+        if all(part is None for part in arrived):
+            return Symptoms(points, missing="the output is not connected to the input"), self.no_progress()
+        finite = gradient.nan_to_num(0, 0, 0)
+        outcome = self.attack(view)
+        promised = float((finite.double().abs() * self.radius).sum(1).median())
+        seen = self._difference(view, self.x + outcome.delta, self.start).abs()
+        comparable = finite.any() and not self.case.target.traits.approximate_gradient
+        symptoms = Symptoms(
+            points,
+            zero=int((gradient == 0).all(1).sum()),
+            not_finite=int((~gradient.isfinite()).any(1).sum()),
+            overshoot=promised / float(seen.median()) if seen.median() > 0 else None,
+            repeatability=self.repeatability(view) if view.random else None,
+            agreement=self._agreement(view) if comparable else None,
+            drop=outcome.mean,
+            descends=outcome.descends,
+        )
+        return symptoms, outcome
+
+    def repeatability(self, view: Target) -> float:
+        """The mean cosine between two gradients at the same point."""
+        first, second = (unit(self.gradient(view, self.start, draw).nan_to_num(0, 0, 0)) for draw in ("one", "two"))
+        return float((first * second).sum(1).mean())
+
     def profile(self, label: str, outcome: Outcome) -> Profile:
         """The mean margin along the direction that an attack took."""
         steps = [step / 8 for step in range(-8, 9)]
         margins = (self._reference_margins(self.space.clip(self.x + step * outcome.delta)) for step in steps)
         return Profile(label=label, steps=steps, margins=[float(own.nan_to_num(0, 0, 0).mean()) for own in margins])
 
+    def _agreement(self, view: Target) -> float | None:
+        """The best cosine between the gradient and central differences; None if the model is smooth at no step."""
+        view = view.base if isinstance(view, Averaged) else view
+        space, direction = self.space, self.noise.roll(1, 0).sign()
+        best, smooth = -1.0, False
+        for share in DIFFERENCE_STEPS:
+            step = share * space.width * direction
+            centre = self.start.clamp(space.lower + 2 * step.abs(), space.upper - 2 * step.abs())
+            predicted = (self.gradient(view, centre).nan_to_num(0, 0, 0).double() * step).sum(1)
+            near, far = (self._difference(view, centre + factor * step, centre - factor * step) for factor in (1, 2))
+            best = max(best, _cosine(predicted, near))
+            smooth |= _cosine(near, far) > SMOOTH and float((near != 0).float().mean()) > 0.5
+            if best > SMOOTH:
+                return best
+        return best if smooth else None
+
+    def _difference(self, view: Target, ahead: Tensor, behind: Tensor) -> Tensor:
+        def loss(x: Tensor) -> Tensor:
+            self.reseed()  # the draws of the gradient, so that a random model is one function
+            return -self.margins(view.scores(x)).double()
+
+        return (loss(ahead) - loss(behind)).nan_to_num(0, 0, 0)
+
     def _reference_margins(self, x: Tensor) -> Tensor:
         self.reseed("yardstick")  # results depend on this key, as on "bench"
         return self.margins(self.reference.scores(x)).double()
+
+
+def _cosine(first: Tensor, second: Tensor) -> float:
+    return float(F.cosine_similarity(unit(first[None]), unit(second[None])))

@@ -7,8 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unmask.gradients import operations as ops
-from unmask.gradients.operations import Call
 from unmask.targets.model import applied
 
 
@@ -46,22 +44,3 @@ def soft_choice(scores: Tensor, axis: int) -> Tensor:
     best = scores.detach().topk(min(3, scores.shape[axis]), dim=axis).values
     spread = (best.amax(axis) - best.amin(axis)).nan_to_num(0, 0, 0).mean().clamp(min=1e-30)
     return (scores * (2 / spread)).softmax(axis)
-
-
-def for_whole_step(call: Call) -> tuple[Tensor, Tensor | None] | None:
-    """A float stand-in for an integer or boolean result; for an index, also the weights of its choices."""
-    x: Tensor = call.args[0]
-    if call.name in ops.COMPARISONS:
-        return soft_step(ops.COMPARISONS[call.name] * (x - call.argument(1, "other"))), None
-    if call.name in ops.BINNINGS:
-        edges, values = (
-            (call.argument(1, "boundaries"), x) if call.name == "bucketize" else (x, call.argument(1, "input"))
-        )
-        return values * (edges.shape[-1] / (edges.max() - edges.min()).clamp(min=1e-30).detach()), None
-    if call.name in ops.CHOICES:
-        axis = call.argument(1, "dim")
-        if not isinstance(axis, int):
-            return None
-        weights = soft_choice(ops.CHOICES[call.name] * x, axis).movedim(axis, -1)
-        return weights @ torch.arange(weights.shape[-1]).to(weights), weights
-    return x.clone(), None

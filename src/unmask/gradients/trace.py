@@ -46,14 +46,6 @@ class Node:
     untraced: bool = False  # a weight, a constant, or something that came back from outside torch
 
 
-@dataclass
-class Trace:
-    nodes: list[Node]  # in running order; the input is first
-    output: int
-    scores: Tensor
-    hooks: list[tuple[int, Place]]  # each tensor hook's node, and the line that registers it
-
-
 def returned(output: Any, target: ModelTarget) -> Any:
     """The model's answer after one more operation, so that even a tensor straight from NumPy is seen."""
     picked = target.reader.pick(output)
@@ -62,26 +54,23 @@ def returned(output: Any, target: ModelTarget) -> Any:
     return picked.clone() if isinstance(picked, Tensor) else picked
 
 
-def trace(target: ModelTarget, x: Tensor, kinds: Sequence[type[Repair]]) -> Trace:
-    inputs = target.shaped(x.detach().requires_grad_() if target.takes_tensors else x)
-    tracer = _Tracer(inputs, kinds)
-    with torch.enable_grad(), intercepted(user_functions(), tracer.through_function), tracer:
-        answer = returned(target.call(inputs), target)
-    output = tracer.index.get(id(answer), len(tracer.nodes) - 1)
-    return Trace(tracer.nodes, output, target.reader.read(answer, x).detach(), tracer.hooks)
+class Trace(TorchFunctionMode):
+    """Runs the model once on `x`, and records each tensor with the repairs that `kinds` nominate for it."""
 
-
-class _Tracer(TorchFunctionMode):
-    def __init__(self, inputs: Tensor, kinds: Sequence[type[Repair]]) -> None:
+    def __init__(self, target: ModelTarget, x: Tensor, kinds: Sequence[type[Repair]]) -> None:
         super().__init__()
+        inputs = target.shaped(x.detach().requires_grad_())
+        self.nodes: list[Node] = []  # in running order, from the input to the output
+        self.hooks: list[tuple[int, Place]] = []  # each tensor hook's node, and the line that registers it
         self._kinds, self._repairable = kinds, {name for kind in kinds for name in kind.operations}
-        self.nodes: list[Node] = []
-        self.index: dict[int, int] = {}
-        self.hooks: list[tuple[int, Place]] = []
-        self._alive: list[Tensor] = []  # so that no id is used twice
+        self._index: dict[Tensor, int] = {}  # each tensor's latest node
         self._largest = KEPT_VALUES * inputs.numel()
         self._busy, self._function_depth = False, 0
         self._add(inputs, "input", []).key = INPUT
+        with torch.enable_grad(), intercepted(user_functions(), self._through_function), self:
+            answer = returned(target.call(inputs), target)
+        self.scores = target.reader.read(answer, x).detach()
+        self._index.clear()  # frees the activations
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
@@ -101,11 +90,11 @@ class _Tracer(TorchFunctionMode):
             node = self._add(tensor, call.name, parents, rename=not leaves_torch)
             node.candidates = self._candidates(TracedCall(call, before, tensor, self._function_depth > 0))
             node.untraced = not parents and call.name in ("tensor", "as_tensor", "asarray", "new_tensor", "frombuffer")
-            if call.in_place and (base := tensor._base) is not None and id(base) in self.index:
-                self._add(base, call.name, [self.index[id(base)], len(self.nodes) - 1])
+            if call.in_place and (base := tensor._base) is not None and base in self._index:
+                self._add(base, call.name, [self._index[base], len(self.nodes) - 1])
         return result
 
-    def through_function(self, cls: type[Function], forward: Forward, args: tuple[Any, ...]) -> tuple[Any, None]:
+    def _through_function(self, cls: type[Function], forward: Forward, args: tuple[Any, ...]) -> tuple[Any, None]:
         self._function_depth += 1
         try:
             result = forward(*args)
@@ -127,9 +116,9 @@ class _Tracer(TorchFunctionMode):
         return [kind.at(traced.call) for kind in self._kinds if kind.matches(traced)]
 
     def _find(self, tensor: Tensor, reader: str) -> int:
-        if id(tensor) not in self.index:
+        if tensor not in self._index:
             self._add(tensor, arrival(reader), []).untraced = True
-        return self.index[id(tensor)]
+        return self._index[tensor]
 
     def _add(self, tensor: Tensor, name: str, parents: list[int], *, rename: bool = True) -> Node:
         digest: tuple[Any, ...] = (tuple(tensor.shape),)
@@ -142,8 +131,7 @@ class _Tracer(TorchFunctionMode):
                     value = plain.to(torch.float32, copy=True)
         self.nodes.append(node := Node(name, key_of(name, tensor), places.here(), parents, digest, value))
         if rename:
-            self.index[id(tensor)] = len(self.nodes) - 1
-            self._alive.append(tensor)
+            self._index[tensor] = len(self.nodes) - 1
         return node
 
 

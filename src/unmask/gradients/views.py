@@ -30,7 +30,7 @@ class Repaired(View):
             self.noise = base.noise and self.typical_gap * min(1, base.noise / max(base.typical_gap, 1e-30))
 
     def with_head(self, model: ModelTarget) -> "Repaired":
-        """The same repairs on this model with another last layer, whose scores no readout can stand in for."""
+        """Applies these repairs to the model with another last layer, whose scores no readout can stand in for."""
         return Repaired(model, [repair for repair in self.repairs if not isinstance(repair, Readout)])
 
     def scores(self, x: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ class Repaired(View):
         return answer, scores if self.random else self._deciding_as(scores, answer.detach())
 
     def _deciding_as(self, scores: Tensor, answer: Tensor) -> Tensor:
-        """Early scores with the model's decision on top, lest a search think it has won where a later stage objects."""
+        """Lifts the model's own answer to the top of the early scores, so a search sees no win that is not one."""
         decided, finite = self.criterion.answer(answer)[:, None], answer.amax(1, keepdim=True).isfinite()
         known = finite & (decided < min(scores.shape[1], len(self.model.reader.classes)))
         column = decided * known

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -112,13 +113,9 @@ class ModuleHook(Repair):
 
     @contextmanager
     def installed(self, mode: RepairMode) -> Iterator[None]:
-        saved = dict(self.hooks)
-        del self.hooks[self.key]
-        try:
+        with patch.dict(self.hooks):
+            del self.hooks[self.key]
             yield
-        finally:
-            self.hooks.clear()
-            self.hooks.update(saved)
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -11,10 +11,18 @@ from unmask.gradients import operations as ops
 from unmask.gradients.base import Repair
 from unmask.gradients.mode import RepairMode
 from unmask.gradients.operations import Call, TracedCall
-from unmask.gradients.surrogates import for_whole_step, soft_choice, soft_step, straight_through
+from unmask.gradients.surrogates import soft_choice, soft_step, straight_through
 
-FLOAT_STEPS = ops.ROUNDINGS | ops.FAKE_QUANTISERS | ops.SIGNS | ops.SAWTEETH | {"floor_divide"}
-WHOLE_STEPS = {*ops.COMPARISONS, *ops.CHOICES, *ops.BINNINGS, *ops.CASTS}  # these give integers or booleans
+ROUNDINGS = {"round", "floor", "ceil", "trunc", "fix"}
+FAKE_QUANTISERS = {"fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"}
+SIGNS = {"sign", "sgn", "heaviside"}
+CHOICES = {"argmax": 1, "max": 1, "argmin": -1, "min": -1}
+BINNINGS = {"bucketize", "searchsorted"}
+SQUASHES = {"sigmoid", "tanh", "erf", "atan", "softsign", "hardsigmoid", "hardtanh", "clamp", "softmax"}
+SINGULAR = {"sqrt", "rsqrt", "log", "log2", "log10", "log1p", "pow", "div", "reciprocal", "exp", "acos", "asin"}
+SINGULAR |= {"atan2", "atanh", "norm", "vector_norm", "std", "cdist", "xlogy", "logit", "angle", "svd", "eigh", "mul"}
+FLOAT_STEPS = ROUNDINGS | FAKE_QUANTISERS | SIGNS | ops.SAWTEETH | {"floor_divide"}
+WHOLE_STEPS = {*ops.COMPARISONS, *CHOICES, *BINNINGS, *ops.CASTS}  # these give integers or booleans
 
 
 class Step(Repair):
@@ -34,14 +42,14 @@ class Step(Repair):
             return _with_slope_of(lambda _: _without_step(call), call)
         result = call.run()
         whole = [tensor for tensor in ops.tensors_in(result) if ops.is_whole(tensor)]
-        if whole and torch.is_grad_enabled() and (soft := for_whole_step(call)):
+        if whole and torch.is_grad_enabled() and (soft := _relaxation(call)):
             mode.relaxations.attach(whole[0], *soft)
         return result
 
 
 class Saturation(Repair):
     kind, fault = "vanishing", "a function driven so far into saturation that it is flat"
-    remedy, operations = "widen its slope", ops.SQUASHES
+    remedy, operations = "widen its slope", SQUASHES
     rank = 1  # exact scores from before the function beat a wider slope
 
     @classmethod
@@ -63,7 +71,7 @@ class Saturation(Repair):
 
 class Ripple(Repair):
     kind, fault = "shattered", "a ripple, whose slope swamps the trend"
-    remedy, operations = "leave its slope out", ops.RIPPLES
+    remedy, operations = "leave its slope out", ("sin", "cos", "tan")
 
     @classmethod
     def matches(cls, traced: TracedCall) -> bool:
@@ -76,7 +84,7 @@ class Ripple(Repair):
 
 class Singularity(Repair):
     kind, fault = "exploding", "a derivative that is NaN or infinite"
-    remedy, operations = "set those entries to 0", ops.SINGULAR
+    remedy, operations = "set those entries to 0", SINGULAR
     only_if_not_finite = True
 
     def for_operation(self, call: Call, mode: RepairMode) -> Any:
@@ -96,9 +104,27 @@ def _without_step(call: Call) -> Any:
         return x / call.argument(1, "other")
     if call.name in ops.SAWTEETH:  # x minus a staircase that follows x
         return 0 * x
-    if call.name in ops.SIGNS:
+    if call.name in SIGNS:
         return soft_step(x) * (1 if call.name == "heaviside" else 2)
     return x.clone()
+
+
+def _relaxation(call: Call) -> tuple[Tensor, Tensor | None] | None:
+    """A float stand-in for an integer or boolean result; for an index, also the weights of its choices."""
+    x: Tensor = call.args[0]
+    if call.name in ops.COMPARISONS:
+        return soft_step(ops.COMPARISONS[call.name] * (x - call.argument(1, "other"))), None
+    if call.name in BINNINGS:
+        other = call.argument(1, "boundaries", "input")
+        edges, values = (other, x) if call.name == "bucketize" else (x, other)
+        return values * (edges.shape[-1] / (edges.max() - edges.min()).clamp(min=1e-30).detach()), None
+    if call.name in CHOICES:
+        axis = call.argument(1, "dim")
+        if not isinstance(axis, int):
+            return None
+        weights = soft_choice(CHOICES[call.name] * x, axis).movedim(axis, -1)
+        return weights @ torch.arange(weights.shape[-1]).to(weights), weights
+    return x.clone(), None
 
 
 def _widened(call: Call, value: Tensor) -> Tensor:

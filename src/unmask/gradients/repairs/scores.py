@@ -1,9 +1,6 @@
 """Repairs for scores that are too flat or too large to guide an attack."""
 
-from dataclasses import dataclass, replace
-
-import torch
-from torch import Tensor
+from dataclasses import replace
 
 from unmask.gradients import operations as ops
 from unmask.gradients.base import Readout, Repair
@@ -11,23 +8,21 @@ from unmask.gradients.experiment import Experiment, Solution
 from unmask.gradients.graph import Graph, first_break
 from unmask.gradients.places import Place
 from unmask.gradients.repairs.elementwise import Saturation
+from unmask.targets.outputs import Form, Reader
 
 UNDERFLOW = 100  # past this margin, the float32 gradient of cross-entropy is zero
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class EarlyScores(Readout):
-    probabilities: bool  # whether the tensor holds these, or logits
-
     kind, fault, remedy = "vanishing", "a last stage that flattens the scores", "read the scores before it"
 
     @classmethod
     def nominate(cls, graph: Graph) -> list[Repair]:
-        """The boundaries between stages that decide as the output does, earliest first."""
+        """Returns a readout, earliest first, for each boundary whose values decide as the output does."""
         target, nodes, final, found = graph.case.target, graph.nodes, graph.trace.scores, list[Repair]()
         labels_only, classes = target.reader.form == "labels", int(graph.case.labels.max()) + 1
         for start, end in reversed(graph.stages):
-            if end == graph.trace.output and nodes[end].parents == [start] and not nodes[start].untraced:
+            if end == graph.output and nodes[end].parents == [start] and not nodes[start].untraced:
                 continue  # the output itself, before the copy that `returned` makes
             if nodes[start].name in ops.CUTS:
                 continue
@@ -36,28 +31,26 @@ class EarlyScores(Readout):
                 break
             flat = values.reshape(len(values), -1)
             sums_to_one = flat.shape[1] == 1 or bool(((flat.sum(1) - 1).abs() < 1e-3).all())
-            probabilities = sums_to_one and bool(((flat >= 0) & (flat <= 1)).all())
-            scores = _logits(flat, probabilities)
+            form: Form = "probabilities" if sums_to_one and ((flat >= 0) & (flat <= 1)).all() else "logits"
+            scores = Reader(form).read(flat, flat)
             scores = target.criterion.decision_scores(scores) if scores.shape[1] == final.shape[1] else scores
             fits = scores.shape[1] >= classes if labels_only else scores.shape[1] == final.shape[1]
             chosen = target.criterion.answer(scores)[:, None].clamp(max=final.shape[1] - 1)
             agreement = (final.gather(1, chosen)[:, 0] == final.amax(1)).float().mean()
             if fits and agreement >= (0.7 if target.random else 1) and start > 0:
                 place, gap = first_break(graph.between(start, end)), target.criterion.typical_gap(scores)
-                found.insert(0, cls(place, nodes[start].key, position=start, gap=gap, probabilities=probabilities))
+                found.insert(0, cls(place, nodes[start].key, position=start, gap=gap, form=form))
             elif flat.shape[1] > 1:
                 break
         return found
 
-    def scores(self, values: Tensor) -> Tensor:
-        return _logits(values, self.probabilities)
-
 
 class LargeScores(Repair):
-    """Only a finding: our attacks use the margin already, but the loss of a stock attack would underflow."""
+    """Reports scores on which a stock attack's loss underflows. Our attacks use the margin, so nothing changes."""
 
     kind, fault = "vanishing", "scores so large that cross-entropy has no gradient"
     remedy = "use the margin as the loss"
+    evidence = f"at least a quarter of the sampled rows have a margin above {UNDERFLOW}"
 
     @classmethod
     def wrap(cls, solution: Solution, experiment: Experiment) -> Solution:
@@ -68,13 +61,3 @@ class LargeScores(Repair):
             return solution
         small = [readout.place for readout in experiment.readouts if readout.gap < UNDERFLOW / 2]
         return replace(solution, gains=solution.gains | {cls(small[-1] if small else Place()): 1.0})
-
-    def evidence(self, gain: float) -> str:
-        return f"at least a quarter of the sampled rows have a margin above {UNDERFLOW}"
-
-
-def _logits(values: Tensor, probabilities: bool) -> Tensor:
-    scores = values.reshape(len(values), -1).to(torch.float64 if values.dtype == torch.float64 else torch.float32)
-    if scores.shape[1] == 1:
-        scores = torch.cat([1 - scores if probabilities else torch.zeros_like(scores), scores], 1)
-    return scores.clamp(min=torch.finfo(scores.dtype).tiny).log() if probabilities else scores

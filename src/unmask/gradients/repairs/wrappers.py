@@ -3,12 +3,10 @@
 import math
 from dataclasses import replace
 
-from unmask.checks.symptoms import Symptoms
 from unmask.gradients import places
 from unmask.gradients.base import Repair
 from unmask.gradients.experiment import DRAWS, Experiment, Solution
 from unmask.gradients.places import Place
-from unmask.gradients.symptoms import repeatability
 from unmask.gradients.views import Averaged, Negated
 from unmask.record import Finding
 
@@ -35,7 +33,7 @@ class Randomness(Repair):
         if not experiment.target.random:
             return solution
         try:
-            single, signal = sample.attack(view), max(0.01, repeatability(sample, view))
+            single, signal = sample.attack(view), max(0.01, sample.repeatability(view))
         except Exception:  # the symptoms will say why no gradient arrives
             return replace(solution, view=Averaged(view, DRAWS))
         view = Averaged(view, min(experiment.most_draws, max(DRAWS, math.ceil(8 * (1 - signal) / signal))))
@@ -43,8 +41,8 @@ class Randomness(Repair):
         sources = (experiment.graph and experiment.graph.random_places()) or [Place()]
         return replace(solution, view=view, gains=solution.gains | {cls(place): gain for place in sources})
 
-    def finding(self, gain: float, before: Symptoms, *, masking: bool) -> Finding:
+    def findings(self, gain: float, masking: bool, kept: frozenset[Repair], experiment: Experiment) -> list[Finding]:
         if masking:
-            return super().finding(gain, before, masking=True)
+            return super().findings(gain, masking, kept, experiment)
         message = "This draws at random. Attacks average over it, to little gain."
-        return self.place.finding("random-operation", message, kind=self.kind, repair=self.remedy)
+        return [self.place.finding("random-operation", message, kind=self.kind, repair=self.remedy)]
