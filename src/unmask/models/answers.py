@@ -27,7 +27,7 @@ class AnswerBook:
                 key, *answer = json.loads(line)
                 self.kept[key].append(Answer(*answer))
             except (ValueError, TypeError):
-                continue  # a kill cut it short
+                continue  # a killed run cut this line short
         self.lead = "\n" * (not contents.endswith(b"\n") and bool(contents))
 
     def take(self, key: str, is_usable: Callable[[Any], bool]) -> Answer | None:

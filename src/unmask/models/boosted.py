@@ -1,6 +1,5 @@
 """XGBoost and LightGBM boosters, from their own files or as objects. Their scikit-learn forms are estimators."""
 
-import hashlib
 import json
 import re
 from collections.abc import Callable
@@ -12,20 +11,20 @@ import numpy as np
 
 from unmask.errors import InputError, imported
 from unmask.models.categories import refuse_codes
+from unmask.targets.fingerprint import weights_hash
 from unmask.targets.traits import Traits
 
 
 class Boosted:
-    def __init__(
-        self, booster: Any, margins: Callable[[Any], Any], names: list[str] | None, objective: str, contents: bytes
-    ) -> None:
+    """A bare booster as an estimator whose `predict` gives its raw margins."""
+
+    def __init__(self, booster: Any, margins: Callable[[Any], Any], names: list[str] | None, objective: str) -> None:
         if not objective.startswith(("binary", "multi", "cross_entropy", "reg:logistic")):
             raise InputError(f"the booster's objective is {objective!r}: give a classifier")
-        self.booster, self.feature_names_in_ = booster, names
-        self.takes_arrays = False  # until that has been checked
+        self.booster, self.margins, self.feature_names_in_ = booster, margins, names
+        self.takes_arrays = False  # until `refuse_codes` has passed it
         plain = not re.search(r"hinge|ova|lambda|sigmoid:(?!1\b(?!\.))", objective)
-        digest = hashlib.sha256(contents).hexdigest()
-        self.margins, self.traits = margins, Traits(output="logits", calibrated=plain, digest=partial(str, digest))
+        self.traits = Traits(output="logits", calibrated=plain, digest=partial(str, weights_hash(booster)))
 
     def predict(self, x: Any) -> Any:
         if not isinstance(x, np.ndarray):
@@ -37,7 +36,7 @@ class Boosted:
 
 
 def rounds_used(booster: Any) -> int:
-    """Of XGBoost, which keeps the rounds after the best when it stops early. 0 stands for all."""
+    """How many rounds XGBoost should predict with, or 0 for all. Early stopping keeps those after the best."""
     best = booster.attr("best_iteration")
     return 0 if best is None else min(int(best) + 1, booster.num_boosted_rounds())
 
@@ -47,20 +46,12 @@ def from_booster(model: Any) -> Boosted | None:
     if library is not None and "predict" in vars(model):  # its margins would pass over that function
         return None
     if library == "xgboost":
-        rounds = 0, rounds_used(model)
-        return Boosted(
-            model,
-            lambda x: model.inplace_predict(x, iteration_range=rounds, predict_type="margin", validate_features=False),
-            model.feature_names,
-            json.loads(model.save_config())["learner"]["objective"]["name"],
-            bytes(model.save_raw()),
-        )
+        options = {"iteration_range": (0, rounds_used(model)), "predict_type": "margin", "validate_features": False}
+        objective = json.loads(model.save_config())["learner"]["objective"]["name"]
+        return Boosted(model, lambda x: model.inplace_predict(x, **options), model.feature_names, objective)
     if library == "lightgbm":
         objective = model.dump_model(num_iteration=1).get("objective", "custom")
-        trees = model.model_to_string().partition("end of trees")[0]
-        return Boosted(
-            model, lambda x: model.predict(x, raw_score=True), model.feature_name(), objective, trees.encode()
-        )
+        return Boosted(model, lambda x: model.predict(x, raw_score=True), model.feature_name(), objective)
     return None
 
 

@@ -5,6 +5,7 @@ A booster splits on the codes of such a column. Given plain numbers, it takes th
 
 import itertools
 import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -19,14 +20,14 @@ INTEGER_TYPES = {9: "int8", 10: "uint8", 11: "int16", 13: "int32", 15: "int64"}
 
 @dataclass(frozen=True)
 class Categories:
-    """Those of one feature."""
+    """The categories that one feature had in training."""
 
     values: Any  # a pandas Index in the order of the codes; None where the model has not kept them whole
     places: tuple[int, ...]  # the features that they may belong to, as LightGBM does not record which
     stored: tuple[list[int], bytes] | None = None  # what XGBoost has left of words beyond ASCII: offsets and text
 
     def stored_as(self, words: list[Any]) -> bool:
-        """XGBoost counts offsets in characters but keeps bytes, and so loses the end of the last words."""
+        """Whether these words fit what XGBoost stored. It counts characters but keeps bytes, and so loses the end."""
         if self.stored is None:
             return False
         (offsets, text), spelt = self.stored, [str(word) for word in words]
@@ -37,13 +38,13 @@ class Categories:
 
 @dataclass(frozen=True)
 class TrainedCategories:
-    """Those of one model, in the order of its features."""
+    """The categories that one booster was trained on, in the order of its features."""
 
     library: Literal["xgboost", "lightgbm", "sklearn"]
-    names: list[str]  # of all its features
+    names: list[str]  # the names of all its features
     lists: list[Categories]
     declared: tuple[int, ...] = ()  # the features that it splits by sets
-    ranges: dict[int, tuple[float, float]] = field(default_factory=dict)  # of features in training, as values or codes
+    ranges: dict[int, tuple[float, float]] = field(default_factory=dict)  # each feature's range in training
 
 
 def booster_of(model: Any) -> Any:
@@ -53,17 +54,17 @@ def booster_of(model: Any) -> Any:
         return getattr(model, "_Booster", None)
     if derives_from(model, "unmask.models.boosted", "Boosted"):
         return model.booster
-    return model if _reads_categories(model) else None
+    return model if _reader_for(model) else None
 
 
 def trained_categories(model: Any) -> list[TrainedCategories]:
-    """Of each booster within the model that was trained on any."""
-    found = (_categories(part) for part in estimators_in(model) if _reads_categories(part))
+    """The categories of each booster within the model that was trained on any."""
+    found = (read(part) for part in estimators_in(model) if (read := _reader_for(part)))
     return [own for own in found if own.lists]
 
 
 def refuse_codes(model: Any) -> None:
-    """For a model that is about to be given an array, whose numbers its booster would take for codes."""
+    """Refuse to give an array to a model whose booster would take its numbers for the codes of categories."""
     if any(own.library != "sklearn" for own in trained_categories(model)):  # histogram boosting reads values
         raise InputError(
             "the model was trained on pandas categories, and would take the numbers of an array for their codes: "
@@ -71,18 +72,13 @@ def refuse_codes(model: Any) -> None:
         )
 
 
-def _is_histogram(model: Any) -> bool:
-    return derives_from(model, "sklearn.ensemble", "HistGradientBoostingClassifier", "HistGradientBoostingRegressor")
-
-
-def _reads_categories(model: Any) -> bool:
-    return _is_histogram(model) or any(derives_from(model, name, "Booster") for name in ("xgboost", "lightgbm"))
-
-
-def _categories(booster: Any) -> TrainedCategories:
-    if _is_histogram(booster):
-        return _histogram(booster)
-    return _xgboost(booster) if derives_from(booster, "xgboost", "Booster") else _lightgbm(booster)
+def _reader_for(model: Any) -> Callable[[Any], TrainedCategories] | None:
+    """The function that reads this booster's categories, or None for any other model."""
+    if derives_from(model, "sklearn.ensemble", "HistGradientBoostingClassifier", "HistGradientBoostingRegressor"):
+        return _histogram
+    if derives_from(model, "xgboost", "Booster"):
+        return _xgboost
+    return _lightgbm if derives_from(model, "lightgbm", "Booster") else None
 
 
 def _histogram(model: Any) -> TrainedCategories:

@@ -1,9 +1,9 @@
 """An HTTP endpoint as a model: rows become requests, and replies become scores or labels."""
 
 import base64
-import hashlib
 import json
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from unmask.data.npz import Array
 from unmask.errors import InputError, ServiceError, ServiceInterrupted
 from unmask.models.answers import AnswerBook, keys_of
 from unmask.models.endpoint_file import EndpointFile
-from unmask.models.secrets import Secrets, is_credential, without_credentials
+from unmask.models.secrets import Secrets, digest_without_credentials
 from unmask.models.transport import Transport
 from unmask.targets.base import Meter
 from unmask.targets.outputs import Screened, screened_labels
@@ -31,8 +31,8 @@ class Endpoint:
         uploads, batch = file.request.format == "image", file.request.batch or 1
         self.traits = Traits(remote=True, uploads=uploads, batch=batch, output=output)  # type: ignore[arg-type]
         self.classes_, self.feature_names_in_ = file.reply.classes, file.request.columns or None
-        self.width = 0  # of a row of scores, once a reply has shown it
-        self.digest = _digest(file)
+        self.width = 0  # the number of scores in a row, once a reply has shown it
+        self.digest = digest_without_credentials(file)
         self.meter, self.bounds = Meter(), (0.0, 1.0)
         self.book: AnswerBook | None = None
         self.allowance = math.inf  # rows that may still be sent today
@@ -64,7 +64,7 @@ class Endpoint:
         pairs = self._answers(x)
         answers, rejected = [answer for answer, _ in pairs], np.array([flag for _, flag in pairs])
         if self.reply.label is None:
-            scores = self._scores(answers, rejected)
+            scores = self._scores(answers)
             return Screened(scores, rejected) if self.reply.rejects else scores
         screened = screened_labels(answers, self.reply.reject_label, rejected)
         return screened if self.reply.rejects else screened.output
@@ -74,7 +74,7 @@ class Endpoint:
         book, pairs, size = self.book, dict[int, tuple[Any, bool]](), self.request.batch or 1
         together = self.keeps_batches is not False
         keys = [key for at in range(0, len(x), size) for key in keys_of(x[at : at + size], together)]
-        for at, key in enumerate(keys) if book is not None else ():
+        for at, key in enumerate(keys):
             if book is not None and (kept := book.take(key, self._is_usable)) is not None:
                 pairs[at] = kept.value, kept.rejected
                 self.meter.charge(-(kept.round < book.round))
@@ -126,9 +126,8 @@ class Endpoint:
 
     def _ask(self, rows: Array) -> list[tuple[Any, bool]]:
         """Each row's answer, and whether it was rejected."""
-        contents = self.transport.post(
-            self._body(rows), self.reply.reject_status, lambda: self._spend(len(rows), again=True)
-        )
+        charge_retry = partial(self._spend, len(rows), again=True)
+        contents = self.transport.post(self._body(rows), self.reply.reject_status, charge_retry)
         if contents is None:
             return [(None, True)]
         try:
@@ -172,14 +171,14 @@ class Endpoint:
             entries = rows.tolist()
         return {"json": _with_rows_at(self.extra, request.field, entries if request.batch else entries[0])}
 
-    def _scores(self, answers: list[Any], rejected: Array) -> Array:
+    def _scores(self, answers: list[Any]) -> Array:
         try:
             rows = {index: np.array(answer, np.float32) for index, answer in enumerate(answers) if answer is not None}
             self.width = next((len(row) for row in rows.values()), self.width)
             if not (width := self.width or len(self.classes_ or ())):
                 raise ServiceError("the endpoint rejects the first rows without scores: list reply.classes")
             undecided = np.full(width, 1 / max(2, width))
-            return np.stack([rows.get(index, undecided) for index in range(len(rejected))])
+            return np.stack([rows.get(index, undecided) for index in range(len(answers))])
         except ValueError:
             raise ServiceError(_NO_SCORES) from None
 
@@ -192,13 +191,6 @@ class Endpoint:
                 raise ServiceError("the reply names its scores: list every name in reply.classes")
             answer = [answer.get(str(name), 0) for name in self.classes_]
         return np.array(answer, np.float32).reshape(-1)
-
-
-def _digest(file: EndpointFile) -> str:
-    """A hash of the settings that may choose the model. It leaves out credentials, which may change between runs."""
-    headers = {name: value for name, value in file.headers.items() if not is_credential(name)}
-    entries = file.model_dump(include={"url", "request", "reply"}) | {"headers": headers}
-    return hashlib.sha256(without_credentials(json.dumps(entries, default=str)).encode()).hexdigest()
 
 
 def _value_at(value: Any, path: list[str]) -> Any:

@@ -12,11 +12,7 @@ from unmask.errors import LARGEST_COUNT
 LONGEST_WAIT = 1e9  # seconds; sockets and sleep overflow not far above
 
 
-class _FiniteSection(Section):
-    model_config = ConfigDict(allow_inf_nan=False)
-
-
-class Request(_FiniteSection):
+class Request(Section):
     format: Literal["tensor", "records", "image"]
     field: str = ""  # where the rows go: a dotted path in the JSON, or the name of the form's file
     batch: int | None = Field(default=None, ge=1, le=LARGEST_COUNT)  # rows in a list; None sends one row, in no list
@@ -35,7 +31,7 @@ class Request(_FiniteSection):
         return self
 
 
-class Reply(_FiniteSection):
+class Reply(Section):
     scores: str | None = None
     label: str | None = None
     classes: list[int] | list[str] | None = None
@@ -66,7 +62,9 @@ class Reply(_FiniteSection):
         return self.rejected is not None or self.reject_label is not None or bool(self.reject_status)
 
 
-class Limits(_FiniteSection):
+class Limits(Section):
+    model_config = ConfigDict(allow_inf_nan=False)
+
     timeout: float = Field(default=30, gt=0, le=LONGEST_WAIT)  # seconds for a whole request
     retries: int = Field(default=5, ge=0)
     backoff: float = Field(default=0.5, ge=0)  # seconds before the first retry; it then doubles
@@ -75,7 +73,7 @@ class Limits(_FiniteSection):
     reply_megabytes: float = Field(default=64, gt=0)
 
 
-class EndpointFile(_FiniteSection):
+class EndpointFile(Section):
     url: str
     headers: dict[str, str] = {}
     ca_file: str | None = None

@@ -24,7 +24,7 @@ def from_factory(spec: str) -> Any:
     if source.endswith(".py") and not Path(source).is_file():
         raise InputError(f"{source} does not exist: check the path before the colon")
     try:
-        module = _import_file(Path(source).resolve()) if source.endswith(".py") else _import_module(source)
+        module = _import(source)
     except (Exception, SystemExit) as error:
         raise InputError(f"importing {source} failed ({first_line(error)}): make it importable") from error
     if not hasattr(module, name):
@@ -43,21 +43,16 @@ def from_factory(spec: str) -> Any:
         raise InputError(f"{spec}() failed ({first_line(error)}): it must return the model") from error
 
 
-def _import_file(path: Path) -> ModuleType:
-    _look_in(path.parent)  # as when the file is run: its neighbours can be imported
+def _import(source: str) -> ModuleType:
+    """Import a file or a module. As when Python runs it, the file's folder or the working one is on the path."""
+    path = Path(source).resolve() if source.endswith(".py") else None
+    if (folder := str(Path.cwd() if path is None else path.parent)) not in sys.path:
+        sys.path.insert(0, folder)
+    if path is None:
+        return importlib.import_module(source)
     name = f"{path.stem}_{keyed_seed(str(path)):x}"
     spec = importlib.util.spec_from_file_location(name, path)
     assert spec is not None and spec.loader is not None
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
-
-
-def _import_module(name: str) -> ModuleType:
-    _look_in(Path.cwd())
-    return importlib.import_module(name)
-
-
-def _look_in(folder: Path) -> None:
-    if str(folder) not in sys.path:
-        sys.path.insert(0, str(folder))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -23,7 +23,7 @@ from unmask.targets.model import GradientFunction, ModelTarget, prediction_metho
 from unmask.targets.outputs import unscreened
 from unmask.targets.state import tensors_of
 
-Form = Literal["frame", "categorical frame", "array", "tensor"]
+InputForm = Literal["frame", "categorical frame", "array", "tensor"]
 
 BATCH_ROWS = 16_384
 BATCH_CELLS = 1 << 21
@@ -78,19 +78,18 @@ class TableTarget(ModelTarget):
 
     table: Table
     given: list[int]
-    names: list[str]  # of those columns, as the model spells them
+    names: list[str]  # the names of those columns, as the model spells them
     trained: list[TrainedCategories]  # the categories of each booster within the model
-    form: Form = "frame"
-    guessed: bool = False  # the form of the output, from the table's own rows
+    form: InputForm = "frame"
+    guessed: bool = False  # whether the output's form was guessed from the table's own rows
 
     @classmethod
     def over(cls, model: Any, table: Table, given: list[int], meter: Meter, setup: Setup) -> "TableTarget":
         width, names = len(table.columns), fitted_names(model) or [table.names[at] for at in given]
-        return cls.of(
-            model, prediction_method(model, setup), torch.float64, shape=(width,), meter=meter, table=table, given=given,
-            batch_size=setup.batch_size or min(BATCH_ROWS, BATCH_CELLS // width + 1), names=names,
-            trained=trained_categories(model),
-        )  # fmt: skip
+        method = prediction_method(model, setup)
+        batch_size = setup.batch_size or min(BATCH_ROWS, BATCH_CELLS // width + 1)
+        columns = {"table": table, "given": given, "names": names, "trained": trained_categories(model)}
+        return cls.of(model, method, torch.float64, shape=(width,), meter=meter, batch_size=batch_size, **columns)
 
     @cached_property
     def like(self) -> Tensor:
@@ -103,7 +102,7 @@ class TableTarget(ModelTarget):
 
     @cached_property
     def recodings(self) -> dict[int, Recoding]:
-        """The recoding of each column. Behind other steps, a booster's feature is taken to be the column of its name."""
+        """The recoding of each column. In a pipeline, a booster's feature is taken to be the column of its name."""
         found = dict[int, Recoding]()
         for trained in self.trained:
             columns = self._columns_of(trained.names)
@@ -127,7 +126,8 @@ class TableTarget(ModelTarget):
 
     def call(self, inputs: Tensor) -> Any:
         if self.form != "tensor":
-            return self.screened(_plain(self.function(self.prepared(inputs.detach().numpy()))))
+            output = self.function(self.prepared(inputs.detach().numpy()))
+            return self.screened(output.to_numpy() if hasattr(output, "to_numpy") else output)
         with torch.set_grad_enabled(self.needs_autograd or torch.is_grad_enabled()):
             return self.screened(self.function(inputs[:, self.given].to(self.like)))
 
@@ -138,7 +138,7 @@ class TableTarget(ModelTarget):
         return output
 
     def _check_guess(self, answer: Any) -> None:
-        """Refuse a score that was read as a label, or a logit as a probability: harmless rows would count as evasions."""
+        """Refuse a score read as a label, or a logit read as a probability: either would show false evasions."""
         values = answer.detach().cpu().double().numpy() if isinstance(answer, Tensor) else np.asarray(answer)
         if values.dtype.kind != "f" or math.prod(values.shape[1:]) > 1:
             return
@@ -151,10 +151,10 @@ class TableTarget(ModelTarget):
             )
 
     def in_its_form(self, rows: Tensor) -> "TableTarget":
-        """The target that calls the model as it expects. Each way is tried, the likeliest first."""
-        errors = list[Exception]()
+        """Return the target that gives the model rows in a form that it takes. The likeliest form is tried first."""
+        errors, needs_categories = list[Exception](), False
         for form in self._forms():
-            if form in ("array", "tensor") and any(map(_about_categories, errors)):
+            if form in ("array", "tensor") and needs_categories:
                 break  # a booster within it would take an array's numbers for codes
             precision = torch.finfo(self.like.dtype if form == "tensor" else self.dtype).eps
             try:
@@ -165,10 +165,11 @@ class TableTarget(ModelTarget):
                 raise
             except Exception as error:
                 errors.append(error)
+                needs_categories |= "categorical" in str(error).lower()
             else:
                 return target
         usual = "check label and ignore in the threat, and the types of the columns"
-        mend = "; ".join(self.read_as_text()) or (MEND if any(map(_about_categories, errors)) else usual)
+        mend = "; ".join(self.read_as_text()) or (MEND if needs_categories else usual)
         raise InputError(
             f"the model fails on rows with the columns {', '.join(self.table.names[at] for at in self.given)[:300]} "
             f"({first_line(errors[0])}): {mend}"
@@ -225,7 +226,7 @@ class TableTarget(ModelTarget):
         places = (column_behind(name, self.names) for name in features)
         return [None if place is None else self.given[place] for place in places]
 
-    def _forms(self) -> list[Form]:
+    def _forms(self) -> list[InputForm]:
         text = [self.table.names[at] for at in self.given if self.table.columns[at].kind == "text"]
         if isinstance(self.model, nn.Module):
             if text:
@@ -245,12 +246,3 @@ class TableTarget(ModelTarget):
             return ["frame", "categorical frame"]
         unnamed = hasattr(self.model, "n_features_in_") and fitted_names(self.model) is None
         return ["array", "frame"] if unnamed else ["frame", "array", "tensor"]
-
-
-def _about_categories(error: Exception) -> bool:
-    return "categorical" in str(error).lower()
-
-
-def _plain(output: Any) -> Any:
-    convert: Callable[[], Any] | None = getattr(output, "to_numpy", None)
-    return output if convert is None else convert()

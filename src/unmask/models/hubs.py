@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,42 +15,40 @@ from unmask.targets.traits import sound
 
 _PILLOW_FILTERS = {0: "nearest-exact", 2: "bilinear", 3: "bicubic"}
 
+Resize = Callable[[Tensor], Tensor]
 
-class Photographic(nn.Module):
-    """A hub's classifier behind its resize, centre crop and normalisation. A single `size` is the short side's."""
+
+class HubClassifier(nn.Module):
+    """A hub's classifier behind its resize, centre crop and normalisation. `columns` has each class's output column."""
 
     mean: Tensor
     std: Tensor
 
     def __init__(
-        self,
-        network: nn.Module,
-        size: int | Sequence[int] | None,
-        crop: Sequence[int] | None,
-        interpolation: str,
-        mean: Sequence[float],
-        std: Sequence[float],
-        columns_by_name: dict[str, int],  # the output column of each class
-        halve: Callable[[float], int] = math.floor,  # where an odd margin's extra pixel goes
+        self, network: nn.Module, resize: Resize, mean: Sequence[float], std: Sequence[float], columns: dict[str, int]
     ) -> None:
         super().__init__()
-        self.network, self.size, self.crop, self.interpolation = network.eval(), size, crop, interpolation
-        self.halve, self.columns_by_name = halve, columns_by_name
+        self.network, self.resize, self.columns_by_name = network.eval(), resize, columns
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(std).view(-1, 1, 1))
 
     def forward(self, x: Tensor) -> Any:
         if x.ndim != 4 or x.shape[1] not in (1, 3):
             raise ShapeRefused(f"the data have rows of shape {tuple(x.shape[1:])}: give (channels, height, width)")
-        own = list(x.shape[2:])
-        size = [self.size * side // min(own) for side in own] if isinstance(self.size, int) else list(self.size or own)
-        if size != own:
-            x = _resized(x, size, self.interpolation)
-        if self.crop is not None:
-            top, left = (max(0, self.halve((side - kept) / 2)) for side, kept in zip(size, self.crop, strict=True))
-            x = x[..., top : top + self.crop[0], left : left + self.crop[1]]
-        output = self.network((x - self.mean) / self.std)
+        output = self.network((self.resize(x) - self.mean) / self.std)
         return getattr(output, "logits", output)
+
+
+def _resize_and_crop(size: Any, crop: Any, interpolation: str, rounding: Callable[[float], int], x: Tensor) -> Tensor:
+    """Resize images and crop their centre. A single `size` is the short side's; `rounding` splits an odd margin."""
+    own = list(x.shape[2:])
+    sides = [size * side // min(own) for side in own] if isinstance(size, int) else list(size or own)
+    if sides != own:
+        x = _resized(x, sides, interpolation)
+    if crop is None:
+        return x
+    top, left = (max(0, rounding((side - kept) / 2)) for side, kept in zip(sides, crop, strict=True))
+    return x[..., top : top + crop[0], left : left + crop[1]]
 
 
 @sound
@@ -61,13 +60,13 @@ def names_a_hub(spec: str) -> bool:
     return spec.startswith(("timm:", "hf:"))
 
 
-def from_hub(spec: str) -> Photographic:
+def from_hub(spec: str) -> HubClassifier:
     hub, _, name = spec.partition(":")
     with refuse_on_error(f"{spec} cannot be loaded", "check its name and the network"):
         return _from_timm(name) if hub == "timm" else _from_transformers(name)
 
 
-def _from_timm(name: str) -> Photographic:
+def _from_timm(name: str) -> HubClassifier:
     timm = imported("timm", "hub")
     network = timm.create_model(name, pretrained=True)
     settings = timm.data.resolve_model_data_config(network)
@@ -75,20 +74,12 @@ def _from_timm(name: str) -> Photographic:
     size = [int(side / settings["crop_pct"]) for side in crop]
     keeps_aspect = settings["crop_mode"] != "squash" and size[0] == size[1]
     is_imagenet = timm.data.infer_imagenet_subset(network) == "imagenet-1k"
-    names = timm.data.ImageNetInfo().label_names() if is_imagenet else []
-    return Photographic(
-        network,
-        size[0] if keeps_aspect else size,
-        crop,
-        settings["interpolation"],
-        settings["mean"],
-        settings["std"],
-        {name: at for at, name in enumerate(names)},
-        round,
-    )
+    columns = {name: at for at, name in enumerate(timm.data.ImageNetInfo().label_names())} if is_imagenet else {}
+    resize = partial(_resize_and_crop, size[0] if keeps_aspect else size, crop, settings["interpolation"], round)
+    return HubClassifier(network, resize, settings["mean"], settings["std"], columns)
 
 
-def _from_transformers(name: str) -> Photographic:
+def _from_transformers(name: str) -> HubClassifier:
     transformers = imported("transformers", "hub")
     settings = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False).to_dict()
     network, loaded = transformers.AutoModelForImageClassification.from_pretrained(
@@ -104,16 +95,12 @@ def _from_transformers(name: str) -> Photographic:
         raise InputError(f"hf:{name} has unusual preprocessing: put it in a module of your own, and name a factory")
     mean, std = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else ([0.0], [1.0])
     scale = 255 * (settings["rescale_factor"] if settings.get("do_rescale") else 1)
+    mean, std = ([value / scale for value in values] for values in (mean, std))
+    interpolation = _PILLOW_FILTERS.get(settings.get("resample", 2), "bicubic")
+    resize = partial(_resize_and_crop, size, [crop, crop] if isinstance(crop, int) else crop, interpolation, math.floor)
     names = list(network.config.id2label.values())
-    return Photographic(
-        network.float(),
-        size,
-        [crop, crop] if isinstance(crop, int) else crop,
-        _PILLOW_FILTERS.get(settings.get("resample", 2), "bicubic"),
-        [value / scale for value in mean],
-        [value / scale for value in std],
-        {name: int(at) for at, name in network.config.id2label.items() if names.count(name) == 1},
-    )
+    columns = {name: int(at) for at, name in network.config.id2label.items() if names.count(name) == 1}
+    return HubClassifier(network.float(), resize, mean, std, columns)
 
 
 def _sides(size: Any) -> int | list[int]:

@@ -31,7 +31,7 @@ def load_model(given: Any, *, weights: Any = None, allow_pickle: bool = False) -
     if weights is not None:
         model = _with_weights(copy.deepcopy(model) if model is given else model, Path(weights))
     if isinstance(model, torch.export.ExportedProgram):
-        model = exported.from_program(model)
+        model = exported.Exported(model)
     if isinstance(given, str | os.PathLike) and weights is None and Path(given).suffix.lower() in _UNPICKLABLE:
         _SOURCE_FILES[id(model)] = Path(given).resolve()
         weakref.finalize(model, _SOURCE_FILES.pop, id(model), None)

@@ -10,7 +10,7 @@ DEEPEST = 12
 
 
 def derives_from(value: Any, module: str, *names: str) -> bool:
-    """Whether it is an instance of one of those classes. A module that was never imported has no instances."""
+    """Whether the value is an instance of one of the module's named classes. This never imports the module."""
     classes = (getattr(sys.modules.get(module), name, None) for name in names)
     return isinstance(value, tuple(own for own in classes if isinstance(own, type)))
 

@@ -12,10 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from unmask.data.npz import Array
 from unmask.errors import InputError, first_line, imported
-from unmask.models.batches import fitted, in_batches
+from unmask.models.exported import in_batches, reshaped
 from unmask.targets.estimators import with_top_class
 from unmask.targets.traits import Traits
 
@@ -58,7 +59,7 @@ class Runtime:
         return self.answer(torch.from_numpy(x))
 
     def answer(self, x: Tensor) -> Any:
-        inputs = fitted(x.detach().to("cpu", self.dtype), self.shape)
+        inputs = reshaped(x.detach().to("cpu", self.dtype), self.shape)
         return self.named(in_batches(self._run, inputs, self.batch or 1, self.batch))
 
     def named(self, outputs: Any) -> Any:
@@ -104,7 +105,7 @@ class Differentiable(nn.Module):
     def forward(self, x: Tensor) -> Any:
         if not torch.is_grad_enabled():
             return self.runtime.answer(x)
-        inputs = fitted(x.to(self.runtime.dtype), self.runtime.shape)
+        inputs = reshaped(x.to(self.runtime.dtype), self.runtime.shape)
         outputs = in_batches(self.graph, inputs, self.batch or 1, self.batch)
         several = isinstance(outputs, list | tuple)
         return self.runtime.named(outputs[-len(self.runtime.outputs) :] if several else outputs)
@@ -125,13 +126,12 @@ def from_onnx(path: Path) -> Runtime | Differentiable:
 
 
 def _variants(model: Any, batch: int | None) -> Iterator[Any]:
-    """The graph as it is most likely to convert, and then in plainer forms."""
+    """Yield versions of the ONNX model to convert to torch, the likeliest to succeed first."""
     onnx, versions = imported("onnx", "onnx"), [model]
     with suppress(Exception):
         versions.append(onnx.version_converter.convert_version(_plain_reshapes(model, None), CONVERTIBLE_OPSET))
-    yield from (_plain_reshapes(version, batch) for version in versions)
-    if batch:
-        yield from (_plain_reshapes(version, None) for version in versions)
+    for size in dict.fromkeys([batch, None]):
+        yield from (_plain_reshapes(version, size) for version in versions)
 
 
 def _plain_reshapes(model: Any, batch: int | None) -> Any:
@@ -156,14 +156,10 @@ def _checked(model: Differentiable) -> Differentiable:
         converted = model(x)
     tolerance = 2e-2 if model.runtime.dtype == torch.float16 else 1e-3
     expected = model.runtime.answer(x)
-    for ours, theirs in zip(*map(_entries, (converted, expected)), strict=True):
+    for ours, theirs in zip(tree_leaves(converted), tree_leaves(expected), strict=True):
         if ours.shape != theirs.shape or (ours - theirs).abs().max() > tolerance * theirs.abs().max():
             raise ValueError("its answers differ from those of ONNX Runtime")
     return model
-
-
-def _entries(output: Any) -> list[Tensor]:
-    return list(output.values()) if isinstance(output, dict) else [output]
 
 
 def _as_values(output: Any) -> Any:

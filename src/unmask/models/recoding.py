@@ -17,13 +17,13 @@ MEND = "give a DataFrame or Parquet file whose columns have the categorical type
 
 @dataclass(frozen=True)
 class Recoding:
-    """One column's. A value that training did not have is missing, as it is after `astype` in pandas."""
+    """Maps one column's values to a booster's codes. An unseen value becomes missing, as with `astype` in pandas."""
 
     column: Column
     categories: Any  # a pandas Index
 
     def codes(self, values: Array) -> Array:
-        """-1 for a value that is empty or no category."""
+        """The code of each value, or -1 for a value that is empty or no category."""
         distinct, which = np.unique(values, return_inverse=True)
         if self.column.kind == "text":
             cells = [None if np.isnan(value) else self.column.words[int(value)] for value in distinct.tolist()]
@@ -53,7 +53,7 @@ class Recoding:
 
 
 def recodings(table: Table, trained: TrainedCategories, columns: list[int | None]) -> dict[int, Recoding]:
-    """By the table's column. `columns` has that of each of the booster's features, or None where a step makes it."""
+    """The recodings by table column. `columns` has each booster feature's column, or None where a step makes it."""
     found = {}
     for categories, place in zip(trained.lists, _places(table, trained, columns), strict=True):
         if (at := columns[place]) is None:
@@ -69,7 +69,7 @@ def recodings(table: Table, trained: TrainedCategories, columns: list[int | None
 
 
 def column_behind(feature: str, names: list[str]) -> int | None:
-    """The position of its name. A ColumnTransformer puts its step's name before that."""
+    """The position of a booster's feature among the columns' names. A ColumnTransformer prefixes its step's name."""
     known = {folded(name): at for at, name in enumerate(names)}
     return known.get(folded(feature), known.get(folded(feature.rpartition("__")[2])))
 
@@ -105,7 +105,7 @@ def _meaning(value: Any) -> object:
 
 
 def _recovered(categories: Categories, column: Column) -> Any:
-    """Where the model has not kept them, a categorical type in the data is the user's word for them."""
+    """A feature's categories in training. Where the model has not kept them, they are taken from the column."""
     if categories.values is not None:
         return categories.values
     pandas = imported("pandas")

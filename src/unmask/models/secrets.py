@@ -1,5 +1,7 @@
 """Fill `${NAME}` in from the environment, and keep what was filled in out of messages and logs."""
 
+import hashlib
+import json
 import logging
 import os
 import re
@@ -8,7 +10,10 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 from urllib.parse import quote
 
+from torch.utils._pytree import tree_map_only
+
 from unmask.errors import InputError
+from unmask.models.endpoint_file import EndpointFile
 
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 _CREDENTIAL = re.compile("auth|key|token|secret|pass|cookie|session|sig|cred", re.IGNORECASE)
@@ -20,11 +25,7 @@ class Secrets:
         self._names: dict[str, str] = {}
 
     def filled(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self.filled(entry) for key, entry in value.items()}
-        if isinstance(value, list):
-            return [self.filled(entry) for entry in value]
-        return _VARIABLE.sub(self._look_up, value) if isinstance(value, str) else value
+        return tree_map_only(str, lambda text: _VARIABLE.sub(self._look_up, text), value)
 
     def hidden(self, text: str, shortest: int = 1) -> str:
         for secret in sorted(self._names, key=len, reverse=True):
@@ -46,13 +47,12 @@ class Secrets:
         return secret
 
 
-def is_credential(name: str) -> bool:
-    return bool(_CREDENTIAL.search(name))
-
-
-def without_credentials(text: str) -> str:
-    """The text with every variable but the credentials filled in. Only hash it, as another may be secret too."""
-    return _VARIABLE.sub(lambda found: found[0] if is_credential(found[1]) else os.environ.get(found[1], ""), text)
+def digest_without_credentials(file: EndpointFile) -> str:
+    """A hash of the settings that may choose the model. It leaves out credentials, which may change between runs."""
+    headers = {name: value for name, value in file.headers.items() if not _CREDENTIAL.search(name)}
+    text = json.dumps(file.model_dump(include={"url", "request", "reply"}) | {"headers": headers}, default=str)
+    filled = _VARIABLE.sub(lambda found: found[0] if _CREDENTIAL.search(found[1]) else os.getenv(found[1], ""), text)
+    return hashlib.sha256(filled.encode()).hexdigest()
 
 
 def _drop_record(record: logging.LogRecord) -> bool:

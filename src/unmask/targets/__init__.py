@@ -1,1 +1,1 @@
-"""What answers, and at what access."""
+"""The model as the audit queries it: how it is called, metered, probed and read."""

@@ -14,18 +14,19 @@ from unmask.targets.base import Objective, Target, View
 from unmask.targets.model import ModelTarget
 
 LARGE_INPUT = 3 * 64 * 64
+OPTIONS = ("channels_last", "precision", "compiled")  # of `Arithmetic`, in the order in which they are tried
 CHECKED_ROWS = 8
 LEAST_AGREEMENT = 0.98  # the mean cosine between a fast gradient and the model's own
 
 
 class Accelerated(View):
-    """The model in faster arithmetic. A lead below `doubt` may be an error of that, and is asked again exactly."""
+    """The model in faster arithmetic. Rows whose lead is within its rounding `error` are scored again exactly."""
 
     def __init__(
-        self, base: ModelTarget, arithmetic: Arithmetic, compiled: Callable[[Tensor], Any] | None, doubt: float = 0
+        self, base: ModelTarget, arithmetic: Arithmetic, compiled: Callable[[Tensor], Any] | None, error: float = 0
     ) -> None:
         super().__init__(base)
-        self.model, self.arithmetic, self.compiled, self.doubt = base, arithmetic, compiled, doubt
+        self.model, self.arithmetic, self.compiled, self.error = base, arithmetic, compiled, error
 
     def scores(self, x: Tensor) -> Tensor:
         return Target.scores(self, x)
@@ -33,7 +34,7 @@ class Accelerated(View):
     def gradient(self, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
         scores, values, gradient = Target.gradient(self, x, objective)
         # a search must not stop at a win that the judge will refuse
-        if self.doubt and len(close := (self.criterion.leads(scores) < self.doubt).nonzero()[:, 0]):
+        if self.error and len(close := (self.criterion.leads(scores) < self.error).nonzero()[:, 0]):
             scores[close] = self.scores(x[close])
         return scores, values, gradient
 
@@ -44,22 +45,22 @@ class Accelerated(View):
         # Soft slopes change from step to step, and a single row has a graph of its own: either would compile anew.
         call = self.model.call if self.compiled is None or len(x) == 1 or has_torch_function((x,)) else self.compiled
         # Searches without gradients compare scores that differ in their last digits.
-        halved = self.arithmetic.precision == "bfloat16" and x.requires_grad
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=halved):
+        bfloat16 = self.arithmetic.precision == "bfloat16" and x.requires_grad
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=bfloat16):
             output = call(inputs)
         return self.model.reader.scores(output, x)
 
 
 def wanted_arithmetic(target: ModelTarget, x: Tensor, precision: str, compiled: bool) -> Arithmetic:
-    """The arithmetic to try. It follows from a fixed rule and not from timings, so that runs repeat."""
-    halved = precision == "bfloat16" or (
+    """Choose the faster arithmetic to try, by a fixed rule and not by timings, so that runs repeat."""
+    bfloat16 = precision == "bfloat16" or (
         precision == "auto" and x.shape[1] >= LARGE_INPUT and target.dtype == torch.float32 and _has_bfloat16(x.device)
     )
     is_module = isinstance(target.model, nn.Module)
     convolves = is_module and len(target.shape) == 3 and any(isinstance(m, nn.Conv2d) for m in target.model.modules())
     return Arithmetic(
-        precision="bfloat16" if halved else "full",
-        channels_last=convolves and (halved or x.device.type == "cpu"),
+        precision="bfloat16" if bfloat16 else "full",
+        channels_last=convolves and (bfloat16 or x.device.type == "cpu"),
         compiled=compiled,
     )
 
@@ -67,10 +68,8 @@ def wanted_arithmetic(target: ModelTarget, x: Tensor, precision: str, compiled: 
 def accelerate(target: ModelTarget, x: Tensor, objective: Objective, wanted: Arithmetic) -> tuple[Target, Arithmetic]:
     """The fastest view that agrees with the model on the rows `x`. Each option is checked, and dropped if it fails."""
     view: Target = target
-    used, refused, plain = Arithmetic(), {}, Arithmetic()
-    options = [
-        name for name in ("channels_last", "precision", "compiled") if getattr(wanted, name) != getattr(plain, name)
-    ]
+    used, refused = Arithmetic(), {}
+    options = [name for name in OPTIONS if getattr(wanted, name) != getattr(used, name)]
     if not options:
         return view, used
     x = x[: min(CHECKED_ROWS, target.batch_size)]
@@ -78,9 +77,8 @@ def accelerate(target: ModelTarget, x: Tensor, objective: Objective, wanted: Ari
     for name in options:
         trial = used.model_copy(update={name: getattr(wanted, name)})
         try:
-            faster = Accelerated(
-                target, trial, torch.compile(target.function, dynamic=True) if trial.compiled else None
-            )
+            compiled = torch.compile(target.function, dynamic=True) if trial.compiled else None
+            faster = Accelerated(target, trial, compiled)
             fast_scores, _, fast_gradient = faster.gradient(x, objective)
             error = float((fast_scores - scores).nan_to_num(0).abs().max())
             exact = torch.allclose(faster.scores(x), scores, 0, float(target.tolerance(scores).max()), equal_nan=True)
@@ -91,7 +89,7 @@ def accelerate(target: ModelTarget, x: Tensor, objective: Objective, wanted: Ari
         if not exact or trial.agreement < LEAST_AGREEMENT:
             refused[name] = f"the gradients' cosine is {trial.agreement:.3f}" if exact else "the scores differ"
             continue
-        view, used = Accelerated(target, trial, faster.compiled, 8 * error * (trial.precision == "bfloat16")), trial
+        view, used = Accelerated(target, trial, compiled, 8 * error * (trial.precision == "bfloat16")), trial
     return view, used.model_copy(update={"refused": refused})
 
 

@@ -6,7 +6,7 @@
 | leaves its input and past answers alone | nothing changes, since both are always copied                         |
 | answers a batch the same way each time  | it is random, and the judge goes by the majority of many draws        |
 | has scores that follow small changes    | rows whose scores stay put are searched by their labels               |
-| answers a row alike in any batch        | each row is sent alone or in a fixed company, which `verify` uses too |
+| answers a row alike in any batch        | each row is sent alone or with fixed rows (its company), as in verify |
 | predicts the class with the top score   | its `predict` decides, and its scores only guide                      |
 
 Each test takes a share of any cap on queries. Whatever is adapted becomes a remark for the report.
@@ -45,13 +45,13 @@ class Probes:
 
     x: Tensor  # the first clean rows
     far: Tensor  # rows that are unlike those
-    numbers: Array  # of the rows in the data that a company can be drawn from
-    fetch: Callable[[Array], Tensor]  # such rows by number
+    numbers: Array  # the numbers in the data of the rows that a company can be drawn from
+    fetch: Callable[[Array], Tensor]  # gives those rows by number
     legal: Callable[[Tensor], Tensor] | None = None  # the nearest input; None where a point between rows is no row
     level: float = 0.0  # the step of a grid, as a share of the bounds
     batch_size: int | None = None  # if the user gave one
-    recorded: Batches | None = None  # by the audit that is being replayed
-    in_batches: bool = False  # whatever that does to the answers
+    recorded: Batches | None = None  # the batching of the audit that is being replayed
+    in_batches: bool = False  # send ordinary batches, even if that changes the answers
 
 
 class Boundary(NamedTuple):
@@ -88,20 +88,20 @@ def check_calls(target: ModelTarget, x: Tensor, entry: int | str | None, first: 
         target = replace(target, batching=Batching(least, least if exact else target.traits.batch))
         sizes = f"exactly {least}" if exact else f"at least {least}"
         message = f"The model fails on some batch sizes, so batches were filled to {sizes} rows."
-        target = target.remarking("model-adapted", message)
+        target = target.with_remark("model-adapted", message)
     elif (large := dependence.large_batch(target, x)) > len(x) and not takes(large):
         message = f"The model fails on {large} rows at once, so it was given at most {len(x)}."
-        target = replace(target, batching=Batching(most=len(x))).remarking("model-adapted", message)
+        target = replace(target, batching=Batching(most=len(x))).with_remark("model-adapted", message)
     if touched:
-        target = target.remarking("model-adapted", "The model writes into its input, so it was given copies.")
+        target = target.with_remark("model-adapted", "The model writes into its input, so it was given copies.")
     if first.dtype.kind != "O" and not np.array_equal(first, kept, equal_nan=first.dtype.kind == "f"):
         message = "The model writes each answer over the last one, so its answers were copied."
-        target = target.remarking("model-adapted", message)
+        target = target.with_remark("model-adapted", message)
     return target
 
 
 def check_answers(target: ModelTarget, probes: Probes, scores: Tensor) -> ModelTarget:
-    """The target, adapted to how the model answers. `scores` are those of the clean rows."""
+    """Test the assumptions about the model's answers, and adapt the target. `scores` are those of the clean rows."""
     if probes.recorded is not None and probes.recorded.company is not None:
         target = _with_company(target, probes, np.array(probes.recorded.company, np.int64))
         return _measured(target, probes, target.scores(probes.x))[0]
@@ -111,7 +111,7 @@ def check_answers(target: ModelTarget, probes: Probes, scores: Tensor) -> ModelT
             probes = replace(probes, x=probes.x[: max(1, target.meter.limit // (40 * target.query_cost))])
         target, boundary = _measured(target, probes, target.scores(probes.x))
     if target.coarse:
-        target = target.remarking(
+        target = target.with_remark(
             "coarse-scores",
             "The scores often ignore a small change, as rounded scores and those of trees do. Rows on which they give "
             "no guidance were searched by their labels first.",
@@ -120,7 +120,7 @@ def check_answers(target: ModelTarget, probes: Probes, scores: Tensor) -> ModelT
 
 
 def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[ModelTarget, Boundary | None]:
-    """The target with its scores' scale, noise and resolution. Where they show little, also points at a boundary."""
+    """Measure the scale, noise and resolution of the scores. For labels or coarse scores, also find a boundary."""
     if target.traits.remote and target.affords(2 * len(scores)):  # so that one bad reply sets no scale
         scores = torch.stack([scores, target.scores(probes.x), target.scores(probes.x)]).median(0).values
     class_scores = scores[:, : len(target.reader.classes)]
@@ -135,7 +135,8 @@ def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[Mode
         return target, None
     labels_only = target.reader.labels_only or len(scores.unique()) <= 2
     if target.access == "scores" and not target.reader.labels_only and target.affords(len(probes.x)):
-        target = replace(target, coarse=_ignores_small_changes(target, probes, scores))
+        nudged = probes.legal(probes.x + max(NUDGE, probes.level) * (probes.far[-1] - probes.far[-2]))
+        target = replace(target, coarse=bool((target.scores(nudged) == scores).all(1).float().mean() >= 0.25))
     if not (labels_only or target.coarse) or (boundary := _boundary(target, probes)) is None:
         return target, None
     if labels_only and target.affords(RANDOMNESS_PROBES):  # noise can leave every clean label alone
@@ -162,12 +163,6 @@ def _noise(target: ModelTarget, x: Tensor, scores: Tensor, *, again: bool = Fals
     return float(margins.var(0).mean().sqrt())
 
 
-def _ignores_small_changes(target: ModelTarget, probes: Probes, scores: Tensor) -> bool:
-    assert probes.legal is not None
-    nudged = probes.legal(probes.x + max(NUDGE, probes.level) * (probes.far[-1] - probes.far[-2]))
-    return bool((target.scores(nudged) == scores).all(1).float().mean() >= 0.25)
-
-
 def _boundary(target: ModelTarget, probes: Probes) -> Boundary | None:
     x = torch.cat([probes.x, probes.far])
     if probes.legal is None or not target.affords(len(x) + BISECTIONS * min(4, len(probes.x))):
@@ -185,7 +180,7 @@ def _boundary(target: ModelTarget, probes: Probes) -> Boundary | None:
 
 
 def _check_batches(target: ModelTarget, probes: Probes, boundary: Boundary | None) -> ModelTarget:
-    """The target, with a company for each row if its answer depends on its batch."""
+    """Test whether a row's answer depends on its batch. If it does, the target sends each row with a fixed company."""
     if probes.in_batches or (target.batching.least == 1 and 1 in (target.batch_size, target.traits.batch)):
         return target
     outcome = dependence.depends_on_batch(target, probes.x, probes.far, probes.legal, boundary)
@@ -195,10 +190,10 @@ def _check_batches(target: ModelTarget, probes: Probes, boundary: Boundary | Non
             outcome = "no"
     if outcome == "untested":
         message = "max_queries is too low to test whether a row's answer depends on its batch."
-        target = target.remarking("assumption", message)
+        target = target.with_remark("assumption", message)
     elif outcome == "within noise":
         message = "A row's answer depends on the rest of its batch, but by much less than it varies at random."
-        target = target.remarking("batch-dependent", f"{message} So rows were sent in ordinary batches.")
+        target = target.with_remark("batch-dependent", f"{message} So rows were sent in ordinary batches.")
     depends = outcome == "yes"
     if not depends and not (target.random and target.affords(2 * len(probes.x) + 8)):
         return target
@@ -209,7 +204,7 @@ def _check_batches(target: ModelTarget, probes: Probes, boundary: Boundary | Non
     varied = torch.cat([rows, probes.far[:4]])
     if least == 1 and dependence.reorders(target, varied):
         message = "The answers to a batch come back in another order than its rows, so each row was sent alone."
-        return _with_company(target, probes, probes.numbers[:0]).remarking("batch-dependent", message)
+        return _with_company(target, probes, probes.numbers[:0]).with_remark("batch-dependent", message)
     if together is None:
         return target
 
@@ -227,7 +222,7 @@ def _check_batches(target: ModelTarget, probes: Probes, boundary: Boundary | Non
         )
     others = len(target.batching.company_rows)
     company = f"last in a batch with the same {others} clean rows" if others else "alone"
-    return target.remarking(
+    return target.with_remark(
         "batch-dependent",
         f"A row's answer depends on the rest of its batch. So each row was sent {company}, as verify does too. The "
         "figures hold for that batch, and may differ in others.",
@@ -253,7 +248,7 @@ def _check_predict(target: ModelTarget, probes: Probes, boundary: Boundary | Non
     """Note whether `predict` overrules the scores. Every call asks it too, so this only decides what is reported."""
     if isinstance(target.model, nn.Module) and callable(getattr(target.model, "predict", None)):
         message = "The module's forward was audited. If the service calls its predict, audit a function that does."
-        return target.remarking("assumption", message)
+        return target.with_remark("assumption", message)
     if not isinstance(asked := inspect.unwrap(target.function), DecidedScores):
         return target
     if not asked.overruled and boundary is None:
@@ -262,4 +257,4 @@ def _check_predict(target: ModelTarget, probes: Probes, boundary: Boundary | Non
         f"The model's predict does not always give the class that its {asked.__name__} puts first. Every row and "
         "example was judged by predict."
     )
-    return target.remarking("predict-differs", message) if asked.overruled else target
+    return target.with_remark("predict-differs", message) if asked.overruled else target

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from unmask.targets.batching import Batching
 from unmask.targets.call_log import Answer, CallLog
 
 Access = Literal["labels", "scores", "gradients"]
-ACCESS_LEVELS: tuple[Access, ...] = ("labels", "scores", "gradients")
+ACCESS_LEVELS: tuple[Access, ...] = get_args(Access)
 
 # Scores, the inputs that gave them, and where those lie in the batch -> one value a row, to be maximised.
 Objective = Callable[[Tensor, Tensor, slice], Tensor]
@@ -37,11 +37,11 @@ class Meter:
     backward: int = 0
     reserved: int = 0  # queries that must be left for the judge or a later stage
     log: CallLog | None = None
-    most_rows: int | None = None  # in a batch, once memory has run out
+    most_rows: int | None = None  # the largest batch to send, once memory has run out
 
     @contextmanager
     def from_zero(self, limit: int | None, log: CallLog | None) -> Iterator[None]:
-        """Count one shard on its own, whatever came before it."""
+        """Count one shard's queries from zero, under its own cap and log, and restore the meter afterwards."""
         before = self.limit, self.forward, self.backward, self.log
         self.limit, self.forward, self.backward, self.log = limit, 0, 0, log
         try:
@@ -63,7 +63,7 @@ class Meter:
             self.reserved = before
 
     def ceiling(self, share: float = 1) -> float:
-        """The reading at which this share of what is left will be spent."""
+        """The value of `forward` at which this share of the remaining queries will be spent."""
         return math.inf if self.limit is None else self.forward + share * (self.limit - self.forward)
 
     def charge(self, forward: int, backward: int = 0) -> None:
@@ -85,14 +85,14 @@ class Target(ABC):
     batch_size: int
     access: Access = "labels"
     criterion: Criterion = field(default_factory=Criterion)
-    precision: float = torch.finfo(torch.float32).eps  # of the model's arithmetic
-    typical_gap: float = 0.0  # between the two best scores on clean rows
-    noise: float = 0.0  # of a margin, between calls; above 0 only for a random target
-    reject_column: int | None = None  # highest where the target rejects its input
+    precision: float = torch.finfo(torch.float32).eps  # the machine epsilon of the model's arithmetic
+    typical_gap: float = 0.0  # the median gap between the two best scores on clean rows
+    noise: float = 0.0  # a margin's standard deviation between calls; above 0 only for a random target
+    reject_column: int | None = None  # the column that is highest where the target rejects its input
     harmless_column: int | None = None  # that column again, if a rejected example is a failed attack
     batching: Batching = field(default_factory=Batching)
-    draws: int = 1  # of a random target, that each answer is averaged over
-    calls: int = 1  # of the model for each batch: 2 where an estimator is asked for its scores and its answer
+    draws: int = 1  # how many draws of a random target each answer is averaged over
+    calls: int = 1  # model calls for each batch: 2 where an estimator is asked for its scores and its answer
 
     @abstractmethod
     def forward(self, x: Tensor) -> Tensor:
@@ -116,7 +116,7 @@ class Target(ABC):
             return self._in_batches(x, lambda part: (self.batching.answers(self.forward, x[part]).detach(),))[0]
 
     def answer(self, x: Tensor) -> Tensor:
-        """The column that each row gets."""
+        """The output column that the model chooses for each row."""
         return self.criterion.answer(self.scores(x))
 
     def gradient(self, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:

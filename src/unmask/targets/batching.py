@@ -17,7 +17,7 @@ class Batching:
 
     least: int = 1
     most: int | None = None
-    company: Tensor | None = None  # it has no rows where each row is sent alone
+    company: Tensor | None = None  # the rows that share each row's batch; empty where each row is sent alone
     company_rows: tuple[int, ...] = ()  # their numbers in the data
 
     @property

@@ -19,7 +19,7 @@ from unmask.errors import imported
 
 UNLOGGED_SECONDS = 20.0
 LARGEST_LOG = 1 << 33  # bytes
-_LENGTHS = struct.Struct("<QQ")  # of a record's notes and tensors
+_LENGTHS = struct.Struct("<QQ")  # the lengths of a record's notes and tensors
 
 Answer = tuple[Tensor, ...]
 
@@ -44,7 +44,7 @@ class CallLog:
                 meter.charge(notes["forward"], notes["backward"])
                 self.next = self._read()
                 return tuple(tensors[str(at)].to(question.device) for at in range(len(tensors)))
-            self._cut(start)  # the run has taken another way, so the rest is of no use
+            self._cut(start)  # the run has diverged from the log, so the rest is of no use
         if random:  # so that its draws do not depend on the calls that were read instead of made
             self.reseed(self.calls)
         forward, backward, self.busy = meter.forward, meter.backward, True

@@ -2,8 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -38,46 +37,40 @@ PROBE_ROWS = 16
 LARGER_BATCHES = (2, 4, 8, 16, 32, 64, 128)
 
 
-@contextmanager
-def first_probes(limit: int | None) -> Iterator[None]:
-    """Turn whatever stops the first queries into bad input, unless the audit can go on later."""
-    try:
-        yield
-    except ServiceInterrupted:
-        raise
-    except ServiceError as error:
-        raise InputError(str(error)) from None
-    except OutOfQueries:
-        message = f"max_queries {limit} does not cover the first probes of the model: allow at least 10"
-        raise InputError(message) from None
-
-
 def with_first_rows(target: ModelTarget, rows: int, attempt: Callable[[Array], ModelTarget]) -> ModelTarget:
-    """Run `attempt` on the positions of the first few rows: fewer if memory runs out, more if the model needs more."""
+    """Run `attempt` on the positions of the first few rows: fewer if memory runs out, more if the model needs more.
+
+    A failed endpoint or a spent cap becomes bad input, unless the audit can go on later.
+    """
     limit, refusals = target.meter.limit, list[InputError]()
     size = min(PROBE_ROWS, rows, target.batch_size, max(1, limit // 40) if limit else PROBE_ROWS)
     larger = [own for own in sorted({*LARGER_BATCHES, min(target.batch_size, 1024)}) if own > size]
-    with first_probes(limit):
-        while True:
-            try:
-                return attempt(np.arange(size) % rows)
-            except InputError as error:
-                refusals.append(error)
-                if error.__cause__ is None:  # the model itself did not raise
-                    raise
-                if not larger or target.meter.forward + 8 * larger[0] > (limit or math.inf):
-                    raise refusals[0] from refusals[0].__cause__
-                size = larger.pop(0)
-            except Exception as error:
-                if refusals:
-                    raise refusals[0] from refusals[0].__cause__
-                if size == 1 or not out_of_memory(error):
-                    raise
+    while True:
+        try:
+            return attempt(np.arange(size) % rows)
+        except OutOfQueries:
+            message = f"max_queries {limit} does not cover the first probes of the model: allow at least 10"
+            raise InputError(message) from None
+        except InputError as error:
+            refusals.append(error)
+            if error.__cause__ is None:  # the model itself did not raise
+                raise
+            if not larger or target.meter.forward + 8 * larger[0] > (limit or math.inf):
+                raise refusals[0] from refusals[0].__cause__
+            size = larger.pop(0)
+        except Exception as error:
+            if refusals:
+                raise refusals[0] from refusals[0].__cause__
+            if size > 1 and out_of_memory(error):
                 size = target.meter.halve(size)
+            elif isinstance(error, ServiceError) and not isinstance(error, ServiceInterrupted):
+                raise InputError(str(error)) from None
+            else:
+                raise
 
 
 def connect(target: ModelTarget, probes: Probes, y: Array, setup: Setup, folders: list[str] | None) -> ModelTarget:
-    """The target with all that probing shows.
+    """Probe the model, and return a target that knows its output's form, its classes, its access and its batching.
 
     `y` labels the clean probes and then all rows. Class `folders` name the columns if there are as many of them.
     """
@@ -138,11 +131,19 @@ def connect(target: ModelTarget, probes: Probes, y: Array, setup: Setup, folders
 
 def _listed_classes(model: Any, setup: Setup, y: Array) -> Array | None:
     listed = setup.classes if setup.classes is not None else getattr(model, "classes_", None)
-    if listed is None:
-        return _outlier_classes(y) if finds_outliers(model) else None
-    if len(set((classes := plain_labels(np.asarray(listed))).tolist())) < len(classes):
-        raise InputError(f"classes {classes.tolist()} repeat a name: list each output column's class once")
-    return classes
+    if listed is not None:
+        if len(set((classes := plain_labels(np.asarray(listed))).tolist())) < len(classes):
+            raise InputError(f"classes {classes.tolist()} repeat a name: list each output column's class once")
+        return classes
+    if not finds_outliers(model):
+        return None
+    # To guess what 0 and 1 mean could count every missed outlier as caught.
+    if y.dtype.kind != "i" or not np.isin(y, (-1, 1)).all() or not (y == -1).any():
+        raise InputError(
+            "the model answers -1 for an outlier and +1 for the rest, which the labels do not: list the outliers' "
+            "label and then the other with classes, such as --classes 1,0"
+        )
+    return np.array([-1, 1])
 
 
 def _traits(model: Any, setup: Setup) -> Traits:
@@ -156,11 +157,11 @@ def columns(y: Array, classes: Array, what: str = "label") -> Array:
     """The output column of each label."""
     position = {composed(name): column for column, name in enumerate(classes.tolist())}  # "7" is the class 7
     position = {str(int(name)): column for name, column in position.items() if name.isdecimal()} | position  # and "007"
-    strangers = [name for name in np.unique(y).tolist() if composed(name) not in position]
-    if strangers:
+    unknown = [name for name in np.unique(y).tolist() if composed(name) not in position]
+    if unknown:
         shown = str(classes.tolist()) if len(classes) <= 10 else f"{classes[0]} to {classes[-1]}"
         raise DataMismatch(
-            f"{what} {strangers[0]!r} is not among the model's classes {shown}: "
+            f"{what} {unknown[0]!r} is not among the model's classes {shown}: "
             "mend it, or list the class of each output column with classes (--classes)"
         )
     return np.array([position[composed(name)] for name in y.tolist()], np.int64)
@@ -181,7 +182,7 @@ def _reject_class(classes: Array, setup: Setup) -> int | None:
 
 
 def _access(target: ModelTarget, form: Form, setup: Setup, *, screened: bool) -> Access:
-    """What the model gives, or less if that was asked for."""
+    """The access that the model gives, or less if the user asked for less."""
     differentiable = (target.takes_tensors or target.supplied_gradient is not None) and not screened
     own: Access = "gradients" if differentiable else "labels" if form == "labels" else "scores"
     if not grants(target.traits.access, own):
@@ -243,13 +244,3 @@ def _label_classes(values: Array, y: Array, classes: Array | None) -> Array:
             "make the two name classes in the same way"
         )
     return classes
-
-
-def _outlier_classes(y: Array) -> Array:
-    """The classes of an outlier detector. To guess what 0 and 1 mean could count every missed outlier as caught."""
-    if y.dtype.kind != "i" or not np.isin(y, (-1, 1)).all() or not (y == -1).any():
-        raise InputError(
-            "the model answers -1 for an outlier and +1 for the rest, which the labels do not: list the outliers' "
-            "label and then the other with classes, such as --classes 1,0"
-        )
-    return np.array([-1, 1])

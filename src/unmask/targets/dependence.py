@@ -15,11 +15,11 @@ from unmask.targets.state import seed_model
 
 DRAWS = 24
 SIGNIFICANT = 5  # standard errors
-NEGLIGIBLE = 0.25  # of a random model's noise
+NEGLIGIBLE = 0.25  # a share of a random model's noise
 ROUNDING = 256  # times the precision and the largest score: kernels sum in another order for another batch size
 LEAST_PROBABILITY = 2e-4  # the logarithm of a small probability magnifies its last digit
 LARGE_BATCH = 64
-CLOSE = 0.1  # of the typical gap between the two best scores
+CLOSE = 0.1  # a share of the typical gap between the two best scores
 
 
 def large_batch(target: ModelTarget, x: Tensor) -> int:
@@ -90,7 +90,7 @@ def depends_on_batch(
 
 
 def _table_pairs(target: ModelTarget, rows: Tensor, large: int) -> list[tuple[Tensor, Tensor]]:
-    """A table's model may count a key's repeats, or fill gaps from the batch. Labels show that on few rows alone."""
+    """Pairs of answers that differ if a table's model counts a key's repeats, or fills gaps from the batch."""
     if not large or not target.affords(2 * len(rows) + 2 * large):
         return []
     usual = target.scores(rows)

@@ -25,7 +25,7 @@ LIGHTGBM_OBJECTIVES = ("binary", "cross_entropy", "xentropy", "multiclass", "sof
 
 
 def estimator_method(estimator: Any, setup: Setup) -> Callable[[Any], Any] | None:
-    """What to call with a batch; None for an object that is no estimator."""
+    """The estimator's method to call with a batch, or None for an object that is no estimator."""
     name = next((name for name in SCORING if hasattr(estimator, name)), None)
     predict: Callable[[Any], Any] | None = getattr(estimator, "predict", None)
     if setup.criterion is not None and setup.criterion.reads_probabilities and name is not None:
@@ -44,7 +44,7 @@ def estimator_method(estimator: Any, setup: Setup) -> Callable[[Any], Any] | Non
 
 
 def finds_outliers(estimator: Any) -> bool:
-    """Whether it is one of scikit-learn's detectors, which answer -1 for an outlier and +1 otherwise."""
+    """Whether the estimator is one of scikit-learn's detectors, which answer -1 for an outlier and +1 otherwise."""
     final = _nested(getattr(estimator, "__self__", estimator))[-1]
     return any(kind.__name__ == "OutlierMixin" for kind in type(final).__mro__)
 
@@ -73,9 +73,9 @@ class DecidedScores:
         rejects = self.reject_label is not None and self.reject_label not in known
         answers = labels.ravel().tolist()
         rejected = np.array([rejects and str(answer) == str(self.reject_label) for answer in answers])
-        if strangers := [answer for answer in labels.ravel()[~rejected].tolist() if answer not in known]:
+        if unknown := [answer for answer in labels.ravel()[~rejected].tolist() if answer not in known]:
             raise InputError(
-                f"the model's predict answers {strangers[0]!r}, which has no column among its scores: if that is a "
+                f"the model's predict answers {unknown[0]!r}, which has no column among its scores: if that is a "
                 "rejection, name it with reject_label (--reject-label); else audit a function that calls predict"
             )
         columns = np.array([known.get(answer, -1) for answer in answers])
@@ -92,9 +92,9 @@ class DecidedScores:
 
 
 def with_top_class(scores: Array, columns: Array, *, probabilities: bool) -> Array:
-    """Scores in which each row's column leads, unless that is -1.
+    """Raise each row's score in `columns` to the top. A column of -1 leaves its row alone.
 
-    It leads by more the nearer it was, so that the scores still guide a search.
+    The raised score leads by more the nearer it was to the top, so that the scores still guide a search.
     """
     table = scores.reshape(len(scores), -1).astype(scores.dtype if scores.dtype.kind == "f" else np.float64)
     if single := table.shape[1] == 1:
@@ -120,7 +120,7 @@ def _nested(estimator: Any) -> list[Any]:
 
 
 def _scores_mislead(estimator: Any) -> bool:
-    """Its scores are known to be cut at another threshold, or to be those of pairs of classes."""
+    """Whether the estimator's scores are known to be cut at another threshold, or to be those of pairs of classes."""
     thresholded = type(estimator).__name__ in ("FixedThresholdClassifier", "TunedThresholdClassifierCV")
     return thresholded or getattr(estimator, "decision_function_shape", None) == "ovo"
 

@@ -43,7 +43,7 @@ def parameters_of(model: Any) -> dict[str, str] | None:
 
 
 def answers_agree(one: Sequence[float], other: Sequence[float]) -> bool:
-    """As far as both go, and but for the rounding of another device."""
+    """Whether two lists of scores agree over their common length, allowing for the rounding of another device."""
     count = min(len(one), len(other))
     return bool(np.allclose(one[:count], other[:count], rtol=1e-3, atol=1e-4))
 

@@ -35,8 +35,8 @@ class ModelTarget(Target):
     takes_tensors: bool = False
     needs_autograd: bool = False  # some defences differentiate while they predict
     supplied_gradient: GradientFunction | None = None
-    reject_label: object = None  # an answer among the labels that is none
-    first_scores: tuple[float, ...] = ()  # of a few clean rows, by which a resumed audit knows the model
+    reject_label: object = None  # the label by which the model rejects an input
+    first_scores: tuple[float, ...] = ()  # the scores of a few clean rows, by which a resumed audit knows the model
     coarse: bool = False  # its scores often ignore a small change
     remarks: tuple[tuple[str, str], ...] = ()  # the code and message of a finding for each assumption that failed
 
@@ -44,19 +44,15 @@ class ModelTarget(Target):
     def of(cls, model: Any, function: Callable[[Any], Any], dtype: torch.dtype, **settings: Any) -> Self:
         """A target that has not been probed yet."""
         calls = 2 if isinstance(inspect.unwrap(function), DecidedScores) else 1
-        known: dict[str, Any] = {
-            "traits": traits_of(model),
-            "takes_tensors": isinstance(model, nn.Module),
-            "calls": calls,
-        }
-        return cls(model=model, function=function, dtype=dtype, precision=torch.finfo(dtype).eps, **known, **settings)
+        settings |= {"traits": traits_of(model), "takes_tensors": isinstance(model, nn.Module), "calls": calls}
+        return cls(model=model, function=function, dtype=dtype, precision=torch.finfo(dtype).eps, **settings)
 
     def with_model(self, model: Any, meter: Meter) -> Self:
-        """What was learnt by probing, for another copy of the model. None stands for it on the way to a worker."""
+        """This probed target for another copy of the model. `model` is None while the target is sent to a worker."""
         function = model if self.function is self.model else self.function
         return replace(self, model=model, function=function, meter=meter, traits=replace(self.traits, digest=None))
 
-    def remarking(self, code: str, message: str) -> Self:
+    def with_remark(self, code: str, message: str) -> Self:
         return replace(self, remarks=(*self.remarks, (code, message)))
 
     def affords(self, queries: int) -> bool:
@@ -129,8 +125,19 @@ class _SuppliedGradient(torch.autograd.Function):
 
 
 def prediction_function(model: Any, setup: Setup | None = None) -> Callable[[Any], Any]:
-    """What to call with a batch that is an array or a tensor."""
-    return _with_columns(prediction_method(model, setup), model)
+    """The model's prediction method, for arrays or tensors. An estimator gets flat rows with its columns' names."""
+    method = prediction_method(model, setup)
+    count, names = getattr(model, "n_features_in_", None), getattr(model, "feature_names_in_", None)
+    if count is None or method is model:
+        return method
+    frame = None if names is None else imported("pandas").DataFrame
+
+    def predict(x: Array) -> Any:
+        flat = x.reshape(len(x), -1) if x[0].size == count else x
+        return method(flat if frame is None else frame(flat, columns=names))
+
+    predict.__wrapped__ = method  # type: ignore[attr-defined]
+    return predict
 
 
 def prediction_method(model: Any, setup: Setup | None = None) -> Callable[[Any], Any]:
@@ -142,18 +149,3 @@ def prediction_method(model: Any, setup: Setup | None = None) -> Callable[[Any],
         raise InputError(f"the model is a {type(model).__name__}: give a torch module, an estimator or a function")
     function: Callable[[Any], Any] = model
     return function
-
-
-def _with_columns(method: Callable[[Any], Any], estimator: Any) -> Callable[[Array], Any]:
-    """The method, given rows as the estimator was fitted on them: flat, and with its columns' names."""
-    count, names = getattr(estimator, "n_features_in_", None), getattr(estimator, "feature_names_in_", None)
-    if count is None or method is estimator:
-        return method
-    frame = None if names is None else imported("pandas").DataFrame
-
-    def predict(x: Array) -> Any:
-        flat = x.reshape(len(x), -1) if x[0].size == count else x
-        return method(flat if frame is None else frame(flat, columns=names))
-
-    predict.__wrapped__ = method  # type: ignore[attr-defined]
-    return predict

@@ -31,7 +31,7 @@ def unscreened(output: Any) -> Any:
 
 
 def screened_labels(labels: Sequence[Any], reject_label: object, rejected: Any = False) -> Screened:
-    """Rejected rows borrow another row's label, so that a word among numbers does not turn them all into text."""
+    """Flag the rejected labels. They borrow another row's, so that a word among numbers does not make all text."""
     matches = [label == reject_label or str(label) == str(reject_label) for label in labels]
     flags = (np.array(matches) & (reject_label is not None)) | rejected
     filler = next((label for label, flag in zip(labels, flags, strict=True) if not flag), 0)
@@ -46,7 +46,7 @@ class Reader:
     entry: int | str | None = None
     classes: tuple[Any, ...] = ()  # for labels: the class of each column
     hides_scores: bool = False
-    width: int | None = None  # of a row of scores, as the model first gave it
+    width: int | None = None  # the number of scores in a row, as the model first gave them
     criterion: Criterion = field(default_factory=Criterion)
 
     @property
@@ -62,7 +62,7 @@ class Reader:
         rejected = torch.as_tensor(output.rejected, device=like.device).reshape(-1, 1)
         if self.labels_only:
             return torch.cat([scores.masked_fill(rejected, 0), rejected.to(scores.dtype)], 1)
-        # It leads by less where the model is surer, which guides a search out of a band of low confidence.
+        # Rejection leads by less where the model is surer, which guides a search out of a band of low confidence.
         first, second = scores.topk(2, dim=1).values.split(1, dim=1)
         lead = torch.maximum(1e-2 / (1 + first - second), 1e-6 * first.abs() + 1e-9)
         return torch.cat([scores, torch.where(rejected, first + lead, -torch.inf)], 1)
@@ -134,7 +134,7 @@ def entry_values(output: Any, entry: int | str | None, rows: int) -> Array:
 
 
 def guess_form(values: Array, elsewhere: Callable[[], Array]) -> Form:
-    """`elsewhere` gives outputs far from the data: one logit can lie within [0, 1] on every clean row."""
+    """Guess the output's form. `elsewhere` gives outputs far from the data, as a clean logit may lie within [0, 1]."""
     if values.shape[1] == 1:
         if values.dtype.kind != "f":
             return "labels"

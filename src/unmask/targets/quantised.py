@@ -1,7 +1,6 @@
 """Gradients for quantised modules, whose integer kernels have no backward pass."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -22,21 +21,17 @@ def is_quantised(module: nn.Module) -> bool:
 
 
 def why_no_gradients(model: Any) -> str | None:
-    """Only dynamic linear layers, which take and give floats, get a backward pass."""
+    """Why a quantised model has no gradients, or None. Only dynamic linear layers are given a backward pass."""
     for part in model.modules() if isinstance(model, nn.Module) else ():
         if is_quantised(part) and type(part) is not dynamic.Linear:
             return f"its quantised {type(part).__name__} has no backward pass"
     return None
 
 
-@contextmanager
-def with_float_gradients(model: nn.Module) -> Iterator[None]:
-    """Each dynamic linear layer keeps its values, and takes the gradient of the float layer with the same weights."""
-    with ExitStack() as stack:
-        for part in model.modules():
-            if type(part) is dynamic.Linear:
-                stack.enter_context(part.register_forward_hook(_differentiable))
-        yield
+def add_float_gradients(module: nn.Module, stack: ExitStack) -> None:
+    """Give a dynamic linear layer the gradient of a float layer with the same weights, until the stack closes."""
+    if type(module) is dynamic.Linear:
+        stack.enter_context(module.register_forward_hook(_differentiable))
 
 
 def _differentiable(layer: Any, arguments: tuple[Tensor, ...], output: Tensor) -> Tensor:

@@ -2,20 +2,34 @@
 
 import copy
 import hashlib
-import itertools
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils import checkpoint
 
 from unmask.errors import InputError, first_line
-from unmask.targets.checkpointing import without_checkpoints
-from unmask.targets.quantised import is_quantised, with_float_gradients
+from unmask.targets.quantised import add_float_gradients, is_quantised
 from unmask.targets.traits import traits_of
+
+
+def _no_hooks(*arguments: Any, **options: Any) -> Iterator[None]:
+    yield
+
+
+# Activation checkpointing runs a function again in the backward pass, hidden from traces and repairs, and its reentrant
+# kind refuses `autograd.grad`. A plain call has the same values and gradients, and only needs more memory.
+# Models import `checkpoint` by name, so what it looks up at each call is replaced. The names vary with torch's version.
+_WITHOUT_CHECKPOINTS = {
+    "CheckpointFunction": SimpleNamespace(apply=lambda function, preserve_rng_state, *arguments: function(*arguments)),
+    "_checkpoint_without_reentrant_generator": _no_hooks,
+    "_checkpoint_without_reentrant_generator_impl": _no_hooks,
+}
 
 
 def keyed_seed(*keys: object) -> int:
@@ -34,16 +48,16 @@ def seed_model(device: torch.device, *keys: object) -> None:
 
 
 def tensors_of(model: Any) -> list[Tensor]:
-    return list(itertools.chain(model.parameters(), model.buffers())) if isinstance(model, nn.Module) else []
+    return [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
 
 
 def is_frozen(module: nn.Module) -> bool:
-    """Freezing a TorchScript module turns its weights into constants, and takes its mode away."""
+    """Whether it is a frozen TorchScript module, whose weights are constants and which has no training mode."""
     return isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training")
 
 
 def choose_device(model: Any, asked: str | torch.device | None) -> torch.device:
-    """The device that was asked for; else where the model is, if that is an accelerator; else CUDA where there is one."""
+    """The device that was asked for; else the model's own, if that is an accelerator; else CUDA where there is one."""
     if asked is None:
         own = next((tensor.device for tensor in tensors_of(model)), torch.device("cpu"))
         movable = isinstance(model, nn.Module) and traits_of(model).movable
@@ -72,43 +86,30 @@ def audit_mode(model: Any, device: torch.device, *, keep_mode: bool) -> Iterator
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
         stack.enter_context(global_randomness_kept(device))
-        stack.enter_context(without_checkpoints())
+        for name in _WITHOUT_CHECKPOINTS.keys() & vars(checkpoint):
+            _set_until_exit(stack, checkpoint, name, _WITHOUT_CHECKPOINTS[name])
         if device.type == "cuda":  # TF32 would move margins by far more than the judge allows
             stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
         if isinstance(model, nn.Module):
             if any(tensor.device != device or tensor.is_inference() for tensor in tensors_of(model)):
                 model = copy.deepcopy(model).to(device)
-            stack.enter_context(_restored(model))
-            stack.enter_context(with_float_gradients(model))
-            if not keep_mode:
-                for module in _with_modes(model):
-                    module.training = False
+            for module in model.modules():
+                add_float_gradients(module, stack)
+                if not is_frozen(module):
+                    _set_until_exit(stack, module, "training", keep_mode and module.training)
+                for name, buffer in module.named_buffers(recurse=False):
+                    stack.callback(_restore_buffer, module, name, buffer, buffer.clone())
+            for parameter in model.parameters():  # a defence that calls backward() would add to the user's gradients
+                _set_until_exit(stack, parameter, "grad", None)
         yield model
 
 
-def _with_modes(model: nn.Module) -> list[nn.Module]:
-    return [module for module in model.modules() if not is_frozen(module)]
+def _set_until_exit(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, value)
 
 
-@contextmanager
-def _restored(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in _with_modes(model)]
-    buffers = [
-        (module, name, buffer, buffer.clone())
-        for module in model.modules()
-        for name, buffer in module.named_buffers(recurse=False)
-    ]
-    parameters = [(parameter, parameter.grad) for parameter in model.parameters()]
-    for parameter, _ in parameters:
-        parameter.grad = None  # a defence that calls backward() itself would add to the user's gradients
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
-        for module, name, buffer, saved in buffers:
-            setattr(module, name, buffer)
-            if not torch.equal(buffer, saved):
-                buffer.data = saved
-        for parameter, gradient in parameters:
-            parameter.grad = gradient
+def _restore_buffer(module: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:
+    setattr(module, name, buffer)
+    if not torch.equal(buffer, saved):
+        buffer.data = saved

@@ -13,11 +13,11 @@ from unmask.targets.outputs import Form
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:
-    access: Access = "gradients"  # the most that it gives
+    access: Access = "gradients"  # the most access that the model gives
     output: Form | None = None
     digest: Callable[[], str] | None = None  # hashes its weights, where those are not torch parameters or arrays
     calibrated: bool = True  # its logits are those of its probabilities
-    movable: bool = True  # to another device than it is on
+    movable: bool = True  # it can be moved to another device
     remote: bool = False
     batch: int | None = None  # the most rows that reach it together, where it splits batches itself
     uploads: bool = False  # it is sent 8-bit image files
