@@ -69,7 +69,7 @@ class Checklist:
         self.findings += [found for found in other.findings if found not in self.findings]
 
     def items(self, questions: dict[str, str], status: Status, reason: str) -> list[Check]:
-        """A check for every question, in order. Those that were never made get `status`."""
+        """Returns a check for every question, in order. Those that were never made get `status`."""
         unmade = {
             name: Check(name=name, question=question, status="needs judgement")
             if name in _FOR_PEOPLE

@@ -18,14 +18,14 @@ class Result:
         return sum(mine and not theirs for mine, theirs in zip(self.wrong, other.wrong, strict=True))
 
 
-def check_order(sheet: Checklist, name: str, code: str, strong: Result, weak: Result, *, level: float = 0.01) -> None:
-    """`weak` must not do better than `strong` by more than chance."""
+def check_order(sheet: Checklist, name: str, code: str, strong: Result, weak: Result) -> None:
+    """Checks that `weak` does not do better than `strong` by more than chance."""
     upsets, expected, rows = weak.only(strong), strong.only(weak), len(strong.wrong)
     detail = (
         f"Of {rows} sampled rows, {rows - sum(strong.wrong)} stay right under {strong.name} and "
         f"{rows - sum(weak.wrong)} under {weak.name}; {upsets} are wrong only under the latter."
     )
-    failure = code if beats(upsets, expected, level) else None
+    failure = code if beats(upsets, expected) else None
     sheet.judge(name, failure, detail, rows=rows, first=sum(strong.wrong), second=sum(weak.wrong), only_second=upsets)
 
 
@@ -33,35 +33,28 @@ def check_grey_bound(sheet: Checklist, result: Result, largest_share: float) -> 
     """At L∞ 0.5 every input can become the same grey one, so no classifier beats guessing the commonest class."""
     rows = len(result.wrong)
     right = rows - sum(result.wrong)
-    sheet.judge(
-        "grey-bound",
-        "impossible-robustness" if binomial_tail(right, rows, largest_share) < 0.01 else None,
-        f"{right} of {rows} sampled rows stay right at L∞ 0.5; the largest class holds {largest_share:.0%} of them.",
-        rows=rows,
-        right=right,
-        largest_share=largest_share,
+    detail = (
+        f"{right} of {rows} sampled rows stay right at L∞ 0.5; the largest class holds {largest_share:.0%} of them."
     )
+    failure = "impossible-robustness" if binomial_tail(right, rows, largest_share) < 0.01 else None
+    sheet.judge("grey-bound", failure, detail, rows=rows, right=right, largest_share=largest_share)
 
 
 def check_unbounded(sheet: Checklist, tried: int, failed: int) -> None:
-    sheet.judge(
-        "unbounded-attack-succeeds",
-        "unbounded-attack-fails" if failed > 0.1 * tried else None,
-        f"With no limit on the change, a gradient search from the row itself fails on {failed} of {tried} rows.",
-        rows=tried,
-        failed=failed,
-    )
+    detail = f"With no limit on the change, a gradient search from the row itself fails on {failed} of {tried} rows."
+    failure = "unbounded-attack-fails" if failed > 0.1 * tried else None
+    sheet.judge("unbounded-attack-succeeds", failure, detail, rows=tried, failed=failed)
 
 
 def outdone(attacked: int, plain: int, by_square: int, by_smoothing: int) -> bool:
-    """Random search does too much of the work to be put down to a rough loss."""
+    """Returns whether random search does too much of the work to be put down to a rough loss."""
     return by_square >= max(8, 0.1 * attacked, 0.25 * (attacked - plain), 2 * by_smoothing)
 
 
 def check_roughness(
     sheet: Checklist, attacked: int, plain: int, by_square: int, by_smoothing: int, rough: bool = False
 ) -> None:
-    """Counts are of rows first broken by plain gradients, by Square, and by smoothed gradients.
+    """Compares the counts of rows first broken by plain gradients, by Square, and by smoothed gradients.
 
     `rough` says that those two also lowered margins a lot, so that a single row is no accident.
     """

@@ -11,7 +11,7 @@ def share(count: int, total: int) -> float | None:
 
 
 def wilson(count: int, total: int) -> tuple[float, float] | None:
-    """A 95% interval for a share."""
+    """Returns a 95% interval for a share."""
     if not total:
         return None
     centre = (count + Z**2 / 2) / (total + Z**2)
@@ -20,13 +20,13 @@ def wilson(count: int, total: int) -> tuple[float, float] | None:
 
 
 def mean_interval(mean: float, deviation: float, total: int) -> tuple[float, float]:
-    """A 95% interval for a mean of shares."""
+    """Returns a 95% interval for a mean of shares."""
     half = Z * deviation / math.sqrt(total) if total > 1 else 1.0
     return max(0.0, mean - half), min(1.0, mean + half)
 
 
 def binomial_tail(count: int, total: int, chance: float) -> float:
-    """The probability of `count` or more."""
+    """Returns the probability of `count` or more successes in `total` trials."""
     if count <= 0 or chance >= 1:
         return 1.0
     if chance <= 0:

@@ -38,7 +38,7 @@ class Symptoms:
 
 
 def check_symptoms(sheet: Checklist, before: Symptoms, after: Symptoms) -> None:
-    """Statuses are those after repair. Where the repair changed one, its detail says how it stood before."""
+    """Records the checks on the repaired gradient. Where the repair changed one, its detail says how it was before."""
     _check(sheet, after)
     _check(stock := Checklist(), before)
     for name, old in stock.checks.items():
@@ -54,42 +54,27 @@ def _check(sheet: Checklist, seen: Symptoms) -> None:
     sample = f"of {seen.rows} sampled points"
     sheet.judge("gradient-exists", None, "The backward pass runs.")
     zero = "zero-gradient" if seen.flat else "some-zero-gradients" if seen.zero else None
-    sheet.judge(
-        "gradient-nonzero", zero, f"The gradient is zero at {seen.zero} {sample}.", zero=seen.zero, rows=seen.rows
-    )
-    sheet.judge(
-        "gradient-finite",
-        "nan-gradient" if seen.not_finite else None,
-        f"The gradient holds NaN or infinity at {seen.not_finite} {sample}.",
-        not_finite=seen.not_finite,
-        rows=seen.rows,
-    )
-    if seen.repeatability is None:
+    detail = f"The gradient is zero at {seen.zero} {sample}."
+    sheet.judge("gradient-nonzero", zero, detail, zero=seen.zero, rows=seen.rows)
+    detail = f"The gradient holds NaN or infinity at {seen.not_finite} {sample}."
+    failure = "nan-gradient" if seen.not_finite else None
+    sheet.judge("gradient-finite", failure, detail, not_finite=seen.not_finite, rows=seen.rows)
+    if (cosine := seen.repeatability) is None:
         sheet.judge("gradient-repeats", None, "The model is not random.")
     else:  # whether averaging is enough shows in the descent below
-        detail = f"Two gradients at one point have a cosine of {seen.repeatability:.2f}."
-        sheet.mark(
-            "gradient-repeats", "passed" if seen.repeatability >= 0.5 else "failed", detail, cosine=seen.repeatability
-        )
+        detail = f"Two gradients at one point have a cosine of {cosine:.2f}."
+        sheet.mark("gradient-repeats", "passed" if cosine >= 0.5 else "failed", detail, cosine=cosine)
     if seen.agreement is None:
         sheet.mark("gradient-matches-differences", "not applicable", "There is no smooth slope to compare with.")
     else:
         detail = f"At the best step size, the gradient and central differences have a cosine of {seen.agreement:.2f}."
-        sheet.judge(
-            "gradient-matches-differences",
-            "gradient-mismatch" if seen.mismatched else None,
-            detail,
-            cosine=seen.agreement,
-        )
+        failure = "gradient-mismatch" if seen.mismatched else None
+        sheet.judge("gradient-matches-differences", failure, detail, cosine=seen.agreement)
     if seen.flat:
         sheet.mark("gradient-descends", "not applicable", "There is no gradient to follow.")
         return
     detail = f"A short attack {'lowers' if seen.drop >= 0 else 'raises'} the mean margin by {abs(seen.drop):.3g}"
     detail += "" if seen.descends or seen.drop < 0 else ", which could be chance"
     detail += f"; the slope promises {seen.overshoot:.3g} times the change seen." if seen.exploding else "."
-    sheet.judge(
-        "gradient-descends",
-        None if seen.descends and not seen.exploding else "useless-gradient",
-        detail,
-        drop=seen.drop,
-    )
+    failure = None if seen.descends and not seen.exploding else "useless-gradient"
+    sheet.judge("gradient-descends", failure, detail, drop=seen.drop)
