@@ -12,7 +12,7 @@ from zoo import Wrapped
 import unmask
 from unmask.attacks.runner import Runner
 from unmask.attacks.smoothed_ascent import SmoothedAscent
-from unmask.attacks.softening import Softened, measure_widths
+from unmask.attacks.softening import measure_widths, softened
 from unmask.core.case import open_case
 from unmask.core.effort import PRESETS
 from unmask.core.ledger import Ledger
@@ -31,7 +31,7 @@ def codes(report):
 @pytest.mark.parametrize("relu", [F.relu, torch.relu, nn.ReLU(inplace=True), torch.Tensor.relu_])
 def test_soft_slopes_leave_the_forward_pass_exact(relu):
     x = torch.tensor([[-1.0, 0.0, 2.0]], requires_grad=True)
-    with Softened({(3,): [0.5]}, strength=4):
+    with softened({(3,): [0.5]}, strength=4):
         out = relu(x * 1)
     out.sum().backward()
     assert out.tolist() == [[0, 0, 2]]

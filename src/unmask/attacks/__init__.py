@@ -10,8 +10,8 @@ from unmask.attacks.core_v1 import CoreV1
 from unmask.attacks.frank_wolfe import FrankWolfe
 from unmask.attacks.hopskipjump import HopSkipJump
 from unmask.attacks.minimum_norm import FAB, FMN, CarliniWagner, SigmaZero
-from unmask.attacks.noise import Noise
 from unmask.attacks.pgd import APGD, FGSM, PGD
+from unmask.attacks.random_search import Noise
 from unmask.attacks.rays import RayS
 from unmask.attacks.square import Square
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cache
 from types import SimpleNamespace
 
 import torch
@@ -10,17 +11,17 @@ from torch import Tensor
 from unmask.attacks.batch import Loss, SearchBatch
 from unmask.threats import L1
 
-Step = Callable[[int, Tensor, Tensor], Tensor]  # step number, loss, gradient -> the next point
-Rule = Callable[[SearchBatch, SimpleNamespace, int], Step]  # given the search's state and its number of steps
+# (batch, state, step, steps) -> the next point. The state has the point `delta`, its loss `value` and its `gradient`.
+Rule = Callable[[SearchBatch, SimpleNamespace, int, int], Tensor]
 
 
 def ascend(
     batch: SearchBatch, loss: Loss, rule: Rule, start: Tensor, steps: int, *, look_at_end: bool = True
 ) -> SimpleNamespace:
     state = batch.track(delta=start)
-    advance = rule(batch, state, steps)
     for step in batch.steps(steps):
-        state.delta = advance(step, *batch.gradient(state.delta, loss))
+        state.value, state.gradient = batch.gradient(state.delta, loss)
+        state.delta = rule(batch, state, step, steps)
     for _ in batch.steps(look_at_end):
         batch.evaluate(state.delta)
     return state
@@ -31,21 +32,19 @@ def cosine(first: float, last: float, step: int, steps: int) -> float:
 
 
 def annealed(first: float, last: float, *, plain: bool = False) -> Rule:
-    """Steps that shrink along a cosine, as shares of the budget. Equal ends give plain PGD."""
+    """Returns a rule whose steps, as shares of the budget, shrink along a cosine. Equal ends give plain PGD."""
 
-    def rule(batch: SearchBatch, state: SimpleNamespace, steps: int) -> Step:
-        def advance(step: int, value: Tensor, gradient: Tensor) -> Tensor:
-            heading = batch.threat.plain_direction if plain else batch.threat.direction
-            direction = heading(gradient, state.delta, batch.region)
-            return batch.project(direction.mul_(cosine(first, last, step, steps)).add_(state.delta))
-
-        return advance
+    def rule(batch: SearchBatch, state: SimpleNamespace, step: int, steps: int) -> Tensor:
+        heading = batch.threat.plain_direction if plain else batch.threat.direction
+        direction = heading(state.gradient, state.delta, batch.region)
+        return batch.project(direction.mul_(cosine(first, last, step, steps)).add_(state.delta))
 
     return rule
 
 
+@cache
 def checkpoints(steps: int) -> dict[int, int]:
-    """APGD's checkpoints, each with the gap before it."""
+    """Returns APGD's checkpoints, each with the gap before it."""
     gap, shrink, least = (max(1, int(share * steps)) for share in (0.22, 0.03, 0.06))
     gaps, step = {}, 0
     while (step := step + gap) < steps:
@@ -54,68 +53,54 @@ def checkpoints(steps: int) -> dict[int, int]:
     return gaps
 
 
-def adaptive(batch: SearchBatch, state: SimpleNamespace, steps: int) -> Step:
+def adaptive(batch: SearchBatch, state: SimpleNamespace, step: int, steps: int) -> Tensor:
     """APGD's rule: momentum, and a step that halves when the loss stops rising."""
-    gaps = checkpoints(steps)
-    _remember_best(batch, state)
+    if step == 0:
+        state.size, state.rises = torch.full_like(batch.region.radius, 2), torch.zeros_like(state.value)
+        state.last_value = state.checked_value = torch.full_like(state.value, torch.inf)
+        state.halved = torch.ones_like(state.value, dtype=torch.bool)
+    _keep_best(state, step)
+    state.rises, state.last_value = state.rises + (state.value > state.last_value), state.value
+    if gap := checkpoints(steps).get(step):
+        stalled = ~state.halved & (state.best_value <= state.checked_value)
+        state.halved = (state.rises <= 0.75 * gap) | stalled
+        state.rises, state.checked_value = torch.zeros_like(state.value), state.best_value
+        state.size = torch.where(state.halved[:, None], state.size / 2, state.size)
+        _return_to_best(state, state.halved[:, None])
+    direction = batch.threat.direction(state.gradient, state.delta, batch.region)
+    ahead = batch.project(direction.mul_(state.size).add_(state.delta))
+    if step > 0:
+        ahead = batch.project(0.75 * ahead + 0.25 * (2 * state.delta - state.previous))
     state.previous = state.delta
-    state.size = torch.full_like(batch.region.radius, 2)
-    state.rises = torch.zeros_like(state.best_value)
-    state.last_value = state.checked_value = torch.full_like(state.best_value, torch.inf)
-    state.halved = torch.ones_like(state.best_value, dtype=torch.bool)
-
-    def advance(step: int, value: Tensor, gradient: Tensor) -> Tensor:
-        _update_best(state, value, gradient)
-        state.rises, state.last_value = state.rises + (value > state.last_value), value
-        delta = state.delta
-        if step in gaps:
-            stalled = ~state.halved & (state.best_value <= state.checked_value)
-            state.halved = (state.rises <= 0.75 * gaps[step]) | stalled
-            state.rises, state.checked_value = torch.zeros_like(value), state.best_value
-            state.size = torch.where(state.halved[:, None], state.size / 2, state.size)
-            delta, gradient = _resume(state, state.halved[:, None], gradient)
-        ahead = batch.project(batch.threat.direction(gradient, delta, batch.region).mul_(state.size).add_(delta))
-        if step > 0:
-            ahead = batch.project(0.75 * ahead + 0.25 * (2 * delta - state.previous))
-        state.previous = delta
-        return ahead
-
-    return advance
+    return ahead
 
 
-def sparse_adaptive(batch: SearchBatch, state: SimpleNamespace, steps: int) -> Step:
-    """The L1 form (Croce and Hein, "Mind the box", 2021): steps as sparse as the best point so far."""
-    threat, period = batch.threat, max(1, int(0.04 * steps))
-    assert isinstance(threat, L1)
-    _remember_best(batch, state)
-    state.size = torch.ones_like(batch.region.radius)
-    state.changed = (state.delta != 0).sum(1, keepdim=True).clamp(min=1)
-
-    def advance(step: int, value: Tensor, gradient: Tensor) -> Tensor:
-        _update_best(state, value, gradient)
-        delta = state.delta
-        if step > 0 and step % period == 0:
-            changed = (state.best != 0).sum(1, keepdim=True).clamp(min=1)
-            sparser, state.changed = changed / state.changed < 0.95, changed
-            state.size = torch.where(sparser, 1, (state.size / 1.5).clamp(min=0.1))
-            delta, gradient = _resume(state, sparser, gradient)
-        direction = threat.sparse_direction(gradient, (state.changed / 1.5).ceil(), batch.region)
-        return batch.project(delta + state.size * direction)
-
-    return advance
+def sparse_adaptive(batch: SearchBatch, state: SimpleNamespace, step: int, steps: int) -> Tensor:
+    """APGD's rule for L1 (Croce and Hein, "Mind the box", 2021): steps are as sparse as the best point so far."""
+    assert isinstance(batch.threat, L1)
+    _keep_best(state, step)
+    if step == 0:
+        state.size = torch.ones_like(batch.region.radius)
+        state.changed = (state.delta != 0).sum(1, keepdim=True).clamp(min=1)
+    elif step % max(1, int(0.04 * steps)) == 0:
+        changed = (state.best != 0).sum(1, keepdim=True).clamp(min=1)
+        sparser, state.changed = changed / state.changed < 0.95, changed
+        state.size = torch.where(sparser, 1, (state.size / 1.5).clamp(min=0.1))
+        _return_to_best(state, sparser)
+    direction = batch.threat.sparse_direction(state.gradient, (state.changed / 1.5).ceil(), batch.region)
+    return batch.project(state.delta + state.size * direction)
 
 
-def _remember_best(batch: SearchBatch, state: SimpleNamespace) -> None:
-    state.best, state.best_gradient = state.delta, torch.zeros_like(state.delta)
-    state.best_value = torch.full_like(batch.region.radius[:, 0], -torch.inf)
-
-
-def _update_best(state: SimpleNamespace, value: Tensor, gradient: Tensor) -> None:
-    better = (value > state.best_value)[:, None]
+def _keep_best(state: SimpleNamespace, step: int) -> None:
+    if step == 0:
+        state.best, state.best_gradient = state.delta, torch.zeros_like(state.delta)
+        state.best_value = torch.full_like(state.value, -torch.inf)
+    better = (state.value > state.best_value)[:, None]
     state.best = torch.where(better, state.delta, state.best)
-    state.best_gradient = torch.where(better, gradient, state.best_gradient)
-    state.best_value = torch.maximum(value, state.best_value)
+    state.best_gradient = torch.where(better, state.gradient, state.best_gradient)
+    state.best_value = torch.maximum(state.value, state.best_value)
 
 
-def _resume(state: SimpleNamespace, lanes: Tensor, gradient: Tensor) -> tuple[Tensor, Tensor]:
-    return torch.where(lanes, state.best, state.delta), torch.where(lanes, state.best_gradient, gradient)
+def _return_to_best(state: SimpleNamespace, lanes: Tensor) -> None:
+    state.delta = torch.where(lanes, state.best, state.delta)
+    state.gradient = torch.where(lanes, state.best_gradient, state.gradient)

@@ -9,6 +9,7 @@ from unmask.attacks.minimum_norm import FAB
 from unmask.attacks.pgd import APGD
 from unmask.attacks.runner import Runner
 from unmask.attacks.square import Square
+from unmask.threats import L1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,13 +20,9 @@ class AutoAttack(Attack):
     norms = ("linf", "l2", "l1")
 
     def run(self, runner: Runner, rows: Tensor, eps: float) -> None:
-        l1 = runner.ledger.case.threat.name == "l1"
-        for stage in (
-            APGD(loss="ce", restarts=5 if l1 else 1),
-            APGD(loss="targeted", targets=5 if l1 else 9),
-            FAB(),
-            Square(rescale=False),
-        ):
+        l1 = isinstance(runner.ledger.case.threat, L1)
+        untargeted, targeted = APGD(loss="ce", restarts=5 if l1 else 1), APGD(loss="targeted", targets=5 if l1 else 9)
+        for stage in (untargeted, targeted, FAB(), Square(rescale=False)):
             stage.run(runner, rows, eps)
 
     def for_large_budgets(self) -> Attack:

@@ -1,15 +1,15 @@
-"""The base of all attacks: their settings, their repeats, and their use outside an audit."""
+"""The stage protocol and the base of all attacks: their settings, their repeats, and their use outside an audit."""
 
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from unmask.attacks.batch import SearchBatch
+from unmask.attacks.batch import SearchBatch, Trial
 from unmask.attacks.runner import Runner
 from unmask.core.case import Case, open_case
 from unmask.core.ledger import Ledger
@@ -20,6 +20,19 @@ from unmask.options import Setup
 from unmask.targets.base import Access, grants
 from unmask.targets.state import seed_model
 from unmask.threats import ArrayThreat
+
+
+class Stage(Protocol):
+    """One step of an audit. An attack offers examples to the runner's ledger, and a prover raises the floors in it."""
+
+    @property
+    def name(self) -> str: ...
+
+    def obstacle(self, case: Case[Any]) -> str | None:
+        """Returns why the stage cannot run on this case, such as a gradient or a norm that it needs, or else None."""
+
+    def run(self, runner: Runner, rows: Tensor, eps: float) -> None:
+        """Settles what it can of these rows of the ledger, at this budget."""
 
 
 @dataclass(frozen=True)
@@ -68,10 +81,9 @@ class Attack(ABC):
             return np.asarray(torch.cat(parts).cpu().numpy())
 
         stored = torch.float32 if case.space.dtype == torch.bfloat16 else case.space.dtype
+        examples = joined([ledger.inputs_of(ledger.example).to(stored) for ledger in ledgers])
         return AttackResult(
-            x_adv=joined([ledger.inputs_of(ledger.example).to(stored) for ledger in ledgers]).reshape(
-                -1, *case.space.shape
-            ),
+            x_adv=examples.reshape(-1, *case.space.shape),
             size=joined([ledger.size for ledger in ledgers]),
             success=joined([ledger.broken() for ledger in ledgers]),
             clean_correct=joined([~ledger.clean_wrong for ledger in ledgers]),
@@ -82,11 +94,11 @@ class Attack(ABC):
         """Attack those of `rows` that still stand at `eps`."""
 
     def for_large_budgets(self) -> "Attack":
-        """The attack for the far end of the curve, which only has to show that it works at all."""
+        """Returns the attack for the far end of the curve, which only has to show that it works at all."""
         return self
 
     def obstacle(self, case: Case[Any]) -> str | None:
-        """Why this attack cannot run here."""
+        """Returns why this attack cannot run on the case, or None if it can."""
         if case.threat.name not in self.norms:
             return f"{self.name} does not search under {case.threat.name}: use it with {' or '.join(self.norms)}"
         if not grants(case.target.access, self.access):
@@ -103,10 +115,9 @@ class Attack(ABC):
         return {"rule": self.rule, **plain}
 
     def recipe_name(self) -> str:
-        """What a report calls the recipe when this attack decides its figures."""
-        return (
-            f"{self.name}({', '.join(f'{name}={value}' for name, value in self.settings().items() if name != 'rule')})"
-        )
+        """Returns what a report calls the recipe when this attack decides its figures."""
+        settings = ", ".join(f"{name}={value}" for name, value in self.settings().items() if name != "rule")
+        return f"{self.name}({settings})"
 
     def _alone(self, case: Case, index: int, shard: slice, stop_early: bool) -> Ledger:
         seed_model(case.device, case.setup.seed, index)
@@ -125,16 +136,21 @@ class Search(Attack):
 
     @abstractmethod
     def search(self, batch: SearchBatch) -> None:
-        """One run of the loop. The batch keeps the results."""
+        """Runs the loop once. The batch keeps the results."""
+
+    def attempt(self, runner: Runner, rows: Tensor, eps: float, **options: Any) -> Trial:
+        """Runs the loop once with a lane for each of `rows`. `options` are `start`, `rivals` and `stop_early`."""
+        options["minimal"] = self.minimal
+        with runner.searching(self.name, self.access, self.settings(), rows, eps, **options) as batch:
+            self.search(batch)
+        return batch.finish()
 
     def run(self, runner: Runner, rows: Tensor, eps: float) -> None:
-        targets = self.target_count() if runner.ledger.goals is None else 0
-        for _ in range(getattr(self, "restarts", 1)):
+        settings = self.settings()
+        targets = settings.get("targets", 0) if runner.ledger.goals is None else 0
+        for _ in range(settings.get("restarts", 1)):
             for rank in range(min(targets, runner.rivals.shape[1])) if targets else [None]:
                 if not len(rows := runner.ledger.standing(eps, rows)):
                     return
-                runner.attempt(self, rows, eps, rivals=None if rank is None else runner.rivals[rows, rank])
-
-    def target_count(self) -> int:
-        """How many wrong classes get a run of their own."""
-        return 0
+                rivals = None if rank is None else runner.rivals[rows, rank]
+                self.attempt(runner, rows, eps, rivals=rivals, stop_early=runner.stop_early)

@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
-from unmask.attacks.softening import Softened, Widths
+from unmask.attacks.softening import ReluMode, Widths
 from unmask.criteria.base import Criterion, unusable
 from unmask.targets.base import Target
 from unmask.threats import ArrayThreat, Norm, Region
@@ -46,7 +46,7 @@ class Trial:
     last_margin: Tensor  # at the last point tried, for better or worse
     won: Tensor
     unusable: Tensor
-    rejected: Tensor  # some point within the audit's budget was
+    rejected: Tensor  # the target rejected some point within the audit's budget
     forward: Tensor  # points tried
     backward: Tensor
 
@@ -56,14 +56,6 @@ class Trial:
     def __setitem__(self, lanes: Tensor, other: "Trial") -> None:
         for column in fields(self):
             getattr(self, column.name)[lanes] = getattr(other, column.name)
-
-
-class LaneState(SimpleNamespace):
-    """A search's own tensors, each with one entry for each running lane."""
-
-    def keep(self, lanes: Tensor) -> None:
-        for name, value in list(vars(self).items()):
-            setattr(self, name, value[lanes])
 
 
 @dataclass
@@ -81,20 +73,20 @@ class SearchBatch:
     start: Tensor | None = None  # a change to begin from
     minimal: bool = False  # looks for the smallest example, inside the budget or not
     stop_early: bool = True
-    stretch: float = 1.0  # this budget over the audit's, for step sizes that the user gave
+    within_audit: bool = True  # this search's budget is at most the audit's
     widths: dict[int, Widths] = field(default_factory=dict)  # of soft slopes, by size of budget; kept for the shard
 
     def __post_init__(self) -> None:
-        self._live = Trial(
+        self.best = Trial(  # the outcome so far of the lanes that are still running
             self.rows,
             self.threat.untouched(self.region.x, self.region.space),
             *(torch.full_like(self.region.radius[:, 0], torch.inf) for _ in range(3)),
             *(torch.zeros_like(self.rows, dtype=torch.bool) for _ in range(3)),
             *(torch.zeros_like(self.rows) for _ in range(2)),
         )
-        self._lanes = torch.arange(len(self.rows), device=self.rows.device)
-        self._result = self._live[self._lanes]
-        self._tracked: list[LaneState] = []
+        self._lanes = self.all_lanes()
+        self._result = self.best[self._lanes]
+        self._tracked: list[SimpleNamespace] = []
         self._recording = True
         self._row_count = int(self.rows.max()) + 1
 
@@ -107,14 +99,12 @@ class SearchBatch:
         assert isinstance(self.threat, Norm)
         return self.threat
 
-    @property
-    def best(self) -> Trial:
-        """The outcome so far of the lanes that are still running."""
-        return self._live
+    def all_lanes(self) -> Tensor:
+        return torch.arange(len(self), device=self.rows.device)
 
-    def track(self, **tensors: Tensor) -> LaneState:
-        """A state for the search that shrinks as lanes retire."""
-        self._tracked.append(state := LaneState(**tensors))
+    def track(self, **tensors: Tensor) -> SimpleNamespace:
+        """Returns a state for the search's own tensors. Each has one entry a lane, and shrinks as lanes retire."""
+        self._tracked.append(state := SimpleNamespace(**tensors))
         return state
 
     def steps(self, count: int) -> Iterator[int]:
@@ -133,25 +123,27 @@ class SearchBatch:
     def evaluate(
         self, delta: Tensor, lanes: Tensor | None = None, within: Region | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Margins, and which are clear wins, for all lanes or for some (each at most once)."""
-        point = self._render(delta, lanes, within)
-        return self._observe(self._code(delta, point, lanes), self.oracle.scores(point), lanes)
+        """Returns the margins and which are clear wins, for all lanes or for some (each at most once)."""
+        region = within or (self.region if lanes is None else self.region[lanes])
+        point = self.threat.render(delta, region, within_budget=self._within_budget(within))
+        return self._observe(self.threat.encode(delta, region, point), region, self.oracle.scores(point), lanes)
 
     def probe(self, delta: Tensor, lanes: Tensor) -> Tensor:
-        """Which points win. They are not remembered, and a lane may have many."""
-        scores = self.oracle.scores(self._render(delta, lanes, None))
-        self._live.forward.index_add_(0, lanes, torch.ones_like(lanes))
-        return self._margins(scores, lanes)[1]
+        """Returns which points win. They are not remembered, and a lane may have many."""
+        point = self.threat.render(delta, self.region[lanes], within_budget=self._within_budget(None))
+        wins = self._margins(self.oracle.scores(point), lanes)[1]
+        self.best.forward.index_add_(0, lanes, torch.ones_like(lanes))
+        return wins
 
     def gradient(
         self,
         delta: Tensor,
         loss: Loss,
         within: Region | None = None,
-        slopes: Softened | None = None,
+        slopes: ReluMode | None = None,
         rivals: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """The loss and its gradient, with non-finite entries set to 0. `rivals` takes the place of the batch's own."""
+        """Returns the loss and its gradient, whose non-finite entries are 0. `rivals` replaces the batch's own."""
         criterion, rivals = self.oracle.criterion, self.rivals if rivals is None else rivals
 
         def objective(scores: Tensor, x_adv: Tensor, part: slice) -> Tensor:
@@ -163,17 +155,18 @@ class SearchBatch:
         point, pull_back = self.threat.linearised(delta, region, within_budget=self._within_budget(within))
         with slopes or nullcontext():
             scores, value, gradient = self.oracle.gradient(point, objective)
-        self._live.backward += 1
-        self._observe(self._code(delta, point, None), scores, None)
+        self.best.backward += 1
+        self._observe(self.threat.encode(delta, region, point), region, scores, None)
         return value.to(delta.dtype).nan_to_num(-torch.inf), pull_back(gradient).nan_to_num(0, 0, 0)
 
     def prefer(self, chosen: Tensor, delta: Tensor, point: Tensor) -> None:
         """Hand these lanes' points to the judge in the end, whatever margins other points reach."""
-        torch.where(chosen[:, None], self._code(delta, point, None), self._live.point, out=self._live.point)
-        self._live.margin = self._live.margin.masked_fill(chosen, -torch.inf)
+        code = self.threat.encode(delta, self.region, point)
+        torch.where(chosen[:, None], code, self.best.point, out=self.best.point)
+        self.best.margin = self.best.margin.masked_fill(chosen, -torch.inf)
 
     def clearance(self) -> float:
-        """How far below 0 a margin should go for the judge to accept it."""
+        """Returns how far below 0 a margin should go for the judge to accept it."""
         gap = torch.tensor(self.oracle.typical_gap)
         return 3 * float(self.oracle.tolerance(gap)) + self.oracle.noise / 2
 
@@ -181,14 +174,14 @@ class SearchBatch:
         if not done.any():
             return
         keep = (~done).nonzero()[:, 0]
-        self._result[self._lanes[done]] = self._live[done]
-        self._live, self._lanes = self._live[keep], self._lanes[keep]
+        self._result[self._lanes[done]] = self.best[done]
+        self.best, self._lanes = self.best[keep], self._lanes[keep]
         self.region, self.rows, self.labels = self.region[keep], self.rows[keep], self.labels[keep]
         self.goals, self.rivals, self.start = (
             None if column is None else column[keep] for column in (self.goals, self.rivals, self.start)
         )
         for state in self._tracked:
-            state.keep(keep)
+            vars(state).update({name: value[keep] for name, value in vars(state).items()})
 
     @contextmanager
     def outside_budget(self, factor: float = 1) -> Iterator[None]:
@@ -201,51 +194,39 @@ class SearchBatch:
             self.region, self._recording = region, True
 
     def finish(self) -> Trial:
-        self._result[self._lanes] = self._live
+        self._result[self._lanes] = self.best
         return self._result
 
     def _retire_winners(self) -> None:
-        live = self._live
-        done = live.size <= self.region.radius[:, 0] if self.minimal else live.won
+        done = self.best.size <= self.region.radius[:, 0] if self.minimal else self.best.won
         if self._recording and done.any():
             rows_done = done.new_zeros(self._row_count)
             rows_done[self.rows[done]] = True
             self.retire(rows_done[self.rows])
 
-    def _render(self, delta: Tensor, lanes: Tensor | None, within: Region | None) -> Tensor:
-        region = within or (self.region if lanes is None else self.region[lanes])
-        return self.threat.render(delta, region, within_budget=self._within_budget(within))
-
     def _within_budget(self, within: Region | None) -> bool:
         return self._recording and (within is not None or not self.minimal)
 
-    def _code(self, delta: Tensor, point: Tensor, lanes: Tensor | None) -> Tensor:
-        if not self.region.fixed:  # a norm's code is the point, and picking lanes of a region is not free
-            return point
-        return self.threat.encode(delta, self.region if lanes is None else self.region[lanes], point)
-
     def _margins(self, scores: Tensor, lanes: Tensor | None) -> tuple[Tensor, Tensor]:
         which = slice(None) if lanes is None else lanes
-        scores = self.oracle.attacker_scores(scores, self.labels[which])
-        ahead, behind = self.oracle.criterion.contest(
-            scores, self.labels[which], None if self.goals is None else self.goals[which]
-        )
+        labels, goals = self.labels[which], None if self.goals is None else self.goals[which]
+        scores = self.oracle.attacker_scores(scores, labels)
+        ahead, behind = self.oracle.criterion.contest(scores, labels, goals)
         margins = (ahead - behind).to(self.region.x.dtype).masked_fill_(unusable(scores), torch.nan)
         return margins, margins < -1.5 * self.oracle.tolerance(behind) - self.oracle.noise / 4
 
-    def _observe(self, point: Tensor, scores: Tensor, lanes: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _observe(self, point: Tensor, region: Region, scores: Tensor, lanes: Tensor | None) -> tuple[Tensor, Tensor]:
         margins, wins = self._margins(scores, lanes)
-        seen = self._live if lanes is None else self._live[lanes]
+        seen = self.best if lanes is None else self.best[lanes]
         seen.forward += 1
         if self._recording:
             if self.minimal:
-                region = self.region if lanes is None else self.region[lanes]
                 sizes = self.threat.size(point - region.x)
                 better = wins & (sizes < seen.size)
                 seen.size = torch.where(better, sizes, seen.size)
                 within: Tensor | bool = sizes <= self.threat.eps
             else:
-                better, within = margins < seen.margin, self.stretch <= 1
+                better, within = margins < seen.margin, self.within_audit
             seen.unusable |= margins.isnan() & within
             if self.oracle.reject_column is not None:
                 seen.rejected |= (self.oracle.criterion.answer(scores) == self.oracle.reject_column) & within
@@ -253,5 +234,5 @@ class SearchBatch:
             seen.margin, seen.last_margin = torch.where(better, margins, seen.margin), margins
             seen.won |= wins
         if lanes is not None:
-            self._live[lanes] = seen
+            self.best[lanes] = seen
         return margins.nan_to_num(torch.inf), wins

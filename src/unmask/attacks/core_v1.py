@@ -15,7 +15,7 @@ from unmask.attacks.random_search import RandomSearch
 from unmask.attacks.rays import RayS
 from unmask.attacks.runner import Runner
 from unmask.attacks.square import Square
-from unmask.threats import DISTORTIONS, THREATS
+from unmask.threats import THREATS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,21 +25,15 @@ class CoreV1(Attack):
     name, rule, access, norms = "core-v1", "frozen recipe", "labels", tuple(THREATS)
 
     def run(self, runner: Runner, rows: Tensor, eps: float) -> None:
-        for stage in _stages(
-            runner.ledger.case.threat.name, runner.oracle.access, runner.ledger.case.target.reader.labels_only
-        ):
-            stage.run(runner, rows, eps)
+        case, has_gradients = runner.ledger.case, runner.oracle.access == "gradients"
+        threat, queries = case.threat.name, 500 if has_gradients else 2000
+        if has_gradients:
+            kind = APGD if threat in APGD.norms else FrankWolfe if threat in FrankWolfe.norms else PGD
+            kind(steps=30, loss="margin").run(runner, rows, eps)
+            kind(steps=20, loss="targeted", targets=3).run(runner, rows, eps)
+        by_queries = (RayS, HopSkipJump, RandomSearch) if case.target.reader.labels_only else (Square, RandomSearch)
+        first_that_applies = next(search for search in by_queries if threat in search.norms)
+        first_that_applies(queries=queries).run(runner, rows, eps)
 
     def recipe_name(self) -> str:
         return self.name
-
-
-def _stages(threat: str, access: str, labels_only: bool) -> list[Attack]:
-    queries = 500 if access == "gradients" else 2000
-    blind: list[Attack] = [RandomSearch(queries=queries) if threat in DISTORTIONS else Square(queries=queries)]
-    if labels_only and threat not in DISTORTIONS:
-        blind = [RayS(queries=queries) if threat == "linf" else HopSkipJump(queries=queries)]
-    if access != "gradients":
-        return blind
-    kind = APGD if threat in APGD.norms else FrankWolfe if threat in FrankWolfe.norms else PGD
-    return [kind(steps=30, loss="margin"), kind(steps=20, loss="targeted", targets=3), *blind]

@@ -5,18 +5,15 @@ from types import SimpleNamespace
 
 from torch import Tensor
 
-from unmask.attacks.ascent import Step, ascend
+from unmask.attacks.ascent import ascend
 from unmask.attacks.batch import SearchBatch
 from unmask.attacks.losses import resolve
 from unmask.attacks.pgd import LossAttack
 
 
-def towards_corners(batch: SearchBatch, state: SimpleNamespace, steps: int) -> Step:
-    def advance(step: int, value: Tensor, gradient: Tensor) -> Tensor:
-        moved: Tensor = state.delta.lerp(batch.threat.direction(gradient, state.delta, batch.region), 1 / (step + 1))
-        return batch.region.clip(moved)
-
-    return advance
+def towards_corners(batch: SearchBatch, state: SimpleNamespace, step: int, steps: int) -> Tensor:
+    corner = batch.threat.direction(state.gradient, state.delta, batch.region)
+    return batch.region.clip(state.delta.lerp(corner, 1 / (step + 1)))
 
 
 @dataclass(frozen=True, kw_only=True)

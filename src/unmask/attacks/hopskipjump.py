@@ -8,7 +8,6 @@ from torch import Tensor
 
 from unmask.attacks.base import Search
 from unmask.attacks.batch import SearchBatch
-from unmask.attacks.boundary import all_lanes, bisect
 from unmask.threats.lp import unit
 
 HALVINGS = 8
@@ -32,16 +31,16 @@ class HopSkipJump(Search):
         if not len(batch) or left < 0:
             return
         start = batch.best.point - batch.region.x
-        state = batch.track(delta=bisect(batch, start, all_lanes(batch), bisections, straight=True))
+        state = batch.track(delta=bisect(batch, start, batch.all_lanes(), bisections, straight=True))
         for step in batch.steps(self.queries):
             probes = min(int(min(30, 8 * features) * math.sqrt(step + 1)), left - overhead)
             if probes < 4:
                 return
             left -= probes + overhead
             ahead = self._jump(batch, state.delta, self._normal(batch, state.delta, probes), step)
-            state.delta = bisect(batch, ahead, all_lanes(batch), bisections, straight=sparse)
+            state.delta = bisect(batch, ahead, batch.all_lanes(), bisections, straight=sparse)
             if sparse:
-                bisect(batch, ahead, all_lanes(batch), bisections)
+                bisect(batch, ahead, batch.all_lanes(), bisections)
 
     def _find_start(self, batch: SearchBatch) -> int:
         """Try the batch's start, then noise over the whole box. Returns the queries spent on a row."""
@@ -65,7 +64,7 @@ class HopSkipJump(Search):
         signed, plain, votes = torch.zeros_like(delta), torch.zeros_like(delta), torch.zeros_like(radius)
         together = max(1, PROBE_VALUES // delta.numel())
         for done in range(0, probes, together):
-            lanes = all_lanes(batch).repeat(min(together, probes - done))
+            lanes = batch.all_lanes().repeat(min(together, probes - done))
             near = region[lanes]
             moved = near.clip(delta[lanes] + radius[lanes] * unit(near.normal(batch.generator)))
             vote = batch.probe(moved, lanes)[:, None].to(delta.dtype) * 2 - 1
@@ -76,10 +75,10 @@ class HopSkipJump(Search):
         return unit(signed - mean * (mean.abs() < 1) * plain)
 
     def _jump(self, batch: SearchBatch, delta: Tensor, normal: Tensor, step: int) -> Tensor:
-        linf = batch.threat.name == "linf"
+        linf = batch.norm.order == math.inf
         distance = batch.threat.size(delta)[:, None] if linf else delta.norm(dim=1, keepdim=True)
         move = (normal.sign() if linf else normal) * distance / math.sqrt(step + 1)
-        ahead, lanes = delta.clone(), all_lanes(batch)
+        ahead, lanes = delta.clone(), batch.all_lanes()
         for halving in range(HALVINGS):
             tried = batch.region[lanes].clip(delta[lanes] + move[lanes] / 2**halving)
             _, wins = batch.evaluate(tried, lanes)
@@ -87,3 +86,33 @@ class HopSkipJump(Search):
             if not len(lanes := lanes[~wins]):
                 break
         return ahead
+
+
+def bisect(batch: SearchBatch, delta: Tensor, lanes: Tensor, steps: int, *, straight: bool = False) -> Tensor:
+    """Returns the smallest winning projection of `delta`, or with `straight` the smallest winning multiple."""
+    threat, region = batch.threat, batch.region[lanes]
+    size = threat.size(delta)[:, None]
+    low, high, best = torch.zeros_like(size), torch.ones_like(size), delta
+    for _ in range(steps):
+        middle = (low + high) / 2
+        ball = region.with_radius(middle * size)
+        nearer = middle * delta if straight else threat.project(delta, ball)
+        wins = batch.evaluate(nearer, lanes, None if straight else ball)[1][:, None]
+        low, high = torch.where(wins, low, middle), torch.where(wins, middle, high)
+        best = torch.where(wins, nearer, best)
+    return best
+
+
+@dataclass(frozen=True, kw_only=True)
+class Bisect(Search):
+    """Shrinks the batch's start by bisection, in the lanes where it fools the target."""
+
+    name, rule, access, minimal = "bisect", "bisection on the radius", "labels", True
+
+    steps: int = 10
+
+    def search(self, batch: SearchBatch) -> None:
+        assert batch.start is not None
+        lanes = batch.evaluate(batch.start)[1].nonzero()[:, 0]
+        if len(lanes):
+            bisect(batch, batch.start[lanes], lanes, self.steps)

@@ -4,54 +4,36 @@ After MALT (Melamed, Yehudai and Shamir 2024), with the threat's own norm and th
 On a linear model the nearest class gives the exact distance.
 """
 
-from dataclasses import dataclass, field
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from unmask.attacks.batch import SearchBatch
 from unmask.attacks.losses import margin_loss
 from unmask.attacks.runner import Runner
-from unmask.targets.base import Access
 
 SLOPE_PROBES = 16
 
 
-@dataclass
-class LinearStep:
-    """A search that also leaves its estimates behind, for the rows that it was run on."""
-
-    rivals: Tensor | None  # (rows, candidates); afterwards nearest first
-    distances: Tensor = field(init=False)
-    move: Tensor = field(init=False)  # to the nearest
-
-    name: str = "reach"
-    access: Access = "gradients"
-    minimal: bool = True
-
-    def settings(self) -> dict[str, Any]:
-        return {"rule": "one linear step", "targets": 1 if self.rivals is None else self.rivals.shape[1]}
-
-    def search(self, batch: SearchBatch) -> None:
-        zero = self.move = torch.zeros_like(batch.region.x)
-        distances: list[Tensor] = []
-        nearest = torch.full_like(batch.best.size, torch.inf)
-        for rivals in [None] if self.rivals is None else self.rivals.unbind(1):
-            lead, gradient = batch.gradient(zero, margin_loss, rivals=rivals)
+def linear_step(runner: Runner, rows: Tensor, rivals: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns each row's move to the nearest linearised boundary, whether it won, and the `rivals`, nearest first."""
+    settings = {"rule": "one linear step", "targets": 1 if rivals is None else rivals.shape[1]}
+    with runner.searching("reach", "gradients", settings, rows, 0, minimal=True) as batch:
+        zero = shortest = torch.zeros_like(batch.region.x)
+        distances, nearest = [], torch.full_like(batch.best.size, torch.inf)
+        for rival in [None] if rivals is None else rivals.unbind(1):
+            lead, gradient = batch.gradient(zero, margin_loss, rivals=rival)
             gap = batch.clearance() - lead
             move = batch.norm.shortest_move(gradient, gap[:, None], batch.region)
             reached = (gradient * move).sum(1) >= 0.999 * gap
             distances.append(torch.where(reached, batch.threat.size(move), torch.inf))
-            self.move = torch.where((distances[-1] < nearest)[:, None], move, self.move)
+            shortest = torch.where((distances[-1] < nearest)[:, None], move, shortest)
             nearest = torch.minimum(nearest, distances[-1])
-        self.distances, order = torch.stack(distances, 1).sort(dim=1, stable=True)
-        self.rivals = None if self.rivals is None else self.rivals.gather(1, order)
-        batch.evaluate(self.move)
+        batch.evaluate(shortest)
+    order = torch.stack(distances, 1).argsort(dim=1, stable=True)
+    return shortest, batch.best.won, None if rivals is None else rivals.gather(1, order)
 
 
 def shortlist(runner: Runner, rows: Tensor, count: int) -> Tensor:
-    """Up to `count` wrong classes a row: the best by score, then the nearest by their response to noise."""
+    """Returns up to `count` wrong classes a row: the best by score, then the nearest by their response to noise."""
     by_score = runner.rivals[rows]
     if by_score.shape[1] <= count:
         return by_score

@@ -17,20 +17,21 @@ UserLoss = Callable[..., Tensor]
 
 
 def margin_loss(scores: Tensor, aim: Aim) -> Tensor:
-    """How far the rival, or else the best wrong class, leads. Its gradient does not saturate."""
+    """Returns how far the rival, or else the best wrong class, leads. Its gradient does not saturate."""
     if aim.rivals is None:
         return -aim.criterion.margin(scores, aim.labels, aim.goals)
     return (scores.gather(1, aim.rivals[:, None]) - scores.gather(1, aim.labels[:, None]))[:, 0]
 
 
 def soft_margin(scores: Tensor, aim: Aim) -> Tensor:
-    """The margin with several wrong classes pulling at once, as in cross-entropy, but whatever the scores' scale."""
+    """Returns a margin in which several wrong classes pull at once, as in cross-entropy, at any scale of scores."""
     if aim.rivals is not None or aim.goals is not None:
         return margin_loss(scores, aim)
     best = scores.detach().topk(min(5, scores.shape[1]), dim=1).values
-    warmth = (SOFTNESS * (best[:, :1] - best[:, -1:])).nan_to_num(posinf=1).clamp(min=1e-12)
+    temperature = (SOFTNESS * (best[:, :1] - best[:, -1:])).nan_to_num(posinf=1).clamp(min=1e-12)
     wrong = scores.scatter(1, aim.labels[:, None], -torch.inf)
-    return (warmth * (wrong / warmth).logsumexp(1, keepdim=True) - scores.gather(1, aim.labels[:, None]))[:, 0]
+    soft_best = temperature * (wrong / temperature).logsumexp(1, keepdim=True)
+    return (soft_best - scores.gather(1, aim.labels[:, None]))[:, 0]
 
 
 def cross_entropy(scores: Tensor, aim: Aim) -> Tensor:
@@ -40,7 +41,7 @@ def cross_entropy(scores: Tensor, aim: Aim) -> Tensor:
 
 
 def dlr(scores: Tensor, aim: Aim) -> Tensor:
-    """The margin over the spread of the best scores; with too few classes for that, the margin itself."""
+    """Returns the margin divided by the spread of the best scores, or the plain margin if classes are too few."""
     needed = 3 if aim.rivals is None else 4
     if scores.shape[1] < needed:
         return margin_loss(scores, aim)

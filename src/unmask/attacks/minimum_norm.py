@@ -24,9 +24,6 @@ class FAB(Search):
     steps: int = 100
     targets: int = 9
 
-    def target_count(self) -> int:
-        return self.targets
-
     def search(self, batch: SearchBatch) -> None:
         threat, clearance = batch.threat, batch.clearance()
         state = batch.track(delta=torch.zeros_like(batch.region.x))
@@ -55,16 +52,16 @@ class FMN(Search):
     steps: int = 1000
 
     def search(self, batch: SearchBatch) -> None:
-        threat, span = batch.threat, batch.region.space.span
-        first_step = span * (10 if threat.name == "linf" else 1)
+        threat, span = batch.norm, batch.region.space.span
+        first_step = span * (10 if threat.order == torch.inf else 1)
         state = batch.track(delta=torch.zeros_like(batch.region.x), radius=torch.zeros_like(batch.best.size))
         for step in batch.steps(self.steps):
             delta, radius = state.delta, state.radius
             lead, gradient = batch.gradient(delta, margin_loss, batch.region.with_radius(radius))
             change = cosine(0.05, 0.001, step, self.steps) * radius
-            if threat.name == "l0":
+            if threat.order == 0:
                 change = change.ceil().clamp(min=1)
-            move = batch.norm.shortest_move(gradient, batch.clearance() - lead[:, None], batch.region.moved(delta))
+            move = threat.shortest_move(gradient, batch.clearance() - lead[:, None], batch.region.moved(delta))
             grown = torch.where(batch.best.won, radius + change, threat.size(delta) + threat.size(move))
             shrunk = torch.minimum(radius - change, batch.best.size)
             state.radius = torch.where(lead > batch.clearance(), shrunk, grown).clamp(min=0)
@@ -134,7 +131,7 @@ def _adam_state(batch: SearchBatch) -> SimpleNamespace:
 
 
 def _adam(state: SimpleNamespace, gradient: Tensor, step: int) -> Tensor:
-    """Adam's direction. torch.optim cannot drop the state of lanes that retire."""
+    """Returns Adam's direction. torch.optim cannot drop the state of lanes that retire."""
     mean: Tensor = state.mean.lerp_(gradient, 0.1) / (1 - 0.9 ** (step + 1))
     square: Tensor = state.square.lerp_(gradient.square(), 0.001) / (1 - 0.999 ** (step + 1))
     return mean / (square.sqrt() + 1e-8)

@@ -14,7 +14,7 @@ NAMED: dict[str, Attack] = {
 
 
 def named(name: str, **settings: float | None) -> Attack:
-    """The attack with its defaults, and with those of `settings` that are not None."""
+    """Returns the attack with its defaults, and with those of `settings` that are not None."""
     if name not in NAMED:
         raise unknown("attack", name, sorted(NAMED))
     given = {key: value for key, value in settings.items() if value is not None}

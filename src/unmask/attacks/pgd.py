@@ -7,7 +7,7 @@ from unmask.attacks.ascent import adaptive, annealed, ascend, sparse_adaptive
 from unmask.attacks.base import Search
 from unmask.attacks.batch import SearchBatch
 from unmask.attacks.losses import UserLoss, resolve
-from unmask.threats import THREATS
+from unmask.threats import L1, THREATS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,11 +19,9 @@ class LossAttack(Search):
         super().__post_init__()
         resolve(self.loss, ())
 
-    def target_count(self) -> int:
-        return self.targets if self.loss == "targeted" else 0
-
     def settings(self) -> dict[str, Any]:
-        return {name: value for name, value in super().settings().items() if name != "targets" or self.target_count()}
+        targeted = self.loss == "targeted"
+        return {name: value for name, value in super().settings().items() if name != "targets" or targeted}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,7 +49,7 @@ class PGD(LossAttack):
     random_start: bool = True
 
     def share(self, eps: float) -> float:
-        """The step over the budget. The default can cross the whole ball."""
+        """Returns the step as a share of the budget. The default can cross the whole ball."""
         return self.step_size / eps if self.step_size and eps else min(2, max(0.25, 2.5 / self.steps))
 
     def settings(self) -> dict[str, Any]:
@@ -75,11 +73,12 @@ class APGD(LossAttack):
 
     def search(self, batch: SearchBatch) -> None:
         loss = resolve(self.loss, batch.region.space.shape)
-        if batch.threat.name != "l1":
+        if not isinstance(batch.threat, L1):
             ascend(batch, loss, adaptive, batch.threat.sample(batch.region, batch.generator), self.steps)
             return
         start, early = batch.region.normal(batch.generator) * batch.region.space.width, int(0.3 * self.steps)
         for factor in (3, 2):
             with batch.outside_budget(factor):
-                start = ascend(batch, loss, sparse_adaptive, batch.project(start), early).best
+                state = ascend(batch, loss, sparse_adaptive, batch.project(start), early)
+            start = state.best if early else state.delta
         ascend(batch, loss, sparse_adaptive, batch.project(start), self.steps - 2 * early)

@@ -42,7 +42,7 @@ class RayS(Search):
             batch.retire((batch.best.forward >= self.queries) | every_flip_failed)
 
     def _shorten(self, batch: SearchBatch, signs: torch.Tensor, radius: torch.Tensor, lanes: torch.Tensor) -> None:
-        """Most flips gain little, so probe just below the radius first and widen until a probe fails."""
+        """Bisects the radius. Most flips gain little, so the first probes lie just below it, until one fails."""
         low, reach = torch.zeros_like(radius), 4 * PRECISION
         while len(lanes := lanes[batch.best.forward[lanes] < self.queries]):
             high = radius[lanes]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,23 +15,10 @@ from unmask.attacks.batch import SearchBatch, Trial
 from unmask.attacks.softening import Widths
 from unmask.core.ledger import Ledger
 from unmask.record import AttackRun
-from unmask.targets.base import Access, Target, View
+from unmask.targets.base import Target
 from unmask.targets.state import keyed_seed
 
 _COUNTS = ("rows", "broke", "forward", "backward")
-
-
-class SearchLoop(Protocol):
-    """What the runner needs of a search."""
-
-    @property
-    def name(self) -> str: ...
-    @property
-    def access(self) -> Access: ...
-    @property
-    def minimal(self) -> bool: ...
-    def settings(self) -> dict[str, Any]: ...
-    def search(self, batch: SearchBatch) -> None: ...
 
 
 @dataclass
@@ -63,7 +50,7 @@ class Runner:
     purpose: str = "attack"
     calls: Counter[str] = field(default_factory=Counter)
     widths: dict[int, Widths] = field(default_factory=dict)
-    stop_early: bool = True
+    stop_early: bool = True  # `Search.run` leaves a row once it is broken
 
     @cached_property
     def clean_scores(self) -> Tensor:
@@ -71,20 +58,15 @@ class Runner:
 
     @cached_property
     def rivals(self) -> Tensor:
-        """Each row's wrong classes, by falling clean score."""
+        """Each row's wrong classes, from the highest clean score to the lowest."""
         scores = self.clean_scores.nan_to_num(0).scatter(1, self.ledger.labels[:, None], -torch.inf)
-        if (harmless_column := self.oracle.harmless_column) is not None:
-            scores[:, harmless_column] = -torch.inf
-        return scores.argsort(dim=1, descending=True, stable=True)[:, : -1 if harmless_column is None else -2]
+        if (rejection := self.oracle.harmless_column) is not None:
+            scores[:, rejection] = -torch.inf
+        return scores.argsort(dim=1, descending=True, stable=True)[:, : -1 if rejection is None else -2]
 
     def beside(self, purpose: str, oracle: Target | None = None, ledger: Ledger | None = None) -> "Runner":
-        """A runner for searches that are reported apart, perhaps through another oracle or into another ledger."""
+        """Returns a runner whose searches are reported under `purpose`, perhaps with another oracle or ledger."""
         return Runner(ledger or self.ledger, oracle or self.oracle, self.key, self.log, purpose, self.calls)
-
-    def without_gradients(self) -> "Runner":
-        if self.oracle.access != "gradients":
-            return self
-        return self.beside(self.purpose, View(self.oracle, access="scores"))
 
     @cached_property
     def rng(self) -> np.random.Generator:
@@ -115,66 +97,43 @@ class Runner:
     def shuffled(self, rows: Tensor, purpose: str) -> Tensor:
         return rows[torch.randperm(len(rows), generator=self.generator(purpose), device=rows.device)]
 
-    def attempt(
-        self,
-        search: SearchLoop,
-        rows: Tensor,
-        eps: float,
-        *,
-        rivals: Tensor | None = None,
-        start: Tensor | None = None,
-        stop_early: bool = True,
-    ) -> Trial:
-        """One run of `search` with a lane for each of `rows`. A minimum-norm search stops once it is within `eps`."""
-        ledger, case = self.ledger, self.ledger.case
-        threat, meter = case.threat, self.oracle.meter
-        self.log.announce(search.name)
-        generator = self.generator(search.name)
-        region, start = threat.opening(case.space, ledger.x[rows], eps, generator, start)
-        batch = SearchBatch(
-            self.oracle,
-            threat,
-            region,
-            rows,
-            ledger.labels[rows],
-            generator,
-            goals=None if ledger.goals is None else ledger.goals[rows],
-            rivals=rivals,
-            start=start,
-            minimal=search.minimal,
-            stop_early=stop_early and self.stop_early,
-            stretch=eps / threat.eps if threat.eps else float(eps > 0) * 2,
-            widths=self.widths,
-        )
-        budget, before = eps if eps or not search.minimal else None, (meter.forward, meter.backward)
-        with self.logged(search.name, search.access, search.settings(), budget, len(rows.unique())):
+    @contextmanager
+    def searching(
+        self, name: str, access: str, settings: dict[str, Any], rows: Tensor, eps: float, **options: Any
+    ) -> Iterator[SearchBatch]:
+        """Yields a batch with a lane for each of `rows`, and then has the judge see what was found in it.
+
+        `options` are fields of the batch. A minimum-norm search stops once it is within `eps`.
+        """
+        ledger, case, meter = self.ledger, self.ledger.case, self.oracle.meter
+        self.log.announce(name)
+        generator, goals = self.generator(name), None if ledger.goals is None else ledger.goals[rows]
+        region, start = case.threat.opening(case.space, ledger.x[rows], eps, generator, options.get("start"))
+        options |= {"start": start, "within_audit": eps <= case.threat.eps, "widths": self.widths}
+        batch = SearchBatch(self.oracle, case.threat, region, rows, ledger.labels[rows], generator, goals, **options)
+        budget, before = eps if eps or not batch.minimal else None, (meter.forward, meter.backward)
+        with self.logged(name, access, settings, budget, len(rows.unique())):
             try:
                 with meter.reserving(3 * self.oracle.rows_sent(len(rows))):
-                    search.search(batch)
+                    yield batch
             finally:  # what was found before the queries ran out is still judged
                 trial = batch.finish()
-                # A point can cost many passes, when gradients are averaged or estimated. Its company is no effort.
+                # A point costs many passes when gradients are averaged or estimated. Padding rows are no effort.
                 sent = self.oracle.rows_sent(len(rows)) // max(1, len(rows)) or 1
                 spent = zip((trial.forward, trial.backward), (meter.forward, meter.backward), before, strict=True)
                 shares = [points * ((now - then) // sent) // points.sum().clamp(min=1) for points, now, then in spent]
                 ledger.charge(trial.rows, *shares)
-                self._submit(search, trial, eps)
-        return trial
+                self._submit(name, trial, None if batch.minimal else eps)
 
-    def _submit(self, search: SearchLoop, trial: Trial, eps: float) -> None:
+    def _submit(self, name: str, trial: Trial, eps: float | None) -> None:
+        """Offers the trial's examples to the judge. `eps` is None for a minimum-norm search."""
         ledger, target = self.ledger, self.ledger.case.target
-        finder = search.name if self.purpose == "attack" else f"{search.name} ({self.purpose})"
+        finder = name if self.purpose == "attack" else f"{name} ({self.purpose})"
         ledger.note("unusable", trial.rows[trial.unusable])
         ledger.note("rejected", trial.rows[trial.rejected])
-        found = trial[trial.margin <= 0]
-        if not search.minimal:
-            ledger.offer(found.rows, found.point, finder, eps)
-        elif (
-            target.reader.labels_only
-            or target.reject_column is not None
-            or self.oracle.typical_gap != target.typical_gap
-        ):
+        found, no_margin = trial[trial.margin <= 0], target.reader.labels_only or target.reject_column is not None
+        if eps is None and (no_margin or self.oracle.typical_gap != target.typical_gap):
             # The search kept its distance from the boundary by scores that the judge does not see.
             ledger.offer_boundary(found.rows, found.point, finder)
         else:
-            ledger.offer(found.rows, found.point, finder)
+            ledger.offer(found.rows, found.point, finder, eps)

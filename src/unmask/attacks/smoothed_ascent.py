@@ -43,9 +43,8 @@ class SmoothedAscent(Search):
             point = smoothing.around(state.delta, step, batch.region)
             gradient = batch.gradient(point, loss, slopes=smoothing.slopes(step))[1]
             direction = batch.threat.direction(smoothing.averaged(gradient), state.delta, batch.region)
-            state.delta = batch.project(
-                state.delta.add(direction, alpha=cosine(self.first_step, self.last_step, step, steps))
-            )
+            share = cosine(self.first_step, self.last_step, step, steps)
+            state.delta = batch.project(state.delta.add(direction, alpha=share))
         for _ in batch.steps(1):
             batch.evaluate(state.delta)
 
@@ -64,7 +63,7 @@ class MinimumNormAscent(Search):
 
     def search(self, batch: SearchBatch) -> None:
         assert batch.start is not None
-        threat, clearance, sparse = batch.threat, batch.clearance(), batch.threat.name == "l0"
+        threat, clearance, sparse = batch.threat, batch.clearance(), batch.norm.order == 0
         delta, steps = batch.region.clip(batch.start), self.steps
         radius = threat.size(delta)[:, None]
         radius = torch.where(radius > 0, radius, 1 if sparse else 1e-2 * threat.diameter(batch.region.space))

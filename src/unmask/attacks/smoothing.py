@@ -9,6 +9,7 @@ as strong as a large change of every feature at once: under L2, L1 and L0 that s
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -16,11 +17,13 @@ from torch import Tensor
 from unmask.attacks.ascent import cosine
 from unmask.attacks.batch import SearchBatch
 from unmask.attacks.losses import margin_loss
-from unmask.attacks.softening import Softened, Widths, measure_widths
-from unmask.targets.base import Objective
+from unmask.attacks.softening import ReluMode, Widths, measure_widths, softened
 from unmask.threats import Region
 from unmask.threats.lp import unit
 
+SOFT = 0.7  # slopes about as wide as the budget moves a layer
+SOFTER = (6.0, 3.0, 10.0)  # where the budget can go to a few features, it moves some units far more than the mean
+JITTER, BLURS = 1.5, (0.22, 0.3, 0.12)
 MOMENTUM, BLURRED_MOMENTUM = 0.5, 0.8
 QUIET_END = 0.2  # the share of steps that run without smoothing
 MEASURED_LANES = 8
@@ -40,9 +43,9 @@ class Smoothing:
             return delta
         return self.threat.project(delta.addcmul(self.noise(step), self.threat.jitter(region), value=strength), region)
 
-    def slopes(self, step: int) -> Softened | None:
+    def slopes(self, step: int) -> ReluMode | None:
         strength = self.soften * self._left(step)
-        return Softened(self.widths, strength) if self.widths and strength > 0 else None
+        return softened(self.widths, strength) if self.widths and strength > 0 else None
 
     def averaged(self, gradient: Tensor) -> Tensor:
         mean: Tensor = self.state.mean.mul_(MOMENTUM).add_(unit(gradient)) if self.jitter else gradient
@@ -53,7 +56,7 @@ class Smoothing:
 
 
 def blurred_ascent(batch: SearchBatch, region: Region, blur: float, steps: int) -> Tensor:
-    """From the row itself. The noisy points lie far outside the budget, so none is a candidate."""
+    """Ascends the blurred loss from the row. The noisy points lie far outside the budget, so none is a candidate."""
     delta, mean, noise = torch.zeros_like(region.x), torch.zeros_like(region.x), _noise(batch, steps)
     with batch.outside_budget():
         for step in range(steps):
@@ -65,31 +68,29 @@ def blurred_ascent(batch: SearchBatch, region: Region, blur: float, steps: int) 
 
 
 def _noise(batch: SearchBatch, steps: int) -> Callable[[int], Tensor]:
-    """Standard normal noise for each step. One draw, read at shifting offsets, serves them all."""
+    """Returns standard normal noise for each step. One draw, read at shifting offsets, serves them all."""
     width = batch.region.variables
     pool = batch.region.x.new_empty(len(batch) * width + 61 * steps).normal_(generator=batch.generator)
     return lambda step: pool[61 * step :][: len(batch) * width].view(-1, width)
 
 
 def _widths(batch: SearchBatch, region: Region) -> Widths:
-    """Measured once for each size of budget, on a few lanes and a change that a search might make."""
+    """Returns the widths of soft slopes. They are measured once for each size of budget, on a few lanes."""
     size = round(2 * math.log2(max(1e-30, float(region.radius.median()))))
     if size not in batch.widths:
         threat, oracle = batch.threat, batch.oracle
         lanes = torch.arange(min(len(region), MEASURED_LANES, oracle.batch_size), device=region.x.device)
         few, start = region[lanes], threat.extreme(region[lanes], batch.generator) / 2
-        margin, labels = batch.oracle.criterion.margin, batch.labels[lanes]
-        objective: Objective = lambda scores, _, part: -margin(scores, labels[part])  # noqa: E731
+        margin, labels = oracle.criterion.margin, batch.labels[lanes]
+        query = partial(oracle.gradient, objective=lambda scores, _, part: -margin(scores, labels[part]))
         point, pull_back = threat.linearised(start, few)
-        gradient = pull_back(oracle.gradient(point, objective)[2]).nan_to_num(0, 0, 0)
+        gradient = pull_back(query(point)[2]).nan_to_num(0, 0, 0)
         moved = threat.render(threat.project(start + threat.direction(gradient, start, few), few), few)
         batch.widths[size] = {}
         with suppress(Exception):  # a model that cannot take soft slopes goes without
-            with Softened(widths := measure_widths(oracle, few.x, moved), 1):
-                softened = oracle.gradient(moved, objective)[0]
+            with softened(widths := measure_widths(oracle, few.x, moved), 1):
+                scores = query(moved)[0]
             # A defence that follows its own gradient while it predicts would answer differently.
-            if oracle.random or torch.allclose(
-                softened, oracle.gradient(moved, objective)[0], 1e-2, 1e-2 * oracle.typical_gap
-            ):
+            if oracle.random or torch.allclose(scores, query(moved)[0], 1e-2, 1e-2 * oracle.typical_gap):
                 batch.widths[size] = widths
     return batch.widths[size]

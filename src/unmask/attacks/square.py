@@ -99,7 +99,7 @@ def _paint(plane: Plane, delta: Tensor, share: float) -> Tensor:
 
 @lru_cache(maxsize=256)
 def _bump(height: int, width: int, order: float) -> Tensor:
-    """Two peaks of opposite sign, side by side."""
+    """Returns two peaks of opposite sign, side by side."""
 
     def peak(columns: int) -> Tensor:
         offsets = [(torch.arange(size) - size // 2).abs() for size in (height, columns)]

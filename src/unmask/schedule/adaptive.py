@@ -57,7 +57,7 @@ def check(adaptive: Adaptive, case: Case) -> None:
 
 
 def own_examples(adaptive: Adaptive, case: Case) -> tuple[Array, Array]:
-    """Row numbers and examples, on the scale that the model reads."""
+    """Returns the row numbers and examples that the user gave, on the scale that the model reads."""
     audited, shape = case.inputs.data.rows, case.space.shape
     if adaptive.examples is None:
         return audited[:0], np.empty((0, *shape))
@@ -65,22 +65,22 @@ def own_examples(adaptive: Adaptive, case: Case) -> tuple[Array, Array]:
     rows, examples = as_array(given[0], "rows"), as_array(given[-1], "examples")
     if examples.shape != (len(rows), *shape) or examples.dtype.kind not in "iuf":
         raise InputError(f"examples have shape {examples.shape}: give numbers of shape {(len(rows), *shape)}")
-    if len(strangers := np.setdiff1d(rows, audited)):
-        raise InputError(f"an example is for row {strangers[0]}, which is not audited: count rows from 0 in the data")
+    if len(unaudited := np.setdiff1d(rows, audited)):
+        raise InputError(f"an example is for row {unaudited[0]}, which is not audited: count rows from 0 in the data")
     return rows, examples / case.inputs.divisor if examples.dtype == np.uint8 else examples
 
 
 def offer_examples(ledger: Ledger, shard_rows: Array, rows: Array, examples: Array) -> int:
-    """Returns how many of those for rows that were right did not break them within the budget."""
+    """Offers the user's examples to the judge. Returns how many failed to break a right row within the budget."""
     mine, threat = np.isin(rows, shard_rows), ledger.case.threat
     if not mine.any():
         return 0
-    local = torch.as_tensor(np.searchsorted(shard_rows, rows[mine]), device=ledger.x.device)
-    points = torch.as_tensor(examples[mine].reshape(len(local), -1)).to(ledger.x)
-    fits = threat.measure(points, ledger.x[local]) <= threat.eps * (1 + 1e-4)  # but for rounding
-    ledger.offer(local[fits], points[fits], "given examples", threat.eps)
-    ledger.offer(local[~fits], points[~fits], "given examples")
-    return len(ledger.standing(threat.eps, local))
+    positions = torch.as_tensor(np.searchsorted(shard_rows, rows[mine]), device=ledger.x.device)
+    points = torch.as_tensor(examples[mine].reshape(len(positions), -1)).to(ledger.x)
+    fits = threat.measure(points, ledger.x[positions]) <= threat.eps * (1 + 1e-4)  # but for rounding
+    ledger.offer(positions[fits], points[fits], "given examples", threat.eps)
+    ledger.offer(positions[~fits], points[~fits], "given examples")
+    return len(ledger.standing(threat.eps, positions))
 
 
 def run_searches(runner: Runner, adaptive: Adaptive, steps: int) -> None:
@@ -120,5 +120,5 @@ class Reparameterised(Search):
             (gradient,) = torch.autograd.grad(image, source, outer.reshape_as(image))
             direction = batch.threat.direction(gradient.nan_to_num(0, 0, 0), state.move, batch.region)
             # The mapping may shrink a change, so its argument gets more room than the budget.
-            roomy = batch.region.with_radius(2 * batch.region.radius)
-            state.move = batch.threat.project(state.move + cosine(0.5, 0.04, step, self.steps) * direction, roomy)
+            wider = batch.region.with_radius(2 * batch.region.radius)
+            state.move = batch.threat.project(state.move + cosine(0.5, 0.04, step, self.steps) * direction, wider)

@@ -33,10 +33,9 @@ from unmask.schedule.base import Schedule
 from unmask.schedule.binarization import binarization_test
 from unmask.schedule.named import NamedSchedule, check_named
 from unmask.schedule.recipes import recipe_for
-from unmask.schedule.stock import stock_claim
-from unmask.schedule.trials import sample_rows
+from unmask.schedule.trials import sample_rows, stock_claim
 from unmask.targets.acceleration import accelerate, wanted_arithmetic
-from unmask.targets.base import Target
+from unmask.targets.base import Target, View
 
 PLANTED_ROWS = 20
 TIGHT_CAP = 10_000  # queries; the diagnosis of a masked model can take as many
@@ -79,7 +78,7 @@ class Adversary:
         rows = runner.ledger.standing(0)[: max(1, left // 8)]
         search = SmoothedAscent(steps=max(1, min(8, left // (3 * len(rows)))), first_step=1)
         with suppress(Exception, OutOfQueries):  # the diagnosis will say why no gradient arrives
-            runner.attempt(search, rows, self.case.threat.eps)
+            search.attempt(runner, rows, self.case.threat.eps)
 
     def diagnose(self, x: Tensor, labels: Tensor) -> None:
         """Check and repair the gradient. A model that needs no repair may then run in faster arithmetic."""
@@ -100,13 +99,14 @@ class Adversary:
             self.arithmetic = Arithmetic(refused={name: why for name, given in asked.items() if given})
         self.diagnosis = found
 
-    def search(self, runner: Runner, counts: SearchCounts, ceiling: float = math.inf) -> list[Schedule]:
+    def search(self, runner: Runner, ceiling: float = math.inf, counts: SearchCounts | None = None) -> list[Schedule]:
         """Search at the audit's budget. Returns the schedules that ran, which can go on to the curve."""
         if self.attack is None:
-            return self._default_search(runner, self.preset, counts, ceiling)
+            return self._default_search(runner, self.preset, counts or SearchCounts(), ceiling)
         if self.attack.access == "gradients" and not self.has_gradients:
             return []  # its rows stay unevaluated
-        runner = runner if self.has_gradients else runner.without_gradients()
+        if runner.oracle.access == "gradients" and not self.has_gradients:
+            runner = runner.beside(runner.purpose, View(runner.oracle, access="scores"))
         (schedule := NamedSchedule(runner, self.preset, attack=self.attack)).at_budget()
         return [schedule]
 
@@ -156,9 +156,7 @@ class Adversary:
             result.missed += check_named(runner, result.sheet, self.attack, count).tolist()
         if self.options.binarization:
             rows = sample_rows(runner, runner.ledger.standing(0), PLANTED_ROWS)
-            result.binarization = binarization_test(
-                runner, rows, lambda planted: self.search(planted, SearchCounts()), result.sheet
-            )
+            result.binarization = binarization_test(runner, rows, self.search, result.sheet)
 
     def prove(self, runner: Runner, numbers: Array, result: ShardResult, provers: Sequence[Prover] = ()) -> None:
         """Run each prover that applies. The result says why one that might have did not."""

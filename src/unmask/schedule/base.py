@@ -26,7 +26,8 @@ class Schedule(ABC):
 
     def __post_init__(self) -> None:
         self.ledger, self.case = self.runner.ledger, self.runner.ledger.case
-        self.rows, self.eps = self.ledger.standing(0, self.among), self.case.threat.eps
+        self.threat, self.eps = self.case.threat, self.case.threat.eps
+        self.rows = self.ledger.standing(0, self.among)
 
     @abstractmethod
     def at_budget(self) -> None: ...
@@ -38,11 +39,11 @@ class Schedule(ABC):
         """Make these rows' examples smaller, if the schedule has a cheap way to."""
 
     def searched(self) -> Tensor:
-        """The rows that count as attacked once `at_budget` has ended."""
+        """Returns the rows that count as attacked once `at_budget` has ended."""
         return (self.ledger.forward > 0) | (self.eps == 0)
 
     def affordable(self, rows: Tensor, wanted: int, share: float) -> int:
-        """The queries for each row: those `wanted`, or as many as a share of what is left allows."""
+        """Returns the queries for each row: those `wanted`, or as many as a share of what is left allows."""
         if self.ceiling == math.inf or not len(rows):
             return wanted
         target = self.case.target

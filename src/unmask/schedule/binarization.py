@@ -4,9 +4,9 @@ For one row, the model's last linear layer is replaced by one that separates the
 from a single point at the edge of the budget. The rest of the model, with whatever it does to gradients, stays.
 """
 
-import copy
 import warnings
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -19,10 +19,9 @@ from unmask.checks.checklist import Checklist
 from unmask.core.case import Case
 from unmask.core.ledger import Ledger
 from unmask.criteria.base import Criterion
-from unmask.gradients.views import Repaired
+from unmask.gradients.views import Negated, Repaired
 from unmask.record import Binarization
-from unmask.targets.acceleration import Accelerated
-from unmask.targets.base import Target, View
+from unmask.targets.base import Target
 from unmask.targets.model import ModelTarget
 from unmask.targets.outputs import Reader
 
@@ -55,22 +54,20 @@ def binarization_test(
     case, name = runner.ledger.case, "planted-example-found"
     layer = _last_linear(case, runner.ledger.x[:1])
     if layer is None or case.target.random or not case.threat.eps:
-        sheet.mark(
-            name, "not applicable", "It needs a budget, and a torch module that is not random and has a Linear layer."
-        )
+        reason = "It needs a budget, and a torch module that is not random and has a Linear layer."
+        sheet.mark(name, "not applicable", reason)
         return None
     result = Binarization(rows=0, found=0, found_by_noise=0)
     for row in rows.tolist():
         if (planted := _plant(case, layer, runner.ledger.x[row][None], runner.generator("plant"))) is None:
             continue
         attacked, noisy = planted.blank(), planted.blank()
-        attack(runner.beside("binarization", _same_view(runner.oracle, planted.case.target), attacked))
-        Noise(queries=200).run(
-            runner.beside("binarization", planted.case.target, noisy), noisy.standing(0), case.threat.eps
-        )
+        attack(runner.beside("binarization", _with_repairs(runner.oracle, planted.case.target), attacked))
+        baseline = runner.beside("binarization", planted.case.target, noisy)
+        Noise(queries=200).run(baseline, noisy.standing(0), case.threat.eps)
         result.rows += 1
-        result.found += int(attacked.broken(case.threat.eps))
-        result.found_by_noise += int(noisy.broken(case.threat.eps))
+        result.found += int(attacked.broken())
+        result.found_by_noise += int(noisy.broken())
     detail = (
         f"The attack found {result.found} of {result.rows} planted examples, and noise found {result.found_by_noise}."
     )
@@ -84,20 +81,16 @@ def binarization_test(
 
 def _last_linear(case: Case, x: Tensor) -> nn.Module | None:
     model, called = case.target.model, list[nn.Module]()
-    layers = (
-        [module for module in model.modules() if isinstance(module, nn.Linear)] if isinstance(model, nn.Module) else []
-    )
-    handles = [layer.register_forward_pre_hook(lambda module, _: called.append(module)) for layer in layers]
-    try:
+    with ExitStack() as hooks:
+        for layer in model.modules() if isinstance(model, nn.Module) else ():
+            if isinstance(layer, nn.Linear):
+                hooks.enter_context(layer.register_forward_pre_hook(lambda module, _: called.append(module)))
         case.target.scores(x)
-    finally:
-        for handle in handles:
-            handle.remove()
     return called[-1] if called else None
 
 
 def _plant(case: Case, layer: nn.Module, x: Tensor, generator: torch.Generator) -> Ledger | None:
-    """A ledger for the one row on the new model; None if no readout separates the planted point."""
+    """Returns a ledger for the one row on the new model, or None if no readout separates the planted point."""
     from sklearn.svm import LinearSVC
 
     settings: dict[str, Any] = {own.name: getattr(case.target, own.name) for own in fields(case.target)}
@@ -121,14 +114,11 @@ def _plant(case: Case, layer: nn.Module, x: Tensor, generator: torch.Generator) 
     ledger = Ledger(replace(case, target=target, goals=None), x, zero, zero.bool())
     proof = ledger.blank()
     proof.offer(zero, outlier, "planted")
-    return ledger if proof.broken(threat.eps).all() else None
+    return ledger if proof.broken().all() else None
 
 
-def _same_view(view: Target, target: ModelTarget) -> Target:
-    if isinstance(view, Repaired):
-        return view.with_head(target)
-    if isinstance(view, Accelerated) or not isinstance(view, View):
-        return target
-    other = copy.copy(view)
-    View.__init__(other, _same_view(view.base, target))
-    return other
+def _with_repairs(view: Target, target: ModelTarget) -> Target:
+    """Returns `target` with the repairs that `view` makes to the audited model, which is not random."""
+    if isinstance(view, Negated):
+        return Negated(_with_repairs(view.base, target))
+    return view.with_head(target) if isinstance(view, Repaired) else target

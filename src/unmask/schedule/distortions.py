@@ -2,46 +2,35 @@
 
 from collections import Counter
 from contextlib import suppress
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from unmask.attacks import FrankWolfe, Noise
+from unmask.attacks import FrankWolfe
 from unmask.attacks.base import Search
 from unmask.attacks.random_search import RandomSearch
 from unmask.attacks.runner import Runner
 from unmask.attacks.smoothed_ascent import SmoothedAscent
-from unmask.checks.checklist import Checklist
-from unmask.checks.comparisons import Result, check_order
+from unmask.attacks.smoothing import SOFT
 from unmask.core.effort import Preset
 from unmask.core.judge import read
-from unmask.core.ledger import Ledger
 from unmask.core.results import ShardResult
 from unmask.errors import OutOfQueries
 from unmask.options import Options
 from unmask.schedule.base import Schedule
-from unmask.schedule.families import SOFT
-from unmask.schedule.trials import sample_rows
 from unmask.threats import Distortion
 from unmask.threats.distortions.base import LEAST_SIZE
 
 HALVINGS = 5
 
 
-@dataclass
 class DistortionSchedule(Schedule):
     """Searches a distortion's variable by its gradient."""
 
     judging = 3
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        assert isinstance(self.case.threat, Distortion)
-        self.threat = self.case.threat
-
     def at_budget(self) -> None:
-        if not (eps := self.threat.eps):
+        if not (eps := self.eps):
             return
         rounds, late = self.preset.distorted, 0
         for number, steps in enumerate(rounds + rounds[-1:] * self.preset.main.repeats):
@@ -54,10 +43,10 @@ class DistortionSchedule(Schedule):
         self.counts.add(attacked=len(self.rows), broken_by=fallen, late=late * bool(standing))
 
     def curve(self) -> None:
-        if not (eps := self.threat.eps):
+        if not (eps := self.eps):
             return
-        self.shrink(self.ledger.broken(eps).nonzero()[:, 0])
-        for budget, among in ((2 * eps, self.rows), (eps / 2, self.rows[self.ledger.broken(eps)[self.rows]])):
+        self.shrink(self.ledger.broken().nonzero()[:, 0])
+        for budget, among in ((2 * eps, self.rows), (eps / 2, self.rows[self.ledger.broken()[self.rows]])):
             before = self.ledger.size.clone()
             for number, steps in enumerate(self.preset.distorted[: max(1, len(self.preset.distorted) // 2)]):
                 self._round(number, steps, self.ledger.standing(budget, among), budget, share=0.25)
@@ -67,6 +56,7 @@ class DistortionSchedule(Schedule):
         """Weaken each example for as long as it works."""
         if not len(rows) or self.affordable(rows, 2 * HALVINGS, 0.5) < 2 * HALVINGS:
             return
+        assert isinstance(self.threat, Distortion)
         codes = self.ledger.example[rows]
         low, high = torch.zeros_like(codes[:, 0]), torch.ones_like(codes[:, 0])
         for _ in range(HALVINGS):
@@ -91,7 +81,7 @@ class DistortionSchedule(Schedule):
         )
         if self.threat.name in FrankWolfe.norms and not number % 2:
             search = FrankWolfe(steps=steps, loss="soft")
-        self.runner.attempt(search, rows, eps, rivals=rivals)
+        search.attempt(self.runner, rows, eps, rivals=rivals)
 
 
 class DistortionQuerySchedule(DistortionSchedule):
@@ -100,21 +90,7 @@ class DistortionQuerySchedule(DistortionSchedule):
     def _round(self, number: int, steps: int, rows: Tensor, eps: float, share: float) -> None:
         wanted = self.preset.queries * steps // sum(self.preset.distorted)
         if len(rows) and (queries := self.affordable(rows, wanted, share)) > 0:
-            self.runner.attempt(RandomSearch(queries=queries), rows, eps)
-
-
-def check_distortion(runner: Runner, sheet: Checklist, count: int) -> Ledger:
-    """Check on a sample that the gradient searches do as well as those without gradients."""
-    ledger, eps = runner.ledger, runner.ledger.case.threat.eps
-    trials = runner.beside("check", ledger=ledger.blank())
-    if len(rows := sample_rows(trials, ledger.standing(0), count)):
-        ours = Result("gradient searches", ledger.broken(eps)[rows].tolist())
-        for name, code, search in (
-            ("gradients-beat-noise", "noise-beats-gradients", Noise(queries=10)),
-            ("gradients-beat-scores", "gradients-outdone", RandomSearch(queries=2 * count)),
-        ):
-            check_order(sheet, name, code, ours, Result(search.name, trials.attempt(search, rows, eps).won.tolist()))
-    return trials.ledger
+            RandomSearch(queries=queries).attempt(self.runner, rows, eps)
 
 
 def count_wrong_at_rest(runner: Runner, preset: Preset, options: Options, result: ShardResult | None) -> None:

@@ -1,7 +1,5 @@
 """The expected accuracy of a random target, under the most damaging change found for each row."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
@@ -9,31 +7,30 @@ from unmask.attacks.runner import Runner
 from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.core.judge import answers, clean_error, fooled_share
 from unmask.core.ledger import Ledger
-from unmask.schedule.recipes import Recipe
+from unmask.core.results import ShardResult
+from unmask.schedule.adversary import Adversary
 
 SELECTION_DRAWS = 16
 SCORING_DRAWS = 64
 
 
-def expected_accuracy(
-    runner: Runner, recipe: Recipe, steps: int, proposed: Sequence[Tensor] = ()
-) -> tuple[Tensor, Ledger]:
-    """Each row's share of right draws, clean and attacked, and a ledger of the changes that were scored.
+def expected_accuracy(runner: Runner, adversary: Adversary, result: ShardResult, *proposed: Tensor) -> Ledger | None:
+    """Records each row's share of right draws, clean and attacked. Returns a ledger of the changes that were scored.
 
     The candidate is chosen on some draws and scored on others, so that a lucky draw cannot flatter the attack.
     """
-    ledger, case = runner.ledger, runner.ledger.case
+    ledger, case, recipe = runner.ledger, runner.ledger.case, adversary.recipe
+    if not case.target.random or recipe.random_search is None:
+        return None
     eps, rows = case.threat.eps, (ledger.open | ledger.clean_wrong).nonzero()[:, 0]
     threat, untouched = case.threat, case.threat.untouched(ledger.x, case.space)
-    candidates = [untouched, torch.where(ledger.broken(eps)[:, None], ledger.example, untouched)]
+    candidates = [untouched, torch.where(ledger.broken()[:, None], ledger.example, untouched)]
     if len(rows) and eps:  # the smallest example lies on the boundary; this one uses the whole budget
-        assert recipe.random_search is not None
-        with_gradients = runner.oracle.access == "gradients"
+        steps, with_gradients = adversary.preset.main.rounds[0][0], runner.oracle.access == "gradients"
         search = SmoothedAscent(steps=steps) if with_gradients else recipe.random_search(queries=10 * steps)
         start = (candidates[1] - ledger.x)[rows] if recipe.in_input_space else None
-        trial = runner.attempt(search, rows, eps, start=start, stop_early=False)
+        trial = search.attempt(runner, rows, eps, start=start, stop_early=False)
         candidates.append(untouched.index_copy(0, rows, threat.settle(trial.point, ledger.x[rows], eps, case.space)))
-
     candidates += proposed
 
     def error(x: Tensor, draws: int) -> Tensor:
@@ -48,4 +45,5 @@ def expected_accuracy(
     attacked = error(ledger.inputs_of(chosen), SCORING_DRAWS)
     if case.excused != case.target.harmless_column:  # a clean rejection is an error, and no attack takes that back
         attacked = torch.maximum(clean, attacked)
-    return 1 - torch.stack([clean, attacked], 1), strongest
+    result.arrays["shares right"] = (1 - torch.stack([clean, attacked], 1))[~ledger.unusable].cpu().numpy()
+    return strongest

@@ -18,18 +18,12 @@ from unmask.core.results import ShardResult
 from unmask.options import Options
 from unmask.schedule.base import Schedule
 from unmask.schedule.coarse import CoarseSchedule
-from unmask.schedule.distortions import (
-    DistortionQuerySchedule,
-    DistortionSchedule,
-    check_distortion,
-    count_wrong_at_rest,
-)
+from unmask.schedule.distortions import DistortionQuerySchedule, DistortionSchedule, count_wrong_at_rest
 from unmask.schedule.tables import TableSchedule, check_other_classes, follow_surrogate, search_relaxations
-from unmask.schedule.trials import run_checklist
+from unmask.schedule.trials import check_distortion, run_checklist
 from unmask.schedule.with_gradients import GradientSchedule
 from unmask.schedule.without_gradients import QuerySchedule, start_from_other_rows
-from unmask.threats import Distortion, Norm
-from unmask.threats.base import Threat
+from unmask.threats import Distortion, Norm, Threat
 from unmask.threats.tables.threat import ConstrainedChanges
 
 
@@ -38,7 +32,6 @@ class Recipe:
     """The schedules and further steps for one kind of threat. A step that is None does not apply to it."""
 
     name: str  # a change that can alter the figures needs a new one
-    threats: type
     with_gradients: type[Schedule] | None  # None where no gradient is diagnosed and repaired
     without_gradients: type[Schedule]
     with_coarse_scores: type[Schedule] | None = None
@@ -62,10 +55,9 @@ def _ascend_surrogate(runner: Runner, rows: Tensor, eps: float) -> None:
         search.run(runner, rows, eps)
 
 
-RECIPES = (
-    Recipe(
+RECIPES: dict[type, Recipe] = {
+    Norm: Recipe(
         name="default-v1",
-        threats=Norm,
         with_gradients=GradientSchedule,
         without_gradients=QuerySchedule,
         with_coarse_scores=CoarseSchedule,
@@ -75,9 +67,8 @@ RECIPES = (
         finish=start_from_other_rows,
         in_input_space=True,
     ),
-    Recipe(
+    Distortion: Recipe(
         name="default-v1",
-        threats=Distortion,
         with_gradients=DistortionSchedule,
         without_gradients=DistortionQuerySchedule,
         follow_surrogate=_ascend_surrogate,
@@ -85,9 +76,8 @@ RECIPES = (
         checklist=check_distortion,
         finish=count_wrong_at_rest,
     ),
-    Recipe(
+    ConstrainedChanges: Recipe(
         name="table-v1",
-        threats=ConstrainedChanges,
         with_gradients=None,
         without_gradients=TableSchedule,
         follow_surrogate=follow_surrogate,
@@ -96,8 +86,8 @@ RECIPES = (
         frozen=FROZEN_TABLE_EFFORT,
         sent_alone=16,
     ),
-)
+}
 
 
 def recipe_for(threat: Threat) -> Recipe:
-    return next(recipe for recipe in RECIPES if isinstance(threat, recipe.threats))
+    return next(recipe for kind, recipe in RECIPES.items() if isinstance(threat, kind))

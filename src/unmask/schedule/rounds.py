@@ -10,18 +10,27 @@ that search before the rounds go on.
 
 import math
 from collections import Counter
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
+from unmask.attacks import APGD, SigmaZero, Square
+from unmask.attacks.base import Search
 from unmask.attacks.runner import Runner
+from unmask.attacks.smoothed_ascent import SmoothedAscent
+from unmask.attacks.smoothing import BLURS, JITTER, SOFT, SOFTER
 from unmask.core.effort import FULL_SHARD, BudgetEffort
 from unmask.core.ledger import lowest_of_each
 from unmask.core.results import SearchCounts
-from unmask.schedule.families import Families, Family
+from unmask.threats import L0, L1, Linf
 
 # The loss is rough if some margin falls by this share of the median one: in the opening, or in a later fresh start.
 ROUGH_OPENING, ROUGH_RESTART = 0.25, 0.1
+LEAST_LANES = 16  # fewer make a call of the model little cheaper
+QUERIES_PER_STEP = 3  # for Square; a query costs about a third of a gradient
+
+Family = Callable[[Tensor, int], float]  # searches some rows for some steps, and returns the largest drop in margin
 
 
 class Rounds:
@@ -31,55 +40,56 @@ class Rounds:
         self, runner: Runner, eps: float, effort: BudgetEffort, rivals: Tensor | None, counts: SearchCounts
     ) -> None:
         self.runner, self.ledger, self.eps, self.counts = runner, runner.ledger, eps, counts
-        self.effort = effort.scaled(len(self.ledger.x))
+        self.threat, self.effort = self.ledger.case.threat, effort.scaled(len(self.ledger.x))
+        self.rivals, self.rivals_tried = rivals, torch.zeros_like(self.ledger.labels)  # each row's, nearest first
         self.margin = torch.full_like(self.ledger.x[:, 0], torch.inf)
-        self.families = Families(runner, rivals, torch.zeros_like(self.ledger.x))
+        self.closest = torch.zeros_like(self.ledger.x)  # the change that reached each row's lowest margin
         self.rows = self.sample = self.ledger.labels[:0]
-        self.rough = False
+        self.round, self.softness, self.rough = 0, SOFT, False
         self.left = effort.allowance * max(len(self.ledger.x), FULL_SHARD // 2)
+        self.least_lanes = min(LEAST_LANES, runner.oracle.batch_size // 4)
 
     def run(self, rows: Tensor, start: Tensor) -> None:
-        effort, families, self.rows = self.effort, self.families, rows
-        families.closest[rows] = start
+        effort, self.rows = self.effort, rows
+        self.closest[rows] = start
         self._open()
         self.sample = self.runner.shuffled(self._standing()[effort.pilot :], "sample")[: effort.sample]
 
-        gains = dict.fromkeys([*families.screens(), *families.refinements(every=effort.exact)], 0.0)
-        late = 0
+        # Restarts can break a row whose margin gave no hint of it.
+        restarts = [self._jittered] if isinstance(self.threat, Linf) else [self._softer, self._blurred]
+        gains, late = dict.fromkeys([*restarts, *self._refinements()], 0.0), 0
         for number, (steps, share) in enumerate(effort.rounds + effort.rounds[-1:] * effort.repeats):
-            families.begin_round(number)
-            before = len(self._standing())
-            if not before or (families.round and self.left <= 0) or (families.round >= len(effort.rounds) and not late):
+            self.round, before = number, len(self._standing())
+            if not before or (number and self.left <= 0) or (number >= len(effort.rounds) and not late):
                 break
             for family in gains:
-                if not (effort.exact or self.rough or family in families.screens()):
+                if not (effort.exact or self.rough or family in restarts):
                     continue
-                if families.round and self.left <= 0:
+                if number and self.left <= 0:
                     break
                 chosen = self._chosen(gains[family], share)
                 gain = self._gain(family, chosen, steps)
                 gains[family] = max(gain, gains[family] / 2)
-                if families.round == 0 and family in families.screens() and self._rough(gain, ROUGH_RESTART):
+                if number == 0 and family in restarts and self._rough(gain, ROUGH_RESTART):
                     self._screen(family, chosen)
             # A round that was cut short says too little to clear the one before it.
             late = max(before - len(self._standing()), late * (self.left <= 0))
         fell = len(self.sample) - len(self.ledger.standing(self.eps, self.sample))
-        self.counts.add(
-            rough=self.rough, late=late * bool(len(self._standing())), sampled=len(self.sample), sample_fell=fell
-        )
+        late *= bool(len(self._standing()))
+        self.counts.add(rough=self.rough, late=late, sampled=len(self.sample), sample_fell=fell)
 
     def _open(self) -> None:
-        """Plain gradients go first on the nearest rows, so that the report can say what smoothing added."""
-        effort, families = self.effort, self.families
+        """Runs the first short ascents. Plain gradients go first, so that the report can say what smoothing added."""
+        effort = self.effort
         sizes, order = self.ledger.size[self.rows].sort(stable=True)
         rows = self.rows[order]
-        self._gain(families.plain, rows[: max(effort.pilot, int(effort.plain * len(rows)))], effort.opening)
+        self._gain(self._plain, rows[: max(effort.pilot, int(effort.plain * len(rows)))], effort.opening)
         within = (sizes <= effort.horizon * self.eps) | sizes.isinf()
         near = self.ledger.standing(self.eps, rows[within])
-        gain = self._gain(families.soft, near, effort.opening)
+        gain = self._gain(self._soft, near, effort.opening)
         edge = near[-effort.pilot :]
         if len(self.ledger.standing(self.eps, edge)) <= len(edge) / 2:  # the sizes misled, so the rest may fall too
-            gain = max(gain, self._gain(families.soft, rows[~within], effort.opening))
+            gain = max(gain, self._gain(self._soft, rows[~within], effort.opening))
         self._rough(gain, ROUGH_OPENING)
 
     def _rough(self, gain: float, share: float) -> bool:
@@ -93,18 +103,18 @@ class Rounds:
         rows = self._standing()
         rows = rows[: math.ceil(share * len(rows))]
         self._gain(family, rows[~torch.isin(rows, pilot)], steps)
-        if family == self.families.softer:
-            self.families.soften_further()
+        if family == self._softer:
+            self.softness = SOFTER[0]
 
     def _standing(self) -> Tensor:
-        """The rows that still stand, nearest to breaking first."""
+        """Returns the rows that still stand, nearest to breaking first."""
         rows = self.ledger.standing(self.eps, self.rows)
         return rows[self.margin[rows].argsort(stable=True)]
 
     def _chosen(self, gain: float, share: float) -> Tensor:
-        """The pilot; later, the rows within reach, up to a share of all. The sample goes wherever others do."""
+        """Returns the pilot, or in later rounds the rows within reach, up to a share of all. The sample joins them."""
         rows, sample = self._standing(), self.ledger.standing(self.eps, self.sample)
-        if self.families.round:
+        if self.round:
             widened = 2 ** (len(self.sample) - len(sample))
             rows = rows[: max(self.effort.pilot, int(widened * share * len(rows)))]
             rows = rows[self.margin[rows] <= widened * self.effort.reach * gain]
@@ -113,16 +123,75 @@ class Rounds:
         return torch.cat([rows, sample]).unique() if len(rows) else rows
 
     def _gain(self, family: Family, rows: Tensor, steps: int) -> float:
-        """Run a family on some rows, and return the largest drop in margin."""
-        if not len(rows):
-            return 0.0
-        move, before, standing = family(rows, steps), self.margin[rows], len(self.ledger.standing(self.eps))
-        trial = self.runner.attempt(move.search, move.rows, self.eps, start=move.start, rivals=move.rivals)
+        return family(rows, steps) if len(rows) else 0.0
+
+    def _attempt(self, kind: str, search: Search, rows: Tensor, **options: Tensor) -> float:
+        """Runs a search, counts the rows that it breaks under `kind`, and returns the largest drop in margin."""
+        before, standing = self.margin[rows], len(self.ledger.standing(self.eps))
+        trial = search.attempt(self.runner, rows, self.eps, **options)
         self.left -= int(trial.backward.sum())
-        self.counts.add(broken_by=Counter({move.kind: standing - len(self.ledger.standing(self.eps))}))
-        if move.search.minimal:  # it also looks beyond the budget
+        self.counts.add(broken_by=Counter({kind: standing - len(self.ledger.standing(self.eps))}))
+        if search.minimal:  # it also looks beyond the budget
             trial = trial[trial.size <= self.eps]
         best = trial[lowest_of_each(trial.rows, trial.margin)]
         best = best[best.margin <= self.margin[best.rows]]
-        self.margin[best.rows], self.families.closest[best.rows] = best.margin, best.point - self.ledger.x[best.rows]
+        self.margin[best.rows], self.closest[best.rows] = best.margin, best.point - self.ledger.x[best.rows]
         return float((before - self.margin[rows].clamp(min=0)).nan_to_num(0, 0, 0).max())
+
+    def _filled(self, rows: Tensor) -> Tensor:
+        """Repeats the rows if they are few, since a larger batch then costs little more."""
+        return rows.repeat(max(1, min(4, self.least_lanes // len(rows))))
+
+    def _refinements(self) -> list[Family]:
+        """Returns the families that run after the restarts in each round."""
+        if not self.effort.exact:
+            return [self._towards_rivals, self._from_closest]
+        sparse = [self._sparse] if isinstance(self.threat, L1 | L0) else []
+        square = [] if self.runner.oracle.random else [self._square]  # it would compare margins that differ by chance
+        return [self._towards_rivals, *sparse, self._from_closest, *square]
+
+    def _plain(self, rows: Tensor, steps: int) -> float:
+        return self._attempt("plain", SmoothedAscent(steps=steps), rows, start=self.closest[rows])
+
+    def _soft(self, rows: Tensor, steps: int) -> float:
+        search = SmoothedAscent(steps=steps, first_step=1, last_step=0.08, soften=SOFT, loss="soft")
+        return self._attempt("smoothed", search, rows)
+
+    def _softer(self, rows: Tensor, steps: int) -> float:
+        search = SmoothedAscent(steps=steps, first_step=1, soften=SOFTER[self.round % len(SOFTER)], loss="soft")
+        return self._attempt("smoothed", search, rows)
+
+    def _jittered(self, rows: Tensor, steps: int) -> float:
+        """Ascends with noise, which smooths any model, also one whose ReLUs cannot be reached."""
+        search = SmoothedAscent(steps=steps, last_step=0.1, soften=SOFT, jitter=JITTER, random_start=True, loss="soft")
+        return self._attempt("smoothed", search, self._filled(rows))
+
+    def _blurred(self, rows: Tensor, steps: int) -> float:
+        search = SmoothedAscent(steps=steps, soften=SOFT, blur=BLURS[self.round % len(BLURS)])
+        return self._attempt("smoothed", search, self._filled(rows))
+
+    def _towards_rivals(self, rows: Tensor, steps: int) -> float:
+        """Aims at each row's next wrong classes, nearest first. Other searches may all be drawn to the same one."""
+        steps = max(8, 2 * steps // 5)
+        search = SmoothedAscent(steps=steps, first_step=1, soften=self.softness, random_start=self.round > 2)
+        if self.rivals is None:
+            return self._attempt("smoothed", search, self._filled(rows))
+        count = min(self.rivals.shape[1], max(3, self.least_lanes // len(rows)))
+        ranks = (self.rivals_tried[rows] + torch.arange(count, device=rows.device)[:, None]) % self.rivals.shape[1]
+        self.rivals_tried[rows] += count
+        return self._attempt("smoothed", search, rows.repeat(count), rivals=self.rivals[rows, ranks].flatten())
+
+    def _from_closest(self, rows: Tensor, steps: int) -> float:
+        search = SmoothedAscent(steps=steps, first_step=0.3, last_step=0.02, soften=SOFT / 2, jitter=0.3)
+        return self._attempt("smoothed", search, rows, start=self.closest[rows])
+
+    def _sparse(self, rows: Tensor, steps: int) -> float:
+        if isinstance(self.threat, L0):
+            return self._attempt("plain", SigmaZero(steps=2 * steps), rows)
+        return self._attempt("plain", APGD(steps=steps, loss="margin"), self._filled(rows))
+
+    def _square(self, rows: Tensor, steps: int) -> float:
+        """Runs Square, at first briefly from the closest point to see if it adds anything, and later afresh."""
+        if self.round < 2:
+            return self._attempt("square", Square(queries=QUERIES_PER_STEP * steps), rows, start=self.closest[rows])
+        return self._attempt("square", Square(queries=3 * QUERIES_PER_STEP * steps), rows)

@@ -67,7 +67,7 @@ class Run:
                 return
 
     def diagnose(self, sample: Sample | None) -> None:
-        """A worker diagnoses again from the same rows, since repairs are tied to its own copy of the model."""
+        """Diagnoses the gradient. A worker repeats this on the same rows, since repairs are tied to its own model."""
         self.sample, adversary = sample, self.adversary
         if sample is None:
             return
@@ -80,18 +80,18 @@ class Run:
     def attack_shard(
         self, index: int, round: int, earlier: ShardResult | None, log: AttackLog, result: ShardResult
     ) -> None:
-        """Fills `result` in, also if it raises."""
+        """Audits one shard and fills `result` in, also if it raises."""
         key, checks = (index, round) if round else (index,), self.sample is not None and self.sample.shard == index
         ShardRun(self.adversary, self.deployment, key, checks, log, result).run(self.given_examples, earlier)
 
     def served(self) -> Served | None:
-        """How the wrapper and the service compare so far, if a service judges."""
+        """Returns how the wrapper and the service compare so far, if a service judges."""
         served = None if self.deployment is None else self.deployment.served
         counts = {name: count for name, count in self.total.counts.items() if name in Served.model_fields}
         return served and served.model_copy(update=counts)
 
     def _record_early(self, index: int, ledger: Ledger, log: AttackLog) -> None:
-        """Keep a result for a run that ends in the diagnosis. Under a tight cap, plain steps first break what they can."""
+        """Keeps a result for a run that ends in the diagnosis. Under a tight cap, plain steps attack the rows first."""
         if not (tight := self.adversary.cap_is_tight(len(ledger.x))) and self.judged is not self.case:
             return
         result = self.before_diagnosis[index] = ShardResult()

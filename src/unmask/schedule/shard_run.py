@@ -5,11 +5,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor
 
 from unmask.attacks.runner import AttackLog, Runner
 from unmask.core.ledger import Ledger
-from unmask.core.results import SearchCounts, ShardResult
+from unmask.core.results import ShardResult
 from unmask.core.rows import lines, restore
 from unmask.data.npz import Array
 from unmask.errors import OutOfQueries
@@ -18,7 +17,7 @@ from unmask.schedule.adversary import Adversary
 from unmask.schedule.base import Schedule
 from unmask.schedule.deployment import Deployment
 from unmask.schedule.expectation import expected_accuracy
-from unmask.schedule.transfer import pass_on
+from unmask.schedule.transfer import Transfer, pass_on
 from unmask.targets.state import seed_model
 
 RESERVED = 4  # queries for each row that a capped local model must leave, so that its examples can still be judged
@@ -53,7 +52,7 @@ class ShardRun:
         self.numbers = self.case.numbers[self.rows]
 
     def run(self, given: tuple[Array, Array], earlier: ShardResult | None) -> None:
-        """`given` are the user's examples, and `earlier` is what an earlier round found."""
+        """Audits the shard, starting from the user's `given` examples and from what an `earlier` round found."""
         seed_model(self.case.device, self.case.setup.seed, *self.key)
         ceiling, own = self.judged.target.meter.ceiling(), Attempt(Ledger.opened(self.judged, self.rows))
         try:
@@ -65,8 +64,9 @@ class ShardRun:
                 self._through_deployment(self.deployment, own, ceiling)
             else:
                 self._beyond_budget(runner := self._at_budget(own, ceiling), own)
-                own.strongest = self._expected_accuracy(runner)
-                self._cross_check(runner, own)
+                own.strongest = expected_accuracy(runner, self.adversary, self.result)
+                if own.schedules:  # last, so that the figures of a frozen recipe do not depend on it
+                    self.adversary.cross_check(runner, self.result)
             with suppress(OutOfQueries):
                 own.ledger.send_again(self.adversary.recipe.sent_alone)
         finally:
@@ -92,13 +92,13 @@ class ShardRun:
         with self._priced():
             if case.target.access != "gradients":  # transfer is then by far the cheapest search
                 adversary.follow_surrogate(runner, ledger)
-            own.schedules = adversary.search(runner, self.result.progress, ceiling)
+            own.schedules = adversary.search(runner, ceiling, self.result.progress)
             adversary.use_supplied(runner, self.result.sheet if self.checks else None)
         own.finished = True
         if self.deployment is None:
             self.result.queries_to_break += ledger.forward[ledger.broken()].tolist()
         if own.hits is not None and own.hits.open.any():
-            adversary.search(runner.beside("targeted", ledger=own.hits), SearchCounts(), ceiling)
+            adversary.search(runner.beside("targeted", ledger=own.hits), ceiling)
             ledger.absorb(own.hits)
         return runner
 
@@ -117,7 +117,7 @@ class ShardRun:
         try:
             with meter.reserving(RESERVED * self.judged.target.rows_sent(len(local.ledger.x))):
                 runner = self._at_budget(local, meter.ceiling())
-            transfer = deployment.transfer(runner, local.ledger, own.ledger, adversary, ceiling)
+            transfer = Transfer(deployment, adversary, runner, local.ledger, own.ledger, ceiling)
         except BaseException:
             with suppress(Exception, OutOfQueries):
                 pass_on(local.ledger, own.ledger, local.ledger.broken(), self.case.threat.eps)
@@ -128,25 +128,21 @@ class ShardRun:
             own.finished = local.finished or adversary.attack is None
             if local.hits is not None:
                 own.hits = own.ledger.blank(local.hits.goals)
-                deployment.transfer(runner, local.hits, own.hits, adversary, ceiling).at_budget()
+                Transfer(deployment, adversary, runner, local.hits, own.hits, ceiling).at_budget()
                 own.ledger.absorb(own.hits)
             self._beyond_budget(runner, local)
             transfer.curve()
             self._finish(transfer.service)
-            own.strongest = self._expected_accuracy(transfer.service, transfer.deepest)
-            self._cross_check(runner, local)
+            own.strongest = expected_accuracy(transfer.service, adversary, self.result, transfer.strongest)
+            if local.schedules:
+                adversary.cross_check(runner, self.result)
         finally:
             if own.finished:
-                deployment.note(transfer, self.result)
+                transfer.record(self.result)
 
     def _finish(self, runner: Runner) -> None:
         adversary, judges = self.adversary, runner.ledger.case is self.judged
         adversary.recipe.finish(runner, adversary.preset, adversary.options, self.result if judges else None)
-
-    def _cross_check(self, runner: Runner, own: Attempt) -> None:
-        """The cross-check comes last, so that the figures of a frozen recipe do not depend on it."""
-        if own.schedules:
-            self.adversary.cross_check(runner, self.result)
 
     @contextmanager
     def _priced(self) -> Iterator[None]:
@@ -156,11 +152,3 @@ class ShardRun:
             yield
         finally:
             self.result.count("queries at budget", self.judged.target.meter.forward - before)
-
-    def _expected_accuracy(self, runner: Runner, *proposed: Tensor) -> Ledger | None:
-        recipe, steps = self.adversary.recipe, self.adversary.preset.main.rounds[0][0]
-        if not self.judged.target.random or recipe.random_search is None:
-            return None
-        shares, strongest = expected_accuracy(runner, recipe, steps, proposed)
-        self.result.arrays["shares right"] = shares[~runner.ledger.unusable].cpu().numpy()
-        return strongest

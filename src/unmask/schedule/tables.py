@@ -72,7 +72,7 @@ class TableSchedule(Schedule):
         trim(self.search, rows.numpy(), 2, 0.5)
 
     def searched(self) -> Tensor:
-        """A row may have no legal change at all, so without a cap even one that was never asked about counts."""
+        """Without a cap every row counts as searched, even if never queried, since it may have no legal change."""
         return (self.ledger.forward > 0) | (self.ceiling == math.inf)
 
     def briefly(self) -> None:

@@ -1,8 +1,8 @@
 """Transfer an attack on a local model to what stands in front of it: postprocessors, detectors, or the real service.
 
-The local model's examples lie just past its boundary, where any difference undoes them. So the service is offered those, then
-the same a little further out, then examples that use the whole budget, then ones made to pass the detector. Rows that
-fall in the local model and still stand are attacked through the service's own answers.
+The local model's examples lie just past its boundary, where any difference undoes them. So the service is offered
+those, then the same a little further out, then examples that use the whole budget, then ones made to pass the
+detector. Rows that fall in the local model and still stand are attacked through the service's own answers.
 """
 
 import math
@@ -14,12 +14,15 @@ from torch import Tensor
 from unmask.attacks.detector import DetectorAttack, Rule, suspicion
 from unmask.attacks.runner import Runner
 from unmask.attacks.smoothed_ascent import SmoothedAscent
+from unmask.attacks.smoothing import JITTER, SOFT
 from unmask.core.judge import DRAWS, SCREEN_DRAWS
 from unmask.core.ledger import Ledger
+from unmask.core.results import ShardResult
+from unmask.gradients.views import Averaged
 from unmask.schedule.adversary import Adversary
 from unmask.schedule.base import Schedule
-from unmask.schedule.families import JITTER, SOFT
-from unmask.targets.base import Target
+from unmask.schedule.deployment import Deployment
+from unmask.targets.base import Target, View
 
 CURVE_QUERIES = 16  # a row, for the service to judge the rest of the curve
 SAMPLE = 4  # of the nearest survivors, and as many others
@@ -28,7 +31,7 @@ RULES: tuple[Rule, ...] = ("selective", "orthogonal", "joint")
 
 
 def pass_on(local: Ledger, service: Ledger, chosen: Tensor, eps: float, stretch: float = 1) -> None:
-    """Offer the local model's examples where they would improve on the service's, perhaps moved further out within `eps`."""
+    """Offers the local model's examples, `stretch` times as large within `eps`, where they beat the service's own."""
     threat, space = service.case.threat, service.case.space
     waiting = chosen & service.open & (service.size > stretch * local.size * (1 + 1e-4))
     for finder in sorted({local.finder[row] for row in waiting.nonzero()[:, 0].tolist()}):
@@ -40,51 +43,49 @@ def pass_on(local: Ledger, service: Ledger, chosen: Tensor, eps: float, stretch:
         service.offer(rows, points, finder, eps if bounded and stretch > 1 else None)
 
 
+def _answers_only(oracle: Target, ledger: Ledger) -> Target:
+    return View(oracle, access="labels" if ledger.case.target.reader.labels_only else "scores")
+
+
 @dataclass
 class Transfer:
     """Carries one shard's examples from the local model to the service that judges."""
 
-    local: Runner
-    service: Runner
+    deployment: Deployment
     adversary: Adversary
+    runner: Runner  # of the local model
+    local: Ledger  # of the local model
+    ledger: Ledger  # of the service
     ceiling: float  # of the service's meter
-    detector: Target | None  # the local model's, with a gradient
-    has_own_logic: bool  # the service has logic of which the local model knows nothing
 
     def __post_init__(self) -> None:
-        self.ledger, self.eps, self.preset = (
-            self.service.ledger,
-            self.service.ledger.case.threat.eps,
-            self.adversary.preset,
-        )
-        self.through_local = self.service.beside("handover", self.local.oracle)
+        case, runner, adversary = self.ledger.case, self.runner, self.adversary
+        self.threat, self.space, self.eps = case.threat, case.space, case.threat.eps
+        self.recipe, self.preset = adversary.recipe, adversary.preset
         self.steps = 2 * self.preset.main.rounds[0][0]
-        self.recipe, threat = self.adversary.recipe, self.ledger.case.threat
-        self.searches = self.adversary.attack is None  # a named attack's examples are only passed on
-        # Each row's most damaging change within the budget.
-        self.deepest = threat.untouched(self.ledger.x, self.ledger.case.space)
-        self.transferred = torch.zeros_like(
-            self.ledger.open
-        )  # the rows broken in the local model that have had their turn
-        self.queried = torch.zeros_like(self.transferred)  # searched at the budget through the service's own answers
-        self.broken_ignoring_detector = 0
+        judge = Averaged(case.target, min(8, self.preset.draws)) if case.target.random else case.target
+        self.service = Runner(self.ledger, _answers_only(judge, self.ledger), (*runner.key, "service"), runner.log)
+        oracle = runner.oracle if adversary.has_gradients else _answers_only(runner.oracle, self.local)
+        self.via_local = self.service.beside("handover", oracle)  # queries the local model, and the service judges
+        self.searches = adversary.attack is None  # a named attack's examples are only passed on
+        self.strongest = self.threat.untouched(self.ledger.x, self.space)  # each row's, within the budget
+        self.transferred = torch.zeros_like(self.ledger.open)  # broken in the local model, and offered to the service
+        self.queried = torch.zeros_like(self.ledger.open)  # searched at the budget through the service's own answers
+        self.detector, self.broken_ignoring_detector = self.deployment.detector_oracle, 0
         if self.detector is not None:
             self.clean_suspicion = suspicion(self.detector.scores(self.ledger.x))
             self.lowest_suspicion = torch.full_like(self.ledger.size, torch.inf)  # of wrong points within the budget
 
     def at_budget(self) -> None:
-        self.ledger.charge(
-            torch.arange(len(self.transferred)).to(self.ledger.labels),
-            self.local.ledger.forward,
-            self.local.ledger.backward,
-        )
+        local = self.local
+        self.ledger.charge(torch.arange(len(local.x)).to(local.labels), local.forward, local.backward)
         self._transfer(torch.ones_like(self.transferred))
-        if self.has_own_logic and self.searches and self.eps:
+        if self.deployment.has_own_logic and self.searches and self.eps:
             self._search_service()
 
     def curve(self) -> None:
-        local, target = self.local.ledger, self.ledger.case.target
-        if (late := local.broken(self.eps) & ~self.transferred).any():
+        local, target = self.local, self.ledger.case.target
+        if (late := local.broken() & ~self.transferred).any():
             self._transfer(late)
         draws = 1 + (DRAWS + SCREEN_DRAWS) * target.random
         if self.ceiling - target.meter.forward < CURVE_QUERIES * draws * target.rows_sent(len(local.x)):
@@ -94,24 +95,43 @@ class Transfer:
         if not self.searches:
             return
         for eps in (2 * self.eps, self.eps / 2):
-            self._deepen(self._untransferred(eps), eps)
+            self._use_whole_budget(self._untransferred(eps), eps)
             self._evade(self._untransferred(eps), eps, rounds=1)
         rows = self.ledger.found()
-        if (
-            target.reject_column == target.harmless_column
-        ):  # else a rejection, which the local model cannot see, may come sooner
+        # Where a rejection counts as a success, it may come sooner than the local model's boundary.
+        if target.reject_column == target.harmless_column:
             rows = rows[self.ledger.size[rows] != local.size[rows]]
         self._by_queries(rows).shrink(rows)
 
+    def record(self, result: ShardResult) -> None:
+        """Adds to `result` how the local model, its detector and the service compare."""
+        local, ledger, broken = self.local, self.ledger, self.ledger.broken()
+        result.count("broken ignoring detector", self.broken_ignoring_detector)
+        if self.detector is not None:  # to reject a point that the classifier gets right is to catch nothing
+            ledger.rejected.logical_and_(local.broken())
+        if self.deployment.served is not None:
+            # What the wrapper's own detector rejects has not broken the wrapper.
+            fell = ledger.open & (local.broken() if self.detector is None else self.lowest_suspicion <= 0)
+            result.count("broken_on_wrapper", fell.sum())
+            result.count("broken_on_both", (fell & broken).sum())
+            result.count("searched_on_wrapper_only", (ledger.open & ~broken & ~self.queried).sum())
+            result.count("broken_on_service_only", (broken & ~fell & ~local.clean_wrong).sum())
+        elif self.detector is not None:
+            # At the audited threshold the judge has the last word.
+            lowest = torch.where(broken, self.lowest_suspicion.clamp(max=0), self.lowest_suspicion)
+            lowest = torch.where(ledger.open & ~broken, lowest.clamp(min=1e-300), lowest)
+            # For each row: its clean suspicion, the lowest at a wrong point, and whether the classifier is right.
+            columns = torch.stack([self.clean_suspicion, lowest, ~local.clean_wrong], 1)
+            result.arrays["suspicions"] = columns.cpu().numpy()
+
     def _transfer(self, chosen: Tensor) -> None:
-        local, eps = self.local.ledger, self.eps
-        fallen = chosen & local.broken(eps)
+        local, eps = self.local, self.eps
+        fallen, before = chosen & local.broken(), int(self.ledger.broken().sum())
         self.transferred |= fallen
-        before = int(self.ledger.broken(eps).sum())
         self._pass_on(fallen, eps)
         if self.searches:
-            self._deepen(self.ledger.standing(eps, chosen.nonzero()[:, 0]), eps)
-        self.broken_ignoring_detector += int(self.ledger.broken(eps).sum()) - before
+            self._use_whole_budget(self.ledger.standing(eps, chosen.nonzero()[:, 0]), eps)
+        self.broken_ignoring_detector += int(self.ledger.broken().sum()) - before
         if self.detector is not None and len(rows := fallen.nonzero()[:, 0]):
             self.lowest_suspicion[rows] = suspicion(self.detector.scores(local.inputs_of(local.example)[rows])).double()
         if self.searches and eps:
@@ -121,17 +141,16 @@ class Transfer:
                 self._query(self._by_queries(rows))
 
     def _search_service(self) -> None:
-        """Search the service itself, which may be weak where the local model is not. If a sample of the survivors shows that, all get the search."""
-        survivors = self.ledger.standing(self.eps, self.local.ledger.standing(self.eps))
-        nearest = survivors[self.local.ledger.size[survivors].argsort(stable=True)]
+        """Searches a sample of the survivors through the service's own answers, and all of them if any falls."""
+        survivors = self.ledger.standing(self.eps, self.local.standing(self.eps))
+        nearest = survivors[self.local.size[survivors].argsort(stable=True)]
         sample = torch.cat([nearest[:SAMPLE], self.service.shuffled(nearest[SAMPLE:], "sample")[:SAMPLE]])
         if not len(sample):
             return
         self._query(self._by_queries(sample))
-        if len(self.ledger.standing(self.eps, sample)) < len(sample):
-            self._query(
-                self.recipe.by_queries(self.service, self.preset, self.ceiling, among=self.ledger.standing(self.eps))
-            )
+        if len(self.ledger.standing(self.eps, sample)) < len(sample):  # the service is weaker than the local model
+            rows = self.ledger.standing(self.eps)
+            self._query(self.recipe.by_queries(self.service, self.preset, self.ceiling, among=rows))
 
     def _query(self, schedule: Schedule) -> None:
         before = self.ledger.forward.clone()
@@ -139,51 +158,48 @@ class Transfer:
         self.queried |= self.ledger.forward > before
 
     def _untransferred(self, eps: float) -> Tensor:
-        """Rows that fall in the local model, but not yet at the service."""
-        return self.ledger.standing(
-            eps, (self.local.ledger.broken(eps) | self.local.ledger.clean_wrong).nonzero()[:, 0]
-        )
+        """Returns the rows that fall in the local model, but not yet at the service."""
+        return self.ledger.standing(eps, (self.local.broken(eps) | self.local.clean_wrong).nonzero()[:, 0])
 
     def _pass_on(self, chosen: Tensor, eps: float) -> None:
         for stretch in STRETCHES if self.searches and self.recipe.in_input_space else STRETCHES[:1]:
-            pass_on(self.local.ledger, self.ledger, chosen, eps, stretch)
+            pass_on(self.local, self.ledger, chosen, eps, stretch)
 
-    def _deepen(self, rows: Tensor, eps: float) -> None:
-        threat, space, local = self.ledger.case.threat, self.ledger.case.space, self.local.ledger
-        if self.local.oracle.access == "labels" and self.recipe.in_input_space:  # the smallest example shows the way
-            rows = rows[local.size[rows].isfinite()]
-            if len(rows) and eps:
-                region, delta = space.around(local.x[rows], eps), local.example[rows] - local.x[rows]
+    def _use_whole_budget(self, rows: Tensor, eps: float) -> None:
+        """Offers the service the changes within `eps` that fool the local model most."""
+        threat, local, access = self.threat, self.local, self.via_local.oracle.access
+        if not eps or self.recipe.random_search is None:
+            return
+        if access == "labels" and self.recipe.in_input_space:  # the smallest example gives the direction
+            if len(rows := rows[local.size[rows].isfinite()]):
+                region, delta = self.space.around(local.x[rows], eps), local.example[rows] - local.x[rows]
                 delta = threat.project(delta * (eps / local.size[rows, None].clamp(min=1e-30)).to(delta), region)
                 self.ledger.offer(rows, threat.render(delta, region), "rescaled", eps)
             return
-        if self.recipe.random_search is None:
-            return
         searches = [self.recipe.random_search(queries=10 * self.steps)]
-        if self.local.oracle.access == "gradients":
+        if access == "gradients":
             searches = [SmoothedAscent(steps=self.steps // 2, soften=SOFT, jitter=jitter) for jitter in (0, JITTER)]
         for search in searches:
-            if not len(rows) or not eps:
+            if not len(rows):
                 return
-            trial = self.through_local.attempt(search, rows, eps, stop_early=False)
-            settled, missed = threat.settle(trial.point, self.ledger.x[rows], eps, space), trial.margin > 0
+            trial = search.attempt(self.via_local, rows, eps, stop_early=False)
+            settled, missed = threat.settle(trial.point, self.ledger.x[rows], eps, self.space), trial.margin > 0
             self.ledger.offer(rows[missed], settled[missed], search.name)  # the service may be the weaker of the two
             if eps == self.eps:
-                self.deepest[rows] = settled
+                self.strongest[rows] = settled
             rows = self.ledger.standing(eps, trial.rows[trial.margin <= 0])
 
     def _evade(self, among: Tensor, eps: float, rounds: int) -> None:
-        """Attack classifier and detector together: from the local model's examples first, and then afresh towards one wrong class after another."""
+        """Attacks classifier and detector together: from the local examples, then afresh towards each wrong class."""
         if self.detector is None or not eps:
             return
-        local, runner = self.local.ledger, self.service.beside("attack", self.local.oracle)
+        local, runner = self.local, self.via_local.beside("attack")
         usual = min(0.0, float(self.clean_suspicion.nan_to_num(0).median()))
         if self.ledger.case.target.harmless_column is None and self.ledger.goals is None:
             if len(rows := self.ledger.standing(eps)):
-                provoke = DetectorAttack(self.detector, "provoking", self.steps, 0.25, calm=usual / 10)
-                runner.attempt(provoke, rows, eps, stop_early=False)
+                DetectorAttack(self.detector, "provoking", self.steps, 0.25, usual / 10).attempt(runner, rows, eps)
             return
-        quiet = 0
+        fruitless = 0  # rounds in a row
         for number in range(rounds):
             before = len(self.ledger.standing(eps))
             for rule in RULES:
@@ -191,16 +207,15 @@ class Transfer:
                 whole = eps == self.eps and number == 0 and rule == RULES[0]
                 if not len(rows := among if whole else self.ledger.standing(eps, among)):
                     continue
-                search = DetectorAttack(
-                    self.detector, rule, self.steps, 0.3 if number else 0.15, usual if whole else usual / 10
-                )
+                first_step, enough = 0.3 if number else 0.15, usual if whole else usual / 10
+                search = DetectorAttack(self.detector, rule, self.steps, first_step, enough)
                 aimed = number and local.goals is None
                 rivals = runner.rivals[rows, (number - 1) % runner.rivals.shape[1]] if aimed else None
-                start = None if number else local.case.threat.as_start(local.example[rows], local.x[rows])
-                runner.attempt(search, rows, eps, start=start, rivals=rivals, stop_early=False)
+                start = None if number else self.threat.as_start(local.example[rows], local.x[rows])
+                lowest = search.attempt(runner, rows, eps, start=start, rivals=rivals)
                 if eps <= self.eps:
-                    self.lowest_suspicion[rows] = torch.minimum(self.lowest_suspicion[rows], search.lowest)
-            if (quiet := 0 if len(self.ledger.standing(eps)) < before else quiet + 1) == 2:
+                    self.lowest_suspicion[rows] = torch.minimum(self.lowest_suspicion[rows], lowest)
+            if (fruitless := 0 if len(self.ledger.standing(eps)) < before else fruitless + 1) == 2:
                 return
 
     def _by_queries(self, rows: Tensor) -> Schedule:

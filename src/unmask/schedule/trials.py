@@ -1,20 +1,24 @@
-"""The trials behind the checklist, on a sample of rows. They run in a ledger of their own."""
+"""The trials behind the checklist, and what the usual evaluation would have claimed. Each has a ledger of its own."""
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from unmask.attacks import FGSM, PGD, HopSkipJump, Noise, RayS, Square
 from unmask.attacks.base import Search
+from unmask.attacks.random_search import RandomSearch
 from unmask.attacks.runner import Runner
-from unmask.checks import comparisons
 from unmask.checks.checklist import Checklist
-from unmask.checks.comparisons import Result, check_order
+from unmask.checks.comparisons import Result, check_grey_bound, check_order
 from unmask.core.ledger import Ledger
 from unmask.gradients.views import Negated
+from unmask.record import Claim, CurvePoint
+from unmask.threats import Linf
 
 STEPS = 8
 QUERIES_PER_ROW_CHECKED = 2  # a larger sample also gets longer searches
+STOCK = PGD(steps=40, loss="ce")
 
 
 def sample_rows(runner: Runner, among: Tensor, count: int) -> Tensor:
@@ -22,7 +26,7 @@ def sample_rows(runner: Runner, among: Tensor, count: int) -> Tensor:
 
 
 def run_checklist(runner: Runner, sheet: Checklist, count: int) -> Ledger:
-    """Wrong rows are sampled too, since only they can show that an attack raises accuracy."""
+    """Runs the checks for a norm on a sample. It includes wrong rows, since only they can show a rise in accuracy."""
     ledger, case = runner.ledger, runner.ledger.case
     eps, space = case.threat.eps, case.space
     trials = runner.beside("check", ledger=ledger.blank())
@@ -30,10 +34,10 @@ def run_checklist(runner: Runner, sheet: Checklist, count: int) -> Ledger:
     pgd, queries = PGD(steps=STEPS, loss="margin", random_start=False), QUERIES_PER_ROW_CHECKED * count
 
     def last(name: str, attack: Search, budget: float, through: Runner = trials) -> Result:
-        return Result(name, (through.attempt(attack, rows, budget, stop_early=False).last_margin <= 0).tolist())
+        return Result(name, (attack.attempt(through, rows, budget, stop_early=False).last_margin <= 0).tolist())
 
     def best(name: str, attack: Search, copies: int = 1) -> Result:
-        trial = trials.attempt(attack, rows.repeat(copies), eps)
+        trial = attack.attempt(trials, rows.repeat(copies), eps)
         won = trial.size <= eps if attack.minimal else trial.won
         return Result(name, (won.view(copies, -1).any(0) | ledger.clean_wrong[rows]).tolist())
 
@@ -41,28 +45,19 @@ def run_checklist(runner: Runner, sheet: Checklist, count: int) -> Ledger:
     many, one = last(f"PGD-{STEPS}", pgd, eps), last("FGSM", FGSM(loss="margin"), eps)
     check_order(sheet, "many-steps-beat-one", "iterative-weaker-than-single-step", many, one)
     check_order(sheet, "attack-lowers-accuracy", "attack-raises-accuracy", many, clean)
-    check_order(
-        sheet, "budget-lowers-accuracy", "accuracy-rises-with-budget", last("twice the budget", pgd, 2 * eps), many
-    )
-    reverse = last(
-        "reversed steps", replace(pgd, steps=STEPS // 2), eps, trials.beside("reversed", Negated(runner.oracle))
-    )
+    doubled = last("twice the budget", pgd, 2 * eps)
+    check_order(sheet, "budget-lowers-accuracy", "accuracy-rises-with-budget", doubled, many)
+    negated = trials.beside("reversed", Negated(runner.oracle))
+    reverse = last("reversed steps", replace(pgd, steps=STEPS // 2), eps, negated)
     check_order(sheet, "forward-beats-reverse", "reverse-step-wins", many, reverse)
 
-    unit_box = bool((space.lower == 0).all() and (space.upper == 1).all())
-    if (
-        case.threat.name == "linf"
-        and unit_box
-        and not space.levels
-        and case.goals is None
-        and case.target.harmless_column is None
-    ):
-        grey = Result("L∞ 0.5", trials.attempt(replace(pgd, steps=3 * STEPS), rows, 0.5).won.tolist())
-        comparisons.check_grey_bound(sheet, grey, float(ledger.labels[rows].bincount().max()) / len(rows))
+    unit_box = bool((space.lower == 0).all() and (space.upper == 1).all()) and not space.levels
+    if isinstance(case.threat, Linf) and unit_box and case.goals is None and case.target.harmless_column is None:
+        grey = Result("L∞ 0.5", replace(pgd, steps=3 * STEPS).attempt(trials, rows, 0.5).won.tolist())
+        check_grey_bound(sheet, grey, float(ledger.labels[rows].bincount().max()) / len(rows))
     else:
-        sheet.mark(
-            "grey-bound", "not applicable", "It needs L∞ on a unit box, with no grid, rejection or target class."
-        )
+        reason = "It needs L∞ on a unit box, with no grid, rejection or target class."
+        sheet.mark("grey-bound", "not applicable", reason)
 
     by_gradients = (ledger.by_gradients | ledger.clean_wrong)[rows] | ledger.open.new_tensor(many.wrong)
     gradients = Result("gradient searches", by_gradients.tolist())
@@ -70,9 +65,43 @@ def run_checklist(runner: Runner, sheet: Checklist, count: int) -> Ledger:
     if case.target.reader.labels_only:
         sheet.mark("gradients-beat-scores", "not applicable", "The model gives no scores.")
     else:
-        check_order(
-            sheet, "gradients-beat-scores", "gradients-outdone", gradients, best("Square", Square(queries=queries))
-        )
-    walk = RayS(queries=queries) if case.threat.name == "linf" else HopSkipJump(queries=2 * queries)
-    check_order(sheet, "gradients-beat-labels", "gradients-outdone", gradients, best(walk.name, walk))
+        by_scores = best("Square", Square(queries=queries))
+        check_order(sheet, "gradients-beat-scores", "gradients-outdone", gradients, by_scores)
+    by_labels = RayS(queries=queries) if case.threat.name in RayS.norms else HopSkipJump(queries=2 * queries)
+    check_order(sheet, "gradients-beat-labels", "gradients-outdone", gradients, best(by_labels.name, by_labels))
     return trials.ledger
+
+
+def check_distortion(runner: Runner, sheet: Checklist, count: int) -> Ledger:
+    """Check on a sample that the gradient searches do as well as those without gradients."""
+    ledger, eps = runner.ledger, runner.ledger.case.threat.eps
+    trials = runner.beside("check", ledger=ledger.blank())
+    if len(rows := sample_rows(trials, ledger.standing(0), count)):
+        ours = Result("gradient searches", ledger.broken()[rows].tolist())
+        for name, code, search in (
+            ("gradients-beat-noise", "noise-beats-gradients", Noise(queries=10)),
+            ("gradients-beat-scores", "gradients-outdone", RandomSearch(queries=2 * count)),
+        ):
+            check_order(sheet, name, code, ours, Result(search.name, search.attempt(trials, rows, eps).won.tolist()))
+    return trials.ledger
+
+
+def stock_claim(runner: Runner, *, runs: bool) -> tuple[Claim, Ledger]:
+    """Runs stock PGD on the unrepaired model, if it `runs` at all, and reads it at its last step as papers do."""
+    ledger, eps = runner.ledger, runner.ledger.case.threat.eps
+    stock = runner.beside("stock", ledger.case.target, ledger.blank())
+    rows = torch.arange(len(ledger.x), device=ledger.x.device)
+    clean = float((~ledger.clean_wrong).double().mean())
+    curve = [CurvePoint(eps=0, robust_accuracy=clean)]
+    for budget in (eps / 2, eps, 2 * eps) if runs and eps else ():
+        right = STOCK.attempt(stock, rows, budget, stop_early=False).last_margin > 0
+        curve.append(CurvePoint(eps=budget, robust_accuracy=float(right.double().mean())))
+    claim = Claim(
+        attack=f"PGD, {STOCK.steps} cross-entropy steps of eps/4",
+        rows=len(rows),
+        clean_accuracy=clean,
+        claimed_accuracy=next(point.robust_accuracy for point in curve if point.eps == eps) if runs else None,
+        audited_accuracy=0,  # known once the curve has been searched too
+        curve=curve if runs else [],
+    )
+    return claim, stock.ledger
