@@ -81,7 +81,7 @@ class Hashes(Part):
 
 
 class Checksums(Part):
-    """Of the results in report.json and in rows.csv, by which an edit shows."""
+    """Checksums of the results in report.json and in rows.csv, by which an edit shows."""
 
     report: str
     rows: str
@@ -95,6 +95,11 @@ class Counts(Part):
     unevaluated: int
     clean_rejected: int | None = None  # these two only where the model can reject
     attack_rejected: int | None = None
+
+    @property
+    def attacked(self) -> int:
+        """The rows that were right before any attack."""
+        return self.broken + self.robust
 
     @model_serializer
     def _only_counts(self) -> dict[str, int]:
@@ -110,7 +115,7 @@ class Intervals(Part):
 
 
 class Sizes(Part):
-    """Of the smallest examples, over rows that were right to begin with. None is undefined."""
+    """The sizes of the smallest examples, over rows that were right to begin with. None is undefined."""
 
     rows: int
     found: int  # rows with an example of any size
@@ -194,7 +199,7 @@ class Targeted(Part):
 
 
 class Expected(Part):
-    """For a random target: the mean share of fresh draws that are right, with intervals over rows."""
+    """The mean share of fresh draws on which a random model is right, with intervals over rows."""
 
     draws: int
     clean_accuracy: float
@@ -223,7 +228,7 @@ class Claim(Part):
 
 
 class Repair(Part):
-    """The story of a fault in the gradients. The lines are in the findings."""
+    """How a fault in the gradients was repaired, and what it hid. The findings name the lines at fault."""
 
     applied: list[str]
     claim: Claim | None = None
@@ -274,7 +279,7 @@ class Rejection(Part):
 
 
 class Served(Part):
-    """A local wrapper was attacked, and the service judged."""
+    """How far a local wrapper, which was attacked, agrees with the service, which judged."""
 
     wrapper: str
     rows_compared: int

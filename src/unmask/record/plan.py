@@ -5,11 +5,11 @@ from unmask.record.base import Part
 
 
 class Price(Part):
-    """Of one candidate, over all threats."""
+    """The time that one candidate takes, over all threats."""
 
     candidate: str
     retrain: float | None  # None for a defence that is only attached
-    fixed: float  # of a sweep, whatever its rows
+    fixed: float  # of auditing under every threat, whatever the rows
     per_row: float  # at quick effort
     skipped: str = ""  # why it is not in the plan
 

@@ -15,7 +15,7 @@ class Relaxation(Part):
 
 
 class FeatureSpace(Part):
-    """Every number may move by a share of its standard deviation, and nothing else holds. It is not achievable."""
+    """The evasions when every number may move by a share of its standard deviation. They are not achievable."""
 
     deviations: float
     evaded: int
@@ -46,7 +46,7 @@ class SampleRow(Part):
 
 
 class Proofs(Part):
-    """Of the detected rows, within the budget."""
+    """How many of the detected rows were evaded or proved safe within the budget."""
 
     evaded: int
     proved_safe: int

@@ -63,10 +63,10 @@ def _of_arrays(record: Record) -> tuple[str, str]:
 def _of_table(record: Record, table: TableFigures) -> tuple[str, str]:
     counts = record.counts
     claim = f"No allowed change at a cost of up to {record.threat.eps:g} gets a detected row past the model."
-    if not (detected := counts.broken + counts.robust):
+    if not counts.attacked:
         return claim, "No row was detected to begin with."
     return claim, (
-        f"For at most {counts.robust} of {detected} detected rows, with {table.proofs.proved_safe} proved safe. "
+        f"For at most {counts.robust} of {counts.attacked} detected rows, with {table.proofs.proved_safe} proved safe. "
         f"At least {percent(record.attack_success_rate)} get past."
     )
 

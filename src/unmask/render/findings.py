@@ -8,7 +8,7 @@ from rich.text import Text
 
 from unmask.checks.codes import CODES
 from unmask.record import Finding
-from unmask.render.styled import styled
+from unmask.render.phrases import styled
 
 _COLOURS = {"error": "red", "warning": "yellow"}
 
@@ -40,6 +40,5 @@ def print_findings(findings: list[Finding], *, as_json: bool) -> None:
     console, count = Console(soft_wrap=True), Counter(finding.severity for finding in findings)
     for finding in findings:
         console.print(finding_text(finding))
-    console.print(
-        Text(f"Errors: {count['error']}. Warnings: {count['warning']}. A table that passes can still be wrong.")
-    )
+    totals = f"Errors: {count['error']}. Warnings: {count['warning']}."
+    console.print(Text(f"{totals} A table that passes can still be wrong."))

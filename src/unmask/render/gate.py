@@ -1,6 +1,7 @@
 """A gate's decision for the terminal, a pull request and a test runner."""
 
 import re
+from dataclasses import dataclass
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -13,38 +14,48 @@ class Condition(NamedTuple):
     detail: str
 
 
-def _outcome(conditions: list[Condition]) -> str:
-    return "passed" if all(condition.passed for condition in conditions) else "failed"
+@dataclass(frozen=True)
+class Decision:
+    """The result of `gate`. It is true when the release may go ahead."""
 
+    subject: str
+    conditions: list[Condition]
+    remarks: list[str]
 
-def text(subject: str, conditions: list[Condition], remarks: list[str]) -> str:
-    lines = [f"  {'ok    ' if own.passed else 'FAILED'}  {own.name}: {own.detail}" for own in conditions]
-    lines = [f"Gate {_outcome(conditions)}: {subject}", *lines, *(f"  {remark}" for remark in remarks)]
-    return "\n".join(map(printable, lines))
+    @property
+    def passed(self) -> bool:
+        return all(condition.passed for condition in self.conditions)
 
+    def __bool__(self) -> bool:
+        return self.passed
 
-def markdown(subject: str, conditions: list[Condition], remarks: list[str]) -> str:
-    lines = [f"### Robustness gate {_outcome(conditions)}", "", _plain(subject), "", "| Condition | Result | Detail |"]
-    lines += ["|---|---|---|"]
-    lines += [
-        f"| {own.name} | {'passed' if own.passed else '**failed**'} | {_plain(own.detail)} |" for own in conditions
-    ]
-    lines += ["", *(f"- {_plain(remark)}" for remark in remarks), *[""] * bool(remarks)]
-    return "\n".join([*lines, "Attacks give an upper bound: the true success rate may be higher.", ""])
+    def __repr__(self) -> str:
+        lines = [f"Gate {'passed' if self.passed else 'failed'}: {self.subject}"]
+        lines += [f"  {'ok    ' if own.passed else 'FAILED'}  {own.name}: {own.detail}" for own in self.conditions]
+        lines += [f"  {remark}" for remark in self.remarks]
+        return "\n".join(map(printable, lines))
 
+    def markdown(self) -> str:
+        lines = [f"### Robustness gate {'passed' if self.passed else 'failed'}", "", _plain(self.subject), ""]
+        lines += ["| Condition | Result | Detail |", "|---|---|---|"]
+        for name, passed, detail in self.conditions:
+            lines.append(f"| {name} | {'passed' if passed else '**failed**'} | {_plain(detail)} |")
+        if self.remarks:
+            lines += ["", *(f"- {_plain(remark)}" for remark in self.remarks)]
+        return "\n".join([*lines, "", "Attacks give an upper bound: the true success rate may be higher.", ""])
 
-def junit(subject: str, conditions: list[Condition]) -> str:
-    counts = {"tests": str(len(conditions)), "failures": str(sum(not own.passed for own in conditions)), "errors": "0"}
-    suite = ElementTree.SubElement(
-        root := ElementTree.Element("testsuites", counts), "testsuite", counts, name="unmask gate"
-    )
-    for condition in conditions:
-        case = ElementTree.SubElement(suite, "testcase", classname="unmask.gate", name=condition.name)
-        if not condition.passed:
-            ElementTree.SubElement(case, "failure", message=_blanked(condition.detail))
-        ElementTree.SubElement(case, "system-out").text = _blanked(f"{subject}: {condition.detail}")
-    ElementTree.indent(root)
-    return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
+    def junit(self) -> str:
+        failures = sum(not condition.passed for condition in self.conditions)
+        counts = {"tests": str(len(self.conditions)), "failures": str(failures), "errors": "0"}
+        root = ElementTree.Element("testsuites", counts)
+        suite = ElementTree.SubElement(root, "testsuite", counts, name="unmask gate")
+        for name, passed, detail in self.conditions:
+            case = ElementTree.SubElement(suite, "testcase", classname="unmask.gate", name=name)
+            if not passed:
+                ElementTree.SubElement(case, "failure", message=_blanked(detail))
+            ElementTree.SubElement(case, "system-out").text = _blanked(f"{self.subject}: {detail}")
+        ElementTree.indent(root)
+        return '<?xml version="1.0" encoding="utf-8"?>\n' + ElementTree.tostring(root, "unicode") + "\n"
 
 
 def _blanked(words: str) -> str:
@@ -52,5 +63,5 @@ def _blanked(words: str) -> str:
 
 
 def _plain(words: str) -> str:
-    """Names from users' files must not become links, markup or mentions."""
+    """Escape Markdown, so that names from users' files do not become links, markup or mentions."""
     return re.sub(r"([\\`*_\[\]<>|#@&~$])", r"\\\1", _blanked(words))

@@ -1,8 +1,9 @@
-"""One page that needs nothing else."""
+"""Render self-contained HTML pages from the templates."""
 
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from pydantic import BaseModel
 
 from unmask.checks.codes import CODES
 from unmask.record import Record
@@ -18,18 +19,10 @@ _TEMPLATES = Environment(
 )
 
 
-def rendered(template: str, **values: Any) -> str:
-    return _TEMPLATES.get_template(template).render(codes=CODES, place=place, frame=charts, **values)
+def rendered(name: str, record: BaseModel, **values: Any) -> str:
+    template = _TEMPLATES.get_template(f"{name}.html.jinja")
+    return template.render(record=record, codes=CODES, place=place, charts=charts, words=words, **values)
 
 
 def page(record: Record) -> str:
-    return rendered(
-        "report.html.jinja",
-        record=record,
-        words=words,
-        brief=brief.of_audit(record),
-        cell=table_words.cell,
-        curve=charts.curve_chart(record),
-        thresholds=charts.threshold_chart(record.rejection.thresholds if record.rejection else []),
-        profile=charts.profile_chart(record.repair.profiles if record.repair else []),
-    )
+    return rendered("report", record, brief=brief.of_audit(record), cell=table_words.cell)

@@ -1,8 +1,12 @@
 """Figures, small tables and numbers as they are shown."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from rich.text import Text
+
 from unmask.record import Interval
+from unmask.text import printable
 
 
 class Figure(NamedTuple):
@@ -12,10 +16,15 @@ class Figure(NamedTuple):
 
 
 class Table(NamedTuple):
-    title: str
     head: list[str]
-    rows: list[list[str]]
-    note: str
+    rows: Sequence[Sequence[object]]
+    title: str = ""
+    note: str = ""
+
+
+def styled(words: str, style: str = "") -> Text:
+    """Text for Rich, which would obey markup in a plain string and pass its escape codes on."""
+    return Text(printable(words), style)
 
 
 def percent(share: float | None) -> str:

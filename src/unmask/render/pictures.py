@@ -31,7 +31,7 @@ def picture(row: Row, x: Array, example: Array, shape: tuple[int, ...], observed
 
 
 def png_of(values: Array, shape: tuple[int, ...]) -> str:
-    """`values` lie in [0, 1]. Whatever is no image is drawn as a line."""
+    """Draw values in [0, 1] as a PNG file in base 64. Whatever is no image is drawn as a line."""
     array = values.clip(0, 1).reshape(shape).squeeze()
     if array.ndim == 3 and array.shape[0] == 3 and min(array.shape[1:]) >= 4:
         array = array.transpose(1, 2, 0)

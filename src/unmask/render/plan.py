@@ -3,11 +3,9 @@
 from collections import defaultdict
 
 from rich.console import Group, RenderableType
-from rich.padding import Padding
 
 from unmask.record.plan import PlanRecord
-from unmask.render.phrases import Table
-from unmask.render.styled import styled
+from unmask.render.phrases import Table, styled
 from unmask.render.terminal import grid
 
 
@@ -19,42 +17,24 @@ def duration(seconds: float) -> str:
 
 def summary(record: PlanRecord) -> RenderableType:
     total, screen = sum(phase.seconds for phase in record.phases), record.phases[-2]
-    prices = [
-        [
-            own.candidate,
-            duration(own.retrain) if own.retrain else "none",
-            duration(own.fixed + screen.rows * own.per_row),
-        ]
-        for own in record.prices
-        if own.per_row or not own.skipped
-    ]
-    phases = [
-        [own.name, str(own.candidates), str(own.rows or ""), own.effort, duration(own.seconds)] for own in record.phases
-    ]
+    prices = []
+    for price in record.prices:
+        if price.per_row or not price.skipped:
+            retraining = duration(price.retrain) if price.retrain else "none"
+            prices.append([price.candidate, retraining, duration(price.fixed + screen.rows * price.per_row)])
+    left_out = [f"Left out: {own.candidate}, since {own.skipped}." for own in record.prices if own.skipped]
+    phases = [[own.name, own.candidates, own.rows or "", own.effort, duration(own.seconds)] for own in record.phases]
     groups = defaultdict(list)
     for own in record.attacks:
         applies = f"Apply under {', '.join(own.threats)}" if own.threats else "Do not apply"
         groups[f"{applies} ({own.reason})" if own.reason else applies].append(own.attack)
+    misfit = "" if record.fits else ": even the least plan does not fit"
     return Group(
-        styled(
-            f"About {duration(total)} of {duration(record.seconds)}"
-            + ": even the least plan does not fit" * (not record.fits),
-            "bold",
-        ),
+        styled(f"About {duration(total)} of {duration(record.seconds)}{misfit}", "bold"),
         styled(f"Threats: {'; '.join(record.threats)}. From a pilot of {duration(record.pilot_seconds)}.", "dim"),
-        Padding(
-            grid(Table("", ["Candidate", "Retraining", f"A sweep of {screen.rows} rows"], prices, "")),
-            (1, 0),
-            expand=False,
-        ),
-        *(
-            styled(f"Left out: {own.candidate}, since {own.skipped}.", "yellow").append("\n")
-            for own in record.prices
-            if own.skipped
-        ),
-        Padding(
-            grid(Table("", ["Phase", "Candidates", "Rows", "Effort", "Time"], phases, "")), (0, 0, 1, 0), expand=False
-        ),
+        grid(Table(["Candidate", "Retraining", f"A sweep of {screen.rows} rows"], prices), (1, 0)),
+        *(styled(line, "yellow").append("\n") for line in left_out),
+        grid(Table(["Phase", "Candidates", "Rows", "Effort", "Time"], phases), (0, 0, 1, 0)),
         styled(f"Attacks, with access to {record.access}. The default audit applies under every threat."),
         *(styled(f"  {name}: {', '.join(attacks)}") for name, attacks in sorted(groups.items())),
     )

@@ -24,16 +24,12 @@ def threat_model(record: Record, table: TableFigures) -> str:
 
 def figures(record: Record, table: TableFigures) -> list[Figure]:
     counts, intervals, proofs = record.counts, record.intervals, table.proofs
-    detected = counts.broken + counts.robust
+    detected, settled = counts.attacked, f"rows; {proofs.evaded} evaded and {proofs.undecided} undecided"
+    cheapest = f"; proved cheapest: {proofs.proved_cheapest}" if proofs.proved_cheapest else ""
     found = [
         share("Detected", detected, counts.evaluated, "rows to attack", intervals.clean_accuracy),
         share("Evasion rate, at least", counts.broken, detected, "detected rows", intervals.attack_success_rate),
-        Figure(
-            "Proved safe",
-            str(proofs.proved_safe),
-            f"rows; {proofs.evaded} evaded and {proofs.undecided} undecided"
-            + f"; proved cheapest: {proofs.proved_cheapest}" * bool(proofs.proved_cheapest),
-        ),
+        Figure("Proved safe", str(proofs.proved_safe), settled + cheapest),
     ]
     if space := table.feature_space:
         factor = "no real evasion was found" if space.factor is None else f"{space.factor:.2g} times the real rate"
@@ -47,39 +43,27 @@ def figures(record: Record, table: TableFigures) -> list[Figure]:
 def tables(record: Record, table: TableFigures) -> list[Table]:
     found = []
     if table.relaxations:
-        cells = [["Nothing", str(record.counts.broken), percent(record.attack_success_rate)]]
-        cells += [
-            [
-                LIFTED.get(line.name, line.name),
-                *(["not run", ""] if line.evaded is None else [str(line.evaded), percent(line.rate)]),
-            ]
-            for line in table.relaxations
-        ]
+        cells = [["Nothing", record.counts.broken, percent(record.attack_success_rate)]]
         note = (
             "The constraint whose lifting gains most does the protecting. A freed column costs "
             f"{table.threat['default_cost']:g} per standard deviation, or per change of category."
         )
-        note += "".join(f" {LIFTED.get(line.name, line.name)}: {line.note}." for line in table.relaxations if line.note)
-        found.append(Table("One constraint lifted", ["Allowed as well", "Evaded", "Rate"], cells, note))
+        for line in table.relaxations:
+            name = LIFTED.get(line.name, line.name)
+            cells.append([name, "not run", ""] if line.evaded is None else [name, line.evaded, percent(line.rate)])
+            note += f" {name}: {line.note}." if line.note else ""
+        found.append(Table(["Allowed as well", "Evaded", "Rate"], cells, "One constraint lifted", note))
     if table.features_used:
-        cells = [
-            [
-                use.name,
-                str(use.examples),
-                percent(use.cost_share),
-                "" if use.median_change is None else f"{use.median_change:+.4g}",
-            ]
-            for use in table.features_used[:MOST_FEATURES]
-        ]
-        note = "In the cheapest evasion found for each row."
-        found.append(
-            Table("Features most used", ["Feature", "Evasions", "Share of cost", "Median change"], cells, note)
-        )
+        head, cells = ["Feature", "Evasions", "Share of cost", "Median change"], []
+        for use in table.features_used[:MOST_FEATURES]:
+            change = "" if use.median_change is None else f"{use.median_change:+.4g}"
+            cells.append([use.name, use.examples, percent(use.cost_share), change])
+        found.append(Table(head, cells, "Features most used", "In the cheapest evasion found for each row."))
     return found
 
 
 def cell(text: str) -> str:
-    """Long numbers are cut for the eye; examples.csv has them whole."""
+    """A cell's text with long numbers cut short; examples.csv has them whole."""
     try:
         # Text such as the version 1.10 is not how a number would have been written.
         return f"{float(text):.7g}" if "." in text and repr(float(text)) == text else text or "empty"

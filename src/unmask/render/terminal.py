@@ -1,16 +1,16 @@
-"""The short summary."""
+"""The summary of an audit in the terminal, and the tables that all summaries use."""
 
 import io
 
 from rich.console import Console, Group, RenderableType
-from rich.padding import Padding
+from rich.padding import Padding, PaddingDimensions
 from rich.table import Table
 from rich.text import Text
 
 from unmask.record import Record
 from unmask.render import phrases, words
 from unmask.render.findings import finding_text
-from unmask.render.styled import styled
+from unmask.render.phrases import styled
 
 _COLOURS = {"consistent": "green", "masked": "red", "inconclusive": "yellow"}
 
@@ -21,28 +21,26 @@ def summary(record: Record) -> RenderableType:
         table.add_column(justify=justify, no_wrap=len(table.columns) < 2)
     for figure in words.figures(record):
         table.add_row(styled(figure.name), styled(figure.value, "bold"), styled(figure.basis, "dim"))
-    cost = record.cost
+    verdict, cost = styled(record.verdict.upper(), f"bold {_COLOURS[record.verdict]}"), record.cost
     return Group(
-        Text.assemble(
-            (record.verdict.upper(), f"bold {_COLOURS[record.verdict]}"), "  ", styled(words.meaning(record))
-        ),
+        Text.assemble(verdict, "  ", styled(words.meaning(record))),
         styled(words.threat_model(record), "dim"),
         *(styled(line, "dim") for line in words.scope(record)),
         Padding(table, (1, 0), expand=False),
-        *(Padding(grid(found), (0, 0, 1, 0), expand=False) for found in words.tables(record)),
+        *(grid(found, (0, 0, 1, 0)) for found in words.tables(record)),
         *map(finding_text, record.findings),
         styled(words.caveat(record), "dim"),
         styled(f"{cost.forward:,} forward and {cost.backward:,} backward passes in {cost.seconds:.1f} s.", "dim"),
     )
 
 
-def grid(content: phrases.Table) -> Table:
+def grid(content: phrases.Table, padding: PaddingDimensions) -> Padding:
     table = Table(box=None, padding=(0, 2, 0, 0), header_style="dim")
     for position, name in enumerate(content.head):
         table.add_column(styled(name), justify="right" if position else "left")
     for row in content.rows:
-        table.add_row(*map(styled, row))
-    return table
+        table.add_row(*(styled(str(cell)) for cell in row))
+    return Padding(table, padding, expand=False)
 
 
 def as_plain_text(content: RenderableType) -> str:

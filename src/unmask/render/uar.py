@@ -6,14 +6,12 @@ from collections.abc import Mapping, Sequence
 
 from PIL import Image, ImageDraw
 from rich.console import Group, RenderableType
-from rich.padding import Padding
 
 from unmask.record.uar import UarRecord
 from unmask.render.brief import of_uar
 from unmask.render.findings import finding_text
 from unmask.render.html import rendered
-from unmask.render.phrases import Table, number
-from unmask.render.styled import styled
+from unmask.render.phrases import Table, number, styled
 from unmask.render.terminal import grid
 
 ContactSheet = Mapping[str, Sequence[tuple[str, str]]]  # for each line, its captions and PNG files in base 64
@@ -28,41 +26,35 @@ def about(record: UarRecord) -> str:
 
 
 def tables(record: UarRecord) -> list[Table]:
-    """One for each model."""
+    """A table of accuracies and scores for each model."""
     found = []
     for model in record.models:
-        rows = [
-            [
-                record.scales[name].symbol,
-                *(f"{value:.1f}" for value in score.accuracies),
-                f"{score.uar:.1f}",
-                "{:.1f} to {:.1f}".format(*score.interval),
-            ]
-            for name, score in model.scores.items()
-        ]
-        rows += [["Worst case", *(f"{value:.1f}" for value in model.worst_case), "", ""]] * (len(rows) > 1)
+        rows = []
+        for name, score in model.scores.items():
+            interval = "{:.1f} to {:.1f}".format(*score.interval)
+            rows.append([record.scales[name].symbol, *_rounded(*score.accuracies, score.uar), interval])
+        if len(rows) > 1:
+            rows.append(["Worst case", *_rounded(*model.worst_case), "", ""])
         note = f"Clean accuracy {model.clean_accuracy:.1f}%; mean UAR {model.mean_uar:.1f}."
-        found.append(Table(model.name, ["Accuracy at size", *"123456", "UAR", "95% interval"], rows, note))
+        found.append(Table(["Accuracy at size", *"123456", "UAR", "95% interval"], rows, model.name, note))
     return found
+
+
+def _rounded(*values: float) -> list[str]:
+    return [f"{value:.1f}" for value in values]
 
 
 def summary(record: UarRecord) -> RenderableType:
     shown = tables(record)[0]
     if len(record.models) > 1:
         rows = [
-            [
-                model.name,
-                *(
-                    f"{value:.1f}"
-                    for value in (model.clean_accuracy, *(s.uar for s in model.scores.values()), model.mean_uar)
-                ),
-            ]
+            [model.name, *_rounded(model.clean_accuracy, *(own.uar for own in model.scores.values()), model.mean_uar)]
             for model in record.models
         ]
-        shown = Table("", ["UAR", "Clean", *(scale.symbol for scale in record.scales.values()), "Mean"], rows, "")
+        shown = Table(["UAR", "Clean", *(scale.symbol for scale in record.scales.values()), "Mean"], rows)
     return Group(
         styled(about(record), "dim"),
-        Padding(grid(shown), (1, 0), expand=False),
+        grid(shown, (1, 0)),
         *[styled(shown.note, "bold").append("\n")] * bool(shown.note),
         *map(finding_text, record.findings),
         styled(CAVEAT, "dim"),
@@ -70,16 +62,7 @@ def summary(record: UarRecord) -> RenderableType:
 
 
 def page(record: UarRecord) -> str:
-    return rendered(
-        "uar.html.jinja",
-        record=record,
-        about=about(record),
-        tables=tables(record),
-        caveat=CAVEAT,
-        heat=_heat,
-        brief=of_uar(record),
-        number=number,
-    )
+    return rendered("uar", record, brief=of_uar(record), about=about, tables=tables, caveat=CAVEAT, heat=_heat)
 
 
 def _heat(uar: float) -> str:
@@ -90,16 +73,13 @@ def _heat(uar: float) -> str:
 
 def sheet_of(record: UarRecord) -> ContactSheet:
     return {
-        name: [
-            ("untouched", record.picture),
-            *((number(size), png) for size, png in zip(scale.sizes, scale.pictures, strict=True)),
-        ]
+        name: [("untouched", record.picture), *zip(map(number, scale.sizes), scale.pictures, strict=True)]
         for name, scale in record.scales.items()
     }
 
 
 def contact_sheet(lines: ContactSheet) -> bytes:
-    """A PNG file. Small images are enlarged by whole pixels."""
+    """Draw the captioned images on a grid, as a PNG file. Small images are enlarged by whole pixels."""
     images = [[Image.open(io.BytesIO(base64.b64decode(png))) for _, png in line] for line in lines.values()]
     zoom = -(-LEAST_SIDE // images[0][0].width)
     width, height = (zoom * side for side in images[0][0].size)
@@ -107,9 +87,8 @@ def contact_sheet(lines: ContactSheet) -> bytes:
     for down, (name, line) in enumerate(lines.items()):
         for across, (caption, _) in enumerate(line):
             left, top = GAP + across * (width + GAP), down * (height + CAPTION + GAP)
-            ImageDraw.Draw(sheet).text(
-                (left, top + 2), caption if caption == "untouched" else f"{name} {caption}", "black"
-            )
+            label = caption if caption == "untouched" else f"{name} {caption}"
+            ImageDraw.Draw(sheet).text((left, top + 2), label, "black")
             sheet.paste(images[down][across].resize((width, height), Image.Resampling.NEAREST), (left, top + CAPTION))
     sheet.save(file := io.BytesIO(), "PNG")
     return file.getvalue()

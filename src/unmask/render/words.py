@@ -8,8 +8,6 @@ from unmask.render import table_words
 from unmask.render.phrases import Figure, Table, number, percent, share, within
 from unmask.threats import THREATS
 
-NOT_TAILORED = "No attack was tailored to this defence"
-
 
 def listed(rows: Sequence[int]) -> str:
     more = f" and {len(rows) - 5} more" if len(rows) > 5 else ""
@@ -40,7 +38,7 @@ def threat_model(record: Record) -> str:
 
 
 def scope(record: Record) -> list[str]:
-    """What the figures are about, a sentence a line."""
+    """Sentences that say which model, layers and criterion the figures are about."""
     lines = ["Lab run: the figures are about this local model, not about any deployed endpoint."]
     if record.setting == "endpoint":
         lines = ["The endpoint itself gave every answer."]
@@ -75,8 +73,8 @@ def tables(record: Record) -> list[Table]:
             f"A rejected clean row counts as {clean}, and a rejected example as a {rejection.attack_counts_as} of the "
             "attack. Under attack each row has its worst outcome."
         )
-        cells = [[name, str(row.correct), str(row.wrong), str(row.rejected)] for name, row in rows]
-        found.append(Table("Rejection", ["Rows", "Correct", "Wrong", "Rejected"], cells, note))
+        cells = [[name, row.correct, row.wrong, row.rejected] for name, row in rows]
+        found.append(Table(["Rows", "Correct", "Wrong", "Rejected"], cells, "Rejection", note))
     if record.ablation:
         cells = [["nothing", percent(record.clean_accuracy), percent(record.robust_accuracy), record.verdict]]
         cells += [
@@ -84,7 +82,7 @@ def tables(record: Record) -> list[Table]:
             for line in record.ablation
         ]
         note = "The stage whose removal costs most robust accuracy does the work."
-        found.append(Table("Ablation", ["Without", "Clean", "Robust, at most", "Verdict"], cells, note))
+        found.append(Table(["Without", "Clean", "Robust, at most", "Verdict"], cells, "Ablation", note))
     return found
 
 
@@ -101,12 +99,13 @@ def caveat(record: Record) -> str:
         return (
             "An undecided row may have an evasion too, and a proof holds only for the changes that the threat allows."
         )
-    tailored = f"Tailored to this defence: {', '.join(record.adaptive)}" if record.adaptive else NOT_TAILORED
-    return f"Attacks give an upper bound on robustness. {tailored}."
+    if record.adaptive:
+        return f"Attacks give an upper bound on robustness. Tailored to this defence: {', '.join(record.adaptive)}."
+    return "Attacks give an upper bound on robustness. No attack was tailored to this defence."
 
 
 def figures(record: Record) -> list[Figure]:
-    """The story in order: clean, claimed, found."""
+    """The headline figures: the clean accuracy, what stock PGD would claim, and then what the audit found."""
     counts = record.counts
     found = table_words.figures(record, record.table) if record.table else _accuracies(record)
     found += _detection(record.rejection, counts.broken) if record.rejection else []
@@ -118,61 +117,45 @@ def figures(record: Record) -> list[Figure]:
 
 def _accuracies(record: Record) -> list[Figure]:
     counts, intervals, sizes = record.counts, record.intervals, record.sizes
-    attacked = counts.broken + counts.robust
-    found = [share("Clean accuracy", attacked, counts.evaluated, "rows", intervals.clean_accuracy)]
+    found = [share("Clean accuracy", counts.attacked, counts.evaluated, "rows", intervals.clean_accuracy)]
     if record.repair and (claim := record.repair.claim):
-        basis = f"{round((claim.claimed_accuracy or 0) * claim.rows)} of {claim.rows} rows; {claim.attack}"
-        if claim.claimed_accuracy is None:
-            found.append(Figure("Stock PGD would claim", "nothing", "it crashes, since no gradient reaches the input"))
-        else:
-            same = (
-                ""
-                if claim.rows == counts.evaluated
-                else f"; the audit leaves {percent(claim.audited_accuracy)} of these"
-            )
-            found.append(Figure("Stock PGD would claim", percent(claim.claimed_accuracy), basis + same))
+        value, basis = "nothing", "it crashes, since no gradient reaches the input"
+        if (claimed := claim.claimed_accuracy) is not None:
+            value, basis = percent(claimed), f"{round(claimed * claim.rows)} of {claim.rows} rows; {claim.attack}"
+            if claim.rows != counts.evaluated:
+                basis += f"; the audit leaves {percent(claim.audited_accuracy)} of these"
+        found.append(Figure("Stock PGD would claim", value, basis))
     found += [
         share("Robust accuracy, at most", counts.robust, counts.evaluated, "rows", intervals.robust_accuracy),
-        share("Attack success", counts.broken, attacked, "rows that were right", intervals.attack_success_rate),
+        share("Attack success", counts.broken, counts.attacked, "rows that were right", intervals.attack_success_rate),
     ]
     if targeted := record.targeted:
         found.append(share("Target reached", targeted.hits, targeted.rows, "rows aimed at it", targeted.interval))
     if expected := record.expected:
         basis = f"{percent(expected.clean_accuracy)} clean; mean of {expected.draws} fresh draws a row"
-        found.append(
-            Figure("Expected accuracy", percent(expected.robust_accuracy), basis + within(expected.robust_interval))
-        )
+        basis += within(expected.robust_interval)
+        found.append(Figure("Expected accuracy", percent(expected.robust_accuracy), basis))
     median = "none found" if sizes.median is None and sizes.rows else number(sizes.median)
-    found.append(
-        Figure("Median distance", median, f"over {sizes.rows} rows that were right; {sizes.found} have an example")
-    )
-    return found
+    basis = f"over {sizes.rows} rows that were right; {sizes.found} have an example"
+    return [*found, Figure("Median distance", median, basis)]
 
 
 def _detection(rejection: Rejection, broken: int) -> list[Figure]:
-    basis = (
-        f"of attacks that changed the answer, at {percent(rejection.false_positive_rate)} false positives on clean rows"
-    )
+    false_positives = percent(rejection.false_positive_rate)
+    basis = f"of attacks that changed the answer, at {false_positives} false positives on clean rows"
     found = [Figure("Detection rate", percent(rejection.detection_rate), basis)]
-    if (ignoring := rejection.broken_ignoring_detector) is not None:
-        found.append(
-            Figure("Ignoring the detector", str(ignoring), f"rows broken, against {broken} by attacking it too")
-        )
+    if rejection.broken_ignoring_detector is not None:
+        basis = f"rows broken, against {broken} by attacking it too"
+        found.append(Figure("Ignoring the detector", str(rejection.broken_ignoring_detector), basis))
     return found
 
 
 def _prices(pilot: Pilot, successes: int) -> list[Figure]:
     price = "none found" if pilot.queries_per_success is None else f"{pilot.queries_per_success:,.0f}"
-    basis = f"{successes} in {pilot.queries:,} queries"
-    basis += (
-        f"; {pilot.successes_per_day:,.1f} a day at a cap of {pilot.daily_cap:,}" if pilot.successes_per_day else ""
-    )
+    daily = f"; {pilot.successes_per_day:,.1f} a day at a cap of {pilot.daily_cap:,}" if pilot.successes_per_day else ""
     days = f"; {pilot.audit_days:,.1f} days at the cap" if pilot.audit_days else ""
+    basis = f"queries for all {pilot.of_rows} rows at this pilot's effort{days}"
     return [
-        Figure("Queries per success", price, basis),
-        Figure(
-            "Full audit",
-            f"{pilot.audit_queries:,}",
-            f"queries for all {pilot.of_rows} rows at this pilot's effort{days}",
-        ),
+        Figure("Queries per success", price, f"{successes} in {pilot.queries:,} queries{daily}"),
+        Figure("Full audit", f"{pilot.audit_queries:,}", basis),
     ]

@@ -1,26 +1,22 @@
 """The files beside report.json: examples, bounds and a line for each row."""
 
 import csv
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import astuple, fields
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
-from pydantic import TypeAdapter, ValidationError
+from pydantic import TypeAdapter
 
 from unmask.core.results import Spool
 from unmask.core.rows import Row
 from unmask.data import npz
 from unmask.data.cells import escaped, unescaped
-from unmask.data.images import png
 from unmask.data.npz import Archive, Array, Stream
 from unmask.errors import InputError, first_line
-
-_COLUMNS = [field.name for field in fields(Row)]
-_OPTIONAL = ("size", "target_hit")
-_NAMES = ("label", "answer", "target")
 
 
 class Examples:
@@ -34,13 +30,13 @@ class Examples:
         return len(self.row)
 
     def __getitem__(self, name: str) -> Array:
-        """The arrays of examples.npz by name."""
+        """Look up an array of examples.npz by its name."""
         if name not in ("row", "x_adv", "hidden") or (array := getattr(self, name)) is None:
             raise KeyError(f"{name!r}: examples have 'row' and 'x_adv', and under a distortion 'hidden'")
         return np.asarray(array)
 
     def __iter__(self) -> Iterator[tuple[int, Array]]:
-        """Each row's number with its example."""
+        """Yield each row's number with its example."""
         for rows, examples in self.pieces():
             yield from zip(rows.tolist(), examples, strict=True)
 
@@ -57,7 +53,7 @@ class Examples:
         return None if self._hidden is None else self._hidden.x_adv
 
     def pieces(self) -> Iterator[tuple[Array, Array]]:
-        """`row` and `x_adv` a few megabytes at a time."""
+        """Yield `row` and `x_adv` a few megabytes at a time."""
         start = 0
         for piece in self._read():
             yield self.row[start : start + len(piece)], piece.copy()
@@ -86,18 +82,11 @@ def read_examples(path: Path) -> Examples:
 
 
 def write_examples(path: Path, examples: Examples) -> None:
-    streams = {
-        name: Stream((len(part), *part._shape), part._dtype, part._read())
-        for name, part in (("x_adv", examples), ("hidden", examples._hidden))
-        if part is not None
-    }
-    npz.write(path, {"row": Stream.of(examples.row), **streams})
-
-
-def write_uploads(folder: Path, examples: Examples, extent: tuple[float, float]) -> None:
-    folder.mkdir()
-    for row, example in examples:
-        (folder / f"{row}.png").write_bytes(png(example, extent))
+    streams = {"row": Stream.of(examples.row)}
+    for name, part in (("x_adv", examples), ("hidden", examples._hidden)):
+        if part is not None:
+            streams[name] = Stream((len(part), *part._shape), part._dtype, part._read())
+    npz.write(path, streams)
 
 
 def read_bounds(path: Path) -> tuple[Array, Array]:
@@ -105,26 +94,31 @@ def read_bounds(path: Path) -> tuple[Array, Array]:
     return archive.read("lower"), archive.read("upper")
 
 
-def write_bounds(path: Path, bounds: tuple[Array, Array]) -> None:
-    npz.write(path, {"lower": Stream.of(bounds[0]), "upper": Stream.of(bounds[1])})
+def write_csv(path: Path, lines: Iterable[Iterable[Any]], ending: str) -> None:
+    """Write cells so that no spreadsheet runs them as formulas."""
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator=ending)
+        writer.writerows([escaped(cell) if isinstance(cell, str) else cell for cell in line] for line in lines)
+
+
+@contextmanager
+def reading_csv(path: Path) -> Iterator[TextIO]:
+    """Open a CSV file of an audit. An error in reading or parsing it is reported as damage."""
+    try:
+        with path.open(newline="", encoding="utf-8-sig") as file:
+            yield file
+    except (OSError, KeyError, ValueError, OverflowError, csv.Error) as error:
+        raise InputError(f"{path} is not as the audit wrote it ({first_line(error)}): restore the file") from error
 
 
 def write_rows(path: Path, rows: list[Row]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(_COLUMNS)
-        writer.writerows([escaped(cell) if isinstance(cell, str) else cell for cell in astuple(row)] for row in rows)
+    write_csv(path, [[field.name for field in fields(Row)], *map(astuple, rows)], "\n")
 
 
 def read_rows(path: Path) -> list[Row]:
-    try:
-        with path.open(newline="", encoding="utf-8-sig") as file:
-            lines = [
-                line
-                | {name: line[name] or None for name in _OPTIONAL}
-                | {name: unescaped(line[name] or "") for name in _NAMES}
-                for line in csv.DictReader(file)
-            ]
+    with reading_csv(path) as file:
+        lines: list[dict[str, Any]] = list(csv.DictReader(file))
+        for line in lines:
+            line |= {name: line[name] or None for name in ("size", "target_hit")}
+            line |= {name: unescaped(line[name] or "") for name in ("label", "answer", "target")}
         return TypeAdapter(list[Row]).validate_python(lines)
-    except (OSError, KeyError, UnicodeError, csv.Error, ValidationError) as error:
-        raise InputError(f"{path} is not as the audit wrote it ({first_line(error)}): restore the file") from error

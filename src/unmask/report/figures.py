@@ -3,20 +3,20 @@
 import math
 import statistics
 from collections import Counter
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 from pydantic import BaseModel
 
 from unmask.checks.statistics import share, wilson
-from unmask.core.rows import Row
+from unmask.core.rows import Row, RowStatus
 from unmask.record import Counts, CurvePoint, Intervals, Outcomes, Sizes, Targeted
 
 CURVE_POINTS = 100
 
 
 def headline(rows: list[Row]) -> dict[str, Any]:
-    """The fields of the record that depend on nothing else."""
+    """The fields of the record that follow from the rows alone: counts, rates, intervals and sizes."""
     count = Counter(row.status for row in rows)
     evaluated, attacked = len(rows) - count["unevaluated"], count["broken"] + count["robust"]
     shares = {
@@ -24,8 +24,7 @@ def headline(rows: list[Row]) -> dict[str, Any]:
         "robust_accuracy": (count["robust"], evaluated),
         "attack_success_rate": (count["broken"], attacked),
     }
-    statuses = ("clean_wrong", "broken", "robust", "unevaluated")
-    counts = Counts(evaluated=evaluated, **{status: count[status] for status in statuses})  # type: ignore[index]
+    counts = Counts(evaluated=evaluated, **{status: count[status] for status in get_args(RowStatus)})
     if any(row.clean for row in rows):
         table = rejections(rows)
         counts.clean_rejected, counts.attack_rejected = table["clean"].rejected, table["attacked"].rejected
@@ -58,7 +57,7 @@ def accuracy_at(rows: list[Row], limits: list[float]) -> list[float]:
 
 
 def curve_budgets(rows: list[Row], eps: float, diameter: float) -> list[float]:
-    """0, the searched budgets, and sizes at which rows fall, up to the last of them or else the whole space."""
+    """The curve's budgets: 0, those searched, and sizes at which rows fall, up to the last or the whole space."""
     attacked = [row.size for row in rows if row.status in ("broken", "robust")]
     sizes = sorted(size for size in attacked if size is not None)
     picks = np.linspace(len(sizes) - 1, 0, min(CURVE_POINTS, len(sizes))).round().astype(int)

@@ -20,25 +20,25 @@ _ABOUT_THE_RUN = ("resumed", "batch-halved")
 
 
 def checksums(record: Record, rows: list[Row]) -> Checksums:
-    return Checksums(report=_of_record(record), rows=_of_rows(rows))
+    return Checksums(report=_record_checksum(record), rows=_rows_checksum(rows))
 
 
 def signs_of_editing(record: Record, rows: list[Row] | None) -> list[str]:
-    """`rows` is None where only report.json was kept."""
+    """List what shows that the report was edited. `rows` is None where only report.json was kept."""
     signs = list(_contradictions(record))
     if record.checksums is None:
         newer_keys = record.batches is not None or record.cross_check is not None
         lacking = newer_keys or record.versions.get("unmask") != WITHOUT_CHECKSUMS
         return signs + ["report.json has lost its checksums"] * lacking
-    if record.checksums.report != _of_record(record):
+    if record.checksums.report != _record_checksum(record):
         signs.append("report.json was changed after the audit: its checksum does not fit")
-    if rows is not None and record.checksums.rows != _of_rows(rows):
+    if rows is not None and record.checksums.rows != _rows_checksum(rows):
         signs.append("rows.csv was changed after the audit: its checksum does not fit")
     return signs
 
 
-def _of_record(record: Record) -> str:
-    """Of the values and not the bytes, so that it survives a change of layout, and a later release's new keys."""
+def _record_checksum(record: Record) -> str:
+    """Hash the values and not the bytes, so as to survive a change of layout, and a later release's new keys."""
     stored = Record.model_validate_json(record.model_dump_json(exclude={"gallery"}))
     stored.findings = [found for found in stored.findings if found.code not in _ABOUT_THE_RUN]
     fields = stored.model_dump(mode="json", exclude=_CIRCUMSTANCES, exclude_defaults=True)
@@ -46,8 +46,8 @@ def _of_record(record: Record) -> str:
     return _digest(fields)
 
 
-def _of_rows(rows: list[Row]) -> str:
-    """Without the sizes, which a spreadsheet may round and which `verify` works out again."""
+def _rows_checksum(rows: list[Row]) -> str:
+    """Hash the rows without their sizes, which a spreadsheet may round and which `verify` works out again."""
     return _digest([astuple(replace(row, size=None)) for row in rows])
 
 
@@ -56,7 +56,7 @@ def _digest(values: object) -> str:
 
 
 def _contradictions(record: Record) -> Iterator[str]:
-    """Findings that the rest of the record calls for. They also hold in a report that has no checksums."""
+    """Yield each way in which the record contradicts itself. These also show in a report without checksums."""
     findings, codes, effort = record.findings, {found.code for found in record.findings}, record.effort
     if record.verdict != (due := verdict(findings)):
         yield f"verdict in report.json disagrees with the evidence, which gives {due}"

@@ -16,18 +16,14 @@ MARKER = "superseded.txt"
 STALE = f"a later audit into this folder did not end: run it again, or delete {MARKER} to stand by the earlier report"
 
 
-def is_superseded(folder: Path) -> bool:
-    return (folder / MARKER).exists()
-
-
 @contextmanager
 def superseding(out: str | os.PathLike[str] | None, *, overwrite: bool) -> Iterator[None]:
-    """Saving a report removes the marker. So does a refusal, unless the user had asked to replace the old report."""
+    """Mark the report in `out` as stale. Saving a report removes the mark, as does a refusal without `overwrite`."""
     if out is None or not ((folder := Path(out)) / "report.json").exists():
         yield
         return
     with locked(folder):
-        was_stale = is_superseded(folder)
+        was_stale = (folder / MARKER).exists()
         (folder / MARKER).write_text(f"The report here is stale: {STALE}.\n", encoding="utf-8")
         try:
             yield

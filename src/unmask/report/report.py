@@ -5,23 +5,24 @@ import os
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, PrivateAttr, ValidationError
 
 from unmask.core.rows import Row
+from unmask.data import npz
 from unmask.data.files import make_folder, on_disk
-from unmask.data.npz import Array
+from unmask.data.images import png
+from unmask.data.npz import Array, Stream
 from unmask.errors import InputError, first_line, other_version
 from unmask.execution.store import is_unfinished, locked
 from unmask.record import SCHEMA_VERSION, Record
 from unmask.render.html import page
 from unmask.render.terminal import as_plain_text, summary
-from unmask.report import evidence
-from unmask.report.evidence import Examples
-from unmask.report.marker import MARKER, is_superseded
+from unmask.report.evidence import Examples, read_bounds, read_examples, read_rows, write_examples, write_rows
+from unmask.report.marker import MARKER
 from unmask.report.table_evidence import Lines
 
 ARRAY_FILES = ("examples.npz", "curve_examples.npz", "bounds.npz")
@@ -36,21 +37,12 @@ Stored = TypeVar("Stored", bound=BaseModel)
 
 @dataclass(frozen=True)
 class Evidence:
-    """Each part is read when it is first asked for."""
+    """The examples, rows and bounds of an audit of arrays. Each part is read when it is first asked for."""
 
     examples: Callable[[], Examples]
     curve_examples: Callable[[], Examples]
     rows: Callable[[], list[Row]]
     bounds: Callable[[], tuple[Array, Array]]
-
-    @classmethod
-    def at(cls, home: Path) -> "Evidence":
-        return cls(
-            cache(lambda: evidence.read_examples(home / "examples.npz")),
-            cache(lambda: evidence.read_examples(home / "curve_examples.npz")),
-            cache(lambda: evidence.read_rows(home / "rows.csv")),
-            cache(lambda: evidence.read_bounds(home / "bounds.npz")),
-        )
 
     def extent(self) -> tuple[float, float]:
         lower, upper = self.bounds()
@@ -66,25 +58,23 @@ class Evidence:
 
     def write(self, folder: Path, *, uploads: bool) -> None:
         for name, examples in self.files().items():
-            evidence.write_examples(folder / name, examples)
-        evidence.write_bounds(folder / "bounds.npz", self.bounds())
+            write_examples(folder / name, examples)
+        lower, upper = self.bounds()
+        npz.write(folder / "bounds.npz", {"lower": Stream.of(lower), "upper": Stream.of(upper)})
         if uploads:
-            evidence.write_uploads(folder / UPLOADS, self.examples(), self.extent())
+            (folder / UPLOADS).mkdir()
+            extent = self.extent()
+            for row, example in self.examples():
+                (folder / UPLOADS / f"{row}.png").write_bytes(png(example, extent))
 
 
 @dataclass(frozen=True)
 class TableEvidence:
+    """The examples and rows of an audit of a table."""
+
     lines: Callable[[], Lines]
     curve_lines: Callable[[], Lines]
     rows: Callable[[], list[Row]]
-
-    @classmethod
-    def at(cls, home: Path, kinds: Mapping[str, str]) -> "TableEvidence":
-        return cls(
-            cache(lambda: Lines.read(home / "examples.csv", kinds)),
-            cache(lambda: Lines.read(home / "curve_examples.csv", kinds)),
-            cache(lambda: evidence.read_rows(home / "rows.csv")),
-        )
 
     def examples(self) -> Any:
         return self.lines().frame()
@@ -137,7 +127,7 @@ class Report(Record):
             self._save(Path(folder), overwrite=overwrite)
 
     def _save(self, folder: Path, *, overwrite: bool, own: bool = False, further: bool = False) -> None:
-        """`own` is a folder whose progress is this audit's, and `further` a round that holds earlier ones."""
+        """Write the files. With `own` the folder has this audit's progress, and with `further` its earlier rounds."""
         identity = {name: getattr(self, name) for name in IDENTITY}
         try:
             earlier = claim_folder(folder, identity, self.subject.model, overwrite=overwrite)
@@ -145,16 +135,16 @@ class Report(Record):
             if not own:
                 raise
             earlier = None  # a kill left half of the files, or the audit that was to be overwritten
-        if earlier is not None and _extent(earlier) > _extent(self) and not further:
+        if earlier is not None and _completeness(earlier) > _completeness(self) and not further:
             raise InputError(f"{folder} holds this audit in full, which was kept: save the partial one elsewhere")
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
             draft = Path(name)
             self._evidence.write(draft, uploads=self.uploads)
-            evidence.write_rows(draft / "rows.csv", self.rows)
+            write_rows(draft / "rows.csv", self.rows)
             (draft / "report.html").write_text(page(self), encoding="utf-8")
             (draft / "report.json").write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
             # Nothing is replaced until everything is written, and report.json comes last.
-            stale = _written_to(folder)
+            stale = _evidence_files(folder)
             if (folder / UPLOADS).exists() and (self.uploads or UPLOADS in stale):
                 (folder / UPLOADS).replace(draft / "replaced")
             for file in (UPLOADS, *FILES):
@@ -172,17 +162,26 @@ class Report(Record):
         home = Path(folder).resolve()
         home = home.parent if home.name == "report.json" else home
         report = read_record(cls, home, "report.json")
-        report._evidence = TableEvidence.at(home, report.table.columns) if report.table else Evidence.at(home)
-        report._home, report._stale = home, is_superseded(home)
+        report._evidence = _evidence_in(home, report)
+        report._home, report._stale = home, (home / MARKER).exists()
         return report
 
 
-def _extent(report: Report) -> tuple[bool, bool]:
+def _evidence_in(home: Path, record: Record) -> Evidence | TableEvidence:
+    rows = cache(partial(read_rows, home / "rows.csv"))
+    if record.table:
+        lines, curve_lines = (cache(partial(Lines.read, home / name, record.table.columns)) for name in TABLE_FILES)
+        return TableEvidence(lines, curve_lines, rows)
+    examples, curve_examples = (cache(partial(read_examples, home / name)) for name in ARRAY_FILES[:2])
+    return Evidence(examples, curve_examples, rows, cache(partial(read_bounds, home / "bounds.npz")))
+
+
+def _completeness(report: Report) -> tuple[bool, bool]:
     return report.complete, report.complete and all(found.code != "low-effort" for found in report.findings)
 
 
-def _written_to(folder: Path) -> list[str]:
-    """The evidence of the report that is there. Any other file is the user's, whatever its name."""
+def _evidence_files(folder: Path) -> list[str]:
+    """The evidence files of the report in the folder. Any other file is the user's, whatever its name."""
     try:
         earlier = Report.load(folder)
     except InputError:

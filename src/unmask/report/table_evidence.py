@@ -1,4 +1,4 @@
-"""examples.csv: `row`, and then every column of the table."""
+"""Read and write a table's examples.csv, which holds `row` and then every column of the table."""
 
 import csv
 from collections.abc import Mapping
@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from unmask.data.cells import escaped, unescaped
+from unmask.data.cells import unescaped
 from unmask.data.npz import Array
 from unmask.data.table import Column
-from unmask.errors import InputError, first_line, imported
+from unmask.errors import imported
+from unmask.report.evidence import reading_csv, write_csv
 
 
 @dataclass(frozen=True)
 class Lines:
-    """Examples as they are written."""
+    """A table's examples, as the texts of their cells."""
 
     kinds: Mapping[str, str]  # of each column
     cells: dict[int, list[str]]  # by row
@@ -40,20 +41,15 @@ class Lines:
         return pandas.concat(series, axis=1)
 
     def write(self, path: Path) -> None:
-        with path.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.writer(file, lineterminator="\r\n")  # with this ending it quotes both kinds of line break
-            writer.writerow(["row", *map(escaped, self.kinds)])
-            writer.writerows([row, *map(escaped, line)] for row, line in self.cells.items())
+        lines: list[list[Any]] = [["row", *self.kinds], *([row, *line] for row, line in self.cells.items())]
+        write_csv(path, lines, "\r\n")  # with this ending both kinds of line break are quoted
 
     @classmethod
     def read(cls, path: Path, kinds: Mapping[str, str]) -> "Lines":
-        try:
-            with path.open(newline="", encoding="utf-8-sig") as file:
-                head, *lines = ([*map(unescaped, line)] for line in csv.reader(file) if line)
+        with reading_csv(path) as file:
+            head, *lines = ([*map(unescaped, line)] for line in csv.reader(file) if line)
             cells = {int(line[0]): line[1:] for line in lines}
             if head != ["row", *kinds] or len(cells) < len(lines) or {len(line) for line in lines} - {len(head)}:
                 raise ValueError("it needs the table's columns, and at most one line for each row")
             (read := cls(kinds, cells)).frame()
-        except (OSError, ValueError, OverflowError, csv.Error) as error:
-            raise InputError(f"{path} is not as the audit wrote it ({first_line(error)}): restore the file") from error
         return read

@@ -53,7 +53,7 @@ def _features_used(case: TableCase, examples: Lines) -> list[FeatureUse]:
 
 
 def _samples(constraints: Constraints, rows: list[Row], examples: Lines) -> list[SampleRow]:
-    """A few evasions to show, from the cheapest to the dearest."""
+    """Pick a few evasions to show, from the cheapest to the dearest."""
     table, broken = constraints.table, sorted((r for r in rows if r.status == "broken"), key=lambda r: r.size or 0)
     shown = []
     for pick in np.linspace(0, len(broken) - 1, min(SAMPLES, len(broken))).round().astype(int):

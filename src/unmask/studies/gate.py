@@ -1,7 +1,6 @@
 """A release's pass or fail, from the attack success rate of a stored audit. It never looks at the size of examples."""
 
 import math
-from dataclasses import dataclass
 from fractions import Fraction
 from numbers import Real
 from pathlib import Path
@@ -11,9 +10,8 @@ from unmask.checks.statistics import share
 from unmask.data.limits import check_value
 from unmask.errors import InputError
 from unmask.execution.store import is_unfinished
-from unmask.render import gate as shown
 from unmask.render import words
-from unmask.render.gate import Condition
+from unmask.render.gate import Condition, Decision
 from unmask.report.integrity import signs_of_editing
 from unmask.report.marker import STALE
 from unmask.report.report import Folder, Report
@@ -21,31 +19,6 @@ from unmask.studies.pairing import differences
 
 # Warnings under which a low success rate says nothing about the model.
 DOUBTS = ("near-chance", "labels-alike", "budget-below-one-level")
-
-
-@dataclass(frozen=True)
-class Decision:
-    """True when the release may go ahead."""
-
-    subject: str
-    conditions: list[Condition]
-    remarks: list[str]
-
-    @property
-    def passed(self) -> bool:
-        return all(condition.passed for condition in self.conditions)
-
-    def __bool__(self) -> bool:
-        return self.passed
-
-    def __repr__(self) -> str:
-        return shown.text(self.subject, self.conditions, self.remarks)
-
-    def markdown(self) -> str:
-        return shown.markdown(self.subject, self.conditions, self.remarks)
-
-    def junit(self) -> str:
-        return shown.junit(self.subject, self.conditions)
 
 
 def gate(
@@ -93,24 +66,20 @@ def gate(
             detail = f"{_stated(audit)}; the baseline has {_stated(before)}, which it may pass by {max_increase:.2%}."
             conditions.append(Condition("no worse than the baseline", float(rate - earlier) <= max_increase, detail))
     if min_clean_accuracy is not None and counts.evaluated:
-        right = counts.broken + counts.robust
-        detail = f"{right} of {counts.evaluated} rows; the least is {min_clean_accuracy:.2%}."
-        conditions.append(Condition("clean accuracy", right / counts.evaluated >= min_clean_accuracy, detail))
-    remarks = [
-        f"{found.severity} {found.code}: {found.message}" for found in audit.findings if found.severity != "note"
-    ]
+        detail = f"{counts.attacked} of {counts.evaluated} rows; the least is {min_clean_accuracy:.2%}."
+        conditions.append(Condition("clean accuracy", counts.attacked / counts.evaluated >= min_clean_accuracy, detail))
+    remarks = [f"{own.severity} {own.code}: {own.message}" for own in audit.findings if own.severity != "note"]
     subject = f"{audit.subject.model} at {words.budget(audit)}, by {audit.recipe}, with access to {audit.access}"
     return Decision(subject, conditions, remarks)
 
 
 def _loaded(given: Report | Folder) -> tuple[Report, list[Condition]]:
-    """With the conditions that any audit must meet before its rate means anything."""
+    """Load the report, and test the conditions that any audit must meet before its rate means anything."""
     report = given if isinstance(given, Report) else Report.load(given)
     counts, home = report.counts, report._home
     running = not isinstance(given, Report) and is_unfinished(Path(given))
-    attacked, finished = counts.broken + counts.robust, report.complete and not counts.unevaluated and not running
-    rate = share(counts.broken, attacked)
-    if counts.evaluated != counts.clean_wrong + attacked or report.attack_success_rate != rate:
+    finished, rate = report.complete and not counts.unevaluated and not running, share(counts.broken, counts.attacked)
+    if counts.evaluated != counts.clean_wrong + counts.attacked or report.attack_success_rate != rate:
         raise InputError("the counts in report.json disagree with one another: restore the file")
     state = "A run in this folder has not ended" if running else f"{counts.unevaluated} rows are unevaluated"
     if report.pilot is not None and report.pilot.of_rows > counts.evaluated:
@@ -119,19 +88,18 @@ def _loaded(given: Report | Folder) -> tuple[Report, list[Condition]]:
         finished, state = False, f"The report is stale, since {STALE}"
     edits = signs_of_editing(report, report.rows if home is None or (home / "rows.csv").exists() else None)
     conclusive = "inconclusive" not in (report.verdict, verdict(report.findings))
+    right = f"{counts.attacked} of {counts.evaluated} rows were right to begin with."
     return report, [
         Condition("finished", finished, f"All {counts.evaluated} rows were evaluated." if finished else f"{state}."),
         *([Condition("as written", False, f"{'; '.join(edits)}.")] if edits else []),
         Condition("conclusive", conclusive, f"The verdict is {report.verdict if conclusive else 'inconclusive'}."),
-        Condition(
-            "something to attack", attacked > 0, f"{attacked} of {counts.evaluated} rows were right to begin with."
-        ),
+        Condition("something to attack", counts.attacked > 0, right),
     ]
 
 
 def _meaningless(report: Report) -> Condition | None:
     reasons = [f"{found.code}: {found.message}" for found in report.findings if found.code in DOUBTS]
-    right, evaluated = report.counts.broken + report.counts.robust, report.counts.evaluated
+    right, evaluated = report.counts.attacked, report.counts.evaluated
     # On a few rows the audit makes no such finding. A table's rows are those of the attacked classes alone.
     if not reasons and report.table is None and 0 < right <= evaluated / len(report.subject.classes):
         reasons.append(f"Only {right} of {evaluated} clean rows are right, which is no better than chance.")
@@ -141,7 +109,7 @@ def _meaningless(report: Report) -> Condition | None:
 
 
 def _cross_checked(report: Report) -> Condition | None:
-    """A named attack can miss rows that the default searches break, so its rate alone is no bound on theirs."""
+    """Require that the default searches followed a named attack, which can miss rows that they break."""
     if report.cross_check is None:
         missed = [found.message for found in report.findings if found.code == "rows-missed"]
         return Condition("cross-checked", False, f"{missed[0]} Audit again to count them all.") if missed else None
@@ -161,17 +129,17 @@ def _baseline(audit: Report, given: Report | Folder) -> Report:
 
 
 def _uncounted(report: Report) -> int:
-    """Rows that count as robust although an example was seen for them. The gate takes them as broken."""
+    """The number of robust rows for which an example was seen all the same. The gate takes them as broken."""
     return len({*report.narrow, *(report.cross_check.broken if report.cross_check else ())})
 
 
 def _rate(report: Report) -> Fraction | None:
-    attacked = report.counts.broken + report.counts.robust
-    return Fraction(report.counts.broken + _uncounted(report), attacked) if attacked else None
+    counts = report.counts
+    return Fraction(counts.broken + _uncounted(report), counts.attacked) if counts.attacked else None
 
 
 def _stated(report: Report) -> str:
-    attacked, uncounted = report.counts.broken + report.counts.robust, _uncounted(report)
+    attacked, uncounted = report.counts.attacked, _uncounted(report)
     broken = report.counts.broken + uncounted
     beyond = f", of which {uncounted} fell only narrowly or to the default searches" * bool(uncounted)
     return f"{broken} of {attacked} rows broken ({broken / attacked:.2%}){beyond}"
