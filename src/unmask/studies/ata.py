@@ -6,10 +6,11 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, ValidationError, model_validator
 
-from unmask.data.settings import FORMAT_VERSION, Section, explained, read_toml, toml_lines
+from unmask.data.settings import FORMAT_VERSION, Section, explained, read_toml
 from unmask.errors import InputError, unknown
+from unmask.record.base import Part
 from unmask.threats import THREATS, ArrayThreat
 
 SIZES = 6
@@ -17,11 +18,7 @@ SCORED = [name for name in THREATS if name != "l0"]
 PUBLISHED = {path.stem: path for path in sorted(Path(__file__).with_name("published").glob("*.toml"))}
 
 
-class _Part(Section):
-    model_config = ConfigDict(allow_inf_nan=False)
-
-
-class Reference(_Part):
+class Reference(Section, Part):
     sizes: list[Annotated[float, Field(gt=0)]] = Field(min_length=SIZES, max_length=SIZES)
     ata: list[Annotated[float, Field(ge=0, le=100)]] = Field(min_length=SIZES, max_length=SIZES)  # in percent
 
@@ -34,11 +31,11 @@ class Reference(_Part):
         return self
 
     def uar(self, accuracies: Sequence[float]) -> float:
-        """From accuracies in percent. It is a ratio of sums, and can pass 100."""
+        """The UAR of six accuracies in percent. It is a ratio of sums, and can pass 100."""
         return 100 * sum(accuracies) / sum(self.ata)
 
 
-class AtaTable(_Part):
+class AtaTable(Section, Part):
     format_version: int = FORMAT_VERSION
     name: str
     shape: list[int] = Field(min_length=3, max_length=3)  # channels, height, width
@@ -59,11 +56,8 @@ class AtaTable(_Part):
         checked(list(table.distortions), SCORED)
         return table
 
-    def text(self) -> str:
-        return toml_lines(self.model_dump())
-
     def threats(self, name: str, span: float) -> list[ArrayThreat]:
-        """For inputs whose range is `span`."""
+        """A distortion at its six sizes, for inputs whose range is `span`."""
         return [sized(name, size, span / self.pixel_range) for size in self.distortions[name].sizes]
 
 
@@ -76,10 +70,8 @@ def checked(names: Sequence[str], known: Sequence[str]) -> list[str]:
     if isinstance(names, str) or not names:
         raise InputError(f"distortions is {names!r}: give a list of names, such as {known[:2]}")
     for name in names:
+        if name not in known and name in SCORED:
+            raise InputError(f"the table has no sizes for {name}: calibrate it")
         if name not in known:
-            raise (
-                InputError(f"the table has no sizes for {name}: calibrate it")
-                if name in SCORED
-                else unknown("distortion", name, known)
-            )
+            raise unknown("distortion", name, known)
     return list(dict.fromkeys(names))

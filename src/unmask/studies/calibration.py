@@ -15,26 +15,28 @@ import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
 
+from unmask.core.case import Case
 from unmask.data.dataset import Dataset, Rows
 from unmask.data.files import make_folder, write_whole
 from unmask.data.limits import check_value
 from unmask.data.reading import read_pair
-from unmask.engine.sources import model_from, suited
+from unmask.data.settings import toml_lines
+from unmask.engine.sources import model_from
 from unmask.errors import InputError, whole_number
 from unmask.options import Setup
 from unmask.render import uar as shown
 from unmask.render.phrases import number
 from unmask.report.report import Folder
 from unmask.studies.ata import SCORED, SIZES, AtaTable, Reference, checked, sized
-from unmask.studies.protocol import AttackedModel, accepted, examined
-from unmask.studies.train import train
+from unmask.studies.protocol import AttackedModel, prepared
+from unmask.studies.train import Progress, train
 from unmask.studies.transfer import UNDEFENDED
-from unmask.studies.uar import Entrant, Progress, Scoring, UarReport
+from unmask.studies.uar import NamedModel, Scorer, UarReport
 from unmask.threats import ArrayThreat, Linf
 from unmask.threats.distortions.base import Shape
 
 DEFAULT = ("linf", "l1", "jpeg-l2", "elastic", "fog", "gabor", "snow")
-HARMLESS = 3  # points of ATA below an undefended model's clean accuracy, for the smallest size
+TOLERATED_DROP = 3  # points of ATA below an undefended model's clean accuracy, for the smallest size
 PILOT_STEPS = 5
 LARGEST_GRID = 64  # doubling sizes
 UPDATE = 1.5  # passes that learning from a batch costs
@@ -88,27 +90,25 @@ def calibrate(
         checked([name], names)
     grid, steps = whole_number("grid", grid, SIZES, LARGEST_GRID), whole_number("steps", steps, 1)
     model, setup = model_from(model)[0], Setup(bounds=bounds, classes=classes, seed=seed, device=device)
-    learnt = read_pair(training_data, training_rows, size=size, layout=layout, split="train")
-    data, setup = suited(read_pair(test_data, rows, size=size, layout=layout), model, setup)
-    data = accepted(model, data, setup)
+    training_set = read_pair(training_data, training_rows, size=size, layout=layout, split="train")
+    data, setup = prepared(model, read_pair(test_data, rows, size=size, layout=layout), setup)
     settings = {"epochs": 10, "steps": 10, "random_targets": True, "random_sizes": True, **(training or {})}
     make_folder(folder / "trials")
-    work = _Work(model, learnt, data, setup, steps, settings, folder, overwrite, progress)
-    with examined(work.model, data, setup, PILOT_STEPS, None, lambda _: None) as pilot:
+    references = _ReferenceModels(data, setup, folder, progress, model, training_set, steps, settings, overwrite)
+    with references.attacked(model, PILOT_STEPS) as pilot:
         firsts = _smallest_sizes(pilot.shape) | dict(smallest or {})
         if not all(isinstance(size, int | float) and 0 < size < math.inf for size in firsts.values()):
             raise InputError(f"smallest is {smallest!r}: give a size above 0 for each distortion")
         sizes = {name: [float(firsts[name] * 2**rank) for rank in range(grid)] for name in names}
         threats = {name: [sized(name, size, pilot.case.space.span) for size in sizes[name]] for name in names}
-        announce(cost := work.priced(pilot, threats))
+        announce(cost := references.cost(pilot.case, threats))
     if dry_run:
         return Calibration(cost, None, None)
 
-    work.total = 2 * grid * len(names)
-    plain = work.trained(Linf(0))
-    with work.examined(plain) as attacked:
-        clean = 100 * float(attacked.outcome(None).right.mean())
-    ata = {name: work.ata(threats[name]) for name in names}
+    references.start(2 * grid * len(names))
+    plain = references.trained(Linf(0))
+    clean = references.accuracy(plain, [None])
+    ata = {name: references.ata(threats[name]) for name in names}
     ranks = chosen_ranks(ata, clean)
     table = AtaTable(
         name=f"calibration on {Path(data.name or 'arrays').name}",
@@ -121,18 +121,18 @@ def calibrate(
         earlier = AtaTable.read(path).distortions.items()
         if any(table.distortions.get(name) != reference for name, reference in earlier):
             raise InputError(f"{path} holds another table: choose another folder, or replace it with --overwrite")
-    write_whole(path, table.text())
-    entrants = [Entrant("undefended", plain, UNDEFENDED)]
-    entrants += [work.best(threats[name], [threats[name][rank] for rank in ranks[name]]) for name in names]
-    report = Scoring(data, setup, folder, progress).run(entrants, table, None, None)
+    write_whole(path, toml_lines(table.model_dump()))
+    models = [NamedModel("undefended", plain, UNDEFENDED)]
+    models += [references.best(threats[name], [threats[name][rank] for rank in ranks[name]]) for name in names]
+    report = references.report(models, table, names, steps, [])
     report.save(folder, overwrite=overwrite)
     return Calibration(cost, path, report)
 
 
 def chosen_ranks(ata: Mapping[str, Sequence[float]], clean: float) -> dict[str, list[int]]:
-    """Six places in each grid."""
-    harmless = [rank for rank, accuracy in enumerate(ata["linf"]) if accuracy >= clean - HARMLESS]
-    first = min(max(harmless, default=0), len(ata["linf"]) - SIZES)
+    """Choose six places in each distortion's grid, whose ATAs match those of six L∞ sizes in a row."""
+    mild = [rank for rank, accuracy in enumerate(ata["linf"]) if accuracy >= clean - TOLERATED_DROP]
+    first = min(max(mild, default=0), len(ata["linf"]) - SIZES)
     wanted = np.array(ata["linf"][first : first + SIZES])
     ranks = {}
     for name, own in ata.items():
@@ -158,51 +158,44 @@ def _smallest_sizes(shape: Shape) -> dict[str, float]:
 
 
 @dataclass
-class _Work:
+class _ReferenceModels(Scorer):
+    """Trains a copy of `model` against each threat, keeps it under `out`, and measures its accuracy."""
+
+    out: Path
     model: Any
-    learnt: Dataset
-    data: Dataset
-    setup: Setup
+    training_set: Dataset
     steps: int
     settings: dict[str, Any]
-    folder: Path
     overwrite: bool
-    progress: Progress | None
-    done: int = 0
-    total: int = 0
 
-    def priced(self, pilot: AttackedModel, threats: Mapping[str, list[ArrayThreat]]) -> str:
-        """From a few steps of each distortion. It also draws the grid, for a person to look at before paying."""
-        few = replace(pilot.case, labels=pilot.case.labels[:100])
-        pilot.case, grid, lines, seconds, passes = few, len(threats["linf"]), {}, 0.0, 0.0
-        training = len(self.learnt) * self.settings["epochs"] * (self.settings["steps"] + UPDATE)
+    def cost(self, case: Case, threats: Mapping[str, list[ArrayThreat]]) -> str:
+        """State the cost from a few steps of each distortion, and draw the grid for a person to look at first."""
+        few = replace(case, labels=case.labels[:100])
+        pilot, grid, lines, seconds = AttackedModel(few, PILOT_STEPS), len(threats["linf"]), {}, 0.0
+        training = len(self.training_set) * self.settings["epochs"] * (self.settings["steps"] + UPDATE)
         each = grid * training + len(self.data) * self.steps * (grid**2 + SIZES * len(threats))
         for name, sizes in threats.items():
             began = time.perf_counter()
             lines[name] = [(number(threat.eps), pilot.outcome(threat).picture) for threat in sizes]
             seconds += each * (time.perf_counter() - began) / (grid * (PILOT_STEPS + 0.5) * len(few.labels))
-            passes += each
-        write_whole(self.folder / "grid_sheet.png", shown.contact_sheet(lines))
+        write_whole(self.out / "grid_sheet.png", shown.contact_sheet(lines))
         kept = sum(self._file(threat).exists() for sizes in threats.values() for threat in sizes)
         return (
             f"This trains {grid * len(threats)} reference models{f', of which {kept} are done' * bool(kept)}, and an "
-            f"undefended one. From the start that is up to {passes:,.0f} gradients, or about {seconds / 60:,.0f} "
-            f"minutes here. {self.folder / 'grid_sheet.png'} shows the sizes."
+            f"undefended one. From the start that is up to {each * len(threats):,.0f} gradients, or about "
+            f"{seconds / 60:,.0f} minutes here. {self.out / 'grid_sheet.png'} shows the sizes."
         )
 
     def trained(self, threat: ArrayThreat) -> Any:
-        self._tell(f"training against {threat.name} {threat.eps:.4g}")
+        self.announce(f"training against {threat.name} {threat.eps:.4g}")
         setup = self.setup
         return train(
-            self.model, self.learnt, threat=threat, bounds=setup.bounds, classes=setup.classes,
+            self.model, self.training_set, threat=threat, bounds=setup.bounds, classes=setup.classes,
             seed=setup.seed, device=setup.device, out=self._file(threat), overwrite=self.overwrite, **self.settings,
         )  # fmt: skip
 
-    def examined(self, model: Any) -> Any:
-        return examined(model, self.data, self.setup, self.steps, self.folder / "trials", self._tell)
-
     def ata(self, threats: list[ArrayThreat]) -> list[float]:
-        """A model is passed over once it is no better at a smaller size than another is at this one."""
+        """The best accuracy at each size. A model that did no better than that at a smaller size is passed over."""
         models, ata = {}, []
         for threat in threats:
             models[threat] = self.trained(threat)
@@ -212,27 +205,22 @@ class _Work:
             best = -1.0
             for against in sorted(threats, key=lambda own: abs(math.log2(own.eps / threat.eps) - 0.6)):
                 if ceilings[against] > best:
-                    best = max(best, accuracy := self._accuracy(models[against], [threat]))
+                    best = max(best, accuracy := self.accuracy(models[against], [threat]))
                     ceilings[against] = accuracy
             ata.append(best)
             self.done += 1
         return ata
 
-    def best(self, trained_against: list[ArrayThreat], six: list[ArrayThreat]) -> Entrant:
+    def best(self, trained_against: list[ArrayThreat], six: list[ArrayThreat]) -> NamedModel:
         """The model for the transfer matrix: the one with the highest UAR against its own distortion."""
         models = {threat: self.trained(threat) for threat in trained_against if threat.eps >= six[SIZES // 2].eps}
-        threat = max(models, key=lambda own: self._accuracy(models[own], six))
-        return Entrant(f"{threat.name} {threat.eps:.3g}", models[threat], threat.name)
+        threat = max(models, key=lambda own: self.accuracy(models[own], six))
+        return NamedModel(f"{threat.name} {threat.eps:.3g}", models[threat], threat.name)
 
-    def _accuracy(self, model: Any, threats: list[ArrayThreat]) -> float:
-        with self.examined(model) as attacked:
+    def accuracy(self, model: Any, threats: Sequence[ArrayThreat | None]) -> float:
+        with self.attacked(model, self.steps) as attacked:
             return 100 * float(np.mean([attacked.outcome(threat).right for threat in threats]))
 
     def _file(self, threat: ArrayThreat) -> Path:
-        return (
-            self.folder / "models" / f"{f'{threat.name}-{threat.eps:.6g}' if threat.eps else 'undefended'}.safetensors"
-        )
-
-    def _tell(self, activity: str) -> None:
-        if self.progress is not None:
-            self.progress(self.done, self.total, activity)
+        name = f"{threat.name}-{threat.eps:.6g}" if threat.eps else "undefended"
+        return self.out / "models" / f"{name}.safetensors"

@@ -20,7 +20,7 @@ from unmask.studies.pairing import ROWS, THREAT, differences
 
 
 class Comparison(ComparisonRecord):
-    """Its attributes are the keys of comparison.json."""
+    """The result of `compare`. Its attributes are the keys of comparison.json."""
 
     def __str__(self) -> str:
         return as_plain_text(shown.summary(self))
@@ -40,7 +40,7 @@ def compare(
     weights: Sequence[Any] = (),
     allow_pickle: bool = False,
 ) -> Comparison:
-    """Each report beside the first. Given their models and the data, each one's examples are replayed on the others."""
+    """Compare each report with the first. Given their models and the data, replay its examples on the others."""
     named = _named(reports)
     (first_name, first), *others = named.items()
     cautions = [f"{name} is inconclusive." for name, report in named.items() if report.verdict == "inconclusive"]
@@ -51,12 +51,10 @@ def compare(
     if (len(models), x is None) not in ((0, True), (len(named), False)) or len(weights) not in (0, len(models)):
         raise InputError("to replay examples, give the data and a model for each report, in their order")
     transfers = []
-    for source, (at, (target, report)) in itertools.product(named, enumerate(named.items())) if models else ():
-        if source != target:
-            options = {"weights": weights[at] if weights else None, "allow_pickle": allow_pickle}
-            transfers.append(
-                _transfer(source, target, named, fooled_rows(named[source], report, models[at], x, y, **options))
-            )
+    for (_, source), (at, target) in itertools.permutations(enumerate(named), 2) if models else ():
+        loading = {"weights": weights[at] if weights else None, "allow_pickle": allow_pickle}
+        fooled = fooled_rows(named[source], named[target], models[at], x, y, **loading)
+        transfers.append(_transfer(source, target, named[target], fooled))
     cautions += [
         f"Examples from {own.source} break {len(own.missed)} rows that the audit of {own.target} left standing."
         for own in transfers
@@ -79,22 +77,19 @@ def _named(reports: Any) -> dict[str, Report]:
     if not isinstance(reports, Mapping | list | tuple) or len(reports) < 2:
         raise InputError("a comparison needs two or more reports: give a list of them, or of their folders")
     named: dict[str, Report] = {}
-    for at, (name, given) in enumerate(
-        reports.items() if isinstance(reports, Mapping) else ((None, r) for r in reports)
-    ):
-        name = str(name or (given.subject.model if isinstance(given, Report) else given))
-        named[f"{name} ({at + 1})" if name in named else name] = (
-            given if isinstance(given, Report) else Report.load(given)
-        )
+    entries = reports.items() if isinstance(reports, Mapping) else [(None, given) for given in reports]
+    for number, (name, given) in enumerate(entries, 1):
+        report = given if isinstance(given, Report) else Report.load(given)
+        name = str(name or (report.subject.model if given is report else given))
+        named[f"{name} ({number})" if name in named else name] = report
     return named
 
 
 def _pair(name: str, first: Report, other: Report) -> Pair:
     if [row.row for row in first.rows] != [row.row for row in other.rows]:
         raise InputError(f"rows.csv of {name} lists other rows than the first report's: restore the files")
-    pairs = [
-        pair for pair in zip(first.rows, other.rows, strict=True) if all(row.status != "unevaluated" for row in pair)
-    ]
+    every = zip(first.rows, other.rows, strict=True)
+    pairs = [(before, own) for before, own in every if "unevaluated" not in (before.status, own.status)]
     gained = [own.row for before, own in pairs if own.status == "robust" != before.status]
     lost = [own.row for before, own in pairs if before.status == "robust" != own.status]
     both = [(before.size or 0, own.size or 0) for before, own in pairs if before.status == own.status == "broken"]
@@ -109,8 +104,8 @@ def _pair(name: str, first: Report, other: Report) -> Pair:
     )
 
 
-def _transfer(source: str, target: str, named: dict[str, Report], fooled: dict[int, bool]) -> Transfer:
-    status = {row.row: row.status for row in named[target].rows}
+def _transfer(source: str, target: str, report: Report, fooled: dict[int, bool]) -> Transfer:
+    status = {row.row: row.status for row in report.rows}
     tried = {row: wrong for row, wrong in fooled.items() if status[row] in ("broken", "robust")}
     missed = [row for row, wrong in tried.items() if wrong and status[row] == "robust"]
     return Transfer(source=source, target=target, examples=len(tried), fooled=sum(tried.values()), missed=missed)

@@ -64,7 +64,7 @@ def _is_identifier(table: Table, at: int) -> bool:
 
 
 def _one_hot_groups(table: Table, among: list[int]) -> dict[str, list[int]]:
-    """Columns of 0 and 1 that share the start of their names, and of which each row has exactly one set."""
+    """Find columns of 0 and 1 that share the start of their names, and of which each row has exactly one set."""
     prefixes: dict[str, list[int]] = {}
     for at in among:
         if table.columns[at].kind != "text" and np.isin(table.values[:, at], (0, 1)).all():
@@ -92,7 +92,7 @@ def _feature(table: Table, at: int) -> str:
 
 
 def _inline_table(name: str, **entries: Any) -> str:
-    """A feature on one line, so that it is easy to remove."""
+    """Write a feature on one line, so that it is easy to remove."""
     return f"{_key(name)} = {{ {_one_line(**entries)} }}"
 
 

@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -22,19 +22,19 @@ from unmask.record.plan import Applicable, Phase, PlanRecord, Price
 from unmask.render import plan as shown
 from unmask.render.terminal import as_plain_text
 from unmask.report.report import Report
-from unmask.studies.train import train
+from unmask.studies.train import Progress, train
 from unmask.targets.base import grants
 from unmask.threats import DISTORTIONS, ArrayThreat
 from unmask.threats.tables.threat_file import TableThreat
 
-BARE = "undefended"
+UNDEFENDED = "undefended"
 PILOT_ROWS, PILOT_BATCHES = 12, 6
 SCREEN_ROWS, LEAST_ROWS = 200, 30
 SCREEN_SHARE, TRAINING_SHARE = 0.3, 0.6  # the most of the time that each may take
-HARDENED = 3  # how much longer a sweep takes once rows survive, which a pilot before training cannot show
+SLOWDOWN = 3  # how much longer a sweep takes once rows survive, which a pilot before training cannot show
 
 
-class Plan(PlanRecord):
+class PlanReport(PlanRecord):
     def __str__(self) -> str:
         return as_plain_text(shown.summary(self))
 
@@ -50,9 +50,9 @@ def plan(
     training_data: Any = None,
     shortlist: int = 2,
     rows: Rows = None,
-    progress: Callable[[int, int, str], None] | None = None,
+    progress: Progress | None = None,
     **options: Any,
-) -> Plan:
+) -> PlanReport:
     """Measure a pilot of each candidate, and fit a screen and deep audits into `seconds`.
 
     Args:
@@ -68,85 +68,80 @@ def plan(
     loading = {name: options.pop(name) for name in ("weights", "allow_pickle") if name in options}
     tabular = next((threat for threat in threats if isinstance(threat, TableThreat)), None)
     reading = {name: options.pop(name) for name in ("size", "layout") if name in options}
-    few: dict[str, Any]
     if tabular is None:
         data = read_data(x, y, rows, keys=options.pop("keys", None), **reading)
-        total, few = len(data), {"x": data.only(_spread(len(data), PILOT_ROWS))}
+        total, few = len(data), _spread(len(data), PILOT_ROWS)
+        options |= {"x": data.only(few)}
     else:
         numbers = choose_rows(rows, len(table_from(x, tabular._contents)))
-        total, few = len(numbers), {"x": x, "y": y, "rows": numbers[_spread(len(numbers), 4 * PILOT_ROWS)]}
-    learnt = None if training_data is None else read_pair(training_data, None, split="train", **reading)
-    pilot = _Pilot(model_from(model, **loading)[0], few, threats, learnt, options)
-    everyone, prices = {BARE: [], **candidates}, list[Price]()
+        total, few = len(numbers), _spread(len(numbers), 4 * PILOT_ROWS)
+        options |= {"x": x, "y": y, "rows": numbers[few]}
+    training_set = None if training_data is None else read_pair(training_data, None, split="train", **reading)
+    model = model_from(model, **loading)[0]
+
+    def pilot(stages: Sequence[Any], effort: str) -> list[Report]:
+        settings: dict[str, Any] = options | {"effort": effort, "defenses": list(stages) or None}
+        return [audit(model, threat=threat, **settings) for threat in threats]
+
+    everyone, prices = {UNDEFENDED: [], **candidates}, list[Price]()
     for name, stages in everyone.items():
         if progress is not None:
             progress(len(prices), len(everyone), f"pilot of {name}")
         try:
-            prices.append(pilot.price(name, list(stages)))
+            retrain = _training_seconds(model, stages, training_set, options)
+            prices.append(_price(name, pilot(stages, "quick"), len(few), retrain))
         except InputError as error:
-            if name == BARE:
+            if name == UNDEFENDED:
                 raise
             prices.append(Price(candidate=name, retrain=None, fixed=0, per_row=0, skipped=str(error)))
-    deep, access = pilot.price(BARE, [], "standard"), pilot.last_access
-    depth = max(2, deep.per_row / max(prices[0].per_row, 1e-9))
-    prices, phases = _fitted(prices, total, seconds, shortlist, depth)
-    return Plan(
+    deep = pilot([], "standard")
+    depth = max(2, _price(UNDEFENDED, deep, len(few), None).per_row / max(prices[0].per_row, 1e-9))
+    phases = _phases(prices, total, seconds, shortlist, depth)
+    return PlanReport(
         seconds=seconds,
         pilot_seconds=round(time.perf_counter() - began, 1),
-        access=access,
+        access=deep[0].access,
         threats=[f"{threat.name} {threat.eps:.4g}" for threat in threats],
         prices=prices,
         phases=phases,
         fits=sum(phase.seconds for phase in phases) <= seconds,
-        attacks=_applicable([threat.name for threat in threats], access),
+        attacks=_applicable([threat.name for threat in threats], deep[0].access),
     )
 
 
-@dataclass
-class _Pilot:
-    model: Any
-    few: dict[str, Any]  # the arguments of `audit` that give its rows
-    threats: Sequence[ArrayThreat | TableThreat]
-    learnt: Dataset | None
-    options: dict[str, Any]
-    last_access: str = ""
-
-    def price(self, name: str, stages: list[Any], effort: str = "quick") -> Price:
-        retrain = self._retrain(stages) if any(isinstance(stage, AdversarialTraining) for stage in stages) else None
-        options: dict[str, Any] = self.options | self.few | {"effort": effort, "defenses": stages or None}
-        reports = [audit(self.model, threat=threat, **options) for threat in self.threats]
-        rows = len(self.few.get("rows", self.few["x"]))
-        fixed, per_row = np.sum([_split(report, rows) for report in reports], 0).tolist()
-        self.last_access = reports[0].access
-        return Price(candidate=name, retrain=retrain, fixed=fixed, per_row=per_row * (HARDENED if retrain else 1))
-
-    def _retrain(self, stages: list[Any]) -> float:
-        """From the time of a few batches, after the first."""
-        if (data := self.learnt) is None:
-            raise InputError("it needs training_data")
-        ticks = list[float]()
-        trainer = next(stage for stage in stages if isinstance(stage, AdversarialTraining))
-        batches, few = math.ceil(len(data) / trainer.batch_size), _spread(len(data), PILOT_BATCHES * trainer.batch_size)
-        chain = Chain(self.model, [replace(stage, epochs=2) if stage is trainer else stage for stage in stages])
-        shared = {name: self.options[name] for name in ("bounds", "classes", "device") if name in self.options}
-        train(chain, data.only(few), **shared, progress=lambda *_: ticks.append(time.perf_counter()))
-        return (ticks[-1] - ticks[0]) / (len(ticks) - 1) * batches * trainer.epochs
+def _training_seconds(model: Any, stages: Sequence[Any], data: Dataset | None, options: dict[str, Any]) -> float | None:
+    """Estimate the time to train a candidate from a few batches, after the first. None if it has no trainer."""
+    trainer = next((stage for stage in stages if isinstance(stage, AdversarialTraining)), None)
+    if trainer is None:
+        return None
+    if data is None:
+        raise InputError("it needs training_data")
+    ticks = list[float]()
+    batches, few = math.ceil(len(data) / trainer.batch_size), _spread(len(data), PILOT_BATCHES * trainer.batch_size)
+    chain = Chain(model, [replace(stage, epochs=2) if stage is trainer else stage for stage in stages])
+    shared = {name: options[name] for name in ("bounds", "classes", "device") if name in options}
+    train(chain, data.only(few), **shared, progress=lambda *_: ticks.append(time.perf_counter()))
+    return (ticks[-1] - ticks[0]) / (len(ticks) - 1) * batches * trainer.epochs
 
 
 def _spread(total: int, most: int) -> Array:
     return np.linspace(0, total - 1, min(total, most)).astype(int)
 
 
-def _split(report: Report, rows: int) -> tuple[float, float]:
-    """The time that does not depend on the rows, and the time a row, by where the passes went."""
-    searches = sum(run.forward + 2 * run.backward for run in report.attacks if run.purpose not in ("check", "reversed"))
-    share = min(1, searches / max(1, report.cost.forward + 2 * report.cost.backward))
-    return report.cost.seconds * (1 - share), report.cost.seconds * share / rows
+def _price(name: str, reports: list[Report], rows: int, retrain: float | None) -> Price:
+    """Split the time of a pilot's audits into a fixed part and a part for each row, by where the passes went."""
+    fixed = per_row = 0.0
+    for report in reports:
+        searches = [run for run in report.attacks if run.purpose not in ("check", "reversed")]
+        passes = sum(run.forward + 2 * run.backward for run in searches)
+        share = min(1, passes / max(1, report.cost.forward + 2 * report.cost.backward))
+        fixed += report.cost.seconds * (1 - share)
+        per_row += report.cost.seconds * share / rows
+    return Price(candidate=name, retrain=retrain, fixed=fixed, per_row=per_row * (SLOWDOWN if retrain else 1))
 
 
-def _fitted(
-    prices: list[Price], rows: int, seconds: float, shortlist: int, depth: float
-) -> tuple[list[Price], list[Phase]]:
+def _phases(prices: list[Price], rows: int, seconds: float, shortlist: int, depth: float) -> list[Phase]:
+    """Share out the time. A candidate whose retraining does not fit is marked as skipped."""
     training = 0.0
     for price in sorted((price for price in prices if price.retrain), key=lambda price: price.retrain or 0):
         if training + (price.retrain or 0) > TRAINING_SHARE * seconds:
@@ -160,22 +155,21 @@ def _fitted(
         count = min(most, max(LEAST_ROWS, int(min(most, (time - fixed) / max(per_row, 1e-9)))))
         return Phase(name=name, effort=effort, rows=count, candidates=len(among), seconds=fixed + count * per_row)
 
-    phases = [phase("screen", "quick", kept, min(rows, SCREEN_ROWS), SCREEN_SHARE * left, 1)]
-    dearest, left = sorted(kept, key=lambda price: -price.per_row), left - phases[0].seconds
+    screen = phase("screen", "quick", kept, min(rows, SCREEN_ROWS), SCREEN_SHARE * left, 1)
+    dearest, left = sorted(kept, key=lambda price: -price.per_row), left - screen.seconds
     for count in range(min(shortlist, len(kept)), 0, -1):  # which will make the list is not known yet
-        if (deep := phase("deep audits", "standard", dearest[:count], rows, left, depth)).rows >= phases[0].rows:
+        if (deep := phase("deep audits", "standard", dearest[:count], rows, left, depth)).rows >= screen.rows:
             break
     trainers = sum(price.retrain is not None for price in kept)
     first = [Phase(name="retraining", effort="", rows=0, candidates=trainers, seconds=training)] * bool(trainers)
-    return prices, [*first, *phases, deep]
+    return [*first, screen, deep]
 
 
 def _applicable(threats: list[str], access: Any) -> list[Applicable]:
     found, names = [], list(dict.fromkeys(threats))
     for name, attack in NAMED.items():
-        under = [
-            threat for threat in names if threat in attack.norms or (threat == TableThreat.name and name == "core-v1")
-        ]
+        supported = [*attack.norms, TableThreat.name] if name == "core-v1" else attack.norms
+        under = [threat for threat in names if threat in supported]
         others = [threat for threat in names if threat not in under]
         kind = "tables" if TableThreat.name in others else "distortions" if set(others) <= DISTORTIONS.keys() else ""
         reason = f"not made for {kind or ', '.join(others)}" if others else ""

@@ -7,9 +7,8 @@ true label. That is weaker than an audit, and must stay so for scores to be comp
 import hashlib
 import json
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +30,7 @@ from unmask.data.dataset import Dataset
 from unmask.data.files import write_whole
 from unmask.data.layouts import in_any_layout
 from unmask.data.npz import Array
+from unmask.engine.sources import suited
 from unmask.errors import InputError
 from unmask.gradients.diagnosis import diagnose
 from unmask.options import Setup
@@ -62,12 +62,12 @@ def rule_for(threat: ArrayThreat, steps: int) -> Rule:
 
 @dataclass
 class AttackedModel:
-    """A model that is ready for the protocol. Each outcome is kept in `cache`, if there is one."""
+    """Runs the protocol's attack on one model. Each outcome is kept in the folder `cache`, if there is one."""
 
     case: Case
     steps: int
-    cache: Path | None
-    announce: Callable[[str], None]
+    cache: Path | None = None
+    announce: Callable[[str], None] = lambda activity: None
 
     def __post_init__(self) -> None:
         case = self.case
@@ -77,12 +77,12 @@ class AttackedModel:
             )
         self.shape, self.data_hash = shape_of(case.space), case.data_hash()
         self.weights = weights_hash(case.target.model)
-        self.behaviour = _behaviour(case)
+        self.probes = _probe_scores(case)
         self.oracle: Target = case.target
         self.findings: list[Finding] = []
 
     def diagnose(self) -> None:
-        """A hidden gradient would score well against everything, so it is repaired first."""
+        """Repair a hidden gradient, with which a model would score well against everything."""
         ledger = Ledger.opened(self.case, self.case.shards()[0])
         if len(rows := ledger.standing(0)[:64]):
             found, sheet = diagnose(self.case, ledger.x[rows], ledger.labels[rows], [], DRAWS, True), Checklist()
@@ -91,24 +91,21 @@ class AttackedModel:
             self.oracle, self.findings = found.oracle, [*found.findings, *sheet.findings]
 
     def outcome(self, threat: ArrayThreat | None) -> Outcome:
-        """None is no attack."""
-        outcome = self._kept_or_measured(threat)
+        """Attack the rows under a threat, or with None score them untouched."""
+        outcome = self._cached_or_measured(threat)
         if outcome.unusable and all(found.code != "non-finite-scores" for found in self.findings):
             where = "without an attack" if threat is None else f"under {threat.name} {threat.eps:.4g}"
             message = f"Scores are NaN or infinite for {outcome.unusable} rows {where}. Such rows count as wrong."
             self.findings.append(finding("non-finite-scores", message))
         return outcome
 
-    def _kept_or_measured(self, threat: ArrayThreat | None) -> Outcome:
+    def _cached_or_measured(self, threat: ArrayThreat | None) -> Outcome:
         case, attack = self.case, threat and (threat.name, threat.eps, self.steps, self.oracle is self.case.target)
-        key = repr((VERSION, self.weights, self.behaviour, self.data_hash, case.space.extent, case.setup.seed, attack))
-        path = (
-            self.cache / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
-            if self.cache and self.weights
-            else None
-        )
-        if path is not None and (kept := _kept(path, len(case.labels))):
-            return kept
+        key = repr((VERSION, self.weights, self.probes, self.data_hash, case.space.extent, case.setup.seed, attack))
+        name = f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+        path = self.cache / name if self.cache and self.weights else None
+        if path is not None and (cached := _read_outcome(path, len(case.labels))):
+            return cached
         self.announce("clean" if threat is None else f"{threat.name} {threat.eps:.4g}")
         parts = [self._shard(threat, index, shard) for index, shard in enumerate(case.shards())]
         right = np.concatenate([part.right for part in parts])
@@ -135,33 +132,24 @@ class AttackedModel:
         return Outcome((answered == labels).cpu().numpy(), picture, int((answered < 0).sum()))
 
 
-@contextmanager
-def examined(
-    model: Any, data: Dataset, setup: Setup, steps: int, cache: Path | None, announce: Callable[[str], None]
-) -> Iterator[AttackedModel]:
-    with open_case(model, data, Linf(1), replace(setup, target_class="random")) as case:
-        if not math.isfinite(sum(case.space.extent)):
-            raise InputError("UAR needs the range from black to white: give finite bounds")
-        yield AttackedModel(replace(case, threat=Linf(0.03 * case.space.span)), steps, cache, announce)
+def prepared(model: Any, data: Dataset, setup: Setup) -> tuple[Dataset, Setup]:
+    """The data in a layout that the model takes, and the options with what the data's format says about them."""
+    data, setup = suited(data, model, setup)
 
-
-def accepted(model: Any, data: Dataset, setup: Setup) -> Dataset:
-    """In a layout that the model takes."""
-
-    def attempt(arranged: Dataset) -> Dataset:
+    def attempt(arranged: Dataset) -> tuple[Dataset, Setup]:
         with open_case(model, arranged, Linf(1), setup):
-            return arranged
+            return arranged, setup
 
     return in_any_layout(data, attempt)
 
 
 def _until_saturated(scores: Tensor, aim: Aim) -> Tensor:
-    """Further on, gradients vanish by way of denormal numbers, on which some processors are 20 times slower."""
+    """Cross-entropy, cut off before its gradients turn denormal, which makes some processors 20 times slower."""
     return cross_entropy(scores, aim) * (aim.criterion.margin(scores.detach(), aim.labels, aim.goals) > -SATURATED)
 
 
-def _behaviour(case: Case) -> str:
-    """The same weights can lie behind other preprocessing. Some of that shows only on inputs unlike the data."""
+def _probe_scores(case: Case) -> str:
+    """The model's scores on a row and on noise. They tell apart equal weights behind other preprocessing."""
     x, (low, high) = case.inputs[:1], case.space.extent
     noise = torch.empty_like(x).uniform_(low, high, generator=case.generator("behaviour"))
     seed_model(case.device, case.setup.seed, "behaviour")
@@ -177,7 +165,7 @@ def as_flags(text: str) -> Array:
     return np.array([mark == "1" for mark in text])
 
 
-def _kept(path: Path, rows: int) -> Outcome | None:
+def _read_outcome(path: Path, rows: int) -> Outcome | None:
     try:
         entries = json.loads(path.read_bytes())
         outcome = Outcome(as_flags(entries["right"]), str(entries["picture"]), int(entries["unusable"]))

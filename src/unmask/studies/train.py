@@ -5,13 +5,13 @@ import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from unmask.core.case import Prior, open_case
 from unmask.data.dataset import Rows
@@ -28,6 +28,10 @@ from unmask.targets.state import choose_device
 from unmask.threats import ArrayThreat
 
 SAVE_SECONDS = 15
+
+Progress = Callable[[int, int, str], None]
+Weights = dict[str, Tensor]
+Notes = dict[str, Any]  # the metadata of a safetensors file
 
 
 def train(
@@ -48,7 +52,7 @@ def train(
     device: str | torch.device | None = None,
     out: str | os.PathLike[str] | None = None,
     overwrite: bool = False,
-    progress: Callable[[int, int, str], None] | None = None,
+    progress: Progress | None = None,
     **settings: Any,
 ) -> nn.Module:
     """A trained copy of a torch module, in eval mode. Shared arguments are as for `audit`.
@@ -77,15 +81,20 @@ def train(
         )
         if case.target.access != "gradients":
             raise InputError("training needs a model that returns scores with gradients")
-        stages = [layer.model_dump() for layer in parts.layers(given) if layer.kind == "preprocessor"]
-        identity = {
-            **trainer.settings(),
-            **{"start": weights_hash(module), "data": case.data_hash(), "bounds": [*case.space.extent]},
-            **{"seed": seed, "stages": stages, "classes": case.classes.tolist()},
+        identity = trainer.settings() | {
+            "start": weights_hash(module),
+            "data": case.data_hash(),
+            "bounds": [*case.space.extent],
+            "seed": seed,
+            "stages": [layer.model_dump() for layer in parts.layers(given) if layer.kind == "preprocessor"],
+            "classes": case.classes.tolist(),
             "modules": [type(part).__name__ for part in module.modules()],
         }
         training = Training(case, trainer, module)
-        result = _Keeper(training, identity, None if out is None else weights_file(out), progress).run(overwrite)
+        if out is None:
+            result = _run(training, progress)
+        else:
+            result = _resume(training, progress, weights_file(out), identity, overwrite)
     module.load_state_dict(result)  # the case gave its buffers back as they were
     return trained.eval()
 
@@ -103,73 +112,62 @@ def _trainer(model: Any, threat: ArrayThreat | None, settings: dict[str, Any]) -
     return stage
 
 
-class _Keeper:
-    """Runs a training, and keeps it on disk as it goes."""
+def _run(training: Training, progress: Progress | None, save: Callable[[Snapshot], None] = lambda _: None) -> Weights:
+    """Train to the end, and return the weights. `save` gets the latest snapshot now and then, and on Ctrl-C."""
+    latest, saved_at = None, time.monotonic()
 
-    def __init__(
-        self,
-        training: Training,
-        identity: dict[str, Any],
-        path: Path | None,
-        progress: Callable[[int, int, str], None] | None,
-    ) -> None:
-        self.training, self.identity, self.path, self.progress = training, identity, path, progress
-        self.checkpoint = path and path.with_suffix(".checkpoint.safetensors")
-        self.probes = training.case.target.repeatable_scores  # the same layers can be wired in another way
-        self.unsaved: Snapshot | None = None
-        self.saved_at = time.monotonic()
-
-    def run(self, overwrite: bool) -> dict[str, torch.Tensor]:
-        if self.path is not None and self.checkpoint is not None:
-            make_folder(self.path.parent)
-            if self._is_ours(self.path, overwrite):
-                return checkpoints.load(self.path)
-            if notes := self._is_ours(self.checkpoint, overwrite):
-                tensors = checkpoints.load(self.checkpoint)
-                self.training.restore(Snapshot(tensors, notes["step"], notes["method"], notes["log"]))
-        try:
-            self.training.run(self._keep)
-        except KeyboardInterrupt:
-            self._save()
-            raise
-        last = self.training.snapshot()
-        result = {name[6:]: value for name, value in last.tensors.items() if name.startswith("model.")}
-        if self.path is not None and self.checkpoint is not None:
-            checkpoints.save(self.path, result, {"training": self.identity, "probes": self.probes, "log": last.log})
-            self.checkpoint.unlink(missing_ok=True)
-        return result
-
-    def _is_ours(self, path: Path, overwrite: bool) -> dict[str, Any]:
-        """The file's notes, if it is of this very training."""
-        if not path.exists():
-            return {}
-        try:
-            earlier = (notes := checkpoints.notes_of(path)).get("training", {})
-            differing = [key for key, value in self.identity.items() if earlier.get(key) != value]
-            if not differing and not answers_agree(self.probes, notes.get("probes", [])):
-                differing = ["the model's answers"]
-            if differing:
-                what = f"a training that differs in {', '.join(differing)}" if earlier else "other weights"
-                raise InputError(
-                    f"{path} holds {what}: choose another name, or replace it with overwrite (--overwrite)"
-                )
-        except InputError:
-            if overwrite:
-                return {}
-            raise
-        return notes
-
-    def _keep(self, snapshot: Snapshot) -> None:
-        self.unsaved, entry = snapshot, snapshot.log[-1]
-        if time.monotonic() - self.saved_at >= SAVE_SECONDS:
-            self._save()
+    def keep(snapshot: Snapshot) -> None:
+        nonlocal latest, saved_at
+        latest, entry = snapshot, snapshot.log[-1]
+        if time.monotonic() - saved_at >= SAVE_SECONDS:
+            save(snapshot)
+            saved_at = time.monotonic()
         if "event" in entry:
             warnings.warn(entry["event"], RuntimeWarning, stacklevel=2)
-        if self.progress is not None:
-            self.progress(snapshot.step, entry["of"], f"loss {entry['loss']:.3f}, {entry['accuracy']:.1%} right")
+        if progress is not None:
+            progress(snapshot.step, entry["of"], f"loss {entry['loss']:.3f}, {entry['accuracy']:.1%} right")
 
-    def _save(self) -> None:
-        if self.checkpoint is not None and (last := self.unsaved) is not None:
-            notes = {"step": last.step, "method": last.method, "log": last.log}
-            checkpoints.save(self.checkpoint, last.tensors, {"training": self.identity, "probes": self.probes, **notes})
-        self.unsaved, self.saved_at = None, time.monotonic()
+    try:
+        training.run(keep)
+    except KeyboardInterrupt:
+        if latest is not None:
+            save(latest)
+        raise
+    tensors = training.snapshot().tensors
+    return {name.removeprefix("model."): value for name, value in tensors.items() if name.startswith("model.")}
+
+
+def _resume(training: Training, progress: Progress | None, path: Path, identity: Notes, overwrite: bool) -> Weights:
+    """Load the weights at `path` if this training has ended. Otherwise run it from its checkpoint, and save them."""
+    # The answers are noted too, since the same layers can be wired in another way.
+    notes = {"training": identity, "probes": training.case.target.repeatable_scores}
+    checkpoint = path.with_suffix(".checkpoint.safetensors")
+    make_folder(path.parent)
+    if _matching_notes(path, notes, overwrite):
+        return checkpoints.load(path)
+    if earlier := _matching_notes(checkpoint, notes, overwrite):
+        training.restore(Snapshot(checkpoints.load(checkpoint), earlier["step"], earlier["method"], earlier["log"]))
+
+    def save(last: Snapshot) -> None:
+        checkpoints.save(checkpoint, last.tensors, notes | {"step": last.step, "method": last.method, "log": last.log})
+
+    weights = _run(training, progress, save)
+    checkpoints.save(path, weights, notes | {"log": training.log})
+    checkpoint.unlink(missing_ok=True)
+    return weights
+
+
+def _matching_notes(path: Path, ours: Notes, overwrite: bool) -> Notes:
+    """The file's notes if this very training wrote it. Any other file is refused, or ignored with `overwrite`."""
+    if not path.exists():
+        return {}
+    with suppress(InputError) if overwrite else nullcontext():
+        notes = checkpoints.notes_of(path)
+        earlier = notes.get("training", {})
+        differing = [key for key, value in ours["training"].items() if earlier.get(key) != value]
+        if not differing and answers_agree(ours["probes"], notes.get("probes", [])):
+            return notes
+        difference = ", ".join(differing) or "the model's answers"
+        what = f"a training that differs in {difference}" if earlier else "other weights"
+        raise InputError(f"{path} holds {what}: choose another name, or replace it with overwrite (--overwrite)")
+    return {}

@@ -1,4 +1,4 @@
-"""What a matrix of models and distortions shows, and where it shows too little."""
+"""Findings about a matrix of UAR scores: negative transfer, and ranges of sizes that are too narrow."""
 
 import numpy as np
 
@@ -13,12 +13,12 @@ UNDEFENDED = "nothing"
 LEAST_FALL = 21  # points of ATA over the six sizes; the published Fog falls by just more
 
 
-def sizes_survived(score: Score) -> Array:
+def _sizes_survived(score: Score) -> Array:
     return np.asarray(np.sum([as_flags(text) for text in score.right], 0))
 
 
 def negative_transfer(models: list[ScoredModel]) -> list[Finding]:
-    """By a sign test over rows, against the undefended model."""
+    """Find the models that score below the undefended one, by a sign test over rows."""
     baseline = next((model for model in models if model.trained_against == UNDEFENDED), None)
     if baseline is None:
         message = f"No model is marked as trained against {UNDEFENDED!r}, so negative transfer was not looked for."
@@ -27,7 +27,7 @@ def negative_transfer(models: list[ScoredModel]) -> list[Finding]:
     for model in models:
         losses = []
         for name, score in model.scores.items():
-            gain = sizes_survived(score) - sizes_survived(plain := baseline.scores[name])
+            gain = _sizes_survived(score) - _sizes_survived(plain := baseline.scores[name])
             if score.uar < plain.uar and beats(int((gain < 0).sum()), int((gain > 0).sum())):
                 losses.append(f"{name} ({score.uar:.1f} against {plain.uar:.1f})")
         if losses:

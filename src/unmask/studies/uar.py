@@ -1,23 +1,26 @@
 """Unforeseen Attack Robustness: a model's accuracy over six sizes of a distortion, beside the best that is known."""
 
 import json
+import math
 import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from unmask.checks.codes import by_severity, finding
 from unmask.checks.statistics import mean_interval
+from unmask.core.case import open_case
 from unmask.data.dataset import Dataset, Rows
 from unmask.data.files import make_folder, write_whole
 from unmask.data.reading import read_data
 from unmask.defenses import checkpoints
 from unmask.engine.assemble import versions
-from unmask.engine.sources import model_from, suited
+from unmask.engine.sources import model_from
 from unmask.errors import InputError, whole_number
 from unmask.options import Setup
 from unmask.record import Finding
@@ -27,14 +30,14 @@ from unmask.render.terminal import as_plain_text
 from unmask.report.report import Folder, read_record
 from unmask.studies import protocol, transfer
 from unmask.studies.ata import PUBLISHED, SIZES, AtaTable, Reference, checked
-from unmask.studies.protocol import AttackedModel, Outcome, accepted, as_text, examined
+from unmask.studies.protocol import AttackedModel, Outcome, as_text, prepared
+from unmask.studies.train import Progress
 from unmask.text import printable
-
-Progress = Callable[[int, int, str], None]
+from unmask.threats import Linf
 
 
 class UarReport(UarRecord):
-    """Its attributes are the keys of uar.json."""
+    """The result of `uar`. Its attributes are the keys of uar.json."""
 
     def __str__(self) -> str:
         return as_plain_text(shown.summary(self))
@@ -66,8 +69,7 @@ class UarReport(UarRecord):
         return entries(earlier) <= entries(self)
 
 
-@dataclass(frozen=True)
-class Entrant:
+class NamedModel(NamedTuple):
     name: str
     model: Any
     trained_against: str | None
@@ -110,78 +112,88 @@ def uar(
         out: save here. Each attack's outcome is kept as it ends, so the same call goes on after a break.
     """
     data = read_data(x, y, rows, keys=keys, size=size, layout=layout)
-    entrants = _entrants(models, weights, trained_against, allow_pickle)
+    named = _named_models(models, weights, trained_against, allow_pickle)
     setup = Setup(bounds=bounds, classes=classes, seed=seed, device=device, batch_size=batch_size)
-    data, setup = suited(data, entrants[0].model, setup)
     reference = None if table is None else AtaTable.read(table)
     steps = steps if steps is None else whole_number("steps", steps, 1)
-    scoring = Scoring(accepted(entrants[0].model, data, setup), setup, None if out is None else Path(out), progress)
-    if out is not None and not overwrite and (Path(out) / "uar.json").exists():
-        scoring.earlier = UarReport.load(out)
-    report = scoring.run(entrants, reference, distortions, steps, allow_mismatch=allow_mismatch)
+    scorer = Scorer(*prepared(named[0].model, data, setup), None if out is None else Path(out), progress)
+    earlier = UarReport.load(out) if out is not None and not overwrite and Path(out, "uar.json").exists() else None
+    mismatches = []
+    for own in named:  # nothing is attacked until every model is known to fit
+        with scorer.attacked(own.model, 1) as attacked:
+            reference = reference or _published_for(tuple(attacked.shape))
+            if mismatch := _mismatch(reference, attacked, steps or reference.steps):
+                if not allow_mismatch:
+                    raise InputError(f"{mismatch}: calibrate a table, or mark the scores with --allow-mismatch")
+                mismatches = [finding("table-mismatch", f"These scores compare with no others: {mismatch}.")]
+    assert reference is not None
+    if earlier and (earlier.data_hash, earlier.table) != (attacked.data_hash, reference.name):
+        raise InputError(f"{scorer.out} holds other scores: choose another folder, or replace them with --overwrite")
+    names = checked(distortions or list(reference.distortions), list(reference.distortions))
+    report = scorer.report(named, reference, names, steps or reference.steps, mismatches)
     if out is not None:
         report.save(out, overwrite=overwrite)
     return report
 
 
 @dataclass
-class Scoring:
+class Scorer:
+    """Attacks models on the same rows, keeps the outcomes under `out`, and tells `progress` how far it is."""
+
     data: Dataset
     setup: Setup
     out: Path | None
     progress: Progress | None
-    earlier: UarReport | None = None
+    done: int = field(default=0, init=False)
+    total: int = field(default=0, init=False)
 
-    def run(
-        self,
-        entrants: list[Entrant],
-        table: AtaTable | None,
-        distortions: Sequence[str] | None,
-        steps: int | None,
-        *,
-        allow_mismatch: bool = False,
+    def start(self, total: int) -> None:
+        """Begin to count progress towards `total` units of work."""
+        self.done, self.total = 0, total
+
+    def announce(self, activity: str) -> None:
+        if self.progress is not None:
+            self.progress(self.done, self.total, activity)
+
+    @contextmanager
+    def attacked(self, model: Any, steps: int, prefix: str = "") -> Iterator[AttackedModel]:
+        with open_case(model, self.data, Linf(1), replace(self.setup, target_class="random")) as case:
+            if not math.isfinite(sum(case.space.extent)):
+                raise InputError("UAR needs the range from black to white: give finite bounds")
+            case = replace(case, threat=Linf(0.03 * case.space.span))
+            yield AttackedModel(case, steps, self.out and self.out / "trials", lambda now: self.announce(prefix + now))
+
+    def report(
+        self, models: list[NamedModel], table: AtaTable, names: list[str], steps: int, mismatches: list[Finding]
     ) -> UarReport:
-        findings, scored, scales, done = list[Finding](), list[ScoredModel](), dict[str, Scale](), 0
-        for entrant in entrants:  # nothing is attacked until every model is known to fit
-            with examined(entrant.model, self.data, self.setup, 1, None, print) as attacked:
-                table = table or _published_for(attacked)
-                if mismatch := _mismatch(table, attacked, steps or table.steps):
-                    if not allow_mismatch:
-                        raise InputError(f"{mismatch}: calibrate a table, or mark the scores with --allow-mismatch")
-                    findings = [finding("table-mismatch", f"These scores compare with no others: {mismatch}.")]
-        assert table is not None
-        if self.earlier and (self.earlier.data_hash, self.earlier.table) != (attacked.data_hash, table.name):
-            raise InputError(f"{self.out} holds other scores: choose another folder, or replace them with --overwrite")
-        names, comparable = checked(distortions or list(table.distortions), list(table.distortions)), not findings
-        if (cache := self.out and self.out / "trials") is not None:
-            make_folder(cache)
-        for entrant in entrants:
-
-            def announce(activity: str, name: str = entrant.name) -> None:
-                if self.progress is not None:
-                    self.progress(done, SIZES * len(names) * len(entrants), f"{name}: {activity}")  # noqa: B023
-
-            with examined(entrant.model, self.data, self.setup, steps or table.steps, cache, announce) as attacked:
+        """Score each model under the distortions in `names`."""
+        self.start(SIZES * len(names) * len(models))
+        findings, scored, scales = [*mismatches], list[ScoredModel](), dict[str, Scale]()
+        if self.out is not None:
+            make_folder(self.out / "trials")
+        for model in models:
+            with self.attacked(model.model, steps, f"{model.name}: ") as attacked:
                 attacked.diagnose()
                 clean, outcomes = attacked.outcome(None), {name: list[Outcome]() for name in names}
                 for name in names:
                     for threat in (threats := table.threats(name, attacked.case.space.span)):
                         outcomes[name].append(attacked.outcome(threat))
-                        done += 1
+                        self.done += 1
                     pictures, ata = [outcome.picture for outcome in outcomes[name]], table.distortions[name].ata
                     sizes = [threat.eps for threat in threats]
                     scales.setdefault(name, Scale(symbol=threats[0].symbol, sizes=sizes, ata=ata, pictures=pictures))
-            scored.append(_scored(entrant, attacked.weights, clean, outcomes, table))
-            findings += _about(entrant.name, attacked.findings)
+            scored.append(_scored(model, attacked.weights, clean, outcomes, table))
+            serious = [found for found in attacked.findings if found.severity != "note"]
+            findings += [found.model_copy(update={"message": f"{model.name}: {found.message}"}) for found in serious]
         findings += [*transfer.negative_transfer(scored), *transfer.narrow_ranges(scales, scored)]
         return UarReport(
-            table=table.name, comparable=comparable, recipe=protocol.VERSION, steps=attacked.steps, rows=len(self.data),
+            table=table.name, comparable=not mismatches, recipe=protocol.VERSION, steps=steps, rows=len(self.data),
             data=self.data.name, data_hash=attacked.data_hash, seed=self.setup.seed, picture=clean.picture,
             scales=scales, models=scored, findings=by_severity(findings), versions=versions(),
         )  # fmt: skip
 
 
-def _entrants(models: Any, weights: Any, trained_against: Any, allow_pickle: bool) -> list[Entrant]:
+def _named_models(models: Any, weights: Any, trained_against: Any, allow_pickle: bool) -> list[NamedModel]:
     named = list(models.items()) if isinstance(models, Mapping) else []
     named = named or [(None, model) for model in (models if isinstance(models, list | tuple | Mapping) else [models])]
     files = [weights] if isinstance(weights, str | os.PathLike) else list(weights)
@@ -192,14 +204,14 @@ def _entrants(models: Any, weights: Any, trained_against: Any, allow_pickle: boo
     for name, given in (("weights", files), ("trained_against", against)):
         if len(given) not in (0, len(named)):
             raise InputError(f"{name} has {len(given)} entries for {len(named)} models: give one for each")
-    entrants: list[Entrant] = []
+    loaded: list[NamedModel] = []
     for at, (name, given) in enumerate(named):
         model, own_name = model_from(given, weights=files[at] if files else None, allow_pickle=allow_pickle)
         name = str(name or (files[at] if files else own_name))
-        name += f" ({at + 1})" * any(entrant.name == name for entrant in entrants)
+        name += f" ({at + 1})" * any(own.name == name for own in loaded)
         threat = against[at] if against else _trained_against(Path(files[at])) if files else None
-        entrants.append(Entrant(name, model, transfer.UNDEFENDED if threat == "none" else threat))
-    return entrants
+        loaded.append(NamedModel(name, model, transfer.UNDEFENDED if threat == "none" else threat))
+    return loaded
 
 
 def _trained_against(weights: Path) -> str | None:
@@ -207,13 +219,11 @@ def _trained_against(weights: Path) -> str | None:
     return training and (training["threat"] if training["eps"] else transfer.UNDEFENDED)
 
 
-def _published_for(attacked: AttackedModel) -> AtaTable:
+def _published_for(shape: tuple[int, ...]) -> AtaTable:
     for table in map(AtaTable.read, PUBLISHED):
-        if table.shape == list(attacked.shape):
+        if tuple(table.shape) == shape:
             return table
-    raise InputError(
-        f"no published table is for images of shape {tuple(attacked.shape)}: calibrate one, or give --table"
-    )
+    raise InputError(f"no published table is for images of shape {shape}: calibrate one, or give --table")
 
 
 def _mismatch(table: AtaTable, attacked: AttackedModel, steps: int) -> str | None:
@@ -227,13 +237,13 @@ def _mismatch(table: AtaTable, attacked: AttackedModel, steps: int) -> str | Non
 
 
 def _scored(
-    entrant: Entrant, weights: str | None, clean: Outcome, outcomes: dict[str, list[Outcome]], table: AtaTable
+    model: NamedModel, weights: str | None, clean: Outcome, outcomes: dict[str, list[Outcome]], table: AtaTable
 ) -> ScoredModel:
     right = {name: np.array([outcome.right for outcome in own]) for name, own in outcomes.items()}
     scores = {name: _score(own, table.distortions[name]) for name, own in right.items()}
     return ScoredModel(
-        name=entrant.name,
-        trained_against=entrant.trained_against,
+        name=model.name,
+        trained_against=model.trained_against,
         weights=weights,
         clean_accuracy=100 * float(clean.right.mean()),
         scores=scores,
@@ -251,8 +261,3 @@ def _score(right: Any, reference: Reference) -> Score:
         accuracies=accuracies,
         right=[as_text(line) for line in right],
     )
-
-
-def _about(name: str, findings: list[Finding]) -> list[Finding]:
-    serious = (found for found in findings if found.severity != "note")
-    return [found.model_copy(update={"message": f"{name}: {found.message}"}) for found in serious]
