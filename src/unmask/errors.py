@@ -1,7 +1,8 @@
 """The exceptions that cross layers, and the wording of common refusals."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from importlib import import_module
 from numbers import Integral
@@ -95,3 +96,15 @@ def positive_number(name: str, value: object) -> float:
     if isinstance(value, str | bytes) or not 0 < (number := as_float(value)) < math.inf:
         raise InputError(f"{name} is {quoted(value)}: give a finite number above 0")
     return number
+
+
+@contextmanager
+def refuse_on_error(problem: str, advice: str, *kinds: type[BaseException]) -> Iterator[None]:
+    """Raise "problem (cause): advice" for an error of these kinds. By default any, since each library has its own."""
+    caught = kinds or (Exception,)
+    try:
+        yield
+    except InputError:
+        raise
+    except caught as error:
+        raise InputError(f"{problem} ({first_line(error)}): {advice}") from error

@@ -8,7 +8,7 @@ from exact import Calls
 from sklearn.linear_model import LogisticRegression
 
 import unmask
-from unmask.defenses import Detector, LabelOnly
+from unmask.defenses import BitDepth, Detector, LabelOnly
 
 TABLE = pd.DataFrame({"count": [9, 10, 12, 16, 20, 2], "age": [3, 1, 4, 1, 5, 9], "label": [1, 1, 1, 1, 1, 0]})
 FILE = {"label": "label", "evade": 1, "features": {"count": {"type": "integer", "min": 0, "max": 30, "cost": 1}}}
@@ -74,6 +74,11 @@ def test_a_pilot_prices_the_whole_table():
     report = audit(NETWORK, pilot=2)
     assert (report.counts.evaluated, report.pilot.of_rows) == (2, 5)
     assert report.pilot.audit_queries == round(report.cost.queries * 5 / 2)
+
+
+def test_a_stage_that_rounds_pixels_is_refused():
+    with pytest.raises(unmask.InputError, match="rounds pixels does not apply to a table"):
+        audit(NETWORK, defenses=[BitDepth(4)])
 
 
 @pytest.mark.parametrize("option", [{"bounds": (0, 1)}, {"binarization": True}, {"size": 8}, {"attack": "pgd"}])

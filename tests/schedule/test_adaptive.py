@@ -94,3 +94,8 @@ def test_the_binarization_test_tells_a_working_attack_from_a_broken_one(options,
     assert result.rows >= 5
     assert result.found_by_noise < result.rows
     assert (result.found == result.rows) == passes == ("planted-example-missed" not in codes(report))
+
+
+def test_a_submodule_may_be_its_own_stand_in(network, digits):
+    report = audit(network, 0.1, digits[0][:4], digits[1][:4], adaptive=unmask.Adaptive(backward={"1": network[1]}))
+    assert report.counts == audit(network, 0.1, digits[0][:4], digits[1][:4]).counts

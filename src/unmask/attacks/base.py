@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -22,15 +22,16 @@ from unmask.targets.state import seed_model
 from unmask.threats import ArrayThreat
 
 
-class Stage(Protocol):
+class Stage(ABC):
     """One step of an audit. An attack offers examples to the runner's ledger, and a prover raises the floors in it."""
 
-    @property
-    def name(self) -> str: ...
+    name: ClassVar[str]
 
+    @abstractmethod
     def obstacle(self, case: Case[Any]) -> str | None:
         """Returns why the stage cannot run on this case, such as a gradient or a norm that it needs, or else None."""
 
+    @abstractmethod
     def run(self, runner: Runner, rows: Tensor, eps: float) -> None:
         """Settles what it can of these rows of the ledger, at this budget."""
 
@@ -46,10 +47,9 @@ class AttackResult:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Attack(ABC):
+class Attack(Stage):
     """An attack with its settings. Call it to run it alone, or pass it to `unmask.audit` as `attack`."""
 
-    name: ClassVar[str]
     rule: ClassVar[str]  # the step rule, for the report
     access: ClassVar[Access] = "gradients"
     norms: ClassVar[tuple[str, ...]] = ("linf", "l2", "l1", "l0")
@@ -88,10 +88,6 @@ class Attack(ABC):
             success=joined([ledger.broken() for ledger in ledgers]),
             clean_correct=joined([~ledger.clean_wrong for ledger in ledgers]),
         )
-
-    @abstractmethod
-    def run(self, runner: Runner, rows: Tensor, eps: float) -> None:
-        """Attack those of `rows` that still stand at `eps`."""
 
     def for_large_budgets(self) -> "Attack":
         """Returns the attack for the far end of the curve, which only has to show that it works at all."""

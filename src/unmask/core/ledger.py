@@ -87,6 +87,10 @@ class Ledger:
         """The rows that are neither broken nor proved safe."""
         return (self.open & ~self.broken() & ~self.safe()).nonzero()[:, 0]
 
+    def aim(self, rows: Any) -> tuple[Tensor, Tensor | None]:
+        """The labels of these rows, and their goals if the attack is targeted."""
+        return self.labels[rows], None if self.goals is None else self.goals[rows]
+
     def inputs_of(self, codes: Tensor) -> Tensor:
         """The inputs that stand for one code for each row."""
         return self.case.threat.decode(codes, self.x, self.case.space)
@@ -104,6 +108,9 @@ class Ledger:
 
     def note(self, flag: Literal["unusable", "narrow", "rejected", "unsteady", "by_gradients"], rows: Tensor) -> None:
         getattr(self, flag)[rows] = True
+
+    def forget_rejections(self, rows: Tensor) -> None:
+        self.rejected[rows] = False
 
     def offer(self, rows: Tensor, examples: Tensor, finder: str, eps: float | None = None) -> None:
         """Judge examples, several to a row if need be. Those meant to fit `eps` are first rounded inward."""
@@ -128,8 +135,8 @@ class Ledger:
         if not len(at := better.nonzero()[:, 0]):
             return at
         rows, codes, sizes, x = rows[at], codes[at], sizes[at], self.x[rows[at]]
-        goals, inputs = None if self.goals is None else self.goals[rows], threat.decode(codes, x, case.space)
-        counts, narrow, answer = confirm(case, inputs, x, self.labels[rows], goals, seen and seen.at(at))
+        inputs = threat.decode(codes, x, case.space)
+        counts, narrow, answer = confirm(case, inputs, x, *self.aim(rows), seen and seen.at(at))
         within, was_broken = sizes <= case.limit(threat.eps), self.broken().tolist()
         self.note("narrow", rows[narrow & within])
         self.note("rejected", rows[within & (answer == case.target.reject_column)])

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from unmask.checks.checklist import Checklist
 from unmask.core.case import Case
-from unmask.core.rows import BEYOND, WITHIN, Lines, Row
+from unmask.core.rows import BEYOND, WITHIN, LedgerRows, Row
 from unmask.core.table_case import TableCase
 from unmask.data.npz import Array, rows_per_piece
 from unmask.record import AttackRun, Binarization, Claim
@@ -95,10 +95,10 @@ class ShardResult(BaseModel):
         return self._arrays
 
     @property
-    def lines(self) -> Lines:
-        return Lines(self.rows, self.arrays, self.unusable, self.narrow)
+    def lines(self) -> LedgerRows:
+        return LedgerRows(self.rows, self.arrays, self.unusable, self.narrow)
 
-    def record(self, lines: Lines, *, searched: bool) -> None:
+    def record(self, lines: LedgerRows, *, searched: bool) -> None:
         self.rows, self.unusable, self.narrow, self.searched = lines.rows, lines.unusable, lines.narrow, searched
         self.arrays.update(lines.arrays)
         if self.claim is not None:

@@ -39,7 +39,7 @@ class Row:
     proof: Proof = ""  # that no example is within the budget, or that none is smaller
 
 
-class Lines(NamedTuple):
+class LedgerRows(NamedTuple):
     """What remains of a ledger."""
 
     rows: list[Row]
@@ -53,7 +53,7 @@ def unevaluated(case: Case[Any], shard: slice) -> list[Row]:
     return [Row(number, case.class_name(label), "unevaluated") for number, label in pairs]
 
 
-def restore(ledger: Ledger, shard: slice, earlier: Lines) -> None:
+def restore(ledger: Ledger, shard: slice, earlier: LedgerRows) -> None:
     """Take over what an earlier round of the same audit confirmed and proved, and the effort that it spent."""
     case, numbers, arrays = ledger.case, ledger.case.numbers[shard], earlier.arrays
     columns = {case.class_name(column): column for column in range(len(case.classes) + 2)}
@@ -73,7 +73,7 @@ def restore(ledger: Ledger, shard: slice, earlier: Lines) -> None:
             ledger.answer[index] = columns[row.answer]
 
 
-def lines(shard: slice, ledger: Ledger, searched: Tensor, preferred: Ledger | None, hits: Ledger | None) -> Lines:
+def lines(shard: slice, ledger: Ledger, searched: Tensor, preferred: Ledger | None, hits: Ledger | None) -> LedgerRows:
     """The ledger's rows and examples. A row is robust only if it was `searched` at the budget, or has a proof.
 
     `preferred` has examples to store in place of the smallest: those that hit a target, or fool most draws.
@@ -118,7 +118,7 @@ def lines(shard: slice, ledger: Ledger, searched: Tensor, preferred: Ledger | No
         for index, position in enumerate(range(shard.start, shard.stop))
     ]
     unusable, narrow = ledger.unusable & ~broken & ~ledger.clean_wrong, ledger.narrow & robust
-    return Lines(rows, arrays, numbers[unusable.cpu().numpy()].tolist(), numbers[narrow.cpu().numpy()].tolist())
+    return LedgerRows(rows, arrays, numbers[unusable.cpu().numpy()].tolist(), numbers[narrow.cpu().numpy()].tolist())
 
 
 def _outcomes(ledger: Ledger, answer: Tensor, evaluated: Tensor) -> tuple[list[Outcome], list[Outcome]]:

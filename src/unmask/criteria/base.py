@@ -75,6 +75,17 @@ class Criterion:
         chosen = scores.new_zeros(scores.shape).scatter_(1, self.answer(scores)[:, None], 1)
         return chosen + 0 * scores.amax(1, keepdim=True)
 
+    def best_two(self, scores: Tensor) -> Tensor:
+        """The columns of each row's answer and of the next best one."""
+        return scores.topk(2, dim=1).indices
+
+    def lifted(self, scores: Tensor, columns: Tensor, lead: float) -> Tensor:
+        """The scores with each row's given column ahead by `lead`, where it was behind. A column of -1 is none."""
+        column = columns.clamp(min=0)[:, None]
+        behind = (scores.amax(1, keepdim=True) - scores.gather(1, column)).detach().nan_to_num(0, 0, 0)
+        lift = (behind + lead) * ((columns >= 0)[:, None] & (behind > 0))
+        return scores + scores.new_zeros(scores.shape).scatter_(1, column, lift)
+
     def leads(self, scores: Tensor) -> Tensor:
         """By how much each row's answer is ahead of the next one."""
         best = scores.topk(2, dim=1).values

@@ -14,9 +14,8 @@ import torch
 
 from unmask.data.dataset import Dataset, Extra, Rows, as_array, check_layout, choose_rows, plain_labels
 from unmask.data.npz import ALWAYS_UNPACKED, MOST_EXPANSION, READ_ERRORS, Archive, Array, Header
-from unmask.data.refusals import refuse_on_error
 from unmask.data.stored import StoredRows, rows_of
-from unmask.errors import InputError, first_line, imported, unknown
+from unmask.errors import InputError, first_line, imported, refuse_on_error, unknown
 
 INPUTS = ("x", "images", "image", "inputs", "input", "data", "features", "pixel_values")
 LABELS = ("y", "labels", "label", "targets", "target")

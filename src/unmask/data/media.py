@@ -11,9 +11,8 @@ from PIL import Image, ImageOps
 
 from unmask.data.layouts import Rearranged
 from unmask.data.npz import Array
-from unmask.data.refusals import refuse_on_error
 from unmask.data.stored import StoredRows
-from unmask.errors import InputError, first_line, imported
+from unmask.errors import InputError, first_line, imported, refuse_on_error
 
 FORMATS = ["PNG", "JPEG", "BMP", "GIF", "WEBP", "TIFF", "PPM", "AVIF"]
 MOST_PIXELS = 50_000_000

@@ -13,8 +13,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from unmask.data.refusals import refuse_on_error
-from unmask.errors import InputError, first_line
+from unmask.errors import InputError, first_line, refuse_on_error
 
 Array = NDArray[Any]
 

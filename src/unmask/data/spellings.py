@@ -32,5 +32,5 @@ def unified(labels: Array, classes: Iterable[Any], preferred: Iterable[Any]) -> 
     return labels, merged
 
 
-def quoted(groups: list[list[str]]) -> str:
+def described(groups: list[list[str]]) -> str:
     return "; ".join(" and ".join(map(repr, names[:5])) for names in groups[:5])

@@ -13,10 +13,9 @@ import numpy as np
 
 from unmask.data import cells
 from unmask.data.cells import Line
-from unmask.data.refusals import refuse_on_error
 from unmask.data.text_files import as_text, delimiter_of
 from unmask.data.workbooks import has_uncomputed_formulas, read_workbook
-from unmask.errors import InputError, first_line, imported, unknown
+from unmask.errors import InputError, first_line, imported, refuse_on_error, unknown
 
 SUFFIXES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq", ".xlsx")
 LARGEST_TABLE = 1_000_000_000  # bytes of text, after unpacking

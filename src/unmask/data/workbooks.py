@@ -7,8 +7,7 @@ from pathlib import Path
 
 from unmask.data.cells import Grid
 from unmask.data.limits import check_cell
-from unmask.data.refusals import refuse_on_error
-from unmask.errors import InputError
+from unmask.errors import InputError, refuse_on_error
 
 
 def read_workbook(path: Path, most_bytes: int, most_cells: int, *, as_shown: bool = True) -> list[Grid]:

@@ -18,7 +18,7 @@ STAGES: dict[str, Any] = {
 }
 
 
-class Suspicion(nn.Module):
+class Detectors(nn.Module):
     """A chain's detectors as a model with one logit a row, above 0 where the chain rejects."""
 
     def __init__(self, chain: Chain) -> None:
@@ -46,12 +46,12 @@ def detectors(model: Any) -> list[DetectingStage]:
     return model.pipeline().only(DetectingStage) if isinstance(model, Chain) else []
 
 
-def has_own_rules(chain: Chain) -> bool:
+def has_own_postprocessor(chain: Chain) -> bool:
     """Whether the chain has a postprocessor of the user's own, the only stage that can overrule the model by much."""
     return bool(chain.pipeline().only(defenses.Postprocessor))
 
 
-def serving(chain: Chain) -> Chain:
+def as_served(chain: Chain) -> Chain:
     """A copy of the chain that runs the stages of inference whatever mode the user's chain is in."""
     return variant(chain, chain.stages)
 

@@ -6,7 +6,7 @@ from unmask.checks import comparisons
 from unmask.checks.checklist import Checklist
 from unmask.checks.effort import LEAST_GRADIENTS, LEAST_QUERIES
 from unmask.checks.symptoms import check_symptoms
-from unmask.data.spellings import alike, quoted
+from unmask.data.spellings import alike, described
 from unmask.engine.domain import Finished
 from unmask.engine.misreadings import check_accuracy
 from unmask.engine.review import readings
@@ -35,7 +35,7 @@ def _labels(audit: Finished, sheet: Checklist) -> None:
     judge = audit.run.judged.target
     guessed = audit.options.classes is None and getattr(judge.model, "classes_", None) is None
     if guessed and judge.reader.form == "labels" and (groups := alike(audit.run.case.inputs.data.y)):
-        sheet.report("labels-alike", f"These labels were taken for different classes: {quoted(groups)}.")
+        sheet.report("labels-alike", f"These labels were taken for different classes: {described(groups)}.")
 
 
 def _curve(audit: Finished, sheet: Checklist) -> None:

@@ -55,7 +55,9 @@ class Opener:
         model, meter = _calibrated(options.model, self.data, local)
         calibrated_on, weights = meter.forward, weights_hash(model if options.served is None else options.served)
         whole, case, detector = self._local(model, local, meter)
-        deployment = None if case is whole else Deployment(whole, detector, has_own_logic=parts.has_own_rules(model))
+        deployment = (
+            None if case is whole else Deployment(whole, detector, has_own_logic=parts.has_own_postprocessor(model))
+        )
         if options.served is not None:
             deployment = self._service(whole, detector)
         run = Run(Adversary(case, options, None if options.surrogate is None else self._surrogate(case)), deployment)
@@ -87,7 +89,7 @@ class Opener:
             case = self._open("classifier", classifier, replace(setup, rejected_clean="error"), whole, meter)
             if parts.detectors(model):
                 binary = replace(setup, classes=None, target_class=None, reject_label=None, criterion=None)
-                detector = self._open("detector", parts.Suspicion(whole.target.model), binary, whole, meter)
+                detector = self._open("detector", parts.Detectors(whole.target.model), binary, whole, meter)
         if setup.access == "gradients" != case.target.access:
             raise InputError("access is gradients, which the model does not give: leave it out, or ask for less")
         return whole, case, detector

@@ -54,7 +54,7 @@ def defended(model: Any, stages: Sequence[Any] | None, data: Dataset, setup: Set
         raise InputError("a gradient function is that of the model within a chain: give it to Chain")
     if model.traits.approximate_gradient and not np.allclose(model.bounds, (low, high)):
         raise InputError(f"the chain rounds on {model.bounds} but the bounds are {(low, high)}: give both the same")
-    return parts.serving(model)
+    return parts.as_served(model)
 
 
 def as_model_knows(data: Dataset, model: Any) -> Dataset:

@@ -8,7 +8,7 @@ import numpy as np
 
 from unmask.checks.checklist import Checklist
 from unmask.core.table_case import TableCase
-from unmask.data.spellings import alike, quoted
+from unmask.data.spellings import alike, described
 from unmask.data.table import INDEX_LEFT_OUT
 from unmask.engine.domain import Finished
 from unmask.engine.review import readings
@@ -48,12 +48,12 @@ def _reading(audit: Finished, sheet: Checklist) -> None:
     case = cast(TableCase, audit.run.judged)
     data, stated = case.data, case.data.file
     if data.merged:
-        sheet.report("assumption", f"These labels were taken for one class: {quoted(data.merged)}.")
+        sheet.report("assumption", f"These labels were taken for one class: {described(data.merged)}.")
     attacked, others = ({*data.all_labels[rows].tolist()} for rows in (data.rows, data.others))
     if split := [names for names in alike(data.all_labels) if attacked & {*names} and others & {*names}]:
         sheet.report(
             "labels-alike",
-            f"The model has a class for each of {quoted(split)}, but the rows of only some of them were attacked.",
+            f"The model has a class for each of {described(split)}, but the rows of only some of them were attacked.",
         )
     if unpriced := [name for name, own in stated.features.items() if own.cost is None and own.fixed_cost is None]:
         sheet.report(

@@ -53,6 +53,10 @@ class Tables(Domain):
         for name in ARRAYS_ONLY:
             if not np.array_equal(np.array(getattr(options, name), object), getattr(Options, name)):
                 raise InputError(f"{name} does not apply to a table, whose threat file says what counts: leave it out")
+        if isinstance(stages := options.defenses, list | tuple) and any(
+            getattr(own, "rounds_input", 0) for own in stages
+        ):
+            raise InputError("a stage that rounds pixels does not apply to a table: leave it out of defenses")
         if not isinstance(options.attack, CoreV1 | None):
             raise InputError("attack does not apply to a table, except for core-v1: leave it out")
         file, x = cast(TableThreat, options.threat)._contents, options.x

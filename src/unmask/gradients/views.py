@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import Tensor
 
+from unmask.criteria.base import unusable
 from unmask.gradients.base import Readout, Repair
 from unmask.gradients.mode import RepairMode
 from unmask.gradients.trace import returned
@@ -70,12 +71,9 @@ class Repaired(View):
 
     def _deciding_as(self, scores: Tensor, answer: Tensor) -> Tensor:
         """Lifts the model's own answer to the top of the early scores, so a search sees no win that is not one."""
-        decided, finite = self.criterion.answer(answer)[:, None], answer.amax(1, keepdim=True).isfinite()
-        known = finite & (decided < min(scores.shape[1], len(self.model.reader.classes)))
-        column = decided * known
-        behind = (scores.amax(1, keepdim=True) - scores.gather(1, column)).detach().nan_to_num(0, 0, 0)
-        lift = (behind + 0.01 * self.typical_gap) * (known & (behind > 0))
-        return scores + torch.zeros_like(scores).scatter_(1, column, lift)
+        decided = self.criterion.answer(answer)
+        known = ~unusable(answer) & (decided < min(scores.shape[1], len(self.model.reader.classes)))
+        return self.criterion.lifted(scores, decided.where(known, -1), 0.01 * self.typical_gap)
 
 
 class Negated(View):

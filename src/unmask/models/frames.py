@@ -231,8 +231,8 @@ class TableTarget(ModelTarget):
         if isinstance(self.model, nn.Module):
             if text:
                 raise InputError(
-                    f"column {text[0]!r} holds text, which a torch module cannot take: ignore it, encode it as a "
-                    "one-hot group, or give a function of the DataFrame"
+                    f"column {text[0]!r} holds text, which a torch module or a chain cannot take: ignore it, "
+                    "encode it as a one-hot group, or give a function of the DataFrame with no defenses"
                 )
             return ["tensor"]
         if self.trained:

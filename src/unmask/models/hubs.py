@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from unmask.data.refusals import refuse_on_error
-from unmask.errors import InputError, ShapeRefused, imported
+from unmask.errors import InputError, ShapeRefused, imported, refuse_on_error
 from unmask.targets.traits import sound
 
 _PILLOW_FILTERS = {0: "nearest-exact", 2: "bilinear", 3: "bicubic"}

@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from unmask.data.refusals import refuse_on_error
-from unmask.errors import InputError, imported
+from unmask.errors import InputError, imported, refuse_on_error
 from unmask.models import boosted, exported, hubs
 from unmask.models.factories import from_factory
 

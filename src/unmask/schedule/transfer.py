@@ -108,7 +108,7 @@ class Transfer:
         local, ledger, broken = self.local, self.ledger, self.ledger.broken()
         result.count("broken ignoring detector", self.broken_ignoring_detector)
         if self.detector is not None:  # to reject a point that the classifier gets right is to catch nothing
-            ledger.rejected.logical_and_(local.broken())
+            ledger.forget_rejections(~local.broken())
         if self.deployment.served is not None:
             # What the wrapper's own detector rejects has not broken the wrapper.
             fell = ledger.open & (local.broken() if self.detector is None else self.lowest_suspicion <= 0)

@@ -152,7 +152,7 @@ def _noise(target: ModelTarget, x: Tensor, scores: Tensor, *, again: bool = Fals
         repeats = max(1, min(repeats, target.meter.limit // (20 * target.rows_sent(len(x)))))
     answers = torch.stack([scores, *(target.scores(x) for _ in range(repeats))])
     answers = answers[:, ~unusable(answers.flatten(0, 1)).view(len(answers), -1).any(0)].nan_to_num(neginf=0)
-    best = answers.mean(0).topk(2, dim=1).indices.expand(len(answers), -1, -1)
+    best = target.criterion.best_two(answers.mean(0)).expand(len(answers), -1, -1)
     pair = answers.gather(2, best)
     margins = pair[..., 0] - pair[..., 1]
     odd = int(((margins - margins.median(0).values).abs() > 4 * target.tolerance(pair[0, :, 0])).any(1).sum())

@@ -118,7 +118,7 @@ def mean_scores(target: ModelTarget, x: Tensor) -> Tensor:
 
 def nearly_equal(target: ModelTarget, one: Tensor, other: Tensor) -> bool:
     """Whether two ways of batching the same rows give margins, and so figures, that hardly differ."""
-    best = one.topk(2, dim=1).indices
+    best = target.criterion.best_two(one)
     shift = (one.gather(1, best).diff(dim=1) - other.gather(1, best).diff(dim=1)).abs().nan_to_num(0)
     shift[unusable(one) != unusable(other)] = torch.inf
     return bool(shift.mean() <= CLOSE * target.typical_gap + target.noise)
@@ -140,7 +140,7 @@ def _differ(target: ModelTarget, one: Tensor, other: Tensor, *, whole: bool = Fa
         allowed = max(8 * precision, min(ROUNDING * precision, 1e-3)) * (largest + 4 * target.typical_gap)
     change = (one - other).nan_to_num(0).clamp(-1e30, 1e30).double()
     if not whole:
-        best = one.nan_to_num(0).mean(0).topk(2, dim=1).indices
+        best = target.criterion.best_two(one.nan_to_num(0).mean(0))
         change = change.gather(2, best.expand(len(change), -1, -1)).diff(dim=2)
     chance = torch.zeros(())
     if len(change) > 1:

@@ -87,8 +87,7 @@ class TableSearch:
 
     def ask(self, examples: Array, rows: Array) -> Reading:
         """The target's answer to an example for each of `rows`."""
-        labels, goals = self.ledger.labels[rows], None if self.ledger.goals is None else self.ledger.goals[rows]
-        return read(self.target, torch.from_numpy(examples), labels, goals)
+        return read(self.target, torch.from_numpy(examples), *self.ledger.aim(rows))
 
     def attempt(self, rows: Array, changes: Array, radius: Array) -> tuple[Array, Array, Array]:
         """Try several changes to each row, (rows, tries, features). Returns them proposals legal, costs and margins."""

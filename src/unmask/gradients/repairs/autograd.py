@@ -137,7 +137,9 @@ class SuppliedBackward(Repair):
 
         def after(_: nn.Module, args: Any, output: Tensor) -> Tensor:
             x = inputs.pop()
-            return with_backward(output, x, self.given) if explicit else straight_through(output, self.given(x))
+            # A submodule that is its own stand-in must not run these hooks again.
+            given = self.module.forward if self.given is self.module else self.given
+            return with_backward(output, x, given) if explicit else straight_through(output, given(x))
 
         with self.module.register_forward_pre_hook(before), self.module.register_forward_hook(after):
             yield
