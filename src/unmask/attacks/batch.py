@@ -211,7 +211,7 @@ class SearchBatch:
         which = slice(None) if lanes is None else lanes
         labels, goals = self.labels[which], None if self.goals is None else self.goals[which]
         scores = self.oracle.attacker_scores(scores, labels)
-        ahead, behind = self.oracle.criterion.contest(scores, labels, goals)
+        ahead, behind = self.oracle.criterion.competing_scores(scores, labels, goals)
         margins = (ahead - behind).to(self.region.x.dtype).masked_fill_(unusable(scores), torch.nan)
         return margins, margins < -1.5 * self.oracle.tolerance(behind) - self.oracle.noise / 4
 

@@ -18,7 +18,7 @@ class Result:
         return sum(mine and not theirs for mine, theirs in zip(self.wrong, other.wrong, strict=True))
 
 
-def check_order(sheet: Checklist, name: str, code: str, strong: Result, weak: Result) -> None:
+def check_order(checklist: Checklist, name: str, code: str, strong: Result, weak: Result) -> None:
     """Checks that `weak` does not do better than `strong` by more than chance."""
     upsets, expected, rows = weak.only(strong), strong.only(weak), len(strong.wrong)
     detail = (
@@ -26,10 +26,12 @@ def check_order(sheet: Checklist, name: str, code: str, strong: Result, weak: Re
         f"{rows - sum(weak.wrong)} under {weak.name}; {upsets} are wrong only under the latter."
     )
     failure = code if beats(upsets, expected) else None
-    sheet.judge(name, failure, detail, rows=rows, first=sum(strong.wrong), second=sum(weak.wrong), only_second=upsets)
+    checklist.judge(
+        name, failure, detail, rows=rows, first=sum(strong.wrong), second=sum(weak.wrong), only_second=upsets
+    )
 
 
-def check_grey_bound(sheet: Checklist, result: Result, largest_share: float) -> None:
+def check_grey_bound(checklist: Checklist, result: Result, largest_share: float) -> None:
     """At L∞ 0.5 every input can become the same grey one, so no classifier beats guessing the commonest class."""
     rows = len(result.wrong)
     right = rows - sum(result.wrong)
@@ -37,13 +39,13 @@ def check_grey_bound(sheet: Checklist, result: Result, largest_share: float) -> 
         f"{right} of {rows} sampled rows stay right at L∞ 0.5; the largest class holds {largest_share:.0%} of them."
     )
     failure = "impossible-robustness" if binomial_tail(right, rows, largest_share) < 0.01 else None
-    sheet.judge("grey-bound", failure, detail, rows=rows, right=right, largest_share=largest_share)
+    checklist.judge("grey-bound", failure, detail, rows=rows, right=right, largest_share=largest_share)
 
 
-def check_unbounded(sheet: Checklist, tried: int, failed: int) -> None:
+def check_unbounded(checklist: Checklist, tried: int, failed: int) -> None:
     detail = f"With no limit on the change, a gradient search from the row itself fails on {failed} of {tried} rows."
     failure = "unbounded-attack-fails" if failed > 0.1 * tried else None
-    sheet.judge("unbounded-attack-succeeds", failure, detail, rows=tried, failed=failed)
+    checklist.judge("unbounded-attack-succeeds", failure, detail, rows=tried, failed=failed)
 
 
 def outdone(attacked: int, plain: int, by_square: int, by_smoothing: int) -> bool:
@@ -52,7 +54,7 @@ def outdone(attacked: int, plain: int, by_square: int, by_smoothing: int) -> boo
 
 
 def check_roughness(
-    sheet: Checklist, attacked: int, plain: int, by_square: int, by_smoothing: int, rough: bool = False
+    checklist: Checklist, attacked: int, plain: int, by_square: int, by_smoothing: int, rough: bool = False
 ) -> None:
     """Compares the counts of rows first broken by plain gradients, by Square, and by smoothed gradients.
 
@@ -60,7 +62,7 @@ def check_roughness(
     """
     left, extra = attacked - plain, by_square + by_smoothing
     if extra >= (1 if rough else max(2, 0.01 * attacked)):
-        sheet.report(
+        checklist.report(
             "rough-loss",
             f"The loss is rough: of {left} rows that plain gradient searches left standing, Square broke {by_square} "
             f"and searches with smoothed gradients broke {by_smoothing}. The figures include them.",
@@ -69,9 +71,9 @@ def check_roughness(
         detail = (
             f"Square broke {by_square} of {attacked} rows that gradients had missed; they broke {plain + by_smoothing}."
         )
-        sheet.judge("gradients-beat-scores", "gradients-outdone", detail, rows=attacked, only_second=by_square)
+        checklist.judge("gradients-beat-scores", "gradients-outdone", detail, rows=attacked, only_second=by_square)
 
 
-def check_more_effort(sheet: Checklist, name: str, what: str, tried: int, gained: int) -> None:
+def check_more_effort(checklist: Checklist, name: str, what: str, tried: int, gained: int) -> None:
     detail = f"{what} broke {gained} more of {tried} rows."
-    sheet.judge(name, "still-improving" if gained else None, detail, rows=tried, gained=gained)
+    checklist.judge(name, "still-improving" if gained else None, detail, rows=tried, gained=gained)

@@ -113,8 +113,9 @@ def _arguments(options: dict[str, Any]) -> dict[str, Any]:
         raise InputError(
             f"--{next(iter(settings)).replace('_', '-')} sets up a named attack: add --attack, or use --effort"
         )
-    for name in CRITERIA.keys() & options.keys():
-        options["criterion"] = CRITERIA[name](options.pop(name))  # type: ignore[call-arg]
+    for name, criterion in CRITERIA.items():
+        if (setting := options.pop(name.replace("-", "_"), None)) is not None:
+            options["criterion"] = criterion(setting)  # type: ignore[call-arg]
     options["x"] = options.pop("data")
     return {"out": options.get("out") or _default_folder(typed), **options}
 

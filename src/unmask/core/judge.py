@@ -53,7 +53,7 @@ class Reading(NamedTuple):
 
 def read(target: Target, examples: Tensor, labels: Tensor, goals: Tensor | None) -> Reading:
     criterion, scores = target.criterion, target.attacker_scores(answered := target.scores(examples), labels)
-    (ahead, behind), wrong = criterion.contest(scores, labels, goals), criterion.fooled(scores, labels, goals)
+    (ahead, behind), wrong = criterion.competing_scores(scores, labels, goals), criterion.fooled(scores, labels, goals)
     margin = (ahead - behind).masked_fill_(unusable(scores), torch.nan)
     clear = wrong & ((margin < -target.tolerance(behind)) | (margin == 0))
     return Reading(margin.double(), wrong, clear, criterion.answer(answered))

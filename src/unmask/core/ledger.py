@@ -28,7 +28,7 @@ class Ledger:
         self.open = ~wrong if goals is None else ~wrong & (goals != labels)  # the rows to attack
         self.example, self.answer = case.threat.untouched(x, case.space), labels.clone()  # a code, and its column
         self.size = torch.where(wrong, 0, torch.inf).double()
-        self.floor = torch.full_like(self.size, -torch.inf)  # no example is smaller, nor as small if `size` is larger
+        self.floor = torch.full_like(self.size, -torch.inf)  # a proved lower bound on `size`
         self.finder = [""] * len(x)
         self.breaker = [""] * len(x)  # the first search that got within the budget
         self.by_gradients = torch.zeros_like(wrong)  # that search followed the target's own gradients

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, ClassVar, final
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -21,7 +21,11 @@ def unusable(scores: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Criterion:
-    """The default criterion, under which the answer is the class with the top score. Others override its methods."""
+    """The default criterion, under which the answer is the class with the top score.
+
+    Another is a frozen dataclass that sets `name` and `flag_help`, and overrides `describe`, `decision_scores` and, for
+    ties, `answer`. It turns scores into one answer without seeing the label, since the judge compares answers alone.
+    """
 
     name: ClassVar[str] = "top-class"
     flag_help: ClassVar[str] = ""  # for the flag that gives its one setting
@@ -42,7 +46,7 @@ class Criterion:
         """The column that each row of scores chooses."""
         return scores.argmax(1)
 
-    def contest(self, scores: Tensor, labels: Tensor, goals: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def competing_scores(self, scores: Tensor, labels: Tensor, goals: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The score that the attacker must push down, and the score that must pass it."""
         column = (labels if goals is None else goals)[:, None]
         own = scores.gather(1, column)[:, 0]
@@ -51,13 +55,15 @@ class Criterion:
 
     def margin(self, scores: Tensor, labels: Tensor, goals: Tensor | None = None) -> Tensor:
         """How far each row is from being fooled. It is below 0 where the attacker has won."""
-        ahead, behind = self.contest(scores, labels, goals)
+        ahead, behind = self.competing_scores(scores, labels, goals)
         return ahead - behind
 
     def is_wrong(self, answers: Tensor, labels: Tensor, goals: Tensor | None = None) -> Tensor:
         return answers != labels if goals is None else answers == goals
 
+    @final
     def fooled(self, scores: Tensor, labels: Tensor, goals: Tensor | None = None) -> Tensor:
+        """Whether each row's answer is wrong. It must agree with the judge, so it is not for overriding."""
         return self.is_wrong(self.answer(scores), labels, goals) & ~unusable(scores)
 
     def past_rejection(self, scores: Tensor, labels: Tensor, rejection: int) -> Tensor:

@@ -12,42 +12,42 @@ from unmask.engine.misreadings import check_accuracy
 from unmask.engine.review import readings
 
 
-def _searches(audit: Finished, sheet: Checklist) -> None:
+def _searches(audit: Finished, checklist: Checklist) -> None:
     """Whether the gradient is sound, and whether the searches did as well as they should."""
     adversary, counts = audit.run.adversary, audit.run.total.progress
     if adversary.diagnosis and adversary.diagnosis.before and adversary.diagnosis.after:
-        check_symptoms(sheet, adversary.diagnosis.before, adversary.diagnosis.after)
+        check_symptoms(checklist, adversary.diagnosis.before, adversary.diagnosis.after)
     if adversary.surrogate is None:
-        sheet.mark("gradients-beat-transfer", "not run", "Give a surrogate to run it.")
+        checklist.mark("gradients-beat-transfer", "not run", "Give a surrogate to run it.")
     if not audit.options.binarization and adversary.recipe.in_input_space:
-        sheet.mark("planted-example-found", "not run", "Ask for it with --binarization.")
+        checklist.mark("planted-example-found", "not run", "Ask for it with --binarization.")
     if counts.unbounded_tried:
-        comparisons.check_unbounded(sheet, counts.unbounded_tried, counts.unbounded_failed)
+        comparisons.check_unbounded(checklist, counts.unbounded_tried, counts.unbounded_failed)
     if counts.attacked and adversary.case.threat.eps:
-        comparisons.check_roughness(sheet, *counts.shares(), counts.rough)
+        comparisons.check_roughness(checklist, *counts.shares(), counts.rough)
         left = counts.attacked - counts.broken_by.total() + counts.late
         what = "The last round of searches, which restarts and is the longest,"
         for name in ("more-steps-gain-nothing", "more-restarts-gain-nothing"):
-            comparisons.check_more_effort(sheet, name, what, left, counts.late)
+            comparisons.check_more_effort(checklist, name, what, left, counts.late)
 
 
-def _labels(audit: Finished, sheet: Checklist) -> None:
+def _labels(audit: Finished, checklist: Checklist) -> None:
     judge = audit.run.judged.target
     guessed = audit.options.classes is None and getattr(judge.model, "classes_", None) is None
     if guessed and judge.reader.form == "labels" and (groups := alike(audit.run.case.inputs.data.y)):
-        sheet.report("labels-alike", f"These labels were taken for different classes: {described(groups)}.")
+        checklist.report("labels-alike", f"These labels were taken for different classes: {described(groups)}.")
 
 
-def _curve(audit: Finished, sheet: Checklist) -> None:
+def _curve(audit: Finished, checklist: Checklist) -> None:
     attacked = [row for row in audit.run.results.rows if row.status in ("broken", "robust")]
     if attacked and audit.execution.stopped_by is None and audit.run.adversary.recipe.in_input_space:
         without = sum(row.size is None for row in attacked)
         detail = f"For {without} of {len(attacked)} rows none was found at any budget. That is no proof of robustness."
         detail = detail if without else f"All {len(attacked)} rows have an example at some budget."
-        sheet.judge("curve-reaches-zero", "curve-never-reaches-zero" if without else None, detail, without=without)
+        checklist.judge("curve-reaches-zero", "curve-never-reaches-zero" if without else None, detail, without=without)
 
 
-def _effort(audit: Finished, sheet: Checklist) -> None:
+def _effort(audit: Finished, checklist: Checklist) -> None:
     case, survivors, access = audit.run.case, audit.run.results.undecided(), audit.run.case.target.access
     # On few features, the default searches without gradients end when they have nothing left to try.
     exhausted = access != "gradients" and not case.setup.max_queries and audit.options.attack is None
@@ -57,48 +57,48 @@ def _effort(audit: Finished, sheet: Checklist) -> None:
     least = LEAST_QUERIES["labels" if access == "labels" else "scores"]
     if backward < LEAST_GRADIENTS and forward < least:
         needs = f"{LEAST_GRADIENTS} gradients or {least} queries" if access == "gradients" else f"{least} queries"
-        sheet.report(
+        checklist.report(
             "low-effort",
             f"The median of {len(survivors)} unbroken rows got {backward:g} gradients and {forward:g} queries; a "
             f"verdict needs {needs}. None found is not the same as none there.",
         )
 
 
-def _budget(audit: Finished, sheet: Checklist) -> None:
+def _budget(audit: Finished, checklist: Checklist) -> None:
     """Whether the bounds and the budget look as if they were meant."""
     case, counts = audit.run.case, audit.run.total.counts
     space, threat, eps, (low, high) = case.space, case.threat, case.threat.eps, case.inputs.observed
     bounded = bool((space.upper - space.lower).isfinite().all())
     if bounded and high - low < 0.02 * space.span and len(case.labels) * space.features >= 50:
         bounds = "[{:g}, {:g}]".format(*space.extent)
-        sheet.report(
+        checklist.report(
             "sliver-of-bounds", f"The data range only from {low:.4g} to {high:.4g}, within bounds of {bounds}."
         )
     if rows := counts.get("tried at rest"):
-        sheet.report(
+        checklist.report(
             "changes-at-size-zero",
             f"Even at size 0, {threat.name} {threat.at_rest}. That alone turns {counts['wrong at rest']} of "
             f"{rows} rows that were right. The curve's point at 0 is the untouched input.",
         )
     if bounded and audit.run.adversary.recipe.in_input_space and eps >= threat.diameter(space):
         meant = f" Was {eps:g}/255 meant?" * (threat.name == "linf" and space.span <= 1 <= eps < 255)
-        sheet.report("budget-covers-everything", f"A budget of {eps:g} can turn any input into any other.{meant}")
+        checklist.report("budget-covers-everything", f"A budget of {eps:g} can turn any input into any other.{meant}")
     if bounded and space.span == 255 and threat.name == "linf" and 0 < eps < 0.5:
-        sheet.report(
+        checklist.report(
             "budget-below-one-level", f"A budget of {eps:.3g} changes no 8-bit value. Was {255 * eps:g} meant?"
         )
 
 
-def _options(audit: Finished, sheet: Checklist) -> None:
+def _options(audit: Finished, checklist: Checklist) -> None:
     """What was asked for or given, and not used."""
     asked = {"precision": "bfloat16" * (audit.options.precision == "bfloat16"), "compiled": "Compilation"}
     for option, why in audit.run.adversary.arithmetic.refused.items():
         if asked.get(option):
-            sheet.report("option-dropped", f"{asked[option]} was not used: {why}.")
+            checklist.report("option-dropped", f"{asked[option]} was not used: {why}.")
     if refused := audit.run.total.counts.get("refused examples"):
-        sheet.report("examples-refused", f"{refused} given examples were over budget, out of bounds or harmless.")
+        checklist.report("examples-refused", f"{refused} given examples were over budget, out of bounds or harmless.")
     if audit.was_training and not audit.options.keep_mode:
-        sheet.report("eval-mode", "The model was in training mode. It was audited in eval mode.")
+        checklist.report("eval-mode", "The model was in training mode. It was audited in eval mode.")
 
 
 CHECKS = (check_accuracy, _searches, _labels, _curve, _effort, _budget, readings, _options)

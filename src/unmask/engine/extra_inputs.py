@@ -20,11 +20,11 @@ def refuse_needed_inputs(data: Dataset, model: Any) -> None:
         )
 
 
-def report_unused_inputs(sheet: Checklist, data: Dataset) -> None:
+def report_unused_inputs(checklist: Checklist, data: Dataset) -> None:
     """A single value for each row is most likely an id or a weight."""
     for code, is_array in (("unused-input", True), ("assumption", False)):
         if names := [extra.description for extra in data.extras if extra.is_array == is_array]:
-            sheet.report(code, f"The data also hold {', '.join(names[:10])}, which the model was not given.")
+            checklist.report(code, f"The data also hold {', '.join(names[:10])}, which the model was not given.")
 
 
 def _takes(model: Any, extra: Extra) -> bool:

@@ -21,7 +21,7 @@ FAIR = 0.4  # of the way from chance to all rows right
 IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 
 
-def check_accuracy(audit: Finished, sheet: Checklist) -> None:
+def check_accuracy(audit: Finished, checklist: Checklist) -> None:
     """Warn of a clean accuracy near chance, or of a low one whose cause was found."""
     run, execution = audit.run, audit.execution
     case, statuses = run.judged, [row.status for row in run.results.rows]
@@ -37,13 +37,13 @@ def check_accuracy(audit: Finished, sheet: Checklist) -> None:
             f"{right} of {rows} clean rows are right, but only because one class is common: averaged over the classes, "
             f"{recall:.1%} are, and chance is {chance:.1%}."
         )
-        sheet.report("near-chance", message)
+        checklist.report("near-chance", message)
     if not near_chance and right / rows >= POOR:
         return
     cause = "" if case.target.traits.remote or case.setup.max_queries else _likely_cause(case, right / rows)
     if cause or (right and near_chance):
         message = f"Only {right} of {rows} clean rows are right; chance is {chance:.1%}.{cause}"
-        sheet.report("near-chance", message)
+        checklist.report("near-chance", message)
 
 
 def _mean_recall(rows: list[Row]) -> float:

@@ -71,7 +71,7 @@ class Replay:
         x, labels = case.inputs[shard], torch.as_tensor(case.labels[shard], device=case.device)
         wrong, clear = clean_error(case, answered := answers(target, x, self.draws), labels), np.ones(len(x), bool)
         if not target.random and not target.reader.labels_only:  # a near tie may fall either way here
-            ahead, behind = target.criterion.contest(target.scores(x), labels, case.required_goals(labels))
+            ahead, behind = target.criterion.competing_scores(target.scores(x), labels, case.required_goals(labels))
             clear = (((ahead - behind).abs() > target.tolerance(behind)) | (ahead == behind)).cpu().numpy()
         said_wrong, said_right = clear & (status == "clean_wrong"), clear & np.isin(status, ("broken", "robust"))
         self.flag("rows said to be wrong before any attack are right", numbers[said_wrong & self.rare(wrong)])

@@ -20,18 +20,18 @@ LOST_IN_TRANSFER = 0.1  # past this share, the wrapper is no guide to the servic
 
 def review(audit: Finished, domain: Domain, data: Dataset) -> tuple[list[Finding], list[Check]]:
     """The report's findings, the gravest first, and its checklist."""
-    run, sheet, diagnosis = audit.run, audit.run.total.sheet, audit.run.adversary.diagnosis
-    _assumptions(audit, sheet, data)
-    _coverage(audit, sheet)
+    run, checklist, diagnosis = audit.run, audit.run.total.sheet, audit.run.adversary.diagnosis
+    _assumptions(audit, checklist, data)
+    _coverage(audit, checklist)
     for check in domain.checks:
-        check(audit, sheet)
-    _service(run, sheet)
-    findings = [*(diagnosis.findings if diagnosis else []), *sheet.findings]
+        check(audit, checklist)
+    _service(run, checklist)
+    findings = [*(diagnosis.findings if diagnosis else []), *checklist.findings]
     named = {(found.file, found.line) for found in findings if found.file}
     findings += [
         found for found in (run.deployment.findings if run.deployment else []) if (found.file, found.line) not in named
     ]
-    return by_severity(findings), sheet.items(domain.questions, *_why_not_checked(audit))
+    return by_severity(findings), checklist.items(domain.questions, *_why_not_checked(audit))
 
 
 def _why_not_checked(audit: Finished) -> tuple[Status, str]:
@@ -47,34 +47,34 @@ def _why_not_checked(audit: Finished) -> tuple[Status, str]:
     return "not run", "No gradient arrives." if diagnosis.after and diagnosis.after.missing else "A named attack ran."
 
 
-def _assumptions(audit: Finished, sheet: Checklist, data: Dataset) -> None:
+def _assumptions(audit: Finished, checklist: Checklist, data: Dataset) -> None:
     """What the audit left out or decided by itself, and how the run went."""
     run, store = audit.run, audit.execution.store
     if absent := [layer.name for layer in parts.layers(audit.options.model) if layer.runs == "training"]:
-        sheet.report("training-only-stage", f"Absent from this audit, as from the service: {', '.join(absent)}.")
-    report_unused_inputs(sheet, data)
+        checklist.report("training-only-stage", f"Absent from this audit, as from the service: {', '.join(absent)}.")
+    report_unused_inputs(checklist, data)
     for assumption in data.assumptions:
-        sheet.report("assumption", assumption)
+        checklist.report("assumption", assumption)
     if layout := data.reading.get("layout"):
-        sheet.report(
+        checklist.report(
             "assumption", f"The rows were given to the model in the layout {layout}, with shape {run.case.space.shape}."
         )
     if audit.options.classes is None and run.case.classes.tolist() == data.folders:
-        sheet.report("assumption", "The class folders were taken as the model's classes, in sorted order.")
+        checklist.report("assumption", "The class folders were taken as the model's classes, in sorted order.")
     if rows := run.total.counts["calibrated on"]:
-        sheet.report(
+        checklist.report(
             "threshold-calibrated", f"A detector had no threshold, so it got one from {rows} of the audited clean rows."
         )
     if store is not None and store.resumed:
         further = f", in round {store.state.round + 1} of its cap" * bool(store.state.round)
-        sheet.report(
+        checklist.report(
             "resumed", f"This run went on from an earlier one{further}, and trusts that the model is the same."
         )
     if (most := run.total.most_rows or passes(run)["most_rows"]) is not None:
-        sheet.report("batch-halved", f"Memory ran out, so the model was called with at most {most} rows at a time.")
+        checklist.report("batch-halved", f"Memory ran out, so the model was called with at most {most} rows at a time.")
 
 
-def _coverage(audit: Finished, sheet: Checklist) -> None:
+def _coverage(audit: Finished, checklist: Checklist) -> None:
     """The rows that the figures leave out, or may have wrong."""
     rows, total, stopped_by = audit.run.results.rows, audit.run.total, audit.execution.stopped_by
     unevaluated = sum(row.status == "unevaluated" for row in rows)
@@ -84,73 +84,73 @@ def _coverage(audit: Finished, sheet: Checklist) -> None:
             if isinstance(stopped_by, OutOfQueries)
             else first_line(stopped_by)
         )
-        sheet.report(
+        checklist.report(
             "stopped-early",
             f"The audit was stopped by {why}, with {unevaluated} of {len(rows)} rows "
             "unevaluated. Rows that break quickly finish first, so the figures are not those of a fair sample.",
         )
     elif missed := unevaluated - len(total.unusable):
-        sheet.report("low-effort", f"No search reached {missed} rows, so they are unevaluated.")
+        checklist.report("low-effort", f"No search reached {missed} rows, so they are unevaluated.")
     if total.unusable:
         message = f"Scores are NaN or infinite within the budget of {listed(total.unusable)}."
-        sheet.report("non-finite-scores", f"{message} Such a row is neither broken nor robust.")
+        checklist.report("non-finite-scores", f"{message} Such a row is neither broken nor robust.")
     if total.narrow:
         attacked = sum(row.status in ("broken", "robust") for row in rows)
         code = "many-narrow-examples" if len(total.narrow) > max(2, MOST_NARROW * attacked) else "narrow-examples"
-        sheet.report(code, f"An example fooled the model too narrowly to replay for {listed(total.narrow)}.")
+        checklist.report(code, f"An example fooled the model too narrowly to replay for {listed(total.narrow)}.")
     if all(row.status == "clean_wrong" for row in rows):
-        sheet.report("nothing-to-attack", f"All {len(rows)} evaluated rows are wrong before any attack.")
+        checklist.report("nothing-to-attack", f"All {len(rows)} evaluated rows are wrong before any attack.")
     if total.unrepeatable:
-        sheet.report(
+        checklist.report(
             "examples-do-not-replay",
             f"A change to {listed(total.unrepeatable)} got another answer when it was sent again. The model's answers "
             "depend on chance, on earlier calls or on the batch, in a way that the first probes did not show.",
         )
     if total.missed and isinstance(attack := audit.options.attack, Attack):
-        sheet.report(
+        checklist.report(
             "rows-missed", f"The default searches break {listed(total.missed)}, which {attack.name} left standing."
         )
 
 
-def readings(audit: Finished, sheet: Checklist) -> None:
+def readings(audit: Finished, checklist: Checklist) -> None:
     """How the models were asked, and how their answers were read."""
     target, judge = audit.run.case.target, audit.run.judged.target
     for remark in target.remarks:
-        sheet.report(*remark)
+        checklist.report(*remark)
     if judge.random:
-        sheet.report(
+        checklist.report(
             "random-target", f"The model is random. A row is wrong or broken when most of {DRAWS} fresh draws are."
         )
     if target.reader.entry is not None and audit.options.output_entry is None:
-        sheet.report("output-entry", f"Entry {target.reader.entry!r} of the model's output was read as its scores.")
+        checklist.report("output-entry", f"Entry {target.reader.entry!r} of the model's output was read as its scores.")
     for remark in judge.remarks:
-        sheet.report(*remark)
+        checklist.report(*remark)
 
 
-def _service(run: Run, sheet: Checklist) -> None:
+def _service(run: Run, checklist: Checklist) -> None:
     """What a wrapper or a classifier may not show of the service that judged."""
     if why := run.case.target.traits.no_gradients:
-        sheet.report("no-gradients", f"The model was attacked through its scores alone: {why}.")
+        checklist.report("no-gradients", f"The model was attacked through its scores alone: {why}.")
     if run.deployment and run.adversary.attack and run.judged.target.harmless_column is not None:
-        sheet.report(
+        checklist.report(
             "weak-attack", f"{run.adversary.attack.name} attacks the classifier alone, and ignores the detector."
         )
     if (served := run.served()) is None:
         return
     if unsearched := served.searched_on_wrapper_only:
-        sheet.report(
+        checklist.report(
             "searched-on-wrapper",
             f"{unsearched} unbroken rows were searched on the wrapper alone, and the service judged the best attempt "
             "on each. Their effort is the wrapper's, and a weakness that only the service has may be missed.",
         )
     if differing := served.rows_compared - served.rows_agreeing:
-        sheet.report(
+        checklist.report(
             "wrapper-differs",
             f"The wrapper and the service disagree on {differing} of {served.rows_compared} clean rows.",
         )
     if extra := served.broken_on_service_only:
-        sheet.report("wrapper-differs", f"{extra} rows were broken on the service but not on the wrapper.")
+        checklist.report("wrapper-differs", f"{extra} rows were broken on the service but not on the wrapper.")
     if lost := served.broken_on_wrapper - served.broken_on_both:
         many = lost > max(1, LOST_IN_TRANSFER * served.broken_on_wrapper)
         message = f"Of {served.broken_on_wrapper} rows broken on the wrapper, {lost} were not broken on the service."
-        sheet.report("examples-do-not-transfer" if many else "wrapper-differs", message)
+        checklist.report("examples-do-not-transfer" if many else "wrapper-differs", message)

@@ -20,13 +20,13 @@ LEAST_CHANGES = 20  # without one; fewer mean that hardly any proposal was legal
 MISMATCH = 1e-3  # of a formula, beyond the rounding in a file
 
 
-def _data(audit: Finished, sheet: Checklist) -> None:
+def _data(audit: Finished, checklist: Checklist) -> None:
     """Whether the real rows fit the threat file."""
     case = cast(TableCase, audit.run.judged)
     constraints, originals = case.constraints, case.table.values[case.numbers]
     breaches = "; ".join(f"{count} break {rule!r}" for rule, count in constraints.breaches(originals).items())
     detail = f"Of {len(originals)} real rows, {breaches}. They were attacked too, but may not be made worse."
-    sheet.judge("rows-keep-rules", "rows-break-rules" if breaches else None, detail if breaches else "All do.")
+    checklist.judge("rows-keep-rules", "rows-break-rules" if breaches else None, detail if breaches else "All do.")
 
     misses = {}
     for at in constraints.moving:
@@ -38,25 +38,25 @@ def _data(audit: Finished, sheet: Checklist) -> None:
         "There the least change of an input makes the column jump to its formula, which may evade by itself."
     )
     if constraints.moving:
-        sheet.judge("formulas-fit-rows", "derived-mismatch" if misses else None, detail if misses else "All do.")
+        checklist.judge("formulas-fit-rows", "derived-mismatch" if misses else None, detail if misses else "All do.")
     else:
-        sheet.mark("formulas-fit-rows", "not applicable", "No change reaches a derived column.")
+        checklist.mark("formulas-fit-rows", "not applicable", "No change reaches a derived column.")
 
 
-def _reading(audit: Finished, sheet: Checklist) -> None:
+def _reading(audit: Finished, checklist: Checklist) -> None:
     """How labels, costs and columns were understood."""
     case = cast(TableCase, audit.run.judged)
     data, stated = case.data, case.data.file
     if data.merged:
-        sheet.report("assumption", f"These labels were taken for one class: {described(data.merged)}.")
+        checklist.report("assumption", f"These labels were taken for one class: {described(data.merged)}.")
     attacked, others = ({*data.all_labels[rows].tolist()} for rows in (data.rows, data.others))
     if split := [names for names in alike(data.all_labels) if attacked & {*names} and others & {*names}]:
-        sheet.report(
+        checklist.report(
             "labels-alike",
             f"The model has a class for each of {described(split)}, but the rows of only some of them were attacked.",
         )
     if unpriced := [name for name, own in stated.features.items() if own.cost is None and own.fixed_cost is None]:
-        sheet.report(
+        checklist.report(
             "assumption",
             f"No cost is stated for {', '.join(unpriced)}, so each costs {stated.default_cost:g} per standard "
             "deviation, or per change of category.",
@@ -67,38 +67,38 @@ def _reading(audit: Finished, sheet: Checklist) -> None:
         if any(re.fullmatch(r"\s.*|.*\s|0\d+", str(word)) for word in column.words)
     ]
     for remark in (*case.target.read_as_text(), *case.target.unseen_categories()):
-        sheet.report("assumption", f"{remark}.")
+        checklist.report("assumption", f"{remark}.")
     if case.table.has_index and 0 not in case.target.given:
-        sheet.report("assumption", INDEX_LEFT_OUT)
+        checklist.report("assumption", INDEX_LEFT_OUT)
     if padded:
-        sheet.report(
+        checklist.report(
             "assumption", f"The model was given {', '.join(padded)} as text, with its spaces or leading zeros."
         )
 
 
-def _searches(audit: Finished, sheet: Checklist) -> None:
+def _searches(audit: Finished, checklist: Checklist) -> None:
     """Whether the proofs hold, and whether the searches went far enough."""
     if audit.execution.stopped_by is not None:
         return
     total, undecided = audit.run.total, audit.run.results.undecided()
     if reason := total.refused.get("exact"):
-        sheet.report("no-exact-search", f"The trees were searched through their scores alone: {reason}.")
+        checklist.report("no-exact-search", f"The trees were searched through their scores alone: {reason}.")
     if total.refuted:
         detail = f"A search evaded {listed(total.refuted)} for less than was proved possible."
-        sheet.judge("proofs-hold", "proof-refuted", detail)
+        checklist.judge("proofs-hold", "proof-refuted", detail)
     elif proved := sum(bool(row.proof) for row in audit.run.results.rows):
-        sheet.judge("proofs-hold", None, f"No search contradicts any of {proved} proofs.", proofs=proved)
+        checklist.judge("proofs-hold", None, f"No search contradicts any of {proved} proofs.", proofs=proved)
     else:
-        sheet.mark("proofs-hold", "not applicable", "Nothing was proved.")
+        checklist.mark("proofs-hold", "not applicable", "Nothing was proved.")
 
     late, capped = total.progress.late * bool(undecided), audit.run.case.setup.max_queries
     detail = f"The last search evaded {late} more rows, and left {len(undecided)} undecided."
-    sheet.judge("more-restarts-gain-nothing", "still-improving" if late else None, detail, gained=late)
+    checklist.judge("more-restarts-gain-nothing", "still-improving" if late else None, detail, gained=late)
     least = LEAST_QUERIES if capped else LEAST_CHANGES
     if undecided and (median := statistics.median(row.forward for row in undecided)) < least:
         cause = "" if capped else " Hardly any change that was drawn keeps the rules: check them."
         message = f"The median of {len(undecided)} undecided rows got {median:g} queries; a verdict needs {least}."
-        sheet.report("low-effort", message + cause)
+        checklist.report("low-effort", message + cause)
 
 
 CHECKS = (readings, _data, _reading, _searches)

@@ -1,7 +1,7 @@
 """The Repair protocol: a stand-in for one piece of the backward pass, which changes no value of the forward pass.
 
 A subclass is a kind of repair, listed in `repairs.REPAIRS`, and an instance is a candidate at one place in the model.
-Every method has a default, so a kind overrides only the way it is nominated and the way it stands in.
+A subclass sets `kind`, `fault` and `remedy`. Most then name their `operations` and override `for_operation`.
 """
 
 from __future__ import annotations

@@ -121,7 +121,7 @@ class Adversary:
             schedules[-1].at_budget()
         return schedules
 
-    def use_supplied(self, runner: Runner, sheet: Checklist | None) -> None:
+    def use_supplied(self, runner: Runner, checklist: Checklist | None) -> None:
         """Run the searches that the user's adaptive parts and surrogate allow."""
         ledger, oracle = runner.ledger, runner.oracle
         if self.supplied and self.diagnosis and not self.diagnosis.repairs >= set(self.supplied):
@@ -131,9 +131,9 @@ class Adversary:
         if self.case.target.access == "gradients" and self.surrogate is not None:
             own = Result("the target's own searches", ledger.broken()[ledger.open].tolist())
             self.follow_surrogate(runner, transferred := ledger.blank())
-            if sheet is not None and self.case.threat.eps:
+            if checklist is not None and self.case.threat.eps:
                 theirs = Result("transfer", transferred.broken()[ledger.open].tolist())
-                check_order(sheet, "gradients-beat-transfer", "gradients-outdone", own, theirs)
+                check_order(checklist, "gradients-beat-transfer", "gradients-outdone", own, theirs)
             ledger.absorb(transferred)
 
     def follow_surrogate(self, runner: Runner, ledger: Ledger) -> None:

@@ -49,13 +49,13 @@ class _NewHead(ModelTarget):
 
 
 def binarization_test(
-    runner: Runner, rows: Tensor, attack: Callable[[Runner], object], sheet: Checklist
+    runner: Runner, rows: Tensor, attack: Callable[[Runner], object], checklist: Checklist
 ) -> Binarization | None:
     case, name = runner.ledger.case, "planted-example-found"
     layer = _last_linear(case, runner.ledger.x[:1])
     if layer is None or case.target.random or not case.threat.eps:
         reason = "It needs a budget, and a torch module that is not random and has a Linear layer."
-        sheet.mark(name, "not applicable", reason)
+        checklist.mark(name, "not applicable", reason)
         return None
     result = Binarization(rows=0, found=0, found_by_noise=0)
     for row in rows.tolist():
@@ -72,10 +72,10 @@ def binarization_test(
         f"The attack found {result.found} of {result.rows} planted examples, and noise found {result.found_by_noise}."
     )
     if not result.rows or min(result.found, result.found_by_noise) >= PASS_MARK * result.rows:
-        sheet.mark(name, "not applicable", f"{detail} That says nothing about the attack.", **result.model_dump())
+        checklist.mark(name, "not applicable", f"{detail} That says nothing about the attack.", **result.model_dump())
     else:
         failed = result.found < PASS_MARK * result.rows
-        sheet.judge(name, "planted-example-missed" if failed else None, detail, **result.model_dump())
+        checklist.judge(name, "planted-example-missed" if failed else None, detail, **result.model_dump())
     return result
 
 

@@ -37,7 +37,7 @@ class NamedSchedule(Schedule):
             attack.run(self.runner, self.rows, eps := min(2 * eps, diameter))
 
 
-def check_named(runner: Runner, sheet: Checklist, attack: Attack, count: int) -> Tensor:
+def check_named(runner: Runner, checklist: Checklist, attack: Attack, count: int) -> Tensor:
     """See whether a sample of the rows that the named attack left falls to more of it, or to the default searches.
 
     Returns the rows that fell to those.
@@ -45,16 +45,16 @@ def check_named(runner: Runner, sheet: Checklist, attack: Attack, count: int) ->
     ledger, eps = runner.ledger, runner.ledger.case.threat.eps
     if isinstance(attack, PGD) and (reach := attack.steps * attack.share(ledger.case.threat.reach)) < 1:
         message = f"{attack.steps} steps of {attack.step_size:g} cover only {reach:.0%} of the budget."
-        sheet.report("weak-attack", message)
+        checklist.report("weak-attack", message)
     rows = sample_rows(runner, ledger.standing(eps), count)
     for name, setting in (("more-steps-gain-nothing", "steps"), ("more-restarts-gain-nothing", "restarts")):
         if not hasattr(attack, setting):
-            sheet.mark(name, "not applicable", f"{attack.name} has no {setting} to double.")
+            checklist.mark(name, "not applicable", f"{attack.name} has no {setting} to double.")
             continue
         # Fresh restarts on the survivors, as many again, make twice as many in all.
         more = replace(attack, **{"steps": 2 * getattr(attack, setting)}) if setting == "steps" else attack
         more.run(doubled := runner.beside("check", ledger=ledger.only(rows)), rows, eps)
-        check_more_effort(sheet, name, f"Twice the {setting}", len(rows), int(doubled.ledger.broken().sum()))
+        check_more_effort(checklist, name, f"Twice the {setting}", len(rows), int(doubled.ledger.broken().sum()))
     if not len(rows):
         return rows
     default, quick = runner.beside("check", ledger=ledger.only(rows)), PRESETS["quick"]
@@ -65,5 +65,5 @@ def check_named(runner: Runner, sheet: Checklist, attack: Attack, count: int) ->
     fell = len(fallen := default.ledger.broken().nonzero()[:, 0])
     if beats(fell, 0) or fell > len(rows) / 4:
         message = f"The default searches break {fell} of {len(rows)} sampled rows that {attack.name} left."
-        sheet.report("weak-attack", message)
+        checklist.report("weak-attack", message)
     return fallen

@@ -87,13 +87,13 @@ class TableSchedule(Schedule):
         return np.asarray(rows[np.isinf(self.search.cost[rows])])
 
 
-def check_other_classes(case: TableCase, sheet: Checklist) -> None:
+def check_other_classes(case: TableCase, checklist: Checklist) -> None:
     """Warn of a detector that flags everything. It cannot be evaded, which the attacked rows alone would not show."""
     others = case.data.others
     if (count := int(min(len(others), CHECKED_OTHERS, (case.setup.max_queries or 1e9) // 50))) >= 10:
         rows = torch.from_numpy(case.table.values[others[np.linspace(0, len(others) - 1, count).astype(int)]])
         if (flagged := int(np.isin(case.target.answer(rows).numpy(), case.labels).sum())) > count / 2:
-            sheet.report(
+            checklist.report(
                 "near-chance", f"The model gives an attacked class to {flagged} of {count} rows of other classes."
             )
 

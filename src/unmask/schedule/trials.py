@@ -25,7 +25,7 @@ def sample_rows(runner: Runner, among: Tensor, count: int) -> Tensor:
     return runner.shuffled(among, "sample rows")[:count]
 
 
-def run_checklist(runner: Runner, sheet: Checklist, count: int) -> Ledger:
+def run_checklist(runner: Runner, checklist: Checklist, count: int) -> Ledger:
     """Runs the checks for a norm on a sample. It includes wrong rows, since only they can show a rise in accuracy."""
     ledger, case = runner.ledger, runner.ledger.case
     eps, space = case.threat.eps, case.space
@@ -43,36 +43,38 @@ def run_checklist(runner: Runner, sheet: Checklist, count: int) -> Ledger:
 
     clean = Result("no attack", ledger.clean_wrong[rows].tolist())
     many, one = last(f"PGD-{STEPS}", pgd, eps), last("FGSM", FGSM(loss="margin"), eps)
-    check_order(sheet, "many-steps-beat-one", "iterative-weaker-than-single-step", many, one)
-    check_order(sheet, "attack-lowers-accuracy", "attack-raises-accuracy", many, clean)
+    check_order(checklist, "many-steps-beat-one", "iterative-weaker-than-single-step", many, one)
+    check_order(checklist, "attack-lowers-accuracy", "attack-raises-accuracy", many, clean)
     doubled = last("twice the budget", pgd, 2 * eps)
-    check_order(sheet, "budget-lowers-accuracy", "accuracy-rises-with-budget", doubled, many)
+    check_order(checklist, "budget-lowers-accuracy", "accuracy-rises-with-budget", doubled, many)
     negated = trials.beside("reversed", Negated(runner.oracle))
     reverse = last("reversed steps", replace(pgd, steps=STEPS // 2), eps, negated)
-    check_order(sheet, "forward-beats-reverse", "reverse-step-wins", many, reverse)
+    check_order(checklist, "forward-beats-reverse", "reverse-step-wins", many, reverse)
 
     unit_box = bool((space.lower == 0).all() and (space.upper == 1).all()) and not space.levels
     if isinstance(case.threat, Linf) and unit_box and case.goals is None and case.target.harmless_column is None:
         grey = Result("L∞ 0.5", replace(pgd, steps=3 * STEPS).attempt(trials, rows, 0.5).won.tolist())
-        check_grey_bound(sheet, grey, float(ledger.labels[rows].bincount().max()) / len(rows))
+        check_grey_bound(checklist, grey, float(ledger.labels[rows].bincount().max()) / len(rows))
     else:
         reason = "It needs L∞ on a unit box, with no grid, rejection or target class."
-        sheet.mark("grey-bound", "not applicable", reason)
+        checklist.mark("grey-bound", "not applicable", reason)
 
     by_gradients = (ledger.by_gradients | ledger.clean_wrong)[rows] | ledger.open.new_tensor(many.wrong)
     gradients = Result("gradient searches", by_gradients.tolist())
-    check_order(sheet, "gradients-beat-noise", "noise-beats-gradients", gradients, best("noise", Noise(queries=4), 5))
+    check_order(
+        checklist, "gradients-beat-noise", "noise-beats-gradients", gradients, best("noise", Noise(queries=4), 5)
+    )
     if case.target.reader.labels_only:
-        sheet.mark("gradients-beat-scores", "not applicable", "The model gives no scores.")
+        checklist.mark("gradients-beat-scores", "not applicable", "The model gives no scores.")
     else:
         by_scores = best("Square", Square(queries=queries))
-        check_order(sheet, "gradients-beat-scores", "gradients-outdone", gradients, by_scores)
+        check_order(checklist, "gradients-beat-scores", "gradients-outdone", gradients, by_scores)
     by_labels = RayS(queries=queries) if case.threat.name in RayS.norms else HopSkipJump(queries=2 * queries)
-    check_order(sheet, "gradients-beat-labels", "gradients-outdone", gradients, best(by_labels.name, by_labels))
+    check_order(checklist, "gradients-beat-labels", "gradients-outdone", gradients, best(by_labels.name, by_labels))
     return trials.ledger
 
 
-def check_distortion(runner: Runner, sheet: Checklist, count: int) -> Ledger:
+def check_distortion(runner: Runner, checklist: Checklist, count: int) -> Ledger:
     """Check on a sample that the gradient searches do as well as those without gradients."""
     ledger, eps = runner.ledger, runner.ledger.case.threat.eps
     trials = runner.beside("check", ledger=ledger.blank())
@@ -82,7 +84,9 @@ def check_distortion(runner: Runner, sheet: Checklist, count: int) -> Ledger:
             ("gradients-beat-noise", "noise-beats-gradients", Noise(queries=10)),
             ("gradients-beat-scores", "gradients-outdone", RandomSearch(queries=2 * count)),
         ):
-            check_order(sheet, name, code, ours, Result(search.name, search.attempt(trials, rows, eps).won.tolist()))
+            check_order(
+                checklist, name, code, ours, Result(search.name, search.attempt(trials, rows, eps).won.tolist())
+            )
     return trials.ledger
 
 

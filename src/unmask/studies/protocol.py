@@ -85,10 +85,10 @@ class AttackedModel:
         """Repair a hidden gradient, with which a model would score well against everything."""
         ledger = Ledger.opened(self.case, self.case.shards()[0])
         if len(rows := ledger.standing(0)[:64]):
-            found, sheet = diagnose(self.case, ledger.x[rows], ledger.labels[rows], [], DRAWS, True), Checklist()
+            found, checklist = diagnose(self.case, ledger.x[rows], ledger.labels[rows], [], DRAWS, True), Checklist()
             if found.before is not None and found.after is not None:
-                check_symptoms(sheet, found.before, found.after)
-            self.oracle, self.findings = found.oracle, [*found.findings, *sheet.findings]
+                check_symptoms(checklist, found.before, found.after)
+            self.oracle, self.findings = found.oracle, [*found.findings, *checklist.findings]
 
     def outcome(self, threat: ArrayThreat | None) -> Outcome:
         """Attack the rows under a threat, or with None score them untouched."""

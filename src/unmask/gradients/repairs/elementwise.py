@@ -39,7 +39,7 @@ class Step(Repair):
 
     def for_operation(self, call: Call, mode: RepairMode) -> Any:
         if call.name in FLOAT_STEPS:
-            return _with_slope_of(lambda _: _without_step(call), call)
+            return with_slope_of(lambda _: _without_step(call), call)
         result = call.run()
         whole = [tensor for tensor in ops.tensors_in(result) if ops.is_whole(tensor)]
         if whole and torch.is_grad_enabled() and (soft := _relaxation(call)):
@@ -66,7 +66,7 @@ class Saturation(Repair):
         return float(flat) > 0.5
 
     def for_operation(self, call: Call, mode: RepairMode) -> Any:
-        return _with_slope_of(lambda value: _widened(call, value), call)
+        return with_slope_of(lambda value: _widened(call, value), call)
 
 
 class Ripple(Repair):
@@ -79,7 +79,7 @@ class Ripple(Repair):
         return super().matches(traced) and angles is not None and bool(angles.max() - angles.min() > 4 * math.pi)
 
     def for_operation(self, call: Call, mode: RepairMode) -> Any:
-        return _with_slope_of(lambda _: 0 * call.args[0], call)
+        return with_slope_of(lambda _: 0 * call.args[0], call)
 
 
 class Singularity(Repair):
@@ -91,7 +91,7 @@ class Singularity(Repair):
         return call.run() if call.in_place else call.run_on(_with_finite_gradient)
 
 
-def _with_slope_of(stand_in: Callable[[Tensor], Tensor], call: Call) -> Any:
+def with_slope_of(stand_in: Callable[[Tensor], Tensor], call: Call) -> Any:
     """The call's value, with the gradient of what `stand_in` returns when it is given that value."""
     value = call.run_on(lambda tensor: tensor.detach().clone())
     repaired = straight_through(value, stand_in(value))

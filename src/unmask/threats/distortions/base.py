@@ -48,7 +48,11 @@ def _as_rows(images: Tensor, space: Space) -> Tensor:
 
 
 class Distortion(ArrayThreat):
-    """A change of an image that is rendered from hidden variables. Without a `unit`, its size is in pixel values."""
+    """A change of an image that is rendered from hidden variables. Without a `unit`, its size is in pixel values.
+
+    A new one sets `name` and `symbol`, and writes `variables` and `apply`. That gets the variable as (rows, n), within
+    `entries` and the unit `ball`; the size as (rows, 1, 1, 1); and the images as (rows, C, H, W) on [0, 1].
+    """
 
     hidden_variables = True
     bounds_variable: ClassVar[bool] = False
