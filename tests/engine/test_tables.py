@@ -72,7 +72,7 @@ def test_what_does_not_apply_to_a_table_is_refused():
         audit(counts(10), levels=256)
     with pytest.raises(unmask.InputError, match="needs a DataFrame"):
         audit(np.ones((1, 2)))
-    with pytest.raises(unmask.InputError, match="'kind' holds text, which a torch module cannot take"):
+    with pytest.raises(unmask.InputError, match="'kind' holds text, which a torch module or a chain cannot"):
         audit(counts(10, kind=["a"]), model=torch.nn.Linear(2, 2))
 
 
