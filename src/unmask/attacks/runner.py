@@ -103,10 +103,12 @@ class Runner:
     ) -> Iterator[SearchBatch]:
         """Yields a batch with a lane for each of `rows`, and then has the judge see what was found in it.
 
-        `options` are fields of the batch. A minimum-norm search stops once it is within `eps`.
+        `options` are fields of the batch. A minimum-norm search stops once it is within `eps`. With
+        `offers=False`, the search goes to the judge itself.
         """
         ledger, case, meter = self.ledger, self.ledger.case, self.oracle.meter
         self.log.announce(name)
+        offers = options.pop("offers", True)
         generator, goals = self.generator(name), None if ledger.goals is None else ledger.goals[rows]
         region, start = case.threat.opening(case.space, ledger.x[rows], eps, generator, options.get("start"))
         options |= {"start": start, "within_audit": eps <= case.threat.eps, "widths": self.widths}
@@ -123,7 +125,8 @@ class Runner:
                 spent = zip((trial.forward, trial.backward), (meter.forward, meter.backward), before, strict=True)
                 shares = [points * ((now - then) // sent) // points.sum().clamp(min=1) for points, now, then in spent]
                 ledger.charge(trial.rows, *shares)
-                self._submit(name, trial, None if batch.minimal else eps)
+                if offers:
+                    self._submit(name, trial, None if batch.minimal else eps)
 
     def _submit(self, name: str, trial: Trial, eps: float | None) -> None:
         """Offers the trial's examples to the judge. `eps` is None for a minimum-norm search."""

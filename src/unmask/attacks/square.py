@@ -9,6 +9,7 @@ from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from types import SimpleNamespace
 
 import torch
 from torch import Tensor
@@ -41,9 +42,16 @@ class Square(Search):
             progress = step * 10_000 / self.queries if self.rescale else step
             proposal = propose(plane, state.delta, 0.8 / 2 ** bisect_left(HALVINGS, progress))
             margin, _ = batch.evaluate(proposal)
-            # Ties are accepted, so that the search drifts across the plateaus of a stepped model.
-            state.delta = torch.where((margin <= state.margin)[:, None], proposal, state.delta)
-            state.margin = torch.minimum(margin, state.margin)
+            keep = self.keeps(state, margin)
+            state.delta, state.margin = (
+                torch.where(keep[:, None], proposal, state.delta),
+                margin.where(keep, state.margin),
+            )
+
+    def keeps(self, state: SimpleNamespace, margin: Tensor) -> Tensor:
+        """Which proposals to keep. Ties are kept, so that the search drifts across the plateaus of a stepped model."""
+        keep: Tensor = margin <= state.margin
+        return keep
 
 
 class Plane:

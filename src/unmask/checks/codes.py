@@ -12,8 +12,14 @@ class Code(NamedTuple):
 
 _ADAPT = "Write an adaptive attack for this defence, and do not quote the figure until the finding is gone."
 
+MASKS = {"masked-gradient", "misleading-scores"}  # errors that the audit has got past
+
 CODES: dict[str, Code] = {
     "masked-gradient": Code("error", "Quote the repaired figure, and repair this line in your own evaluation."),
+    "misleading-scores": Code(
+        "error", "Quote this figure: changing the scores moves no decision, so it protects nothing."
+    ),
+    "unattacked-structure": Code("error", _ADAPT),
     "missing-gradient": Code("error", "Give a backward pass for the stage that has none, or a surrogate."),
     "zero-gradient": Code("error", "Give a backward pass for the stage that is flat, or a surrogate."),
     "nan-gradient": Code(
@@ -55,6 +61,7 @@ CODES: dict[str, Code] = {
     "unrepaired-line": Code("warning", "Give a backward pass for the submodule that holds this line."),
     "nothing-to-attack": Code("warning", "Check the labels, the scale of the data and the weights."),
     "rough-loss": Code("warning", "Plain PGD overstates this model. Use --effort thorough for a figure to publish."),
+    "stock-attack-overstates": Code("warning", "Quote this figure, and not one from stock PGD."),
     "still-improving": Code("warning", "Use --effort thorough, or more steps and restarts."),
     "rows-missed": Code("warning", "Name no attack to count these rows."),
     "some-zero-gradients": Code("warning", "Use --effort thorough, which restarts more often."),
@@ -74,6 +81,7 @@ CODES: dict[str, Code] = {
     "budget-covers-everything": Code("warning", "Give eps in the units of the bounds, such as 8/255 on [0, 1]."),
     "budget-below-one-level": Code("warning", "Give eps in the units of the bounds, such as 8 on [0, 255]."),
     "gradient-improved": Code("note", "Nothing: the figures include the repair."),
+    "defence-structure": Code("note", "Nothing: the figures include the attacks that were made for it."),
     "random-operation": Code("note", "Nothing: attacks average over it."),
     "examples-refused": Code("note", "Check the rows, scale and budget of the examples that you gave."),
     "training-only-stage": Code("note", "Nothing, unless the stage also runs in the service."),
@@ -103,4 +111,4 @@ def by_severity(findings: list[Finding]) -> list[Finding]:
 
 def verdict(findings: list[Finding]) -> Verdict:
     errors = {found.code for found in findings if found.severity == "error"}
-    return "inconclusive" if errors - {"masked-gradient"} else "masked" if errors else "consistent"
+    return "inconclusive" if errors - MASKS else "masked" if errors else "consistent"

@@ -77,3 +77,8 @@ def check_roughness(
 def check_more_effort(checklist: Checklist, name: str, what: str, tried: int, gained: int) -> None:
     detail = f"{what} broke {gained} more of {tried} rows."
     checklist.judge(name, "still-improving" if gained else None, detail, rows=tried, gained=gained)
+
+
+def far_more(extra: int, rows: int) -> bool:
+    """Whether so many more rows left standing would change what a reader makes of the figure."""
+    return extra >= max(4, 0.05 * rows)

@@ -16,7 +16,7 @@ from unmask.data.dataset import Dataset, as_array, plain_labels
 from unmask.data.npz import Array
 from unmask.errors import InputError
 from unmask.models.categories import refuse_codes
-from unmask.options import Setup
+from unmask.options import Options, Setup
 from unmask.record import Batches
 from unmask.targets.assumptions import Probes
 from unmask.targets.base import Meter
@@ -100,6 +100,11 @@ class Case(Generic[AnyThreat]):
     def excused(self) -> int | None:
         """The column of rejection, if that is no error on a clean row."""
         return self.target.reject_column if self.setup.rejected_clean == "correct" else None
+
+    @property
+    def settles_votes(self) -> bool:
+        """Whether the judge stops drawing once a vote is settled. Named attacks keep the figures of the full vote."""
+        return isinstance(self.setup, Options) and self.setup.attack is None and isinstance(self.threat, ArrayThreat)
 
     def limit(self, eps: float) -> float:
         """The largest size that counts as within `eps`."""

@@ -60,14 +60,24 @@ class Preset:
     distorted: tuple[int, ...]  # the steps of each round under a distortion
     checked_rows: int
     draws: int  # the most that one gradient of a random target is averaged over
+    lead: tuple[int, tuple[int, ...]]  # the steps of an ascent on a proxy, and the wrong classes in each round of them
     table: TableEffort
     may_economise: bool = True  # on large inputs, with bfloat16 and with less care for examples far within the budget
     thrifty: bool = False  # an example within half the budget is left as it is
+    sparing: bool = False  # a pass of the model is dear, so the race of proxies does most of the work
 
     def suited_to(self, features: int) -> "Preset":
         if features < LARGE_INPUT or not self.may_economise:
             return self
         return replace(self, thrifty=True, checked_rows=max(10, self.checked_rows // 2))
+
+    def spared(self) -> "Preset":
+        """This effort for a model that is random, or many times as dear as a proxy that works on it."""
+        if not self.may_economise:
+            return self
+        quick = PRESETS["quick"]
+        kept = replace(quick, name=self.name, lead=self.lead, draws=self.draws, distorted=self.distorted)
+        return replace(kept, queries=self.queries // 6, sparing=True)
 
 
 PRESETS = {
@@ -84,6 +94,7 @@ PRESETS = {
             distorted=(10, 25),
             checked_rows=10,
             draws=8,
+            lead=(20, (1, 2)),
             table=TableEffort(800, 1, rounds=5, listed=4000, nodes=50, solves=1, boxes=8, leaves=1500),
         ),
         Preset(
@@ -101,6 +112,7 @@ PRESETS = {
             distorted=(10, 30, 50, 50),
             checked_rows=24,
             draws=16,
+            lead=(40, (1, 2, 6)),
             table=TableEffort(2000, 3, rounds=7, listed=20_000, nodes=1000, solves=16, boxes=64, leaves=6000),
         ),
         Preset(
@@ -116,6 +128,7 @@ PRESETS = {
             distorted=(20, 50, 100, 100, 200, 200, 200, 200),
             checked_rows=64,
             draws=32,
+            lead=(100, (1, 2, 6, 10)),
             table=TableEffort(12_000, 6, rounds=8, listed=300_000, nodes=20_000, solves=200, boxes=2000, leaves=50_000),
             may_economise=False,
         ),

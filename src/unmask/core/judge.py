@@ -1,5 +1,6 @@
 """The judge, which alone decides whether an example counts. It asks the unmodified target."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,12 +12,41 @@ from unmask.targets.base import Target
 
 DRAWS = 51  # a random target is fooled when most of this many fresh draws are
 SCREEN_DRAWS = 9  # these come first, to spare the rest where an example plainly fails
+# A vote is settled once one side leads by this many draws (Wald's sequential test). An example is given up sooner.
+SETTLED, GIVEN_UP = 10, 5
 
 
 def answers(target: Target, x: Tensor, draws: int) -> Tensor:
     """The chosen column on each of several fresh draws, as (draws, rows). It is -1 where the scores are not finite."""
     calls = (target.scores(x) for _ in range(draws))
     return torch.stack([target.criterion.answer(scores).masked_fill_(unusable(scores), -1) for scores in calls])
+
+
+def vote(
+    target: Target, x: Tensor, is_wrong: Callable[[Tensor, Tensor], Tensor], right_by: int
+) -> tuple[Tensor, Tensor]:
+    """Whether each row is wrong on most draws, and its commonest answer. A row is drawn for until that is settled.
+
+    `is_wrong` takes some rows and their answers on one draw. A row is settled as right at a lead of `right_by`.
+    """
+    rows, lead = torch.arange(len(x), device=x.device), torch.zeros(len(x), dtype=torch.long, device=x.device)
+    answered = torch.full((DRAWS, len(x)), torch.nan, device=x.device)
+    for draw in range(DRAWS):
+        answered[draw, rows] = (answer := answers(target, x[rows], 1))[0].float()
+        lead[rows] += 2 * is_wrong(rows, answer).long() - 1
+        if not len(rows := rows[(-right_by < lead[rows]) & (lead[rows] < SETTLED) & (lead[rows].abs() < DRAWS - draw)]):
+            break
+    backing = (answered[:, None] == answered).sum(1)  # of each draw's answer
+    return lead > 0, answered.gather(0, backing.argmax(0)[None])[0].long()
+
+
+def clean_vote(case: Case[Any], x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Whether each clean row is wrong, its answer, and whether its scores were not finite."""
+    if case.target.random and case.settles_votes:
+        wrong, answer = vote(case.target, x, lambda rows, drawn: clean_error(case, drawn, labels[rows]), SETTLED)
+        return wrong, answer, answer < 0
+    answered = answers(case.target, x, DRAWS if case.target.random else 1)
+    return clean_error(case, answered, labels) > 0.5, answered.mode(0).values, (answered < 0).any(0)
 
 
 def fooled_share(target: Target, answered: Tensor, labels: Tensor, goals: Tensor | None = None) -> Tensor:
@@ -74,6 +104,9 @@ def confirm(
     def aim(rows: Tensor) -> tuple[Tensor, Tensor | None]:
         return labels[rows], None if goals is None else goals[rows]
 
+    if target.random and case.settles_votes:
+        counts, answer = vote(target, examples, lambda rows, drawn: fooled_share(target, drawn, *aim(rows)), GIVEN_UP)
+        return Ruling(counts, torch.zeros_like(counts), answer)
     if target.random:
         counts, answer = torch.ones_like(labels, dtype=torch.bool), labels.clone()
         for draws, needed in ((SCREEN_DRAWS, 0.4), (DRAWS, 0.5))[seen is not None :]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from unmask.core.case import Case
-from unmask.core.judge import DRAWS, Reading, answers, clean_error, confirm, fooled_share
+from unmask.core.judge import Reading, answers, clean_vote, confirm, fooled_share
 
 CLOSE = 1e-5  # a size within this share of its floor is the smallest
 STEP_PAST = 5e-4  # how far beyond the boundary an example is moved when the judge has no margin to go by
@@ -43,9 +43,9 @@ class Ledger:
     def opened(cls, case: Case[Any], shard: slice) -> "Ledger":
         """A ledger that holds the target's answers to the clean rows."""
         x, labels = case.inputs[shard], torch.as_tensor(case.labels[shard], device=case.device)
-        answered = answers(case.target, x, DRAWS if case.target.random else 1)
-        ledger = cls(case, x, labels, clean_error(case, answered, labels) > 0.5)
-        ledger.answer, ledger.unusable = answered.mode(0).values, (answered < 0).any(0) & ~ledger.clean_wrong
+        wrong, answer, unusable = clean_vote(case, x, labels)
+        ledger = cls(case, x, labels, wrong)
+        ledger.answer, ledger.unusable = answer, unusable & ~wrong
         ledger.open &= ~ledger.unusable
         ledger.clean_rejected |= ledger.answer == case.target.reject_column
         return ledger

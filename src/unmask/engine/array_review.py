@@ -4,6 +4,7 @@ import statistics
 
 from unmask.checks import comparisons
 from unmask.checks.checklist import Checklist
+from unmask.checks.codes import MASKS
 from unmask.checks.effort import LEAST_GRADIENTS, LEAST_QUERIES
 from unmask.checks.symptoms import check_symptoms
 from unmask.data.spellings import alike, described
@@ -29,6 +30,22 @@ def _searches(audit: Finished, checklist: Checklist) -> None:
         what = "The last round of searches, which restarts and is the longest,"
         for name in ("more-steps-gain-nothing", "more-restarts-gain-nothing"):
             comparisons.check_more_effort(checklist, name, what, left, counts.late)
+
+
+def _defence(audit: Finished, checklist: Checklist) -> None:
+    """What the trace showed that no other finding names, and what stock PGD would have made of the model."""
+    diagnosis, claim = audit.run.adversary.diagnosis, audit.run.total.claim
+    findings = [*(diagnosis.findings if diagnosis else ()), *checklist.findings]
+    for feature in diagnosis.features if diagnosis else ():
+        if not any(
+            (found.file, found.line) == (feature.place.file, feature.place.line) for found in findings if found.kind
+        ):
+            checklist.extend([feature.place.finding("defence-structure", f"The model has {feature}.")])
+    if claim and claim.claimed_accuracy is not None and not any(found.code in MASKS for found in findings):
+        claimed, audited = (round(share * claim.rows) for share in (claim.claimed_accuracy, claim.audited_accuracy))
+        if comparisons.far_more(claimed - audited, claim.rows):
+            leaves = f"{'at least ' * claim.at_least}{claimed} of {claim.rows} rows standing"
+            checklist.report("stock-attack-overstates", f"Stock PGD leaves {leaves}, where the audit leaves {audited}.")
 
 
 def _labels(audit: Finished, checklist: Checklist) -> None:
@@ -101,4 +118,4 @@ def _options(audit: Finished, checklist: Checklist) -> None:
         checklist.report("eval-mode", "The model was in training mode. It was audited in eval mode.")
 
 
-CHECKS = (check_accuracy, _searches, _labels, _curve, _effort, _budget, readings, _options)
+CHECKS = (check_accuracy, _searches, _defence, _labels, _curve, _effort, _budget, readings, _options)

@@ -70,13 +70,7 @@ def subject(case: Case[Any], domain: Domain, model: str) -> Subject:
 def outcome(audit: Finished, wrapper: str | None) -> dict[str, Any]:
     """The figures of a finished run, and how it was made."""
     run, execution, options, _ = audit
-    case, rows, total, judge, diagnosis = (
-        run.case,
-        run.results.rows,
-        run.total,
-        run.judged.target,
-        run.adversary.diagnosis,
-    )
+    case, rows, total, judge = run.case, run.results.rows, run.total, run.judged.target
     eps, batching, served = case.threat.eps, judge.batching, run.served()
     budgets = figures.curve_budgets(rows, eps, case.threat.diameter(case.space))
     searched = {0.0} if execution.stopped_by else {0, eps} if total.starved else {0, eps / 2, eps, 2 * eps}
@@ -85,9 +79,7 @@ def outcome(audit: Finished, wrapper: str | None) -> dict[str, Any]:
         **figures.headline(rows),
         "complete": execution.stopped_by is None,
         "expected": _expected(total),
-        "repair": Repair(applied=diagnosis.applied, claim=total.claim, profiles=diagnosis.profiles)
-        if diagnosis and diagnosis.applied
-        else None,
+        "repair": _repair(run),
         "binarization": total.binarization,
         "cross_check": options.attack
         and CrossCheck(broken=total.missed, unchecked=total.counts.get("not cross-checked", 0)),
@@ -107,6 +99,16 @@ def outcome(audit: Finished, wrapper: str | None) -> dict[str, Any]:
         "arithmetic": run.adversary.arithmetic,
         "versions": versions(),
     }
+
+
+def _repair(run: Run) -> Repair | None:
+    diagnosis, total = run.adversary.diagnosis, run.total
+    in_shards = [found.repair for found in total.sheet.findings if found.repair]
+    if diagnosis is None or not (diagnosis.applied or in_shards or total.claim):
+        return None
+    return Repair(
+        applied=[*dict.fromkeys(diagnosis.applied + in_shards)], claim=total.claim, profiles=diagnosis.profiles
+    )
 
 
 def _effort(run: Run) -> Effort:

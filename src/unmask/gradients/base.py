@@ -6,14 +6,14 @@ A subclass sets `kind`, `fault` and `remedy`. Most then name their `operations` 
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
-from unmask.gradients import places
+from unmask.gradients import patches, places
 from unmask.gradients.operations import Call, Key, TracedCall
 from unmask.record import Finding, Kind
 from unmask.targets.outputs import Form, Reader
@@ -39,6 +39,7 @@ class Repair:
     rank: ClassVar[int] = 3  # of two repairs that do the same work, the one of lower rank is dropped
     approximate: ClassVar[bool] = False  # it skips part of the model, so it stays only for a material gain
     only_if_not_finite: ClassVar[bool] = False  # it is tried only if the gradient holds NaN or infinity
+    fitted: ClassVar[bool] = False  # it is learnt from queries, so searches without gradients must back it up
     enables_gradients: ClassVar[bool] = False  # its place switches gradients off, and they are to stay on
 
     @classmethod
@@ -54,6 +55,11 @@ class Repair:
     @classmethod
     def nominate(cls, graph: Graph) -> Sequence[Repair]:
         """The candidates that are read off the whole trace."""
+        return ()
+
+    @classmethod
+    def propose(cls, experiment: Experiment, kept: frozenset[Repair]) -> Iterable[Repair]:
+        """The candidates that take queries to make. It is asked once the nominated ones have been chosen among."""
         return ()
 
     def for_operation(self, call: Call, mode: RepairMode) -> Any:
@@ -77,12 +83,21 @@ class Repair:
         """Wraps the solution's view in this repair, if that helps. It runs once the candidates are chosen."""
         return solution
 
+    def rewritten(self, line: str) -> str | None:
+        """The source line with this repair made in it, if a change to that line alone can make it."""
+        return None
+
+    def finding(self, code: str, message: str, **details: str) -> Finding:
+        """A finding at this repair's line, with the diff that repairs it where there is one."""
+        diff = patches.diff(self.place, self.rewritten)
+        return self.place.finding(code, message, **{"kind": self.kind, "repair": self.remedy, "diff": diff} | details)
+
     def findings(self, gain: float, masking: bool, kept: frozenset[Repair], experiment: Experiment) -> list[Finding]:
         """What the report says about this repair. `masking` is whether it gains enough to call the gradient hidden."""
         code = "masked-gradient" if masking else "gradient-improved"
         opening = "The gradient is hidden by" if masking else "Attacks gain a little by repairing"
         message = f"{opening} {self.fault}: {self.evidence.format(gain=gain)}."
-        return [self.place.finding(code, message, kind=self.kind, repair=self.remedy)]
+        return [self.finding(code, message)]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -100,3 +115,16 @@ class Readout(Repair):
 
     def scores(self, values: Tensor) -> Tensor:
         return Reader(self.form).read(values, values)
+
+
+@dataclass(frozen=True, eq=False)
+class Watch(Repair):
+    """Changes nothing, but collects the tensor `key` each time that a pass makes it."""
+
+    seen: list[Tensor] = field(default_factory=list, kw_only=True)
+
+    def tensors(self) -> Collection[Key]:
+        return [self.key]
+
+    def for_tensor(self, key: Key, tensor: Tensor, recorded: Mapping[Key, Tensor]) -> None:
+        self.seen.append(tensor.clone())

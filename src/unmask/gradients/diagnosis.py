@@ -9,12 +9,14 @@ from torch import Tensor
 from unmask.checks.symptoms import Symptoms
 from unmask.core.case import Case
 from unmask.gradients import places
-from unmask.gradients.base import Readout, Repair
+from unmask.gradients.base import Repair
 from unmask.gradients.experiment import MATERIAL, Experiment, Repairs, Solution
-from unmask.gradients.graph import Graph, nominated_in, traced_graph
+from unmask.gradients.graph import nominated_in
+from unmask.gradients.proxy import Guided, Proxy
+from unmask.gradients.proxy_trials import Tried, guided, may_fail, tried
 from unmask.gradients.repairs import REPAIRS
 from unmask.gradients.repairs.autograd import SuppliedBackward, TensorHook
-from unmask.gradients.sample import Sample
+from unmask.gradients.structure import Feature
 from unmask.gradients.views import Averaged, Repaired
 from unmask.record import Finding, Profile
 from unmask.targets.base import Target
@@ -29,6 +31,12 @@ class Diagnosis:
     applied: list[str] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)
+    features: list[Feature] = field(default_factory=list)  # what the trace shows of a defence
+    proxies: list[Tried] = field(default_factory=list)  # to be raced on the rows, the best first
+    fitted: bool = False  # the oracle rests on something that was learnt from queries
+    examined: frozenset[Repair] = frozenset()  # every candidate that the trace nominated
+
+    traced: bool = False
 
     @property
     def masked(self) -> bool:
@@ -49,20 +57,10 @@ def diagnose(case: Case, x: Tensor, labels: Tensor, supplied: list[Repair], most
     target = case.target
     if target.access != "gradients":
         return Diagnosis(Averaged(target, min(8, most_draws)) if target.random else target)
-    sample = Sample.of(case, x, labels)
-    graph = traced_graph(sample, REPAIRS)
-    nominated = [] if graph is None else _nominated(graph)
-    experiment = Experiment(sample, graph, [own for own in nominated if isinstance(own, Readout)], most_draws)
+    experiment = Experiment(case, x, labels, REPAIRS, most_draws)
     if not repair:
         return Diagnosis(target, experiment.before, experiment.before)
-    return _repaired(experiment, [*_worth_trying(nominated, experiment), *supplied])
-
-
-def _nominated(graph: Graph) -> list[Repair]:
-    """Every candidate, in the order in which they are dropped. Early operations go first, so a NaN's source stays."""
-    found = [repair for node in graph.body for repair in node.candidates]
-    found += [repair for kind in REPAIRS for repair in kind.nominate(graph)]
-    return sorted(dict.fromkeys(found), key=lambda repair: repair.rank)
+    return _repaired(experiment, [*_worth_trying(experiment.nominated, experiment), *supplied])
 
 
 def _worth_trying(nominated: list[Repair], experiment: Experiment) -> list[Repair]:
@@ -77,9 +75,25 @@ def _worth_trying(nominated: list[Repair], experiment: Experiment) -> list[Repai
     return list(dict.fromkeys([*(nominated if not_finite else usual), *hooks]))
 
 
+def _chosen(experiment: Experiment, candidates: Sequence[Repair]) -> tuple[Repairs, Sequence[Repair], list[Proxy]]:
+    """Returns the repairs to keep, the candidates that they were chosen from, and the proxies that are proposed."""
+    kept, proxies = experiment.smallest_set(candidates), list[Proxy]()
+    for kind in REPAIRS if experiment.cause(kept) else ():
+        proposed: list[Repair] = []
+        with may_fail(experiment.target.model):
+            proposed.extend(kind.propose(experiment, kept))
+        proxies += [repair for repair in proposed if isinstance(repair, Proxy)]
+        if others := [repair for repair in proposed if not isinstance(repair, Proxy)]:
+            replaced = {repair.key for repair in others}
+            widened = [*(repair for repair in candidates if repair.key not in replaced), *others]
+            if experiment.outcome(better := experiment.smallest_set(widened)).gain_over(experiment.outcome(kept)):
+                kept, candidates = better, widened
+    return kept, candidates, proxies
+
+
 def _repaired(experiment: Experiment, candidates: Sequence[Repair]) -> Diagnosis:
     sample, before, target = experiment.sample, experiment.before, experiment.target
-    kept = experiment.smallest_set(candidates)
+    kept, candidates, proxies = _chosen(experiment, candidates)
     # Once anything is wrong, unsaturated scores are the better guide even where they were not needed.
     used = kept.union(experiment.readouts[:1]) if kept else kept
     used = kept if experiment.outcome(kept).gain_over(experiment.outcome(used)) else used
@@ -88,8 +102,10 @@ def _repaired(experiment: Experiment, candidates: Sequence[Repair]) -> Diagnosis
     solution = Solution(experiment.view(used), outcome, gains)
     for kind in REPAIRS:
         solution = kind.wrap(solution, experiment)
+    solution = guided(solution, trials := tried(proxies, experiment, solution), experiment)
     after, outcome = (before, solution.outcome) if solution.view is target else sample.symptoms(solution.view)
 
+    is_guided = isinstance(solution.view, Guided)
     # A small gain still counts when it brings the gradient back into line with the model's own outputs.
     restored = before.mismatched and not after.mismatched
     # Smoothing helps on any rough loss, so a gradient that passes every test takes more to be called hidden.
@@ -102,9 +118,17 @@ def _repaired(experiment: Experiment, candidates: Sequence[Repair]) -> Diagnosis
         message = "Everything that the output knows leaves autograd here, and no bridge across it was found."
         bridged, detours = {repair.place for repair in kept}, experiment.graph.detours()
         findings += [place.finding("unrepaired-line", message) for place in detours if place not in bridged]
+    features = experiment.structure.features if experiment.structure else []
+    for feature in features:
+        if feature.needs_proxy and not (trials.applies or kept):
+            message = f"The model has {feature}, and no attack that is made for that could be applied."
+            findings.append(feature.place.finding("unattacked-structure", message))
     applied = list(dict.fromkeys(found.repair for found in findings if found.repair))
-    after = replace(after, agreement=None) if kept and after.mismatched else after  # smoothed on purpose
+    after = replace(after, agreement=None) if (kept or is_guided) and after.mismatched else after  # smoothed on purpose
     diagnosis = Diagnosis(solution.view, before, after, used, applied, _one_per_line(findings))
+    diagnosis.features, diagnosis.proxies, diagnosis.examined = features, trials.racing, frozenset(experiment.nominated)
+    diagnosis.traced = experiment.graph is not None
+    diagnosis.fitted = any(repair.fitted for repair in solution.gains)
     if diagnosis.masked:
         diagnosis.profiles = [sample.profile("stock", experiment.stock), sample.profile("repaired", outcome)]
     return diagnosis

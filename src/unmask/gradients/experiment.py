@@ -4,11 +4,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
+from unmask.core.case import Case
 from unmask.errors import InputError
 from unmask.gradients.base import Readout, Repair
-from unmask.gradients.graph import Graph
+from unmask.gradients.graph import Graph, traced_graph
+from unmask.gradients.places import Place
 from unmask.gradients.sample import Outcome, Sample
+from unmask.gradients.structure import Feature, Structure
 from unmask.gradients.views import Averaged, Repaired
 from unmask.targets.base import Target
 
@@ -30,11 +34,30 @@ class Solution:
 class Experiment:
     """Measures the unrepaired gradient (`before`, `stock`), then attacks the sample under any set of repairs."""
 
-    def __init__(self, sample: Sample, graph: Graph | None, readouts: list[Readout], most_draws: int) -> None:
-        self.target, self.graph, self.readouts, self.most_draws = sample.case.target, graph, readouts, most_draws
-        self.sample = sample.scored_by(self.averaged(self.view(frozenset(readouts[:1])), 4 * DRAWS))
+    def __init__(
+        self, case: Case, rows: Tensor, labels: Tensor, kinds: Sequence[type[Repair]], most_draws: int
+    ) -> None:
+        self.target, self.rows, self.most_draws = case.target, rows, most_draws
+        self.graph = traced_graph(sample := Sample.of(case, rows, labels), kinds)
+        self.structure = None if self.graph is None else Structure.of(self.graph)
+        self.nominated = [] if self.graph is None else _nominated(self.graph, kinds)
+        self.readouts = [repair for repair in self.nominated if isinstance(repair, Readout)]
+        # The candidates that skip nothing. A proxy runs the model with all of them.
+        self.exact = frozenset(own for own in self.nominated if not (own.approximate or own.only_if_not_finite))
+        self.sample = sample.scored_by(self.averaged(self.view(frozenset(self.readouts[:1])), 4 * DRAWS))
         self.before, self.stock = self.sample.symptoms(self.target)
         self._outcomes: dict[Repairs, Outcome] = {}
+
+    def cause(self, kept: Repairs) -> Feature | None:
+        """The main reason to look for a proxy, or None for a plain network with a sound gradient."""
+        if self.graph is None or self.structure is None:
+            return None
+        reasons = list(self.structure.features)
+        reasons += [Feature(repair.fault, repair.place) for repair in self.nominated if repair in kept]
+        reasons += [Feature("randomness", place) for place in self.graph.random_places() if self.target.random]
+        if not self.before.trusted:
+            reasons.append(Feature("a gradient that fails its checks", next(iter(self.graph.detours()), Place())))
+        return next(iter(reasons), None)
 
     def view(self, repairs: Repairs) -> Target:
         return Repaired(self.target, repairs) if repairs else self.target
@@ -98,3 +121,10 @@ class Experiment:
         except Exception:
             return False
         return torch.allclose(answer.detach(), expected, rtol=1e-3, atol=1e-3 * target.typical_gap, equal_nan=True)
+
+
+def _nominated(graph: Graph, kinds: Sequence[type[Repair]]) -> list[Repair]:
+    """Every candidate, in the order in which they are dropped. Early operations go first, so a NaN's source stays."""
+    found = [repair for node in graph.body for repair in node.candidates]
+    found += [repair for kind in kinds for repair in kind.nominate(graph)]
+    return sorted(dict.fromkeys(found), key=lambda repair: repair.rank)

@@ -46,6 +46,10 @@ class Graph:
     def between(self, start: int, end: int) -> list[Node]:
         return [self.nodes[index] for index in self.path if start < index <= end]
 
+    def learns(self, index: int) -> bool:
+        """Whether the operation that made this node read a parameter."""
+        return any(self.nodes[parent].parameter for parent in self.nodes[index].parents)
+
     def detours(self) -> list[Place]:
         """The places at which stages leave torch."""
         bodies = (self.between(start, end) for start, end in self.stages)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
 SAWTEETH = {"remainder", "fmod", "frac"}
@@ -116,3 +117,8 @@ def mapped(value: Any, change: Callable[[Tensor], Any]) -> Any:
 def is_whole(tensor: Tensor) -> bool:
     """Whether a tensor holds integers or booleans, which cannot carry a gradient."""
     return not (tensor.is_floating_point() or tensor.is_complex())
+
+
+def differentiates(call: Call) -> bool:
+    """Whether the call runs a backward pass."""
+    return call.function in (torch.autograd.grad, torch.autograd.backward, Tensor.backward)

@@ -32,7 +32,10 @@ class Place:
     line: int | None = None
     node: str | None = None
 
-    def finding(self, code: str, message: str, **details: str) -> Finding:
+    def __str__(self) -> str:
+        return f"line {self.line}" if self.line else self.node or "an unknown line"
+
+    def finding(self, code: str, message: str, **details: str | None) -> Finding:
         source = (linecache.getline(self.file, self.line).strip() or None) if self.file and self.line else None
         return finding(code, message, file=self.file, line=self.line, source=source, node=self.node, **details)
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -87,6 +88,10 @@ class Sample:
     def start(self) -> Tensor:
         return self.space.clip(self.x + 0.5 * self.radius * self.noise)
 
+    @cached_property
+    def _margins_at_start(self) -> Tensor:
+        return self._reference_margins(self.start)
+
     def scored_by(self, reference: Target) -> "Sample":
         """Returns a copy whose budget moves the reference's scores, since under a smaller one repairs look useless."""
         sample = replace(self, reference=reference)
@@ -116,7 +121,7 @@ class Sample:
                 return self.no_progress()
             moved = point + cosine(0.8, 0.15, step, STEPS) * self.radius * signs
             point = self.space.clip(moved.clamp(self.x - self.radius, self.x + self.radius))
-        drop = self._reference_margins(self.start) - self._reference_margins(point)
+        drop = self._margins_at_start - self._reference_margins(point)
         return Outcome(drop.nan_to_num(0, 0, 0), point - self.x)
 
     def no_progress(self) -> Outcome:

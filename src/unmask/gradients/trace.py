@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
@@ -44,6 +44,25 @@ class Node:
     value: Tensor | None = None
     candidates: list[Repair] = field(default_factory=list)  # for the operation that made it
     untraced: bool = False  # a weight, a constant, or something that came back from outside torch
+    whole: bool = False  # it holds integers or booleans
+    parameter: bool = False
+
+
+@dataclass(frozen=True)
+class ModuleCall:
+    """A call of a module that turned one tensor into a table of floats, as a classifier does."""
+
+    module: nn.Module
+    place: Place
+    source: int  # the node of its input
+    result: int
+
+
+def scores_in(output: Any) -> Tensor | None:
+    """The tensor in a module's output that may hold scores."""
+    output = getattr(output, "logits", output)
+    first = next(ops.tensors_in(output), None)
+    return first if first is not None and first.ndim == 2 and first.is_floating_point() else None
 
 
 def returned(output: Any, target: ModelTarget) -> Any:
@@ -62,12 +81,15 @@ class Trace(TorchFunctionMode):
         inputs = target.shaped(x.detach().requires_grad_())
         self.nodes: list[Node] = []  # in running order, from the input to the output
         self.hooks: list[tuple[int, Place]] = []  # each tensor hook's node, and the line that registers it
+        self.calls: list[ModuleCall] = []  # in the order in which they end
+        self.differentiations: list[Place] = []  # where the model calls autograd itself
         self._kinds, self._repairable = kinds, {name for kind in kinds for name in kind.operations}
         self._index: dict[Tensor, int] = {}  # each tensor's latest node
         self._largest = KEPT_VALUES * inputs.numel()
         self._busy, self._function_depth = False, 0
         self._add(inputs, "input", []).key = INPUT
-        with torch.enable_grad(), intercepted(user_functions(), self._through_function), self:
+        functions = intercepted(user_functions(), self._through_function)
+        with torch.enable_grad(), functions, nn.modules.module.register_module_forward_hook(self._after_module), self:
             answer = returned(target.call(inputs), target)
         self.scores = target.reader.read(answer, x).detach()
         self._index.clear()  # frees the activations
@@ -81,6 +103,8 @@ class Trace(TorchFunctionMode):
         inputs, first = call.inputs(), call.argument(0)
         if call.name == "register_hook":
             self.hooks.append((self._find(inputs[0], call.name), places.here()))
+        if ops.differentiates(call):
+            self.differentiations.append(places.here())
         before = first.detach().clone() if call.name in self._repairable and isinstance(first, Tensor) else None
         parents = [self._find(tensor, call.name) for tensor in inputs]
         leaves_torch = call.name in ops.EXITS and bool(inputs)
@@ -93,6 +117,13 @@ class Trace(TorchFunctionMode):
             if call.in_place and (base := tensor._base) is not None and base in self._index:
                 self._add(base, call.name, [self._index[base], len(self.nodes) - 1])
         return result
+
+    def _after_module(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        busy, self._busy = self._busy, True
+        scores, source = scores_in(output), args[0] if args else None
+        if not busy and scores is not None and isinstance(source, Tensor) and {source, scores} <= self._index.keys():
+            self.calls.append(ModuleCall(module, places.here(), self._index[source], self._index[scores]))
+        self._busy = busy
 
     def _through_function(self, cls: type[Function], forward: Forward, args: tuple[Any, ...]) -> tuple[Any, None]:
         self._function_depth += 1
@@ -123,13 +154,14 @@ class Trace(TorchFunctionMode):
     def _add(self, tensor: Tensor, name: str, parents: list[int], *, rename: bool = True) -> Node:
         digest: tuple[Any, ...] = (tuple(tensor.shape),)
         value = None
-        if tensor.layout == torch.strided and not tensor.is_quantized and not isinstance(tensor, torch.nn.Parameter):
+        if tensor.layout == torch.strided and not tensor.is_quantized and not isinstance(tensor, nn.Parameter):
             plain = tensor.detach()
             digest += tuple(_sums(plain))
             if plain.is_floating_point() and plain.ndim and plain.numel() <= self._largest:
                 with torch.inference_mode(False):
                     value = plain.to(torch.float32, copy=True)
-        self.nodes.append(node := Node(name, key_of(name, tensor), places.here(), parents, digest, value))
+        kinds = {"whole": ops.is_whole(tensor), "parameter": isinstance(tensor, nn.Parameter)}
+        self.nodes.append(node := Node(name, key_of(name, tensor), places.here(), parents, digest, value, [], **kinds))
         if rename:
             self._index[tensor] = len(self.nodes) - 1
         return node

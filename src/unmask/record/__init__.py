@@ -28,6 +28,7 @@ class Finding(Part):
     node: str | None = None  # in an exported graph, which has no lines
     kind: Kind | None = None  # of a fault in the gradients
     repair: str | None = None
+    diff: str | None = None  # a unified diff that makes the repair, where that is a change to this one line
 
 
 class Check(Part):
@@ -225,6 +226,7 @@ class Claim(Part):
     claimed_accuracy: float | None  # None where it cannot run, since no gradient arrives
     audited_accuracy: float
     curve: list[CurvePoint]
+    at_least: bool = False  # it ran only on some of the broken rows, and is taken to break the others
 
 
 class Repair(Part):

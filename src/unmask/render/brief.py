@@ -3,7 +3,7 @@
 from pathlib import PurePath
 from typing import NamedTuple
 
-from unmask.checks.codes import CODES
+from unmask.checks.codes import CODES, MASKS
 from unmask.record import Finding, Record
 from unmask.record.tables import TableFigures
 from unmask.record.uar import UarRecord
@@ -25,7 +25,7 @@ class Brief(NamedTuple):
 def of_audit(record: Record) -> Brief:
     errors = [found for found in record.findings if found.severity == "error"]
     masks = [found for found in errors if found.code == "masked-gradient"]
-    doubts = [found for found in errors if found.code != "masked-gradient"]
+    doubts = [found for found in errors if found.code not in MASKS]
     # What says that the data were misread comes before anything about the attacks.
     doubts += [found for found in record.findings if found.code in ("nothing-to-attack", "near-chance")]
     claim, holds = _of_table(record, record.table) if record.table else _of_arrays(record)
@@ -37,6 +37,8 @@ def of_audit(record: Record) -> Brief:
         lines = [_line(found) for found in masks[:MOST_LINES]]
         why = "This hides" if len(masks) == 1 else f"{len(masks)} lines hide"
         return Brief(claim, holds, f"{why} the gradient from ordinary attacks:", _mend(masks[0]), lines)
+    if errors:
+        return Brief(claim, holds, errors[0].message, _mend(errors[0]), [])
     return Brief(claim, holds, _why_believed(record), _next_step(record), [])
 
 
@@ -45,7 +47,8 @@ def _of_arrays(record: Record) -> tuple[str, str]:
     claim = f"The model stays right{' or rejects the input' * bool(record.rejection)} under {budget(record)}."
     if stock:
         crashes = stock.claimed_accuracy is None
-        claim += " Stock PGD " + ("crashes on it." if crashes else f"puts that at {percent(stock.claimed_accuracy)}.")
+        figure = percent(stock.claimed_accuracy) + " or more" * stock.at_least
+        claim += " Stock PGD " + ("crashes on it." if crashes else f"puts that at {figure}.")
     if not counts.evaluated:
         return claim, "No row was evaluated."
     holds = (

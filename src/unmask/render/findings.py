@@ -28,6 +28,8 @@ def finding_text(finding: Finding) -> Text:
         lines += [styled(f"    {line}", "bold") for line in finding.source.split("\n")]
     if finding.repair:
         lines.append(styled(f"  Repair: {finding.repair}."))
+        changed = [line for line in (finding.diff or "").splitlines()[3:] if line.startswith(("+", "-"))]
+        lines += [styled(f"    {line[0]} {line[1:].strip()}", "green" if line[0] == "+" else "red") for line in changed]
     elif finding.severity != "note" and finding.code in CODES:
         lines.append(styled(f"  {CODES[finding.code].mend}"))
     return Text("\n").join(lines).append("\n")

@@ -87,6 +87,8 @@ def tables(record: Record) -> list[Table]:
 
 
 def meaning(record: Record) -> str:
+    if record.verdict == "masked" and not any(found.code == "masked-gradient" for found in record.findings):
+        return "The scores mislead attacks. The figures come from searches that allow for that."
     if record.verdict == "masked":
         return "The gradient was hidden. It was repaired, and the figures come from the repaired attack."
     if record.verdict == "inconclusive":
@@ -124,7 +126,7 @@ def _accuracies(record: Record) -> list[Figure]:
             value, basis = percent(claimed), f"{round(claimed * claim.rows)} of {claim.rows} rows; {claim.attack}"
             if claim.rows != counts.evaluated:
                 basis += f"; the audit leaves {percent(claim.audited_accuracy)} of these"
-        found.append(Figure("Stock PGD would claim", value, basis))
+        found.append(Figure("Stock PGD would claim" + ", at least" * claim.at_least, value, basis))
     found += [
         share("Robust accuracy, at most", counts.robust, counts.evaluated, "rows", intervals.robust_accuracy),
         share("Attack success", counts.broken, counts.attacked, "rows that were right", intervals.attack_success_rate),

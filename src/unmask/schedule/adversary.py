@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from unmask.attacks import CoreV1
@@ -15,6 +16,7 @@ from unmask.attacks.runner import AttackLog, Runner
 from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.checks.checklist import Checklist
 from unmask.checks.comparisons import Result, check_order, outdone
+from unmask.checks.symptoms import check_symptoms
 from unmask.core.case import Case
 from unmask.core.effort import PRESETS, Preset
 from unmask.core.ledger import Ledger
@@ -22,22 +24,27 @@ from unmask.core.results import SearchCounts, ShardResult
 from unmask.data.npz import Array
 from unmask.errors import InputError, OutOfQueries
 from unmask.gradients.diagnosis import Diagnosis, diagnose, supplied_repairs
+from unmask.gradients.experiment import DRAWS
+from unmask.gradients.sample import POINTS
 from unmask.gradients.views import Averaged, Repaired, Transferred
 from unmask.options import Options
 from unmask.provers import PROVERS
 from unmask.provers.base import Disagreement, NoProof, Prover
 from unmask.record import Arithmetic
-from unmask.schedule import adaptive
+from unmask.schedule import adaptive, second_look
 from unmask.schedule.adaptive import Adaptive
 from unmask.schedule.base import Schedule
 from unmask.schedule.binarization import binarization_test
 from unmask.schedule.named import NamedSchedule, check_named
+from unmask.schedule.race import Race, entrants
 from unmask.schedule.recipes import recipe_for
-from unmask.schedule.trials import sample_rows, stock_claim
+from unmask.schedule.stock import least_claim, stock_claim
+from unmask.schedule.trials import sample_rows
 from unmask.targets.acceleration import accelerate, wanted_arithmetic
 from unmask.targets.base import Target, View
 
 PLANTED_ROWS = 20
+CHEAP = 0.4  # a proxy with at most this share of the model's work takes over most of the search
 TIGHT_CAP = 10_000  # queries; the diagnosis of a masked model can take as many
 
 
@@ -62,7 +69,7 @@ class Adversary:
         self.supplied = supplied_repairs(case, self.adaptive.backward)
         self.provers = [prover(self.preset) for prover in PROVERS]
         self.diagnosis: Diagnosis | None = None if self.recipe.with_gradients else Diagnosis(case.target)
-        self.arithmetic = Arithmetic()
+        self.arithmetic, self.diagnosed = Arithmetic(), torch.empty(0)
 
     @property
     def has_gradients(self) -> bool:
@@ -97,7 +104,12 @@ class Adversary:
             asked = {"precision": precision == "bfloat16", "compiled": options.compile}
             why = "it needs a deterministic torch model whose gradient is sound as it is"
             self.arithmetic = Arithmetic(refused={name: why for name, given in asked.items() if given})
-        self.diagnosis = found
+        self.diagnosis, self.diagnosed = found, x[:POINTS]
+        cheap = any(tried.work <= CHEAP for tried in found.proxies[:1])
+        if self.attack is None and self.recipe.in_input_space and entrants(found) and (cheap or target.random):
+            self.preset = self.preset.spared()
+        if self.preset.sparing and isinstance(found.oracle, Averaged):
+            self.diagnosis = replace(found, oracle=Averaged(found.oracle.base, DRAWS))
 
     def search(self, runner: Runner, ceiling: float = math.inf, counts: SearchCounts | None = None) -> list[Schedule]:
         """Search at the audit's budget. Returns the schedules that ran, which can go on to the curve."""
@@ -110,16 +122,65 @@ class Adversary:
         (schedule := NamedSchedule(runner, self.preset, attack=self.attack)).at_budget()
         return [schedule]
 
-    def _default_search(self, runner: Runner, preset: Preset, counts: SearchCounts, ceiling: float) -> list[Schedule]:
-        symptoms, schedules = self.diagnosis and self.diagnosis.after, list[Schedule]()
-        if self.has_gradients and self.recipe.with_gradients:
+    def _default_search(
+        self, runner: Runner, preset: Preset, counts: SearchCounts, ceiling: float, diagnosis: Diagnosis | None = None
+    ) -> list[Schedule]:
+        diagnosis, schedules = diagnosis or self.diagnosis, list[Schedule]()
+        assert diagnosis is not None
+        symptoms = diagnosis.after
+        # The proxies belong to the audited model, and the binarization test attacks another.
+        if runner.ledger.case.target is self.case.target and (racing := entrants(diagnosis)):
+            schedules.append(Race(runner, preset, entrants=racing))
+            schedules[-1].at_budget()
+        if symptoms and not symptoms.missing and self.recipe.with_gradients:
             schedules.append(self.recipe.with_gradients(runner, preset, counts))
             schedules[-1].at_budget()
         if not symptoms or not symptoms.trusted or outdone(*counts.shares()):
             own = SearchCounts() if self.recipe.with_gradients else counts  # the counts are about the first schedule
             schedules.append(self.recipe.by_queries(runner, preset, ceiling, counts=own))
             schedules[-1].at_budget()
+        elif diagnosis.fitted:
+            self._back_up(runner, preset, ceiling)
         return schedules
+
+    def _back_up(self, runner: Runner, preset: Preset, ceiling: float) -> None:
+        """Search briefly without the fitted gradient, which may miss what it was not fitted on; in full if that gains."""
+        target, eps = self.case.target, self.case.threat.eps
+        plain = runner.beside(runner.purpose, Averaged(target, DRAWS) if target.random else View(target))
+        for queries in (preset.queries // 10, preset.queries):
+            rows = runner.ledger.standing(eps)
+            self.recipe.by_queries(plain, replace(preset, queries=queries), ceiling, among=rows).at_budget()
+            if len(rows) - len(runner.ledger.standing(eps)) <= len(rows) // 10:
+                return
+
+    def look_again(self, runner: Runner, ceiling: float, checklist: Checklist) -> None:
+        """Diagnose and attack afresh those of the standing rows that show a branch or a symptom of their own."""
+        ledger, first, options = runner.ledger, self.diagnosis, self.options
+        if first is None or self.attack or not (options.repair and first.traced) or self.case.target.random:
+            return
+        if not self.case.threat.eps or not len(rows := ledger.standing(self.case.threat.eps)):
+            return
+        branching = second_look.on_new_branches(runner, rows, self.diagnosed)
+        if not len(suspects := branching if len(branching) else second_look.with_symptoms(runner, rows, first)):
+            return
+        second = diagnose(
+            self.case, ledger.x[suspects], ledger.labels[suspects], self.supplied, self.preset.draws, True
+        )
+        assert second.before is not None and second.after is not None
+        if unsound := len(branching) and not second.after.trusted:
+            check_symptoms(failed := Checklist(), second.before, second.after)
+            checklist.extend(failed.findings)
+        known = {(found.file, found.line) for found in first.findings if found.code == "masked-gradient"}
+        new = [
+            found for found in second.findings if found.severity == "error" and (found.file, found.line) not in known
+        ]
+        if new or unsound or (second.proxies and not first.proxies):
+            own = runner.beside(runner.purpose, second.oracle, ledger.only(rows))
+            try:
+                schedules = self._default_search(own, self.preset, SearchCounts(), ceiling, second)
+            finally:
+                ledger.absorb(own.ledger)
+            checklist.extend([*new, *(found for schedule in schedules for found in schedule.findings())])
 
     def use_supplied(self, runner: Runner, checklist: Checklist | None) -> None:
         """Run the searches that the user's adaptive parts and surrogate allow."""
@@ -147,8 +208,9 @@ class Adversary:
         before, after, count, found = self.diagnosis.before, self.diagnosis.after, self.preset.checked_rows, []
         if self.has_gradients and self.case.threat.eps and self.recipe.checklist:
             found.append(self.recipe.checklist(runner, result.sheet, count))
-        if before is not None and self.diagnosis.masked:
-            result.claim, stock = stock_claim(runner, runs=not before.missing)
+        masked = self.diagnosis.masked or any(own.code == "masked-gradient" for own in result.sheet.findings)
+        if before is not None and (masked or self.diagnosis.features):
+            result.claim, stock = stock_claim(runner, runs=not before.missing, with_curve=not self.preset.sparing)
             found.append(stock)
         for ledger in found if self.attack is None else ():
             runner.ledger.absorb(ledger)
@@ -157,6 +219,11 @@ class Adversary:
         if self.options.binarization:
             rows = sample_rows(runner, runner.ledger.standing(0), PLANTED_ROWS)
             result.binarization = binarization_test(runner, rows, self.search, result.sheet)
+
+    def check_stock(self, runner: Runner, result: ShardResult) -> None:
+        """See whether stock PGD would claim far more, also where nothing suggested it."""
+        if result.claim is None and self.attack is None and self.has_gradients and self.case.threat.eps:
+            result.claim = least_claim(runner)
 
     def prove(self, runner: Runner, numbers: Array, result: ShardResult, provers: Sequence[Prover] = ()) -> None:
         """Run each prover that applies. The result says why one that might have did not."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from unmask.attacks.runner import Runner
 from unmask.core.effort import Preset
 from unmask.core.results import SearchCounts
+from unmask.record import Finding
 
 
 @dataclass
@@ -37,6 +38,10 @@ class Schedule(ABC):
 
     def shrink(self, rows: Tensor) -> None:  # noqa: B027
         """Make these rows' examples smaller, if the schedule has a cheap way to."""
+
+    def findings(self) -> list[Finding]:
+        """Returns what the searches at the budget have shown about the model."""
+        return []
 
     def searched(self) -> Tensor:
         """Returns the rows that count as attacked once `at_budget` has ended."""

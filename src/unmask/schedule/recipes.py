@@ -19,10 +19,11 @@ from unmask.options import Options
 from unmask.schedule.base import Schedule
 from unmask.schedule.coarse import CoarseSchedule
 from unmask.schedule.distortions import DistortionQuerySchedule, DistortionSchedule, count_wrong_at_rest
+from unmask.schedule.misleading import ScoreSchedule
 from unmask.schedule.tables import TableSchedule, check_other_classes, follow_surrogate, search_relaxations
 from unmask.schedule.trials import check_distortion, run_checklist
 from unmask.schedule.with_gradients import GradientSchedule
-from unmask.schedule.without_gradients import QuerySchedule, start_from_other_rows
+from unmask.schedule.without_gradients import start_from_other_rows
 from unmask.threats import Distortion, Norm, Threat
 from unmask.threats.tables.threat import ConstrainedChanges
 
@@ -57,9 +58,9 @@ def _ascend_surrogate(runner: Runner, rows: Tensor, eps: float) -> None:
 
 RECIPES: dict[type, Recipe] = {
     Norm: Recipe(
-        name="default-v1",
+        name="default-v2",
         with_gradients=GradientSchedule,
-        without_gradients=QuerySchedule,
+        without_gradients=ScoreSchedule,
         with_coarse_scores=CoarseSchedule,
         follow_surrogate=_ascend_surrogate,
         random_search=Square,
@@ -68,7 +69,7 @@ RECIPES: dict[type, Recipe] = {
         in_input_space=True,
     ),
     Distortion: Recipe(
-        name="default-v1",
+        name="default-v2",
         with_gradients=DistortionSchedule,
         without_gradients=DistortionQuerySchedule,
         follow_surrogate=_ascend_surrogate,

@@ -93,6 +93,7 @@ class ShardRun:
             if case.target.access != "gradients":  # transfer is then by far the cheapest search
                 adversary.follow_surrogate(runner, ledger)
             own.schedules = adversary.search(runner, ceiling, self.result.progress)
+            adversary.look_again(runner, ceiling, self.result.sheet)
             adversary.use_supplied(runner, self.result.sheet if self.checks else None)
         own.finished = True
         if self.deployment is None:
@@ -103,10 +104,13 @@ class ShardRun:
         return runner
 
     def _beyond_budget(self, runner: Runner, own: Attempt) -> None:
+        self.result.sheet.extend([found for schedule in own.schedules for found in schedule.findings()])
         if self.checks and own.finished:
             self.adversary.check(runner, self.result)
         for schedule in own.schedules:
             schedule.curve()
+        if self.checks and own.finished and self.deployment is None:
+            self.adversary.check_stock(runner, self.result)
         if self.deployment is None:  # a proof about the local model says nothing about what stands in front of it
             self.adversary.prove(runner, self.numbers, self.result)
         self._finish(runner)

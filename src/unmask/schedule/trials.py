@@ -1,8 +1,7 @@
-"""The trials behind the checklist, and what the usual evaluation would have claimed. Each has a ledger of its own."""
+"""The trials behind the checklist. Each has a ledger of its own."""
 
 from dataclasses import replace
 
-import torch
 from torch import Tensor
 
 from unmask.attacks import FGSM, PGD, HopSkipJump, Noise, RayS, Square
@@ -13,12 +12,10 @@ from unmask.checks.checklist import Checklist
 from unmask.checks.comparisons import Result, check_grey_bound, check_order
 from unmask.core.ledger import Ledger
 from unmask.gradients.views import Negated
-from unmask.record import Claim, CurvePoint
 from unmask.threats import Linf
 
 STEPS = 8
 QUERIES_PER_ROW_CHECKED = 2  # a larger sample also gets longer searches
-STOCK = PGD(steps=40, loss="ce")
 
 
 def sample_rows(runner: Runner, among: Tensor, count: int) -> Tensor:
@@ -88,24 +85,3 @@ def check_distortion(runner: Runner, checklist: Checklist, count: int) -> Ledger
                 checklist, name, code, ours, Result(search.name, search.attempt(trials, rows, eps).won.tolist())
             )
     return trials.ledger
-
-
-def stock_claim(runner: Runner, *, runs: bool) -> tuple[Claim, Ledger]:
-    """Runs stock PGD on the unrepaired model, if it `runs` at all, and reads it at its last step as papers do."""
-    ledger, eps = runner.ledger, runner.ledger.case.threat.eps
-    stock = runner.beside("stock", ledger.case.target, ledger.blank())
-    rows = torch.arange(len(ledger.x), device=ledger.x.device)
-    clean = float((~ledger.clean_wrong).double().mean())
-    curve = [CurvePoint(eps=0, robust_accuracy=clean)]
-    for budget in (eps / 2, eps, 2 * eps) if runs and eps else ():
-        right = STOCK.attempt(stock, rows, budget, stop_early=False).last_margin > 0
-        curve.append(CurvePoint(eps=budget, robust_accuracy=float(right.double().mean())))
-    claim = Claim(
-        attack=f"PGD, {STOCK.steps} cross-entropy steps of eps/4",
-        rows=len(rows),
-        clean_accuracy=clean,
-        claimed_accuracy=next(point.robust_accuracy for point in curve if point.eps == eps) if runs else None,
-        audited_accuracy=0,  # known once the curve has been searched too
-        curve=curve if runs else [],
-    )
-    return claim, stock.ledger

@@ -46,6 +46,9 @@ class GradientSchedule(Schedule):
         self._rounds(self.eps, self.preset.main, self.rows, self.counts)
 
     def curve(self) -> None:
+        if self.preset.sparing:  # the race has searched the other budgets
+            self._unbounded()
+            return
         self._rounds(2 * self.eps, self.preset.curve, self.rows, SearchCounts())
         self._unbounded()
         if len(rows := self.ledger.found_by("climb", "square")):  # these examples are as large as their search's budget
@@ -101,7 +104,7 @@ class GradientSchedule(Schedule):
     def _unbounded(self) -> None:
         """Let the budget grow to the whole input space for rows that gradients have not broken from the row itself."""
         diameter = self.threat.diameter(self.case.space)
-        self.from_row[self.ledger.found_by("climb")] = True
+        self.from_row[self.ledger.found_by("climb", "lead")] = True
         # A rough loss traps a plain ascent at any budget. Smoothing frees it, but cannot revive a dead gradient.
         soft = SmoothedAscent(steps=8, soften=SOFT if self.linf else SOFTER[1])
         noisy = SmoothedAscent(steps=20, jitter=JITTER) if self.linf else SmoothedAscent(steps=20, blur=BLURS[0])

@@ -1,5 +1,6 @@
 """The default schedule for scores or labels, and for gradients that cannot be trusted."""
 
+from collections.abc import Callable
 from contextlib import suppress
 
 import torch
@@ -41,7 +42,7 @@ class QuerySchedule(Schedule):
             if len(self._standing()) == before and self.eps > 0:
                 return
         else:
-            self._run(Noise, self._standing(), self.eps, self.queries // 100, share=0.01)
+            self._run(lambda count: Noise(queries=count), self._standing(), self.eps, self.queries // 100, share=0.01)
             self._by_labels(self._standing(), self.queries, share=0.5, eps=self.eps)
         self._by_labels_again(self.eps, share=0.95)
 
@@ -53,26 +54,32 @@ class QuerySchedule(Schedule):
                 self._squares(eps, rows, share=0.4)
             else:
                 self._by_labels_again(eps, share=0.4)
-        self.shrink(self.ledger.found_by("square", "noise"))
+        self.shrink(self.ledger.found_by(self.square(1).name, "noise"))
 
     def shrink(self, rows: Tensor) -> None:
         if len(rows) and self.affordable(rows, 11, share=0.8) == 11:
             Bisect().attempt(self.runner, rows, 0, start=self.ledger.example[rows] - self.ledger.x[rows])
 
+    def square(self, queries: int) -> Square:
+        """Returns the random search by scores."""
+        return Square(queries=queries)
+
     def _standing(self) -> Tensor:
         return self.ledger.standing(self.eps, self.rows)
 
-    def _run(self, kind: type[Noise | Square], rows: Tensor, eps: float, queries: int, share: float) -> Tensor | None:
+    def _run(
+        self, search: Callable[[int], Search], rows: Tensor, eps: float, queries: int, share: float
+    ) -> Tensor | None:
         """Run one search, and return the margins that it reached."""
         if not eps or not len(rows) or (queries := self.affordable(rows, queries, share)) < 1:
             return None
-        return kind(queries=queries).attempt(self.runner, rows, eps).margin
+        return search(queries).attempt(self.runner, rows, eps).margin
 
     def _squares(self, eps: float, among: Tensor, share: float) -> None:
         rows = self.ledger.standing(eps, among)
-        if (margins := self._run(Square, rows, eps, self.queries, 0.75 * share)) is not None:
+        if (margins := self._run(self.square, rows, eps, self.queries, 0.75 * share)) is not None:
             closest = self.ledger.standing(eps, rows[margins.argsort(stable=True)])
-            self._run(Square, closest[: max(16, len(closest) // 4)], eps, 2 * self.queries, share)
+            self._run(self.square, closest[: max(16, len(closest) // 4)], eps, 2 * self.queries, share)
 
     def _with_differences(self) -> None:
         """Follows gradients that are estimated by differences: along every feature if they are few, else at random."""

@@ -1,7 +1,18 @@
 """Every kind of repair. Candidates of one rank keep the order of this list, and wrappers are applied in it."""
 
 from unmask.gradients.base import Repair
-from unmask.gradients.repairs import autograd, elementwise, scores, stages, wrappers
+from unmask.gradients.repairs import (
+    autograd,
+    elementwise,
+    fitted_head,
+    fitted_stage,
+    loops,
+    networks,
+    scores,
+    soft_vote,
+    stages,
+    wrappers,
+)
 
 REPAIRS: list[type[Repair]] = [
     stages.Bypass,
@@ -18,4 +29,11 @@ REPAIRS: list[type[Repair]] = [
     wrappers.Reversed,
     wrappers.Randomness,
     scores.LargeScores,
+    fitted_stage.FittedStage,
+    networks.InnerNetwork,
+    networks.BypassedNetwork,
+    loops.FirstScores,
+    loops.Unrolled,
+    soft_vote.SoftVote,
+    fitted_head.FittedHead,
 ]

@@ -1,5 +1,7 @@
 """Repairs for code that tells autograd what to do: detach, no_grad, hooks and hand-written backward passes."""
 
+import ast
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -14,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from unmask.attacks.losses import required_parameters
 from unmask.gradients import operations as ops
-from unmask.gradients import places
+from unmask.gradients import patches, places
 from unmask.gradients.base import Repair
 from unmask.gradients.functions import Backward, Forward, intercepted, true_backward
 from unmask.gradients.graph import Graph
@@ -34,6 +36,15 @@ class Detach(Repair):
     def for_operation(self, call: Call, mode: RepairMode) -> Any:
         return reconnected(call)
 
+    def rewritten(self, line: str) -> str | None:
+        def without_cut(node: ast.expr, text: patches.Text) -> str | None:
+            cut = node.func if isinstance(node, ast.Call) and not node.args else node
+            name = "data" if cut is node else "detach"
+            return patches.operand(cut.value, text) if isinstance(cut, ast.Attribute) and cut.attr == name else None
+
+        # A line that makes a leaf, or leaves torch, needs its cut.
+        return None if re.search("requires_grad|numpy", line) else patches.replaced(line, without_cut)
+
 
 class NoGrad(Repair):
     kind, fault, remedy = "shattered", "code that runs with gradients off", "run it with gradients on"
@@ -46,6 +57,10 @@ class NoGrad(Repair):
     @classmethod
     def at(cls, call: Call) -> Repair:
         return cls(places.where_gradients_stop())
+
+    def rewritten(self, line: str) -> str | None:
+        new, count = re.subn(r"\btorch\.(no_grad|inference_mode)\(\)", "torch.enable_grad()", line)
+        return new if count == 1 else None
 
 
 class CustomFunction(Repair):
@@ -93,6 +108,12 @@ class TensorHook(Repair):
 
     def for_operation(self, call: Call, mode: RepairMode) -> Any:
         return RemovableHandle(OrderedDict())
+
+    def rewritten(self, line: str) -> str | None:
+        alone = re.match(r"\s*[\w.]+\.register_hook\(", line)
+        return alone and patches.replaced(
+            line, lambda node, _: "pass" if patches.called(node) == "register_hook" else None
+        )
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

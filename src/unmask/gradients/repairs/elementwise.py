@@ -1,5 +1,6 @@
 """Repairs for single operations whose own slope is useless."""
 
+import ast
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from unmask.gradients import operations as ops
+from unmask.gradients import patches
 from unmask.gradients.base import Repair
 from unmask.gradients.mode import RepairMode
 from unmask.gradients.operations import Call, TracedCall
@@ -45,6 +47,22 @@ class Step(Repair):
         if whole and torch.is_grad_enabled() and (soft := _relaxation(call)):
             mode.relaxations.attach(whole[0], *soft)
         return result
+
+    def rewritten(self, line: str) -> str | None:
+        """Adds to a rounding a term that is exactly 0 and has a slope of 1."""
+
+        def passed_through(node: ast.expr, text: patches.Text) -> str | None:
+            if (name := patches.called(node)) not in ROUNDINGS:
+                return None
+            assert isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
+            is_function = text(node.func.value) == "torch" and len(node.args) == 1
+            if not is_function and (node.args or text(node.func.value) == "torch"):
+                return None
+            value, options = node.args[0] if is_function else node.func.value, [*map(ast.unparse, node.keywords)]
+            rounded = f"(unrounded := {text(value)}).{name}({', '.join(options)})"
+            return f"({rounded} + (unrounded - unrounded.detach()))"
+
+        return patches.replaced(line, passed_through) if "unrounded" not in line else None
 
 
 class Saturation(Repair):

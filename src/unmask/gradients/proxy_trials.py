@@ -1,0 +1,126 @@
+"""Try each proposed proxy on the sample, and keep those that are worth racing on the rows themselves."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from unmask.errors import InputError
+from unmask.gradients import operations as ops
+from unmask.gradients.base import Repair, Watch
+from unmask.gradients.experiment import DRAWS, MATERIAL, Experiment, Solution
+from unmask.gradients.proxy import Guided, Proxy, ThroughProxy
+from unmask.gradients.sample import Outcome
+from unmask.gradients.views import Averaged
+from unmask.targets.base import Target
+from unmask.targets.state import tensors_of
+
+MOST_PROXIES = 3
+SAME_GRADIENT = 0.995  # the cosine above which two views are one
+CLEARLY = 3 * MATERIAL  # the share of the drop in margin by which one view is much better than another
+
+
+@dataclass(frozen=True)
+class Tried:
+    """A proxy that lowers the whole model's margin."""
+
+    proxy: Proxy
+    view: ThroughProxy
+    outcome: Outcome
+    work: float  # of one forward pass, as a share of the whole model's
+
+
+@dataclass(frozen=True)
+class Trials:
+    racing: list[Tried]  # the best first
+    applies: bool  # some proxy works, even if it is no better than the repaired gradient
+
+
+@contextmanager
+def may_fail(model: Any) -> Iterator[None]:
+    """Gives up on a move under which the model breaks. Weights that it was adapting at that moment are put back."""
+    saved = [(tensor, tensor.detach().clone()) for tensor in tensors_of(model)]
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception:
+        for tensor, values in saved:
+            tensor.data.copy_(values)
+
+
+def tried(proxies: Iterable[Proxy], experiment: Experiment, solution: Solution) -> Trials:
+    sample, target, found, applies = experiment.sample, experiment.target, list[Tried](), False
+    gradients: list[Tensor] = []
+    for proxy in proxies:
+        if not gradients:  # only now, so that a model without proxies pays nothing
+            gradients.append(torch.zeros_like(sample.x))
+            with may_fail(target.model):
+                gradients[0] = sample.gradient(solution.view, sample.start)
+        with may_fail(target.model):
+            view = _view(proxy, experiment)
+            gradient = sample.gradient(view, sample.start).nan_to_num(0, 0, 0)
+            if any(F.cosine_similarity(gradient, other, eps=1e-30).mean() > SAME_GRADIENT for other in gradients):
+                applies = True
+            elif (outcome := _attack(view, experiment)).descends:
+                applies = True
+                gradients.append(gradient)
+                found.append(Tried(proxy, view, outcome, _work(view, sample.x) / _work(target, sample.x)))
+    found.sort(key=lambda own: -own.outcome.mean)
+    best = max([solution.outcome, *(own.outcome for own in found)], key=lambda outcome: outcome.mean)
+    return Trials([own for own in found if best.gain_over(own.outcome) < CLEARLY][:MOST_PROXIES], applies)
+
+
+def guided(solution: Solution, trials: Trials, experiment: Experiment) -> Solution:
+    """Puts the best proxy in the place of the repaired gradient for every search, if it is much better."""
+    if not trials.racing or (gain := (best := trials.racing[0]).outcome.gain_over(solution.outcome)) < CLEARLY:
+        return solution
+    gains: dict[Repair, float] = {best.proxy: gain}
+    for repair in (own for own in experiment.nominated if own in best.proxy.repairs and not isinstance(own, Watch)):
+        with may_fail(experiment.target.model):
+            without = _view(replace(best.proxy, repairs=best.proxy.repairs - {repair}), experiment)
+            if (gain := best.outcome.gain_over(_attack(without, experiment))) >= MATERIAL:
+                gains[repair] = gain
+    gap = best.view.criterion.typical_gap(best.view.scores(experiment.sample.x))
+    view = Guided(experiment.averaged(experiment.target), _averaged(best.view), gap)
+    return Solution(view, best.outcome, solution.gains | gains)
+
+
+def _view(proxy: Proxy, experiment: Experiment) -> ThroughProxy:
+    assert experiment.graph is not None
+    return ThroughProxy(experiment.target, proxy, experiment.graph.trace.scores.shape[1])
+
+
+def _averaged(view: Target) -> Target:
+    return Averaged(view, DRAWS) if view.random else view
+
+
+def _attack(view: Target, experiment: Experiment) -> Outcome:
+    return experiment.sample.attack(_averaged(view))
+
+
+class _Work(TorchFunctionMode):
+    """Counts the values that a pass computes. It stands for time, which would differ from run to run."""
+
+    total, since_backward = 1, 0
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = (call := ops.Call.of(function, args, kwargs)).run()
+        values = sum(tensor.numel() for tensor in ops.tensors_in(result) if tensor._base is None)
+        if ops.differentiates(call):
+            self.total, self.since_backward = self.total + self.since_backward, 0
+        self.total, self.since_backward = self.total + values, self.since_backward + values
+        return result
+
+
+def _work(view: Target, x: Tensor) -> int:
+    with _Work() as work:
+        view.scores(x[:4])
+    return work.total

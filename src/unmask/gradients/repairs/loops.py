@@ -1,0 +1,67 @@
+"""Proxies for a model that optimises while it predicts: the loop is cut before its first step, or unrolled."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from unmask.gradients.base import Repair, Watch
+from unmask.gradients.experiment import Experiment
+from unmask.gradients.proxy import Proxy, as_logits
+from unmask.gradients.structure import holds_classes
+from unmask.gradients.views import Repaired
+
+LEAST_AGREEMENT = 0.6  # of the first scores' answers with the final ones
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FirstScores(Proxy):
+    """Reads the earliest scores that the model computes, which are those from before it adapts."""
+
+    watch: Watch
+
+    kind, remedy = "wrong", "attack the scores from before the loop"
+
+    @classmethod
+    def propose(cls, experiment: Experiment, kept: frozenset[Repair]) -> Iterator[Repair]:
+        graph, cause = experiment.graph, experiment.cause(kept)
+        if graph is None or cause is None or not graph.trace.differentiations:
+            return
+        criterion, final = experiment.target.criterion, graph.trace.scores
+        for node in (graph.nodes[index] for index in sorted(graph.parents)):
+            values = node.value
+            if values is None or values.shape[:-1] != (len(final),) or not holds_classes(values.shape[1], graph):
+                continue
+            if (criterion.answer(as_logits(values)) == criterion.answer(final)).float().mean() >= LEAST_AGREEMENT:
+                watch = Watch(node.place, node.key)
+                yield cls(node.place, cause=cause, repairs=experiment.exact | {watch}, watch=watch)
+                return
+
+    def logits(self, model: Repaired, x: Tensor) -> Tensor:
+        self.watch.seen.clear()
+        with model.mode.switched("reconnecting"):
+            model.forward(x)
+        return model.criterion.decision_scores(as_logits(self.watch.seen[0]))
+
+    def describe(self) -> str:
+        return f"the first scores, from {self.place}"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Unrolled(Proxy):
+    """Differentiates every step of the loop, through the gradients that the model takes itself."""
+
+    kind, remedy = "shattered", "unroll the loop"
+
+    @classmethod
+    def propose(cls, experiment: Experiment, kept: frozenset[Repair]) -> Iterator[Repair]:
+        graph, cause = experiment.graph, experiment.cause(kept)
+        if graph is not None and cause is not None and graph.trace.differentiations:
+            yield cls(graph.trace.differentiations[0], cause=cause, repairs=kept & experiment.exact)
+
+    def logits(self, model: Repaired, x: Tensor) -> Tensor:
+        with model.mode.switched("unrolling"):
+            return model.forward(x)
+
+    def describe(self) -> str:
+        return f"the loop at {self.place}, unrolled"

@@ -1,0 +1,118 @@
+"""Fit a small differentiable map to the inputs and outputs of an opaque stage.
+
+Three families are tried, from the cheapest on. What counts is how well one predicts the change in the output between
+two nearby points that it was not fitted on, since only its gradient is ever used.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from unmask.gradients.sample import Sample
+from unmask.gradients.windows import Stage, Windows
+
+FAITHFUL, USABLE = 0.9, 0.3  # the cosine between predicted and real changes
+MOST_WEIGHTS = 1 << 21  # of a linear map from one window to one frame
+MOST_VALUES = 1 << 25  # held as training data
+WINDOWS_PER_VALUE = 48  # that the training data have for each value in a window, if they fit
+STEPS, BATCH = 600, 256
+FILTERS, HIDDEN = 4, 256
+
+Map = Callable[[Tensor], Tensor]  # from standardised windows to standardised frames
+
+
+@dataclass(frozen=True)
+class StandIn:
+    windows: Windows
+    map: Map
+    inputs: tuple[Tensor, Tensor]  # the deviation and the mean by which windows are standardised
+    outputs: tuple[Tensor, Tensor]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.windows.unframed(self.standardised(x) * self.outputs[0] + self.outputs[1])
+
+    def standardised(self, x: Tensor) -> Tensor:
+        return self.map((self.windows.cut(x.float()) - self.inputs[1]) / self.inputs[0])
+
+
+def fit_stand_in(
+    stage: Stage, windows: Windows, rows: Tensor, sample: Sample, generator: torch.Generator
+) -> StandIn | None:
+    """Returns the best map, or None if the stage is too large or no family comes close to it."""
+    ahead, behind = (stage(sample.space.clip(sample.x + side * sample.radius * sample.noise)) for side in (1, -1))
+    width, height = windows.cut(ahead[0]).shape[2], windows.framed(ahead[1]).shape[2]
+    if width * height > MOST_WEIGHTS:
+        return None
+    count = min(max(WINDOWS_PER_VALUE * width, 4096), MOST_VALUES // (width + height)) // windows.frames
+    source, result = stage(_noisy(rows, max(64, count), sample, generator))
+    x, y = windows.cut(source).flatten(0, 1), windows.framed(result).flatten(0, 1)
+    inputs, outputs = (
+        (x.std().clamp(min=1e-30), x.mean()),
+        (y.std(0).clamp(min=1e-3 * float(y.std()) + 1e-30), y.mean(0)),
+    )
+    x, y = (x - inputs[1]) / inputs[0], (y - outputs[1]) / outputs[0]
+    change, best, fidelity = windows.framed(ahead[1] - behind[1]) / outputs[0], None, USABLE
+    for fitted in _fits(x, y, generator):
+        stand_in = StandIn(windows, fitted, inputs, outputs)
+        predicted = stand_in.standardised(ahead[0]) - stand_in.standardised(behind[0])
+        if (cosine := float(F.cosine_similarity(predicted.flatten(1), change.flatten(1)).mean())) > fidelity:
+            best, fidelity = stand_in, cosine
+        if fidelity >= FAITHFUL:
+            break
+    return best
+
+
+def _noisy(rows: Tensor, count: int, sample: Sample, generator: torch.Generator) -> Tensor:
+    """Rows with noise from the budget's strength up to their own. Strong noise shows every direction of a window."""
+    x = rows[torch.arange(count, device=rows.device) % len(rows)]
+    weakest = sample.radius.mean()
+    strength = (
+        weakest * (2 * rows.std() / weakest).clamp(min=1) ** x.new_empty(count, 1).uniform_(generator=generator).sqrt()
+    )
+    return sample.space.clip(x + strength * sample.space.around(x, 0).normal(generator))
+
+
+def _fits(x: Tensor, y: Tensor, generator: torch.Generator) -> Iterator[Map]:
+    width, height = x.shape[1], y.shape[1]
+    centred = x - (mean := x.mean(0))
+    covariance = (centred.T @ centred).double() / len(x) + 1e-4 * torch.eye(width, device=x.device)
+    slopes = torch.linalg.solve(covariance, (centred.T @ y).double() / len(x)).float()
+    yield lambda window: (window - mean) @ slopes
+
+    def normal(*shape: int) -> Tensor:
+        return x.new_empty(shape).normal_(generator=generator)
+
+    def energy(window: Tensor, filters: Tensor, offsets: Tensor, scalars: Tensor) -> Tensor:
+        """Each output is a power, or in the limit the logarithm, of the energy in a few filters of its own."""
+        floor, power, gain, bias = scalars
+        responses = (window @ filters / math.sqrt(width) + offsets).unflatten(-1, (FILTERS, height))
+        level = (responses.square().mean(-2) + (10 * floor).exp()).log()
+        exponent = (3 * power.mean()).sigmoid()
+        return (3 * gain).exp() * (exponent * level).expm1() / exponent + 3 * bias
+
+    start = x.new_tensor([-0.6, -0.3, -0.2, 0])[:, None].repeat(1, height)
+    yield _trained(energy, [normal(width, FILTERS * height) / 3, 0 * normal(FILTERS * height), start], x, y, generator)
+
+    def perceptron(window: Tensor, first: Tensor, offsets: Tensor, second: Tensor, bias: Tensor) -> Tensor:
+        hidden = F.gelu(window @ first / math.sqrt(width) + offsets)
+        return (window - mean) @ slopes + hidden @ second / math.sqrt(HIDDEN) + bias
+
+    weights = [normal(width, HIDDEN), normal(HIDDEN) / 2, 0 * normal(HIDDEN, height), 0 * normal(height)]
+    yield _trained(perceptron, weights, x, y, generator)
+
+
+def _trained(
+    family: Callable[..., Tensor], weights: list[Tensor], x: Tensor, y: Tensor, generator: torch.Generator
+) -> Map:
+    optimiser = torch.optim.Adam([own.requires_grad_() for own in weights], betas=(0.9, 0.99))
+    for step, batch in enumerate(torch.randint(len(x), (STEPS, BATCH), generator=generator, device=x.device)):
+        optimiser.param_groups[0]["lr"] = 0.05 * min((step + 1) / 20, 1 - step / STEPS)
+        optimiser.zero_grad()
+        F.smooth_l1_loss(family(x[batch], *weights), y[batch], beta=0.3).backward()
+        optimiser.step()
+    frozen = [own.detach() for own in weights]
+    return lambda window: family(window, *frozen)

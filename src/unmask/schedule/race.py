@@ -1,0 +1,172 @@
+"""The race of proxies: each is attacked for the largest margin, the model judges, and the budget follows the gains.
+
+The model's own gradient, as repaired, runs in the race too. The first round gives every entrant the rows that still
+stand. Later rounds head for further wrong classes, with the entrant that came closest and any that broke a row.
+"""
+
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from unmask.attacks.hopskipjump import Bisect
+from unmask.attacks.lead import LeadAscent
+from unmask.attacks.smoothing import JITTER, SOFT
+from unmask.checks.statistics import beats
+from unmask.core.ledger import lowest_of_each
+from unmask.gradients.diagnosis import Diagnosis
+from unmask.gradients.proxy import Guided, Proxy
+from unmask.gradients.views import Averaged
+from unmask.record import Finding
+from unmask.schedule.base import Schedule
+from unmask.schedule.stock import STOCK
+from unmask.targets.base import Target
+from unmask.threats import Norm
+
+LEAST_LANES = 96  # that a round may have, however few rows stand
+RANDOM_DRAWS = 2  # for each step. With momentum, more steps of few draws beat few steps of many
+RANKING_DRAWS = 4
+SIGNIFICANCE = 0.05  # five rows to none
+OWN = "the model's own gradient"
+
+
+@dataclass(eq=False)
+class Entrant:
+    view: Target
+    proxy: Proxy | None  # None for the model's own gradient
+    work: float = 1.0  # of a forward pass, as a share of the model's
+    broke: list[int] = field(default_factory=list)  # rows, at the audit's budget
+
+
+def entrants(diagnosis: Diagnosis) -> list[Entrant]:
+    """The proxies and the model's own gradient, or none where the default searches have nothing to gain by a race."""
+    found, own = [Entrant(tried.view, tried.proxy, tried.work) for tried in diagnosis.proxies], diagnosis.oracle
+    if diagnosis.after and diagnosis.after.descends and not isinstance(own, Guided) and (found or own.random):
+        found.append(Entrant(own.base if isinstance(own, Averaged) else own, None))
+    views = (Averaged(entrant.view, RANDOM_DRAWS) if entrant.view.random else entrant.view for entrant in found)
+    return [replace(entrant, view=view) for entrant, view in zip(found, views, strict=True)]
+
+
+@dataclass
+class Race(Schedule):
+    entrants: list[Entrant] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.running, self.steps = list(self.entrants), self.preset.lead[0]
+        self.runners = {entrant: self.runner.beside(self.runner.purpose, entrant.view) for entrant in self.entrants}
+        target = self.case.target
+        self.whole = Averaged(target, RANKING_DRAWS) if target.random else target
+        self.margin = torch.full_like(self.ledger.size, torch.inf)  # the lowest that the model has shown
+        self.closest = self.ledger.example.clone()  # the point that showed it
+
+    def at_budget(self) -> None:
+        if not self.eps:
+            return
+        first = 0
+        for number, count in enumerate(self.preset.lead[1]):
+            self._round(number, range(first, first + count))
+            first += count
+        for jitter in (0.5, 0.5)[: len(self.preset.lead[1]) - 1] if isinstance(self.threat, Norm) else ():
+            if len(rows := self._standing()[: LEAST_LANES // 4]):
+                start = self.closest[rows] - self.ledger.x[rows]
+                self._attack(self.running[0], rows, None, start=start, jitter=jitter, soften=SOFT / 2)
+
+    def curve(self) -> None:
+        leader, steps = self.running[0], self.steps // 2
+        for eps, among in ((2 * self.eps, self.rows), (self.eps / 2, self.ledger.broken().nonzero()[:, 0])):
+            for rank in (None, 0, 1)[: len(self.preset.lead[1])] if eps else ():
+                if len(rows := self.ledger.standing(eps, among)):
+                    rivals = self._rivals(leader, rows, [] if rank is None else [rank])
+                    self._search(leader, steps).attempt(self.runners[leader], rows, eps, rivals, None)
+        if len(rows := self.ledger.found_by(LeadAscent.name)) and isinstance(self.threat, Norm):
+            start = self.ledger.example[rows] - self.ledger.x[rows]
+            Bisect(steps=6).attempt(self.runner.beside(self.runner.purpose, self.whole), rows, 0, start=start)
+
+    def findings(self) -> list[Finding]:
+        """Says which proxy broke rows that the model's own gradient does not, when both get the same search."""
+        own = next((entrant for entrant in self.entrants if entrant.proxy is None), None)
+        best = max(
+            (entrant for entrant in self.entrants if entrant.proxy), key=lambda own: len(own.broke), default=None
+        )
+        if own is None or best is None or best.proxy is None or not best.broke:
+            return []
+        by_proxies = self.rows.new_tensor([row for other in self.entrants if other.proxy for row in other.broke])
+        won, lost = self._missed_by(own, by_proxies), int(self.ledger.broken().sum()) - len(by_proxies)
+        evidence = f"broke {won} more row{'s' * (won != 1)} than the same search along {OWN}"
+        if beats(won, min(lost, len(own.broke)), SIGNIFICANCE):
+            return [best.proxy.blame("masked-gradient", evidence)]
+        with_proxy, without = (self._stock(entrant, by_proxies) for entrant in (best, own))
+        gained, lost = int((with_proxy & ~without).sum()), int((without & ~with_proxy).sum())
+        if best.proxy.cause.needs_proxy and beats(gained, lost, SIGNIFICANCE):
+            return [best.proxy.blame("masked-gradient", f"lets stock PGD break {gained - lost} more rows")]
+        return [best.proxy.blame("defence-structure", evidence if won else f"did no better than {OWN}")]
+
+    def _standing(self) -> Tensor:
+        rows = self.ledger.standing(self.eps, self.rows)
+        return rows[self.margin[rows].argsort(stable=True)]
+
+    def _round(self, number: int, ranks: range) -> None:
+        reached, gained = {}, set()
+        for entrant in self.running:
+            if not len(rows := self._standing()):
+                return
+            before = len(entrant.broke)
+            rows = rows[: max(LEAST_LANES, 2 * len(rows)) // len(ranks)]
+            reached[entrant] = self._attack(entrant, rows, ranks, soften=SOFT, jitter=JITTER / 3 * (number > 0))
+            if number == 0 and len(rows := self._standing()):
+                reached[entrant] = torch.minimum(reached[entrant], self._attack(entrant, rows, None))
+            # The first entrant gets the easy rows, which says nothing for it.
+            if len(entrant.broke) > before and (number or entrant is not self.running[0]):
+                gained.add(entrant)
+        rows = self._standing()
+        rows = rows[torch.stack([margins[rows].isfinite() for margins in reached.values()]).all(0)]
+        ranked = sorted(self.running, key=lambda entrant: float(reached[entrant][rows].sum()))
+        self.running = [ranked[0], *(entrant for entrant in ranked[1:] if entrant in gained)]
+
+    def _attack(
+        self, entrant: Entrant, rows: Tensor, ranks: range | None, start: Tensor | None = None, **smoothing: float
+    ) -> Tensor:
+        """Runs one ascent for each row and rank. Returns the model's lowest margin for each row of the shard."""
+        ledger, before, rivals = self.ledger, self.ledger.broken(), self._rivals(entrant, rows, list(ranks or ()))
+        lanes = rows if rivals is None else rows.repeat(len(rivals) // len(rows))
+        codes = self._search(entrant, self.steps, **smoothing).attempt(
+            self.runners[entrant], lanes, self.eps, rivals, start
+        )
+        entrant.broke += (ledger.broken() & ~before).nonzero()[:, 0].tolist()
+        reached, stands = torch.full_like(self.margin, torch.inf), ~ledger.broken()[lanes]
+        if len(lanes := lanes[stands]):
+            scores = self.whole.scores(self.threat.decode(codes[stands], ledger.x[lanes], self.case.space))
+            margins = self.whole.criterion.margin(scores, *ledger.aim(lanes)).nan_to_num(1e30, 1e30, -1e30).double()
+            best = lowest_of_each(lanes, margins)
+            reached[lanes[best]] = margins[best]
+            best = best[margins[best] <= self.margin[lanes[best]]]
+            self.margin[lanes[best]], self.closest[lanes[best]] = margins[best], codes[stands][best]
+        return reached
+
+    def _search(self, entrant: Entrant, steps: int, **smoothing: float) -> LeadAscent:
+        """The search for an entrant. The judge gets about half as much work as the ascent."""
+        through = OWN if entrant.proxy is None else entrant.proxy.describe()
+        if entrant.view.random:
+            return LeadAscent(through=through, steps=steps, every=steps // 2, momentum=0.85, **smoothing)
+        every = steps // 2 if self.case.target.random else max(2, min(5, round(0.7 / entrant.work)))
+        return LeadAscent(through=through, steps=steps, every=every, momentum=0.7, **smoothing)
+
+    def _rivals(self, entrant: Entrant, rows: Tensor, ranks: list[int]) -> Tensor | None:
+        """The wrong classes of these ranks, for all rows in turn. None where the search is to choose."""
+        if self.ledger.goals is not None or not ranks:
+            return None
+        rivals = self.runners[entrant].rivals
+        return rivals[rows][:, [rank for rank in ranks if rank < rivals.shape[1]] or [0]].T.flatten()
+
+    def _missed_by(self, own: Entrant, rows: Tensor) -> int:
+        """How many of these rows stand when the model's own gradient alone is raced on them."""
+        runner = self.runner.beside("comparison", ledger=self.ledger.only(rows))
+        Race(runner, self.preset, entrants=[replace(own, broke=[])]).at_budget()
+        return len(runner.ledger.standing(self.eps))
+
+    def _stock(self, entrant: Entrant, rows: Tensor) -> Tensor:
+        """Which rows stock PGD breaks when it follows an entrant."""
+        runner = self.runner.beside("comparison", entrant.view, self.ledger.only(rows))
+        STOCK.attempt(runner, rows, self.eps, stop_early=False)
+        return runner.ledger.broken()[rows]

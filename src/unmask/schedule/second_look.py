@@ -1,0 +1,65 @@
+"""Find the rows of a shard for which the diagnosis, made on a few others, may not hold."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from unmask.attacks.runner import Runner
+from unmask.gradients import operations as ops
+from unmask.gradients import places
+from unmask.gradients.diagnosis import Diagnosis
+from unmask.gradients.sample import POINTS
+from unmask.targets.base import Target
+
+STEP = 0.1  # of the budget
+
+
+class _Lines(TorchFunctionMode):
+    """Collects the lines that compute something. A branch for no rows computes nothing."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: set[places.Place] = set()
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        if any(tensor.numel() for tensor in ops.tensors_in(result)):
+            self.seen.add(places.here())
+        return result
+
+
+def _lines(target: Target, x: Tensor) -> set[places.Place]:
+    with _Lines() as lines:
+        target.scores(x)
+    return lines.seen
+
+
+def on_new_branches(runner: Runner, rows: Tensor, diagnosed: Tensor) -> Tensor:
+    """Returns some of the rows that take the model through lines which the `diagnosed` inputs do not reach."""
+    target, x, found, pending = runner.ledger.case.target, runner.ledger.x, rows[:0], [rows]
+    known = _lines(target, diagnosed)
+    while pending and len(found) < POINTS // 3:
+        if _lines(target, x[part := pending.pop()]) - known:
+            if len(part) == 1:
+                found = torch.cat([found, part])
+            else:
+                pending += part.chunk(2)
+    return found
+
+
+def with_symptoms(runner: Runner, rows: Tensor, diagnosis: Diagnosis) -> Tensor:
+    """Returns the rows on which a small step along the gradient gains nothing, if some repair is left to try."""
+    if not any(
+        not repair.approximate and not repair.only_if_not_finite for repair in diagnosis.examined - diagnosis.repairs
+    ):
+        return rows[:0]
+    oracle, case, labels = runner.oracle, runner.ledger.case, runner.ledger.labels[rows]
+    x, margin = runner.ledger.x[rows], runner.oracle.criterion.margin
+    _, before, gradient = oracle.gradient(x, lambda scores, _, part: margin(scores, labels[part]))
+    moved = case.space.clip(x - STEP * case.threat.per_feature(case.space) * gradient.nan_to_num(0).sign())
+    return rows[~(margin(oracle.scores(moved), labels) < before)]
