@@ -411,3 +411,15 @@ def behind_secret(network):
     layer = nn.Linear(64, 48)
     layer.weight.data, layer.bias.data = network[1].weight.data @ Secret.rotation, network[1].bias.data
     return nn.Sequential(Secret(), layer, *network[2:])
+
+
+def wholly_outside(network):
+    """The whole network in NumPy, so that there is nothing in torch to attack or to fit to."""
+    first, offsets, second, bias = (own.detach().numpy() for own in network.parameters())
+
+    class Outside(nn.Module):
+        def forward(self, x):
+            pixels = x.detach().flatten(1).numpy()
+            return torch.from_numpy(np.maximum(pixels @ first.T + offsets, 0) @ second.T + bias)
+
+    return Outside()

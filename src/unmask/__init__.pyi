@@ -13,6 +13,7 @@ from .studies.compare import compare as compare
 from .studies.draft import draft_threat as draft_threat
 from .studies.gate import gate as gate
 from .studies.plan import plan as plan
+from .studies.repair import repair as repair
 from .studies.train import train as train
 from .studies.uar import UarReport as UarReport
 from .studies.uar import uar as uar

@@ -255,7 +255,7 @@ def test_randomness_that_only_shows_at_the_boundary_is_detected():
 
 @pytest.mark.slow
 def test_where_nothing_helps_the_audit_goes_gradient_free_and_says_so(network, digits):
-    report = audit(zoo.behind_secret(network), EPS, *digits)
+    report = audit(zoo.wholly_outside(network), EPS, *digits)
     assert (report.verdict, report.counts.robust <= 2) == ("inconclusive", True)
     assert {"missing-gradient", "zero-gradient"} & codes(report)
     assert any("detach()" in (finding.source or "") for finding in report.findings)

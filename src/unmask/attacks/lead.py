@@ -38,7 +38,7 @@ class LeadAscent:
 
         options = {"rivals": rivals, "start": start, "stop_early": False, "offers": False}
         with runner.searching(self.name, "gradients", settings, rows, eps, **options) as batch:
-            return self._search(batch, judged, ledger.example[rows])
+            return self._search(batch, judged, threat.untouched(ledger.x[rows], space))
 
     def _search(self, batch: SearchBatch, judged: Callable[[Tensor, Tensor], Tensor], codes: Tensor) -> Tensor:
         threat, region = batch.threat, batch.region

@@ -16,9 +16,7 @@ MASKS = {"masked-gradient", "misleading-scores"}  # errors that the audit has go
 
 CODES: dict[str, Code] = {
     "masked-gradient": Code("error", "Quote the repaired figure, and repair this line in your own evaluation."),
-    "misleading-scores": Code(
-        "error", "Quote this figure: changing the scores moves no decision, so it protects nothing."
-    ),
+    "misleading-scores": Code("error", "Quote this figure, and do not count on the changed scores for protection."),
     "unattacked-structure": Code("error", _ADAPT),
     "missing-gradient": Code("error", "Give a backward pass for the stage that has none, or a surrogate."),
     "zero-gradient": Code("error", "Give a backward pass for the stage that is flat, or a surrogate."),

@@ -94,7 +94,7 @@ PRESETS = {
             distorted=(10, 25),
             checked_rows=10,
             draws=8,
-            lead=(20, (1, 2)),
+            lead=(20, (1, 1)),
             table=TableEffort(800, 1, rounds=5, listed=4000, nodes=50, solves=1, boxes=8, leaves=1500),
         ),
         Preset(
@@ -112,7 +112,7 @@ PRESETS = {
             distorted=(10, 30, 50, 50),
             checked_rows=24,
             draws=16,
-            lead=(40, (1, 2, 6)),
+            lead=(40, (1, 1, 2)),
             table=TableEffort(2000, 3, rounds=7, listed=20_000, nodes=1000, solves=16, boxes=64, leaves=6000),
         ),
         Preset(
@@ -128,7 +128,7 @@ PRESETS = {
             distorted=(20, 50, 100, 100, 200, 200, 200, 200),
             checked_rows=64,
             draws=32,
-            lead=(100, (1, 2, 6, 10)),
+            lead=(100, (1, 2, 3, 4)),
             table=TableEffort(12_000, 6, rounds=8, listed=300_000, nodes=20_000, solves=200, boxes=2000, leaves=50_000),
             may_economise=False,
         ),

@@ -26,12 +26,21 @@ def review(audit: Finished, domain: Domain, data: Dataset) -> tuple[list[Finding
     for check in domain.checks:
         check(audit, checklist)
     _service(run, checklist)
-    findings = [*(diagnosis.findings if diagnosis else []), *checklist.findings]
+    findings = _merged(diagnosis.findings if diagnosis else [], checklist.findings)
     named = {(found.file, found.line) for found in findings if found.file}
     findings += [
         found for found in (run.deployment.findings if run.deployment else []) if (found.file, found.line) not in named
     ]
     return by_severity(findings), checklist.items(domain.questions, *_why_not_checked(audit))
+
+
+def _merged(diagnosed: list[Finding], later: list[Finding]) -> list[Finding]:
+    """One finding for each repaired line: errors before notes, and one counted in rows before one from a sample."""
+    best: dict[tuple[object, ...], Finding] = {}
+    for found in by_severity([*later, *diagnosed]):
+        if found.repair and found.line:
+            best.setdefault((found.file, found.line), found)
+    return [own for own in [*diagnosed, *later] if not own.repair or best.get((own.file, own.line), own) is own]
 
 
 def _why_not_checked(audit: Finished) -> tuple[Status, str]:
@@ -67,9 +76,9 @@ def _assumptions(audit: Finished, checklist: Checklist, data: Dataset) -> None:
         )
     if store is not None and store.resumed:
         further = f", in round {store.state.round + 1} of its cap" * bool(store.state.round)
-        checklist.report(
-            "resumed", f"This run went on from an earlier one{further}, and trusts that the model is the same."
-        )
+        message = f"This run went on from an earlier one{further}, and trusts that the model is the same."
+        older = f" The rows that were finished then were searched by {store.state.began_under}."
+        checklist.report("resumed", message + older * bool(store.state.began_under))
     if (most := run.total.most_rows or passes(run)["most_rows"]) is not None:
         checklist.report("batch-halved", f"Memory ran out, so the model was called with at most {most} rows at a time.")
 

@@ -14,6 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 from unmask.data.files import make_folder, write_whole
 from unmask.errors import InputError, ServiceInterrupted, other_version
 from unmask.models.answers import AnswerBook
+from unmask.record.recipes import current
 from unmask.targets.fingerprint import answers_agree
 
 PROGRESS = "progress"
@@ -50,6 +51,7 @@ class State(BaseModel):
     token: str = Field(default_factory=lambda: uuid.uuid4().hex)  # by which a worker knows that it sees this folder
     identity: dict[str, Any] = {}
     probes: list[float] = []  # the model's scores on the first rows, since its weights may not show
+    began_under: str | None = None  # an earlier release's recipe
     round: int = 0
     cap: int | None = None
     capped: bool = False  # this round has ended, for want of queries
@@ -89,6 +91,8 @@ class Store:
     def begin(self, identity: dict[str, Any], probes: list[float]) -> None:
         """Go on only if the progress is this audit's."""
         identity, own = json.loads(json.dumps(identity, default=lambda part: part.model_dump())), self.state
+        if (recipe := own.identity.get("recipe", "")) != current(recipe):
+            own.identity["recipe"], own.began_under = current(recipe), recipe
         differing = [name for name, value in identity.items() if own.identity.get(name) != value]
         if not differing and not answers_agree(probes, own.probes):
             differing = ["the model's answers"]

@@ -37,6 +37,7 @@ class Diagnosis:
     examined: frozenset[Repair] = frozenset()  # every candidate that the trace nominated
 
     traced: bool = False
+    own: Target | None = None  # the model's own gradient as repaired, if it lowers the margin at all
 
     @property
     def masked(self) -> bool:
@@ -52,15 +53,27 @@ def supplied_repairs(case: Case, backward: Mapping[str, Callable[..., Tensor]]) 
     ]
 
 
-def diagnose(case: Case, x: Tensor, labels: Tensor, supplied: list[Repair], most_draws: int, repair: bool) -> Diagnosis:
-    """Measures the gradient at rows `x` that the model gets right, and repairs it if asked to."""
+def diagnose(
+    case: Case,
+    x: Tensor,
+    labels: Tensor,
+    supplied: list[Repair],
+    most_draws: int,
+    repair: bool,
+    *,
+    own_scores: bool = False,
+) -> Diagnosis:
+    """Measures the gradient at rows `x` that the model gets right, and repairs it if asked to.
+
+    With `own_scores`, the oracle keeps the model's own scores unless the attack needs others.
+    """
     target = case.target
     if target.access != "gradients":
         return Diagnosis(Averaged(target, min(8, most_draws)) if target.random else target)
     experiment = Experiment(case, x, labels, REPAIRS, most_draws)
     if not repair:
         return Diagnosis(target, experiment.before, experiment.before)
-    return _repaired(experiment, [*_worth_trying(experiment.nominated, experiment), *supplied])
+    return _repaired(experiment, [*_worth_trying(experiment.nominated, experiment), *supplied], own_scores)
 
 
 def _worth_trying(nominated: list[Repair], experiment: Experiment) -> list[Repair]:
@@ -91,17 +104,18 @@ def _chosen(experiment: Experiment, candidates: Sequence[Repair]) -> tuple[Repai
     return kept, candidates, proxies
 
 
-def _repaired(experiment: Experiment, candidates: Sequence[Repair]) -> Diagnosis:
+def _repaired(experiment: Experiment, candidates: Sequence[Repair], own_scores: bool) -> Diagnosis:
     sample, before, target = experiment.sample, experiment.before, experiment.target
     kept, candidates, proxies = _chosen(experiment, candidates)
     # Once anything is wrong, unsaturated scores are the better guide even where they were not needed.
-    used = kept.union(experiment.readouts[:1]) if kept else kept
+    used = kept.union(experiment.readouts[:1]) if kept and not own_scores else kept
     used = kept if experiment.outcome(kept).gain_over(experiment.outcome(used)) else used
     gains = {repair: experiment.gain(repair, kept) for repair in candidates if repair in kept}
     outcome = experiment.outcome(used) if used or target.random else experiment.stock
     solution = Solution(experiment.view(used), outcome, gains)
     for kind in REPAIRS:
         solution = kind.wrap(solution, experiment)
+    own = solution.view if solution.outcome.descends else None
     solution = guided(solution, trials := tried(proxies, experiment, solution), experiment)
     after, outcome = (before, solution.outcome) if solution.view is target else sample.symptoms(solution.view)
 
@@ -119,15 +133,14 @@ def _repaired(experiment: Experiment, candidates: Sequence[Repair]) -> Diagnosis
         bridged, detours = {repair.place for repair in kept}, experiment.graph.detours()
         findings += [place.finding("unrepaired-line", message) for place in detours if place not in bridged]
     features = experiment.structure.features if experiment.structure else []
-    for feature in features:
-        if feature.needs_proxy and not (trials.applies or kept):
-            message = f"The model has {feature}, and no attack that is made for that could be applied."
-            findings.append(feature.place.finding("unattacked-structure", message))
+    if (unattacked := [own for own in features if own.needs_proxy]) and not (trials.applies or kept):
+        message = f"The model has {unattacked[0]}, and no attack that is made for that could be applied."
+        findings.append(unattacked[0].place.finding("unattacked-structure", message))
     applied = list(dict.fromkeys(found.repair for found in findings if found.repair))
     after = replace(after, agreement=None) if (kept or is_guided) and after.mismatched else after  # smoothed on purpose
     diagnosis = Diagnosis(solution.view, before, after, used, applied, _one_per_line(findings))
     diagnosis.features, diagnosis.proxies, diagnosis.examined = features, trials.racing, frozenset(experiment.nominated)
-    diagnosis.traced = experiment.graph is not None
+    diagnosis.traced, diagnosis.own = experiment.graph is not None, own
     diagnosis.fitted = any(repair.fitted for repair in solution.gains)
     if diagnosis.masked:
         diagnosis.profiles = [sample.profile("stock", experiment.stock), sample.profile("repaired", outcome)]

@@ -41,6 +41,7 @@ class Graph:
         self.body = [self.nodes[index] for index in self.path]
         self.hooks = [place for index, place in trace.hooks if index in self.path]
         self.boundaries = self._boundaries()
+        self.last_weights = max(filter(self.learns, self.path), default=0)  # the node of the last operation with any
         self.stages = list(pairwise(self.boundaries))
 
     def between(self, start: int, end: int) -> list[Node]:

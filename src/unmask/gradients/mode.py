@@ -17,8 +17,7 @@ from unmask.gradients.surrogates import straight_through
 from unmask.gradients.trace import INPUT, arrival, key_of
 
 # Paused, a repair can run operations of its own. Reconnecting, every detach and no_grad is undone, wherever it stands.
-# Unrolling does the same, and also makes the gradients that the model takes itself differentiable.
-State = Literal["repairing", "paused", "reconnecting", "unrolling"]
+State = Literal["repairing", "paused", "reconnecting"]
 
 
 class RepairMode(TorchFunctionMode):
@@ -42,10 +41,6 @@ class RepairMode(TorchFunctionMode):
         self.recorded: dict[Key, Tensor] = {} if inputs is None else {INPUT: inputs.clone()}  # latest last
         self.relaxations = Relaxations()
 
-    @property
-    def _reconnects(self) -> bool:
-        return self._state in ("reconnecting", "unrolling")
-
     @contextmanager
     def switched(self, state: State) -> Iterator[None]:
         before, self._state = self._state, state
@@ -66,12 +61,12 @@ class RepairMode(TorchFunctionMode):
         return self._watch(call)
 
     def _needs_gradients(self, call: Call) -> bool:
-        if not (self._gradients_on or self._reconnects):
+        if not (self._gradients_on or self._state == "reconnecting"):
             return False
         computed = any(tensor.grad_fn is not None or tensor in self.relaxations for tensor in call.inputs())
         if not computed and not torch.is_inference_mode_enabled():  # whose constants autograd would refuse
             return False
-        return self._reconnects or places.where_gradients_stop() in self._gradients_on
+        return self._state == "reconnecting" or places.where_gradients_stop() in self._gradients_on
 
     def _watch(self, call: Call) -> Any:
         """Runs a call, and offers the repairs any of its arguments and results that they watch."""
@@ -87,7 +82,11 @@ class RepairMode(TorchFunctionMode):
         return result
 
     def _at_tensor(self, name: str, tensor: Tensor, *, in_place: bool) -> Tensor:
-        if (name, tuple(tensor.shape[1:])) not in self._watched_shapes or ops.is_whole(tensor):
+        if (
+            (name, tuple(tensor.shape[1:])) not in self._watched_shapes
+            or ops.is_whole(tensor)
+            or isinstance(tensor, torch.nn.Parameter)
+        ):
             return tensor
         if (key := key_of(name, tensor)) not in self._watched:
             return tensor
@@ -108,15 +107,11 @@ class RepairMode(TorchFunctionMode):
             self.hooks.append(places.here())
         if name in ops.EXITS:
             return call.run_on(Tensor.detach)
-        if self._reconnects and call.function is torch.autograd.grad:
-            kept = {"retain_graph": True, "create_graph": self._state == "unrolling"}
-            return call.function(*call.args, **call.kwargs | kept)
         if isinstance(first, Tensor) and first.grad_fn is not None and name in _LEAF_ONLY:
             return _LEAF_ONLY[name](call)
         if self.relaxations and any(tensor in self.relaxations for tensor in call.inputs()):
             return self.relaxations.run(call)
-        # A weight's `data` must stay detached, since the model may write to it.
-        reconnect = self._reconnects and name in ops.CUTS and any(own.grad_fn is not None for own in call.inputs())
+        reconnect = self._state == "reconnecting" and name in ops.CUTS
         if not (reconnect or name in self._operations) or not any(tensor.requires_grad for tensor in call.inputs()):
             return call.run()
         if reconnect:

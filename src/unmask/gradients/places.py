@@ -46,7 +46,7 @@ def frames() -> Iterator[FrameType]:
     while frame is not None:
         if not frame.f_code.co_filename.startswith(_OURS):
             yield frame
-        elif frame.f_code.co_qualname in ("ModelTarget.call", "returned"):
+        elif frame.f_code.co_qualname in ("ModelTarget.call", "returned", "Repaired.run"):
             return
         frame = frame.f_back
 

@@ -71,7 +71,7 @@ class ThroughProxy(View):
 
     def __init__(self, base: ModelTarget, proxy: Proxy, columns: int) -> None:
         alone = {} if proxy.runs_model else {"noise": 0.0, "batching": Batching()}
-        super().__init__(base, access="gradients", reject_column=None, harmless_column=None, **alone)
+        super().__init__(base, access="gradients", stands_in=True, reject_column=None, harmless_column=None, **alone)
         self.proxy, self.columns, self.model = proxy, columns, Repaired(base, proxy.repairs)
 
     def forward(self, x: Tensor) -> Tensor:

@@ -93,7 +93,10 @@ def guided(solution: Solution, trials: Trials, experiment: Experiment) -> Soluti
 
 def _view(proxy: Proxy, experiment: Experiment) -> ThroughProxy:
     assert experiment.graph is not None
-    return ThroughProxy(experiment.target, proxy, experiment.graph.trace.scores.shape[1])
+    view, x = ThroughProxy(experiment.target, proxy, experiment.graph.trace.scores.shape[1]), experiment.sample.x
+    if view.random and all(torch.equal(view.scores(x[:4]), view.scores(x[:4])) for _ in range(2)):
+        view.noise = 0.0
+    return view
 
 
 def _averaged(view: Target) -> Target:

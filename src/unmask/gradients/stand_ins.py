@@ -5,8 +5,9 @@ two nearby points that it was not fitted on, since only its gradient is ever use
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,10 +16,10 @@ from torch.nn import functional as F
 from unmask.gradients.sample import Sample
 from unmask.gradients.windows import Stage, Windows
 
-FAITHFUL, USABLE = 0.9, 0.3  # the cosine between predicted and real changes
+FAITHFUL, USABLE = 0.9, 0.5  # the cosine between predicted and real changes
 MOST_WEIGHTS = 1 << 21  # of a linear map from one window to one frame
 MOST_VALUES = 1 << 25  # held as training data
-WINDOWS_PER_VALUE = 48  # that the training data have for each value in a window, if they fit
+MOST_QUERIES = 16_384
 STEPS, BATCH = 600, 256
 FILTERS, HIDDEN = 4, 256
 
@@ -47,22 +48,22 @@ def fit_stand_in(
     width, height = windows.cut(ahead[0]).shape[2], windows.framed(ahead[1]).shape[2]
     if width * height > MOST_WEIGHTS:
         return None
-    count = min(max(WINDOWS_PER_VALUE * width, 4096), MOST_VALUES // (width + height)) // windows.frames
-    source, result = stage(_noisy(rows, max(64, count), sample, generator))
-    x, y = windows.cut(source).flatten(0, 1), windows.framed(result).flatten(0, 1)
-    inputs, outputs = (
-        (x.std().clamp(min=1e-30), x.mean()),
-        (y.std(0).clamp(min=1e-3 * float(y.std()) + 1e-30), y.mean(0)),
-    )
-    x, y = (x - inputs[1]) / inputs[0], (y - outputs[1]) / outputs[0]
-    change, best, fidelity = windows.framed(ahead[1] - behind[1]) / outputs[0], None, USABLE
-    for fitted in _fits(x, y, generator):
-        stand_in = StandIn(windows, fitted, inputs, outputs)
-        predicted = stand_in.standardised(ahead[0]) - stand_in.standardised(behind[0])
-        if (cosine := float(F.cosine_similarity(predicted.flatten(1), change.flatten(1)).mean())) > fidelity:
-            best, fidelity = stand_in, cosine
-        if fidelity >= FAITHFUL:
-            break
+    most = min(MOST_QUERIES * windows.frames, MOST_VALUES // (width + height))
+    change, best, fidelity = windows.framed(ahead[1] - behind[1]), None, USABLE
+    for per_value, families in ((4, [_linear]), (48, [_energy, _perceptron])):  # windows for each value in one
+        count = min(max(per_value * width, 2048), most) // windows.frames
+        source, result = stage(_noisy(rows, max(64, count), sample, generator))
+        x, y = windows.cut(source).flatten(0, 1), windows.framed(result).flatten(0, 1)
+        inputs = x.std().clamp(min=1e-30), x.mean()
+        outputs = y.std(0).clamp(min=1e-3 * float(y.std()) + 1e-30), y.mean(0)
+        for family in families:
+            fitted = family((x - inputs[1]) / inputs[0], (y - outputs[1]) / outputs[0], generator)
+            stand_in = StandIn(windows, fitted, inputs, outputs)
+            predicted = stand_in.standardised(ahead[0]) - stand_in.standardised(behind[0])
+            cosine = float(F.cosine_similarity(predicted.flatten(1), (change / outputs[0]).flatten(1)).mean())
+            best, fidelity = (stand_in, cosine) if cosine > fidelity else (best, fidelity)
+            if fidelity >= FAITHFUL:
+                return best
     return best
 
 
@@ -76,43 +77,53 @@ def _noisy(rows: Tensor, count: int, sample: Sample, generator: torch.Generator)
     return sample.space.clip(x + strength * sample.space.around(x, 0).normal(generator))
 
 
-def _fits(x: Tensor, y: Tensor, generator: torch.Generator) -> Iterator[Map]:
-    width, height = x.shape[1], y.shape[1]
+def _linear(x: Tensor, y: Tensor, generator: torch.Generator) -> Map:
     centred = x - (mean := x.mean(0))
-    covariance = (centred.T @ centred).double() / len(x) + 1e-4 * torch.eye(width, device=x.device)
+    covariance = (centred.T @ centred).double() / len(x) + 1e-4 * torch.eye(x.shape[1], device=x.device)
     slopes = torch.linalg.solve(covariance, (centred.T @ y).double() / len(x)).float()
-    yield lambda window: (window - mean) @ slopes
+    return lambda window: (window - mean) @ slopes
 
-    def normal(*shape: int) -> Tensor:
-        return x.new_empty(shape).normal_(generator=generator)
 
-    def energy(window: Tensor, filters: Tensor, offsets: Tensor, scalars: Tensor) -> Tensor:
-        """Each output is a power, or in the limit the logarithm, of the energy in a few filters of its own."""
+def _energy(x: Tensor, y: Tensor, generator: torch.Generator) -> Map:
+    """Each output is a power, or in the limit the logarithm, of the energy in a few filters of its own."""
+    width, height = x.shape[1], y.shape[1]
+
+    def family(window: Tensor, filters: Tensor, offsets: Tensor, scalars: Tensor) -> Tensor:
         floor, power, gain, bias = scalars
         responses = (window @ filters / math.sqrt(width) + offsets).unflatten(-1, (FILTERS, height))
-        level = (responses.square().mean(-2) + (10 * floor).exp()).log()
-        exponent = (3 * power.mean()).sigmoid()
+        level, exponent = (responses.square().mean(-2) + (10 * floor).exp()).log(), (3 * power.mean()).sigmoid()
         return (3 * gain).exp() * (exponent * level).expm1() / exponent + 3 * bias
 
-    start = x.new_tensor([-0.6, -0.3, -0.2, 0])[:, None].repeat(1, height)
-    yield _trained(energy, [normal(width, FILTERS * height) / 3, 0 * normal(FILTERS * height), start], x, y, generator)
-
-    def perceptron(window: Tensor, first: Tensor, offsets: Tensor, second: Tensor, bias: Tensor) -> Tensor:
-        hidden = F.gelu(window @ first / math.sqrt(width) + offsets)
-        return (window - mean) @ slopes + hidden @ second / math.sqrt(HIDDEN) + bias
-
-    weights = [normal(width, HIDDEN), normal(HIDDEN) / 2, 0 * normal(HIDDEN, height), 0 * normal(height)]
-    yield _trained(perceptron, weights, x, y, generator)
+    filters = x.new_empty(width, FILTERS * height).normal_(std=0.3, generator=generator)
+    scalars = x.new_tensor([-0.6, -0.3, -0.2, 0])[:, None].repeat(1, height)
+    return trained(family, [filters, x.new_zeros(FILTERS * height), scalars], x, y, generator)
 
 
-def _trained(
-    family: Callable[..., Tensor], weights: list[Tensor], x: Tensor, y: Tensor, generator: torch.Generator
+def _perceptron(x: Tensor, y: Tensor, generator: torch.Generator) -> Map:
+    """One hidden layer, beside the linear map."""
+    linear, width = _linear(x, y, generator), x.shape[1]
+
+    def family(window: Tensor, first: Tensor, offsets: Tensor, second: Tensor, bias: Tensor) -> Tensor:
+        return linear(window) + F.gelu(window @ first / math.sqrt(width) + offsets) @ second / math.sqrt(HIDDEN) + bias
+
+    first, offsets = (x.new_empty(shape).normal_(generator=generator) for shape in ((width, HIDDEN), (HIDDEN,)))
+    return trained(family, [first, offsets, x.new_zeros(HIDDEN, y.shape[1]), x.new_zeros(y.shape[1])], x, y, generator)
+
+
+def trained(
+    family: Callable[..., Tensor],
+    weights: list[Tensor],
+    x: Tensor,
+    y: Tensor,
+    generator: torch.Generator,
+    loss: Callable[[Tensor, Tensor], Tensor] = partial(F.smooth_l1_loss, beta=0.3),  # noqa: B008
 ) -> Map:
+    """Trains the `weights` that `family` takes after its input, and returns the family with them."""
     optimiser = torch.optim.Adam([own.requires_grad_() for own in weights], betas=(0.9, 0.99))
     for step, batch in enumerate(torch.randint(len(x), (STEPS, BATCH), generator=generator, device=x.device)):
         optimiser.param_groups[0]["lr"] = 0.05 * min((step + 1) / 20, 1 - step / STEPS)
         optimiser.zero_grad()
-        F.smooth_l1_loss(family(x[batch], *weights), y[batch], beta=0.3).backward()
+        loss(family(x[batch], *weights), y[batch]).backward()
         optimiser.step()
     frozen = [own.detach() for own in weights]
     return lambda window: family(window, *frozen)

@@ -46,7 +46,7 @@ class Structure:
             features.append(Feature("an inner optimisation", graph.trace.differentiations[0], needs_proxy=True))
         if head is not None:
             features.append(
-                Feature("a discrete head", graph.nodes[_first_break(graph, max(head, _last_weights(graph)))].place)
+                Feature("a discrete head", graph.nodes[_first_break(graph, max(head, graph.last_weights))].place)
             )
         ensemble = [own for own in networks if not any(_contains(own, other) for other in networks)]
         return cls([*features, *_around(ensemble, graph)], networks, ensemble, head)
@@ -103,7 +103,7 @@ def _contains(outer: Network, inner: Network) -> bool:
 
 def _head(graph: Graph) -> int | None:
     """The start of the stages after the last weights, if all that the output knows turns discrete or opaque there."""
-    if not (last := _last_weights(graph)):
+    if not (last := graph.last_weights):
         return None
     reached = {index for index in graph.path if index <= last}
     for index in (index for index in graph.path if index > last and not _breaks(graph, index)):
@@ -124,7 +124,3 @@ def _breaks(graph: Graph, index: int) -> bool:
 
 def _first_break(graph: Graph, after: int) -> int:
     return next(index for index in graph.path if index > after and _breaks(graph, index))
-
-
-def _last_weights(graph: Graph) -> int:
-    return max((index for index in graph.path if graph.learns(index)), default=0)

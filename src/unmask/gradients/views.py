@@ -1,10 +1,11 @@
 """Other ways to take a target's gradient. Searches query these; the judge never does."""
 
 from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unmask.criteria.base import unusable
 from unmask.gradients.base import Readout, Repair
@@ -27,7 +28,7 @@ class Repaired(View):
         self.readout = min(readouts, key=lambda readout: readout.position, default=None)
         self.mode = RepairMode(repairs)
         if self.readout is not None:
-            self.typical_gap = self.readout.gap
+            self.typical_gap, self.stands_in = self.readout.gap, True
             self.noise = base.noise and self.typical_gap * min(1, base.noise / max(base.typical_gap, 1e-30))
 
     def with_head(self, model: ModelTarget) -> "Repaired":
@@ -51,6 +52,12 @@ class Repaired(View):
 
     def forward(self, x: Tensor) -> Tensor:
         return self.outputs(x)[1]
+
+    def run(self, module: nn.Module, inputs: Tensor) -> Any:
+        """Calls a part of the model alone, with the repairs for the operations in it."""
+        self.mode.begin(None)
+        with self.mode if self.repairs else nullcontext():
+            return module(inputs)
 
     def outputs(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The model's own scores, and those for a search, which differ where there is a readout."""

@@ -95,7 +95,7 @@ def _window(stage: Stage, x: Tensor, axis: int, output: Tensor, output_axis: int
     size, frame = x.shape[axis], output.shape[output_axis] // 2
     low, high = max(0, (frame - REACH) * hop), min(size, (frame + REACH + 1) * hop)
     block = -(-(high - low) // PROBES)
-    starts, other = range(low, high, block), x.roll(size // 3, axis)
+    starts, other = range(low, high, block), x - x.std() * (x - x.mean()).sign()
     probes = x.repeat_interleave(len(starts), 0)
     for probe, start in zip(probes.split(1), starts, strict=True):
         stretch = axis, start, min(block, size - start)

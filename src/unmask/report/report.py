@@ -19,6 +19,7 @@ from unmask.data.npz import Array, Stream
 from unmask.errors import InputError, first_line, other_version
 from unmask.execution.store import is_unfinished, locked
 from unmask.record import SCHEMA_VERSION, Record
+from unmask.record.recipes import current
 from unmask.render.html import page
 from unmask.render.terminal import as_plain_text, summary
 from unmask.report.evidence import Examples, read_bounds, read_examples, read_rows, write_examples, write_rows
@@ -219,7 +220,9 @@ def claim_folder(folder: Path, identity: Mapping[str, Any], model: str, *, overw
         earlier = Report.load(folder)
     except InputError:
         raise InputError(f"{folder} already holds {present[0]}: {mend}") from None
-    if differing := [name for name in IDENTITY if getattr(earlier, name) != identity[name]]:
+    stored = {name: getattr(earlier, name) for name in IDENTITY} | {"recipe": current(earlier.recipe)}
+    wanted = {**identity, "recipe": current(identity["recipe"])}
+    if differing := [name for name in IDENTITY if stored[name] != wanted[name]]:
         raise InputError(f"{folder} holds an audit that differs in {', '.join(differing)}: {mend}")
     if earlier.subject.model != model:  # the same weights can lie behind other code
         raise InputError(f"{folder} holds an audit that differs in model ({earlier.subject.model}): {mend}")

@@ -33,6 +33,7 @@ from unmask.provers.base import Disagreement, NoProof, Prover
 from unmask.record import Arithmetic
 from unmask.schedule import adaptive, second_look
 from unmask.schedule.adaptive import Adaptive
+from unmask.schedule.backup import Backup
 from unmask.schedule.base import Schedule
 from unmask.schedule.binarization import binarization_test
 from unmask.schedule.named import NamedSchedule, check_named
@@ -140,18 +141,9 @@ class Adversary:
             schedules.append(self.recipe.by_queries(runner, preset, ceiling, counts=own))
             schedules[-1].at_budget()
         elif diagnosis.fitted:
-            self._back_up(runner, preset, ceiling)
+            schedules.append(Backup(runner, preset, ceiling=ceiling, by_queries=self.recipe.by_queries))
+            schedules[-1].at_budget()
         return schedules
-
-    def _back_up(self, runner: Runner, preset: Preset, ceiling: float) -> None:
-        """Search briefly without the fitted gradient, which may miss what it was not fitted on; in full if that gains."""
-        target, eps = self.case.target, self.case.threat.eps
-        plain = runner.beside(runner.purpose, Averaged(target, DRAWS) if target.random else View(target))
-        for queries in (preset.queries // 10, preset.queries):
-            rows = runner.ledger.standing(eps)
-            self.recipe.by_queries(plain, replace(preset, queries=queries), ceiling, among=rows).at_budget()
-            if len(rows) - len(runner.ledger.standing(eps)) <= len(rows) // 10:
-                return
 
     def look_again(self, runner: Runner, ceiling: float, checklist: Checklist) -> None:
         """Diagnose and attack afresh those of the standing rows that show a branch or a symptom of their own."""
@@ -170,7 +162,7 @@ class Adversary:
         if unsound := len(branching) and not second.after.trusted:
             check_symptoms(failed := Checklist(), second.before, second.after)
             checklist.extend(failed.findings)
-        known = {(found.file, found.line) for found in first.findings if found.code == "masked-gradient"}
+        known = {(found.file, found.line) for found in first.findings if found.severity == "error"}
         new = [
             found for found in second.findings if found.severity == "error" and (found.file, found.line) not in known
         ]
@@ -209,7 +201,7 @@ class Adversary:
         if self.has_gradients and self.case.threat.eps and self.recipe.checklist:
             found.append(self.recipe.checklist(runner, result.sheet, count))
         masked = self.diagnosis.masked or any(own.code == "masked-gradient" for own in result.sheet.findings)
-        if before is not None and (masked or self.diagnosis.features):
+        if before is not None and (masked or self.diagnosis.features or self.preset.sparing):
             result.claim, stock = stock_claim(runner, runs=not before.missing, with_curve=not self.preset.sparing)
             found.append(stock)
         for ledger in found if self.attack is None else ():

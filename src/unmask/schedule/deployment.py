@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from unmask.core.case import Case
 from unmask.core.results import ShardResult
+from unmask.gradients.consensus import Consensus
 from unmask.gradients.diagnosis import diagnose
 from unmask.gradients.views import Estimated
 from unmask.record import Finding, Served, Threshold
@@ -26,9 +27,10 @@ class Deployment:
     def __post_init__(self) -> None:
         self.findings: list[Finding] = []
         self.detector_oracle: Target | None = None  # the detector with a usable gradient, once it is examined
+        self.consensus: Consensus | None = None  # where the detector asks the classifier more than once
 
-    def examine_detector(self, x: Tensor, draws: int, repair: bool) -> None:
-        """Diagnose the detector, which can hide its gradient too."""
+    def examine_detector(self, classifier: Target, network: object, x: Tensor, draws: int, repair: bool) -> None:
+        """Diagnose the detector, which can hide its gradient too. `network` is the classifier's own model."""
         if self.detector is not None and self.detector_oracle is None:
             case = self.detector
             diagnosis = diagnose(case, x, x.new_zeros(len(x), dtype=torch.long), [], draws, repair)
@@ -36,6 +38,12 @@ class Deployment:
             if diagnosis.after is None or not diagnosis.after.descends:
                 step, generator = case.threat.smoothing_step(case.space), case.generator("detector")
                 self.detector_oracle = Estimated(case.target, case.space, step, DETECTOR_PROBES, generator)
+            if isinstance(network, nn.Module):
+                consensus = Consensus(classifier, diagnosis.oracle, network)
+                with torch.no_grad():
+                    self.consensus = (
+                        consensus if len(consensus.opinions(case.target.batching.sized(x[:1]))) > 1 else None
+                    )
 
     def thresholds(self, result: ShardResult, threshold: float, sign: int) -> list[Threshold]:
         """Returns the figures at other thresholds, from lax to strict, each as `threshold + sign * suspicion`."""

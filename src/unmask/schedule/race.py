@@ -1,7 +1,8 @@
 """The race of proxies: each is attacked for the largest margin, the model judges, and the budget follows the gains.
 
 The model's own gradient, as repaired, runs in the race too. The first round gives every entrant the rows that still
-stand. Later rounds head for further wrong classes, with the entrant that came closest and any that broke a row.
+stand. Short ascents then rank each row's wrong classes. Later rounds head for the best of those, with the entrant that
+came closest and any that broke a row.
 """
 
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from unmask.attacks.smoothing import JITTER, SOFT
 from unmask.checks.statistics import beats
 from unmask.core.ledger import lowest_of_each
 from unmask.gradients.diagnosis import Diagnosis
-from unmask.gradients.proxy import Guided, Proxy
+from unmask.gradients.proxy import Proxy
 from unmask.gradients.views import Averaged
 from unmask.record import Finding
 from unmask.schedule.base import Schedule
@@ -23,7 +24,8 @@ from unmask.schedule.stock import STOCK
 from unmask.targets.base import Target
 from unmask.threats import Norm
 
-LEAST_LANES = 96  # that a round may have, however few rows stand
+RANKED, RANKING_STEPS = 9, 8  # the wrong classes that get a short ascent
+POLISHED = 24  # the closest rows, which get further ascents from their best point
 RANDOM_DRAWS = 2  # for each step. With momentum, more steps of few draws beat few steps of many
 RANKING_DRAWS = 4
 SIGNIFICANCE = 0.05  # five rows to none
@@ -33,16 +35,20 @@ OWN = "the model's own gradient"
 @dataclass(eq=False)
 class Entrant:
     view: Target
-    proxy: Proxy | None  # None for the model's own gradient
+    name: str = OWN
+    proxy: Proxy | None = None
     work: float = 1.0  # of a forward pass, as a share of the model's
     broke: list[int] = field(default_factory=list)  # rows, at the audit's budget
 
 
 def entrants(diagnosis: Diagnosis) -> list[Entrant]:
     """The proxies and the model's own gradient, or none where the default searches have nothing to gain by a race."""
-    found, own = [Entrant(tried.view, tried.proxy, tried.work) for tried in diagnosis.proxies], diagnosis.oracle
-    if diagnosis.after and diagnosis.after.descends and not isinstance(own, Guided) and (found or own.random):
-        found.append(Entrant(own.base if isinstance(own, Averaged) else own, None))
+    found, own = (
+        [Entrant(tried.view, tried.proxy.describe(), tried.proxy, tried.work) for tried in diagnosis.proxies],
+        diagnosis.own,
+    )
+    if own is not None and (found or own.random):
+        found.append(Entrant(own.base if isinstance(own, Averaged) else own))
     views = (Averaged(entrant.view, RANDOM_DRAWS) if entrant.view.random else entrant.view for entrant in found)
     return [replace(entrant, view=view) for entrant, view in zip(found, views, strict=True)]
 
@@ -58,17 +64,20 @@ class Race(Schedule):
         target = self.case.target
         self.whole = Averaged(target, RANKING_DRAWS) if target.random else target
         self.margin = torch.full_like(self.ledger.size, torch.inf)  # the lowest that the model has shown
+        self.ranked: Tensor | None = None  # each row's wrong classes, the most promising first
         self.closest = self.ledger.example.clone()  # the point that showed it
 
     def at_budget(self) -> None:
         if not self.eps:
             return
-        first = 0
-        for number, count in enumerate(self.preset.lead[1]):
+        first, rounds = 0, self.preset.lead[1]
+        self._round(0, range(rounds[0]))
+        self._rank_rivals()
+        for number, count in enumerate(rounds[1:], 1):
             self._round(number, range(first, first + count))
             first += count
-        for jitter in (0.5, 0.5)[: len(self.preset.lead[1]) - 1] if isinstance(self.threat, Norm) else ():
-            if len(rows := self._standing()[: LEAST_LANES // 4]):
+        for jitter in [0.5] * (len(rounds) - 1) if isinstance(self.threat, Norm) else ():
+            if len(rows := self._standing()[:POLISHED]):
                 start = self.closest[rows] - self.ledger.x[rows]
                 self._attack(self.running[0], rows, None, start=start, jitter=jitter, soften=SOFT / 2)
 
@@ -83,14 +92,17 @@ class Race(Schedule):
             start = self.ledger.example[rows] - self.ledger.x[rows]
             Bisect(steps=6).attempt(self.runner.beside(self.runner.purpose, self.whole), rows, 0, start=start)
 
+    def best_proxy(self) -> Entrant | None:
+        """The proxy that broke most rows, if any did."""
+        winners = (entrant for entrant in self.entrants if entrant.proxy and entrant.broke)
+        return max(winners, key=lambda entrant: len(entrant.broke), default=None)
+
     def findings(self) -> list[Finding]:
         """Says which proxy broke rows that the model's own gradient does not, when both get the same search."""
         own = next((entrant for entrant in self.entrants if entrant.proxy is None), None)
-        best = max(
-            (entrant for entrant in self.entrants if entrant.proxy), key=lambda own: len(own.broke), default=None
-        )
-        if own is None or best is None or best.proxy is None or not best.broke:
+        if own is None or (best := self.best_proxy()) is None:
             return []
+        assert best.proxy is not None
         by_proxies = self.rows.new_tensor([row for other in self.entrants if other.proxy for row in other.broke])
         won, lost = self._missed_by(own, by_proxies), int(self.ledger.broken().sum()) - len(by_proxies)
         evidence = f"broke {won} more row{'s' * (won != 1)} than the same search along {OWN}"
@@ -112,7 +124,6 @@ class Race(Schedule):
             if not len(rows := self._standing()):
                 return
             before = len(entrant.broke)
-            rows = rows[: max(LEAST_LANES, 2 * len(rows)) // len(ranks)]
             reached[entrant] = self._attack(entrant, rows, ranks, soften=SOFT, jitter=JITTER / 3 * (number > 0))
             if number == 0 and len(rows := self._standing()):
                 reached[entrant] = torch.minimum(reached[entrant], self._attack(entrant, rows, None))
@@ -124,19 +135,40 @@ class Race(Schedule):
         ranked = sorted(self.running, key=lambda entrant: float(reached[entrant][rows].sum()))
         self.running = [ranked[0], *(entrant for entrant in ranked[1:] if entrant in gained)]
 
+    def _rank_rivals(self) -> None:
+        """Orders the standing rows' wrong classes by the lead that each reaches on the best entrant."""
+        leader, rows = self.running[0], self._standing()
+        if not len(rows) or (rivals := self._rivals(leader, rows, list(range(RANKED)))) is None:
+            return
+        lanes, runner, ledger = rows.repeat(len(rivals) // len(rows)), self.runners[leader], self.ledger
+        search = replace(self._search(leader, RANKING_STEPS, soften=SOFT), every=RANKING_STEPS, momentum=0.5)
+        scores = leader.view.scores(self._inputs(self._credited(leader, search, lanes, rivals), lanes))
+        leads = (scores.gather(1, rivals[:, None]) - scores.gather(1, ledger.labels[lanes, None])).view(-1, len(rows))
+        self.ranked = runner.rivals[:, : len(leads)].clone()
+        self.ranked[rows] = self.ranked[rows].gather(1, leads.T.nan_to_num(-torch.inf).argsort(dim=1, descending=True))
+
+    def _credited(
+        self, entrant: Entrant, search: LeadAscent, lanes: Tensor, rivals: Tensor | None, start: Tensor | None = None
+    ) -> Tensor:
+        before = self.ledger.broken()
+        codes = search.attempt(self.runners[entrant], lanes, self.eps, rivals, start)
+        entrant.broke += (self.ledger.broken() & ~before).nonzero()[:, 0].tolist()
+        return codes
+
+    def _inputs(self, codes: Tensor, lanes: Tensor) -> Tensor:
+        return self.threat.decode(codes, self.ledger.x[lanes], self.case.space)
+
     def _attack(
         self, entrant: Entrant, rows: Tensor, ranks: range | None, start: Tensor | None = None, **smoothing: float
     ) -> Tensor:
         """Runs one ascent for each row and rank. Returns the model's lowest margin for each row of the shard."""
-        ledger, before, rivals = self.ledger, self.ledger.broken(), self._rivals(entrant, rows, list(ranks or ()))
+        ledger, rivals = self.ledger, self._rivals(entrant, rows, list(ranks or ()))
         lanes = rows if rivals is None else rows.repeat(len(rivals) // len(rows))
-        codes = self._search(entrant, self.steps, **smoothing).attempt(
-            self.runners[entrant], lanes, self.eps, rivals, start
-        )
-        entrant.broke += (ledger.broken() & ~before).nonzero()[:, 0].tolist()
+        codes = self._credited(entrant, self._search(entrant, self.steps, **smoothing), lanes, rivals, start)
         reached, stands = torch.full_like(self.margin, torch.inf), ~ledger.broken()[lanes]
         if len(lanes := lanes[stands]):
-            scores = self.whole.scores(self.threat.decode(codes[stands], ledger.x[lanes], self.case.space))
+            scores = self.whole.scores(self._inputs(codes[stands], lanes))
+            scores = self.whole.attacker_scores(scores, ledger.labels[lanes])
             margins = self.whole.criterion.margin(scores, *ledger.aim(lanes)).nan_to_num(1e30, 1e30, -1e30).double()
             best = lowest_of_each(lanes, margins)
             reached[lanes[best]] = margins[best]
@@ -146,17 +178,16 @@ class Race(Schedule):
 
     def _search(self, entrant: Entrant, steps: int, **smoothing: float) -> LeadAscent:
         """The search for an entrant. The judge gets about half as much work as the ascent."""
-        through = OWN if entrant.proxy is None else entrant.proxy.describe()
         if entrant.view.random:
-            return LeadAscent(through=through, steps=steps, every=steps // 2, momentum=0.85, **smoothing)
+            return LeadAscent(through=entrant.name, steps=steps, every=steps // 2, momentum=0.85, **smoothing)
         every = steps // 2 if self.case.target.random else max(2, min(5, round(0.7 / entrant.work)))
-        return LeadAscent(through=through, steps=steps, every=every, momentum=0.7, **smoothing)
+        return LeadAscent(through=entrant.name, steps=steps, every=every, momentum=0.7, **smoothing)
 
     def _rivals(self, entrant: Entrant, rows: Tensor, ranks: list[int]) -> Tensor | None:
         """The wrong classes of these ranks, for all rows in turn. None where the search is to choose."""
         if self.ledger.goals is not None or not ranks:
             return None
-        rivals = self.runners[entrant].rivals
+        rivals = self.runners[entrant].rivals if self.ranked is None else self.ranked
         return rivals[rows][:, [rank for rank in ranks if rank < rivals.shape[1]] or [0]].T.flatten()
 
     def _missed_by(self, own: Entrant, rows: Tensor) -> int:

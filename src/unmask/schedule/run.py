@@ -75,7 +75,9 @@ class Run:
         seed_model(self.case.device, self.case.setup.seed, "diagnosis")
         adversary.diagnose(x, labels)
         if self.deployment is not None and adversary.has_gradients:
-            self.deployment.examine_detector(for_detector, adversary.preset.draws, adversary.options.repair)
+            target, draws = self.case.target, adversary.preset.draws
+            network = getattr(target.model, "model", None)  # a chain's
+            self.deployment.examine_detector(target, network, for_detector, draws, adversary.options.repair)
 
     def attack_shard(
         self, index: int, round: int, earlier: ShardResult | None, log: AttackLog, result: ShardResult

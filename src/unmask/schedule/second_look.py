@@ -11,6 +11,7 @@ from unmask.attacks.runner import Runner
 from unmask.gradients import operations as ops
 from unmask.gradients import places
 from unmask.gradients.diagnosis import Diagnosis
+from unmask.gradients.proxy import Guided
 from unmask.gradients.sample import POINTS
 from unmask.targets.base import Target
 
@@ -57,6 +58,8 @@ def with_symptoms(runner: Runner, rows: Tensor, diagnosis: Diagnosis) -> Tensor:
     if not any(
         not repair.approximate and not repair.only_if_not_finite for repair in diagnosis.examined - diagnosis.repairs
     ):
+        return rows[:0]
+    if isinstance(runner.oracle, Guided):  # whose margin stands still once the proxy is fooled
         return rows[:0]
     oracle, case, labels = runner.oracle, runner.ledger.case, runner.ledger.labels[rows]
     x, margin = runner.ledger.x[rows], runner.oracle.criterion.margin

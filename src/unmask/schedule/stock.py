@@ -10,6 +10,7 @@ from unmask.record import Claim, CurvePoint
 
 STOCK = PGD(steps=40, loss="ce")
 STOCK_NAME = f"PGD, {STOCK.steps} cross-entropy steps of eps/4"
+LEAST_ROWS = 5
 SHARE = 0.03  # of a shard's passes, that may go on a model which gave no reason for suspicion
 
 
@@ -40,7 +41,7 @@ def least_claim(runner: Runner) -> Claim | None:
     broken, total = ledger.broken().nonzero()[:, 0], len(ledger.x)
     # The first, plain searches are no stronger than PGD.
     rows = broken[[ledger.breaker[row] not in ("reach", "tighten") for row in broken.tolist()]]
-    most = int(SHARE * (meter.forward + meter.backward) / (2 * STOCK.steps))
+    most = max(LEAST_ROWS, int(SHARE * (meter.forward + meter.backward) / (2 * STOCK.steps)))
     rows = rows[ledger.size[rows].argsort(descending=True, stable=True)][:most]
     if not far_more(len(rows), total):
         return None

@@ -60,15 +60,16 @@ def gate(
     if max_success_rate is not None and rate is not None:
         detail = f"{_stated(audit)}; the limit is {max_success_rate:.2%}."
         conditions.append(Condition("success rate within the limit", float(rate) <= max_success_rate, detail))
+    remarks = [f"{own.severity} {own.code}: {own.message}" for own in audit.findings if own.severity != "note"]
     if baseline is not None:
-        before = _baseline(audit, baseline)
+        if (before := _baseline(audit, baseline)).recipe != audit.recipe:
+            remarks.append(f"The baseline was made by {before.recipe}. A rise may come from stronger attacks.")
         if rate is not None and (earlier := _rate(before)) is not None:
             detail = f"{_stated(audit)}; the baseline has {_stated(before)}, which it may pass by {max_increase:.2%}."
             conditions.append(Condition("no worse than the baseline", float(rate - earlier) <= max_increase, detail))
     if min_clean_accuracy is not None and counts.evaluated:
         detail = f"{counts.attacked} of {counts.evaluated} rows; the least is {min_clean_accuracy:.2%}."
         conditions.append(Condition("clean accuracy", counts.attacked / counts.evaluated >= min_clean_accuracy, detail))
-    remarks = [f"{own.severity} {own.code}: {own.message}" for own in audit.findings if own.severity != "note"]
     subject = f"{audit.subject.model} at {words.budget(audit)}, by {audit.recipe}, with access to {audit.access}"
     return Decision(subject, conditions, remarks)
 

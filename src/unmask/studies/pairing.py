@@ -1,6 +1,7 @@
 """Whether two audits measured the same thing."""
 
 from unmask.record import Record
+from unmask.record.recipes import current
 
 ROWS, THREAT = "other rows", "another threat"
 
@@ -11,7 +12,7 @@ def differences(one: Record, other: Record) -> list[str]:
     pairs: dict[str, list[object]] = {
         ROWS: [(record.hashes.data, record.hashes.rows) for record in (one, other)],
         THREAT: [record.threat.model_dump(exclude={"unit"}) for record in (one, other)],
-        f"another recipe ({other.recipe}, not {one.recipe})": [one.recipe, other.recipe],
+        f"another recipe ({other.recipe}, not {one.recipe})": [current(one.recipe), current(other.recipe)],
         f"other adaptive attacks ({adaptive[1]}, not {adaptive[0]})": [*adaptive],
         f"other access ({other.access}, not {one.access})": [one.access, other.access],
     }

@@ -32,8 +32,10 @@ from unmask.targets.batching import Batching
 from unmask.targets.estimators import DecidedScores
 from unmask.targets.model import ModelTarget
 from unmask.targets.outputs import entry_values, unscreened
+from unmask.targets.state import random_state
 
 RANDOMNESS_PROBES = 256  # answers compared; an error on 5% of calls escapes twice in a million audits
+UNUSUAL_POINTS = 128
 BISECTIONS = 10
 NUDGE = 2e-3  # of the way across the bounds
 COMPANY = 32  # rows in a batch, unless the user gives a batch size
@@ -131,7 +133,11 @@ def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[Mode
         precision=max(target.precision, torch.finfo(scores.dtype).eps),
         noise=0.0,
     )
-    if (target := replace(target, noise=_noise(target, probes.x, scores))).random or probes.legal is None:
+    drawn = random_state(probes.x.device)
+    target = replace(target, noise=_noise(target, probes.x, scores))
+    if not target.random and not target.traits.remote and drawn != random_state(probes.x.device):
+        target = replace(target, noise=_rare_noise(target, probes))
+    if target.random or probes.legal is None:
         return target, None
     labels_only = target.reader.labels_only or len(scores.unique()) <= 2
     if target.access == "scores" and not target.reader.labels_only and target.affords(len(probes.x)):
@@ -161,6 +167,17 @@ def _noise(target: ModelTarget, x: Tensor, scores: Tensor, *, again: bool = Fals
     if odd == 1 and repeats > 1 and target.traits.remote and not again:  # it may have been one bad reply
         return _noise(target, x, target.scores(x), again=True)
     return float(margins.var(0).mean().sqrt())
+
+
+def _rare_noise(target: ModelTarget, probes: Probes) -> float:
+    """The noise of a model that draws at random, yet answers clean rows alike: a detector may be unsure only of others."""
+    if probes.legal is None or not target.affords(4 * UNUSUAL_POINTS):
+        return 0.0
+    at = torch.arange(UNUSUAL_POINTS, device=probes.x.device)
+    first, second = (probes.x[index % len(probes.x)] for index in (at, at + 1 + at // len(probes.x)))
+    share = torch.linspace(0, 0.5, UNUSUAL_POINTS).to(first)[:, None]
+    points = probes.legal(first.lerp(second, share) + 0.1 * share * (probes.far[-1] - probes.far[-2]))
+    return _noise(target, points, target.scores(points))
 
 
 def _boundary(target: ModelTarget, probes: Probes) -> Boundary | None:

@@ -92,6 +92,7 @@ class Target(ABC):
     harmless_column: int | None = None  # that column again, if a rejected example is a failed attack
     batching: Batching = field(default_factory=Batching)
     draws: int = 1  # how many draws of a random target each answer is averaged over
+    stands_in: bool = False  # its scores are not the model's own, but others that guide an attack better
     calls: int = 1  # model calls for each batch: 2 where an estimator is asked for its scores and its answer
 
     @abstractmethod

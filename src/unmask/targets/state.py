@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import pickle
 import random
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -45,6 +46,12 @@ def seed_model(device: torch.device, *keys: object) -> None:
     if device.type == "cuda":
         with torch.cuda.device(device):
             torch.cuda.manual_seed(seed)
+
+
+def random_state(device: torch.device) -> bytes:
+    """The state of the global generators, which changes whenever a model draws from one."""
+    states = torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])
+    return pickle.dumps((random.getstate(), np.random.get_state(), [state.numpy() for state in states]))
 
 
 def tensors_of(model: Any) -> list[Tensor]:

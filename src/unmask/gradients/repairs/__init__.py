@@ -7,6 +7,7 @@ from unmask.gradients.repairs import (
     fitted_head,
     fitted_stage,
     loops,
+    mean_draws,
     networks,
     scores,
     soft_vote,
@@ -32,8 +33,9 @@ REPAIRS: list[type[Repair]] = [
     fitted_stage.FittedStage,
     networks.InnerNetwork,
     networks.BypassedNetwork,
-    loops.FirstScores,
     loops.Unrolled,
+    loops.FirstScores,
+    mean_draws.WithoutNoise,
     soft_vote.SoftVote,
     fitted_head.FittedHead,
 ]

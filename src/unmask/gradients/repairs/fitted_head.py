@@ -1,6 +1,7 @@
-"""A proxy for any discrete or opaque head: a linear one, fitted to the model's answers on the last good tensor."""
+"""A proxy for any discrete or opaque head: a small one, fitted to the model's answers on the last good tensor."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,92 +11,97 @@ from torch.nn import functional as F
 from unmask.gradients.base import Repair, Watch
 from unmask.gradients.experiment import Experiment
 from unmask.gradients.proxy import Proxy
+from unmask.gradients.stand_ins import trained
 from unmask.gradients.views import Repaired
 
 MOST_FEATURES = 16_384
 MIXTURES = 1024  # of two rows each, which reach the boundaries between classes
-LANES, STEPS, ROUNDS = 128, 6, 2  # of short attacks on the head so far, whose points show where it is wrong
-DECAY = 1e-3
+LANES, STEPS, ROUNDS = 128, 6, 3  # of short attacks on the head so far, whose points show where it is wrong
+HIDDEN = 64
+SOFTNESS = 3  # the model's scores are divided by this, so that those of unlikely classes teach something too
+
+Seen = tuple[Tensor, Tensor]  # the head's input, and the model's scores
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FittedHead(Proxy):
     watch: Watch
-    weight: Tensor
-    bias: Tensor
+    head: Callable[[Tensor], Tensor] = torch.clone
 
-    kind, fault, remedy = "shattered", "a discrete head", "fit a linear head in its place"
+    kind, fault, remedy = "shattered", "a discrete head", "fit a differentiable head in its place"
     fitted = True
 
     @classmethod
     def propose(cls, experiment: Experiment, kept: frozenset[Repair]) -> Iterator[Repair]:
         graph, structure, target = experiment.graph, experiment.structure, experiment.target
-        if graph is None or structure is None or structure.head is None or experiment.readouts:
+        if graph is None or structure is None or structure.head is None:
             return
-        node, columns = graph.nodes[structure.head], graph.trace.scores.shape[1]
-        if node.value is None or (width := node.value[0].numel()) > MOST_FEATURES:
-            return
-        cause = next(own for own in structure.features if own.name == cls.fault)
-        watch, zeros = Watch(node.place, node.key), node.value.new_zeros
-        repairs = experiment.exact | {watch}
-        head = cls(
-            node.place, cause=cause, repairs=repairs, watch=watch, weight=zeros(width, columns), bias=zeros(columns)
+        node, has_scores = (
+            graph.nodes[structure.head],
+            any(own.position <= structure.head for own in experiment.readouts),
         )
-        model, generator = Repaired(target, repairs), graph.case.generator("fitted head")
-        seen = [head._observed(model, part) for part in _mixtures(experiment, generator).split(target.batch_size)]
+        if has_scores or node.value is None or node.value[0].numel() > MOST_FEATURES:
+            return
+        cause, watch = next(own for own in structure.features if own.name == cls.fault), Watch(node.place, node.key)
+        proxy = cls(node.place, cause=cause, repairs=experiment.exact | {watch}, watch=watch)
+        model, generator = Repaired(target, proxy.repairs), graph.case.generator("fitted head")
+        size = min(target.batch_size, target.batching.most or target.batch_size)
+        with torch.no_grad():
+            seen = [proxy._run(model, part) for part in _mixtures(experiment, generator).split(size)]
         for _ in range(ROUNDS):
-            seen += (head := head._fitted(seen))._attacked(model, experiment, generator)
-        yield head._fitted(seen)
+            seen += proxy._fitted(seen, generator)._attacked(model, experiment, min(LANES, size), generator)
+        yield proxy._fitted(seen, generator)
 
     def logits(self, model: Repaired, x: Tensor) -> Tensor:
-        return self._run(model, x)[0] @ self.weight + self.bias
+        return self.head(self._run(model, x)[0])
 
     def describe(self) -> str:
-        return f"a linear head fitted to the tensor of {self.place}"
+        return f"a head fitted to the tensor of {self.place}"
 
-    def _run(self, model: Repaired, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The head's input and the model's answers."""
+    def _run(self, model: Repaired, x: Tensor) -> Seen:
         self.watch.seen.clear()
-        answers = model.criterion.answer(model.forward(model.batching.sized(x)))
-        return self.watch.seen.pop().flatten(1).float()[: len(x)], answers[: len(x)]
+        scores = model.forward(model.batching.sized(x)).detach().float()
+        # Labels have no scale of their own.
+        scores = 30 * scores if model.model.reader.labels_only else scores
+        return self.watch.seen.pop().flatten(1).float()[: len(x)], scores[: len(x)]
 
-    def _observed(self, model: Repaired, x: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.no_grad():
-            return self._run(model, x)
-
-    def _attacked(
-        self, model: Repaired, experiment: Experiment, generator: torch.Generator
-    ) -> list[tuple[Tensor, Tensor]]:
-        """What the model makes of each point of short attacks on this head, towards classes drawn at random."""
-        sample, seen = experiment.sample, []
-        x = experiment.rows[torch.arange(min(LANES, model.batch_size)) % len(experiment.rows)]
-        goals = torch.multinomial(self.bias.softmax(0) ** 0.1, len(x), replacement=True, generator=generator)
-        point = x
+    def _attacked(self, model: Repaired, experiment: Experiment, lanes: int, generator: torch.Generator) -> list[Seen]:
+        """What the model makes of each point of short attacks on this head, towards likely classes drawn at random."""
+        sample, seen, goals = experiment.sample, list[Seen](), None
+        point = experiment.rows[
+            torch.randint(len(experiment.rows), (lanes,), generator=generator, device=sample.x.device)
+        ]
         for _ in range(STEPS):
             with model.installed(), torch.enable_grad():
-                features, answers = self._run(model, point := point.detach().requires_grad_())
-                loss = F.cross_entropy(features @ self.weight + self.bias, goals, reduction="sum")
-                (gradient,) = torch.autograd.grad(loss, point)
-            model.meter.charge(0, len(x))
-            seen.append((features.detach(), answers))
+                features, scores = self._run(model, point := point.detach().requires_grad_())
+                logits = self.head(features)
+                if goals is None:
+                    others = logits.detach().scatter(1, model.criterion.answer(scores)[:, None], -torch.inf)
+                    goals = torch.multinomial((others / 2).softmax(1), 1, generator=generator)[:, 0]
+                (gradient,) = torch.autograd.grad(F.cross_entropy(logits, goals, reduction="sum"), point)
+            model.meter.charge(0, lanes)
+            seen.append((features.detach(), scores))
             point = sample.space.clip(point - 0.3 * sample.radius * gradient.nan_to_num(0).sign())
         return seen
 
-    def _fitted(self, seen: list[tuple[Tensor, Tensor]]) -> "FittedHead":
-        features, answers = (torch.cat(column) for column in zip(*seen, strict=True))
-        mean, scale = features.mean(0), features.std(0).mean().clamp(min=1e-30)
-        centred = ((features - mean) / scale).nan_to_num(0, 0, 0)
-        weight, bias = (torch.zeros_like(part, requires_grad=True) for part in (self.weight, self.bias))
-        optimiser = torch.optim.LBFGS([weight, bias], max_iter=60, line_search_fn="strong_wolfe")
+    def _fitted(self, seen: list[Seen], generator: torch.Generator) -> "FittedHead":
+        features, scores = (torch.cat(column).nan_to_num(0) for column in zip(*seen, strict=True))
+        mean, scale = features.mean(0), features.std(0).norm().clamp(min=1e-30)
+        width, columns = features.shape[1], scores.shape[1]
 
-        def loss() -> Tensor:
-            optimiser.zero_grad()
-            total = F.cross_entropy(centred @ weight + bias, answers) + DECAY * weight.square().sum()
-            total.backward()
-            return total
+        def family(given: Tensor, linear: Tensor, bias: Tensor, first: Tensor, second: Tensor) -> Tensor:
+            centred = (given - mean) / scale
+            return centred @ linear + bias + F.gelu(centred @ first) @ second / math.sqrt(HIDDEN)
 
-        optimiser.step(loss)
-        return replace(self, weight=(own := weight.detach() / scale), bias=bias.detach() - mean @ own)
+        first = features.new_empty(width, HIDDEN).normal_(generator=generator)
+        weights = [
+            features.new_zeros(width, columns),
+            features.new_zeros(columns),
+            first,
+            first.new_zeros(HIDDEN, columns),
+        ]
+        wanted = (scores / SOFTNESS).softmax(1)
+        return replace(self, head=trained(family, weights, features, wanted, generator, F.cross_entropy))
 
 
 def _mixtures(experiment: Experiment, generator: torch.Generator) -> Tensor:

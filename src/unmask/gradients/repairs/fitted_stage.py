@@ -34,13 +34,15 @@ class FittedStage(Repair):
 
     @classmethod
     def propose(cls, experiment: Experiment, kept: frozenset[Repair]) -> Iterator[Repair]:
-        graph, structure = experiment.graph, experiment.structure
+        graph = experiment.graph
         bridges = {own.key: own for own in experiment.nominated if isinstance(own, Detour)}
         loose = any(own.linear_map.correlation < CLOSE_ENOUGH for own in bridges.values() if own in kept)
-        if graph is None or structure is None or (experiment.outcome(kept).descends and not loose):
+        if graph is None or (experiment.outcome(kept).descends and not loose):
+            return
+        if graph.trace.differentiations:  # what looks opaque is then a loop, which can be unrolled exactly
             return
         close = {own.place for own in bridges.values() if own.linear_map.correlation >= CLOSE_ENOUGH}
-        stages = [stage for stage in _opaque_stages(graph, structure.head) if stage[0] not in close]
+        stages = [stage for stage in _opaque_stages(graph) if stage[0] not in close]
         for place, start, end in stages[:MOST_STAGES]:
             stage, generator = _Stage(experiment, start, end), graph.case.generator("fitted stage")
             windows = find_windows(stage, experiment.sample.start[:1], graph.case.space, generator)
@@ -75,12 +77,21 @@ class _Stage:
         return source[: len(x)].detach(), end.seen.pop()[: len(x)].detach()
 
 
-def _opaque_stages(graph: Graph, head: int | None) -> Iterator[tuple[Place, Node, Node]]:
-    """Yields the place, the input and the output of each stage that the trace cannot see into, but for the head."""
+def _opaque_stages(graph: Graph) -> Iterator[tuple[Place, Node, Node]]:
+    """Yields the place, the input and the output of each stage that the trace cannot see into.
+
+    Those after the last weights are left out: they are a head, or the whole model.
+    """
     nodes, rows = graph.nodes, len(graph.trace.scores)
     usable = [at for at in graph.boundaries if nodes[at].value is not None and nodes[at].digest[0][0] == rows]
-    starts = [at for at in usable if nodes[at].name not in {*ops.CUTS, "cpu", "clone", "contiguous"}]
     for start, end in graph.stages:
-        body, is_head = graph.between(start, end), (head is not None and end > head) or end == graph.output
-        if any(node.untraced for node in body) and not is_head and (later := [at for at in usable if at >= end]):
-            yield first_break(body), nodes[max(at for at in starts if at <= start)], nodes[later[0]]
+        body, later = graph.between(start, end), [at for at in usable if end <= at < graph.last_weights]
+        if any(node.untraced for node in body) and later:
+            # The stage takes in the cut that comes shortly before it, with any reshaping between the two.
+            earlier = [at for at in usable if at <= start]
+            cuts = [at for at in earlier[-3:] if nodes[at].name in ops.CUTS]
+            yield (
+                first_break(body),
+                nodes[earlier[earlier.index(cuts[0]) - 1] if cuts else earlier[-1]],
+                nodes[later[0]],
+            )

@@ -9,13 +9,42 @@ from unmask.gradients.base import Repair, Watch
 from unmask.gradients.experiment import Experiment
 from unmask.gradients.proxy import Proxy, as_logits
 from unmask.gradients.structure import holds_classes
+from unmask.gradients.unrolling import Unrolling
 from unmask.gradients.views import Repaired
+from unmask.targets.state import tensors_of
 
 LEAST_AGREEMENT = 0.6  # of the first scores' answers with the final ones
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
-class FirstScores(Proxy):
+class Unrolled(Proxy):
+    """Differentiates every step of the loop, through the gradients that the model takes itself."""
+
+    kind, remedy = "shattered", "unroll the loop"
+
+    @classmethod
+    def propose(cls, experiment: Experiment, kept: frozenset[Repair]) -> Iterator[Repair]:
+        graph, cause = experiment.graph, experiment.cause(kept)
+        if graph is not None and cause is not None and graph.trace.differentiations:
+            yield cls(graph.trace.differentiations[0], cause=cause)
+
+    def logits(self, model: Repaired, x: Tensor) -> Tensor:
+        plain = x.detach().clone()
+        if not x.requires_grad:
+            return self.read(model, plain)
+        with Unrolling(plain, x, tensors_of(model.model.model)) as unrolling:
+            scores = self.read(model, plain)
+        return unrolling.twin(scores)
+
+    def read(self, model: Repaired, x: Tensor) -> Tensor:
+        return model.model.forward(x)
+
+    def describe(self) -> str:
+        return f"the loop at {self.place}, unrolled,"
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FirstScores(Unrolled):
     """Reads the earliest scores that the model computes, which are those from before it adapts."""
 
     watch: Watch
@@ -34,34 +63,13 @@ class FirstScores(Proxy):
                 continue
             if (criterion.answer(as_logits(values)) == criterion.answer(final)).float().mean() >= LEAST_AGREEMENT:
                 watch = Watch(node.place, node.key)
-                yield cls(node.place, cause=cause, repairs=experiment.exact | {watch}, watch=watch)
+                yield cls(node.place, cause=cause, repairs=frozenset([watch]), watch=watch)
                 return
 
-    def logits(self, model: Repaired, x: Tensor) -> Tensor:
+    def read(self, model: Repaired, x: Tensor) -> Tensor:
         self.watch.seen.clear()
-        with model.mode.switched("reconnecting"):
-            model.forward(x)
+        model.forward(x)
         return model.criterion.decision_scores(as_logits(self.watch.seen[0]))
 
     def describe(self) -> str:
-        return f"the first scores, from {self.place}"
-
-
-@dataclass(frozen=True, eq=False, kw_only=True)
-class Unrolled(Proxy):
-    """Differentiates every step of the loop, through the gradients that the model takes itself."""
-
-    kind, remedy = "shattered", "unroll the loop"
-
-    @classmethod
-    def propose(cls, experiment: Experiment, kept: frozenset[Repair]) -> Iterator[Repair]:
-        graph, cause = experiment.graph, experiment.cause(kept)
-        if graph is not None and cause is not None and graph.trace.differentiations:
-            yield cls(graph.trace.differentiations[0], cause=cause, repairs=kept & experiment.exact)
-
-    def logits(self, model: Repaired, x: Tensor) -> Tensor:
-        with model.mode.switched("unrolling"):
-            return model.forward(x)
-
-    def describe(self) -> str:
-        return f"the loop at {self.place}, unrolled"
+        return f"the first scores, from {self.place},"

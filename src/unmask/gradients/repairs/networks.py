@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from unmask.gradients.base import Repair
 from unmask.gradients.experiment import Experiment
+from unmask.gradients.graph import nominated_in
 from unmask.gradients.places import Place
 from unmask.gradients.proxy import Proxy, as_logits, pooled
 from unmask.gradients.structure import Network, holds_classes
@@ -22,7 +23,7 @@ MOST_CALLS = 4  # of one network, whose gradients are pooled
 
 
 def _logits(network: Network, inputs: Tensor, model: Repaired) -> Tensor:
-    scores = scores_in(network.module(inputs))
+    scores = scores_in(model.run(network.module, inputs))
     assert scores is not None
     return model.criterion.decision_scores(as_logits(scores))
 
@@ -40,7 +41,13 @@ class InnerNetwork(Proxy):
         if (structure := experiment.structure) is None or (cause := experiment.cause(kept)) is None:
             return
         for group in [structure.ensemble] * (len(structure.ensemble) > 1) or [[own] for own in structure.networks]:
-            yield cls(group[0].calls[0].place, cause=cause, networks=group, runs_model=False)
+            yield cls(
+                group[0].calls[0].place,
+                cause=cause,
+                networks=group,
+                repairs=_inside(group, experiment),
+                runs_model=False,
+            )
         for name, network in () if structure.networks else _uncalled(experiment):
             yield cls(Place(node=name), cause=cause, networks=[network], runs_model=False)
 
@@ -68,7 +75,8 @@ class BypassedNetwork(Proxy):
         structure, cause = experiment.structure, experiment.cause(kept)
         if structure is not None and cause is not None and (networks := structure.ensemble):
             for last_only in (False, True)[: 1 + (len(networks[0].calls) > 1)]:
-                yield cls(networks[0].calls[-last_only].place, cause=cause, networks=networks, last_only=last_only)
+                place, repairs = networks[0].calls[-last_only].place, _inside(networks, experiment)
+                yield cls(place, cause=cause, networks=networks, repairs=repairs, last_only=last_only)
 
     def logits(self, model: Repaired, x: Tensor) -> Tensor:
         inputs, members = x.reshape(len(x), *model.model.shape).to(model.model.dtype), []
@@ -91,6 +99,14 @@ class BypassedNetwork(Proxy):
                 hooks.enter_context(network.module.register_forward_pre_hook(hook))
             model.model.forward(x.detach())
         return given
+
+
+def _inside(networks: list[Network], experiment: Experiment) -> frozenset[Repair]:
+    """The candidates among the networks' own operations."""
+    assert experiment.graph is not None
+    bodies = (experiment.graph.nodes[call.source + 1 : call.result + 1] for own in networks for call in own.calls[:1])
+    # Where gradients are off, that is mostly the doing of the code around the network, which does not run.
+    return frozenset(own for body in bodies for own in nominated_in(body) if not own.enables_gradients)
 
 
 def _copies(batch: Tensor, rows: Tensor) -> tuple[Tensor, ...]:

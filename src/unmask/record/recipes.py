@@ -1,0 +1,10 @@
+"""The names of recipes, and which of them can be set side by side."""
+
+# A later default only adds searches and saves draws, so what was stored under an earlier one stays usable with it.
+SUCCESSORS = {"default-v1": "default-v2"}
+
+
+def current(recipe: str) -> str:
+    """The name that the same audit has in this release, such as default-v2/quick for default-v1/quick."""
+    name, slash, rest = recipe.partition("/")
+    return SUCCESSORS.get(name, name) + slash + rest

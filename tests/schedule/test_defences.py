@@ -1,0 +1,108 @@
+"""Misleading scores, detectors, branches that the sample misses, settled votes, and what stock PGD would claim."""
+
+import whole_defences as defences
+import numpy as np
+import pytest
+import torch
+import zoo
+from exact import Calls, audit, codes
+from torch import nn
+
+import unmask
+from unmask.core.judge import DRAWS, GIVEN_UP, SETTLED, vote
+from unmask.criteria.base import Criterion
+from unmask.defenses import Chain, FeatureSqueezing
+
+
+@pytest.mark.slow
+def test_reversed_scores_are_reported_and_get_past(network, digits, tmp_path):
+    honest = audit(lambda x: network(torch.from_numpy(x)).detach().numpy(), 0.12, *digits)
+    report = audit(served := defences.reversed_scores(network), 0.12, *digits, out=tmp_path)
+    assert (honest.verdict, report.verdict, report.findings[0].code) == ("consistent", "masked", "misleading-scores")
+    assert report.counts.robust <= honest.counts.robust + 2
+    assert "The scores are reversed" in (tmp_path / "report.html").read_text().split('class="figures"')[0]
+    assert unmask.verify(tmp_path, served, *digits)
+
+
+class Scripted:
+    """A target whose rows answer 1 or 0 on each draw, as listed."""
+
+    criterion = Criterion()
+
+    def __init__(self, *scripts):
+        self.scripts, self.asked = scripts, [0] * len(scripts)
+
+    def scores(self, x):
+        rows = x[:, 0].long().tolist()
+        answers = [self.scripts[row][self.asked[row]] for row in rows]
+        for row in rows:
+            self.asked[row] += 1
+        return nn.functional.one_hot(torch.tensor(answers), 2).float()
+
+
+def test_a_vote_stops_once_it_is_settled_and_a_close_one_goes_to_the_end():
+    close = [1, 0] * (DRAWS // 2)
+    target = Scripted([1] * DRAWS, [0] * DRAWS, [0, 0] + [1] * DRAWS, [*close, 1], [*close, 0])
+    wrong, answer = vote(target, torch.arange(5.0)[:, None], lambda rows, drawn: drawn[0] == 1, GIVEN_UP)
+    assert (wrong.tolist(), answer.tolist()) == ([True, False, True, True, False], [1, 0, 1, 1, 0])
+    assert target.asked == [SETTLED, GIVEN_UP, SETTLED + 4, DRAWS, DRAWS]
+
+
+def marked(digits, rows):
+    """The digits twelve times over, with a corner lit in some rows."""
+    x, y = digits[0].repeat(12, 1, 1, 1), digits[1].repeat(12)
+    x[:, 0, 0, 0] = 0
+    x[rows, 0, 0, 0] = 1
+    return x, y
+
+
+def by_branch(x):
+    lit = x[:, 0, 0, 0] > 0.9
+    if not lit.any():
+        return x
+    x = x.clone()
+    x[lit] = 2 * x[lit].detach() - x[lit]  # culprit
+    return x
+
+
+def by_where(x):
+    steps = torch.round(x * 16) / 16  # culprit
+    return torch.where(x[:, :1, :1, :1] > 0.999, steps, x)
+
+
+@pytest.mark.parametrize("stage", [by_branch, by_where])
+@pytest.mark.slow
+def test_a_mask_that_only_a_later_shard_meets_is_named_and_repaired(stage, network, digits, monkeypatch):
+    monkeypatch.setattr("unmask.core.case.SHARD_ROWS", 40)
+    x, y = marked(digits, slice(40, 80))
+    report = audit(zoo.Wrapped(network, stage), 0.2, x[:80], y[:80])
+    assert (report.verdict, {own.line for own in report.findings if own.severity == "error"}) == (
+        "masked",
+        zoo.culprits(stage),
+    )
+    assert report.counts.robust <= 4
+
+
+def test_the_top_of_the_report_says_when_stock_pgd_claims_far_more(tmp_path):
+    """Cross-entropy heads for the likeliest wrong class, which is out of reach. The ReLU hides the one that is not."""
+
+    def scores(x):
+        hidden = (x.mean(1) - 0.52).relu()
+        return torch.stack([torch.ones_like(hidden), 0.5 - 0.1 * x.mean(1), 200 * hidden - 9], 1)
+
+    x = 0.5 + 0.002 * torch.rand(30, 16, generator=torch.Generator().manual_seed(0))
+    report = unmask.audit(Calls(scores), x, np.zeros(30, int), threat=unmask.Linf(0.1), out=tmp_path)
+    claim = report.repair.claim
+    assert (report.verdict, report.counts.robust, "stock-attack-overstates" in codes(report)) == ("consistent", 0, True)
+    assert (claim.at_least, claim.claimed_accuracy >= 4 / 30) == (True, True)
+    assert "or more." in (tmp_path / "report.html").read_text().split('class="figures"')[0]
+
+
+@pytest.mark.slow
+def test_feature_squeezing_is_attacked_through_all_of_its_calls(network, digits, all_digits):
+    chain = Chain(network, [FeatureSqueezing(bits=2, size=1, false_positive_rate=0.5)]).calibrated(
+        all_digits[0][300:600]
+    )
+    report = audit(chain, 0.15, *digits)
+    assert any("every call" in run.settings.get("through", "") for run in report.attacks)
+    assert report.counts.broken > report.rejection.broken_ignoring_detector

@@ -1,0 +1,103 @@
+"""`unmask.repair`: the model's own answers, with a gradient that another library's attack can use."""
+
+import copy
+
+import whole_defences as defences
+import pytest
+import torch
+import zoo
+from exact import Calls
+from torch import nn
+from torch.nn import functional as F
+
+import unmask
+
+EPS = 0.2
+THREAT = unmask.Linf(EPS)
+
+
+def slope(model, x, y):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(F.cross_entropy(model(x), y), x)[0]
+
+
+def standing_after_pgd(attacked, judge, x, y):
+    point = x
+    for _ in range(20):
+        point = (point + EPS / 4 * slope(attacked, point, y).sign()).clamp(x - EPS, x + EPS).clamp(0, 1)
+    return int((judge(point).argmax(1) == y).sum())
+
+
+@pytest.mark.parametrize(
+    "mask", [zoo.reversed_slope, zoo.function_bound_at_import, zoo.gradients_off, zoo.through_a_list]
+)
+def test_behind_a_mask_that_changes_no_value_the_gradient_is_the_networks_own(mask, network, digits):
+    repaired = unmask.repair(zoo.Wrapped(network, mask), *digits, threat=THREAT)
+    assert torch.equal(repaired(digits[0].clone().requires_grad_()), network(digits[0]))
+    assert torch.allclose(slope(repaired, *digits), slope(network, *digits), atol=1e-6)
+    assert {found.line for found in repaired.findings} == zoo.culprits(mask)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda network, x, y: zoo.Wrapped(network, zoo.rounding, zoo.cold_softmax),
+        lambda network, x, y: defences.AntiAdversary(network),
+        lambda network, x, y: defences.KernelHead(network, x[300:700], y[300:700]),
+    ],
+    ids=["saturated", "loop", "head"],
+)
+@pytest.mark.slow
+def test_a_textbook_attack_breaks_the_model_through_the_repair(build, network, digits, all_digits):
+    repaired = unmask.repair(model := build(network, *all_digits), *digits, threat=THREAT)
+    assert torch.equal(repaired(digits[0].clone().requires_grad_()), model(digits[0]))
+    assert standing_after_pgd(repaired, model, *digits) <= 4
+
+
+@pytest.mark.parametrize(
+    "after", [lambda scores: scores.softmax(1), lambda scores: (scores[:, :1] - scores[:, 1:2]).sigmoid()]
+)
+def test_probabilities_get_their_exact_gradient(after, network, digits):
+    x, weights = digits[0], torch.rand(after(network(digits[0])).shape)
+    plain, masked = (
+        zoo.Wrapped(network, before, lambda scores: after(scores / 10))
+        for before in (nn.Identity(), zoo.reversed_slope)
+    )
+    y = digits[1] if weights.shape[1] > 1 else (plain(x)[:, 0] > 0.5).long()
+    leaf = x.clone().requires_grad_()
+    ours, exact = (
+        torch.autograd.grad(own(leaf), leaf, weights)[0] for own in (unmask.repair(masked, x, y, threat=THREAT), plain)
+    )
+    assert torch.allclose(ours, exact, atol=1e-5)
+
+
+def test_it_trains_the_models_own_weights(network, digits):
+    model = zoo.Wrapped(copy.deepcopy(network), zoo.rounding).eval()
+    repaired, x = unmask.repair(model, *digits, threat=THREAT), digits[0].clone().requires_grad_()
+    F.cross_entropy(repaired(x), digits[1]).backward()
+    expected = torch.autograd.grad(F.cross_entropy(model(digits[0]), digits[1]), list(model.parameters()))
+    assert all(torch.allclose(own.grad, other) for own, other in zip(repaired.parameters(), expected, strict=True))
+    assert (bool(x.grad.any()), repaired.training) == (True, False)
+
+
+def test_a_sound_model_is_left_as_it_is(network, digits):
+    repaired = unmask.repair(network, *digits, threat=THREAT)
+    assert (repaired.findings, torch.equal(slope(repaired, *digits), slope(network, *digits))) == ([], True)
+
+
+def test_a_gradient_that_cannot_be_repaired_is_reported(network, digits):
+    repaired = unmask.repair(zoo.wholly_outside(network), *digits, threat=THREAT)
+    assert "missing-gradient" in {found.code for found in repaired.findings}
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda network: lambda x: x, "give a torch module"),
+        (lambda network: zoo.Wrapped(network, after=zoo.label_only), "return a tensor of scores"),
+        (lambda network: Calls(lambda x: -network(x)), "every row wrong"),
+    ],
+)
+def test_what_cannot_be_repaired_is_refused(build, message, network, digits):
+    with pytest.raises(unmask.InputError, match=message):
+        unmask.repair(build(network), *digits, threat=THREAT)
