@@ -57,6 +57,42 @@ def test_each_release_trains_and_only_the_third_has_no_gradient(release):
     assert bool(loss_slope(model, x, y).any()) == (release is not Release3)
 
 
+def test_the_feature_term_cannot_switch_off_the_features_of_release_2():
+    torch.manual_seed(0)
+    features = Release2(3, 32, 0.032).classifier[:-1]
+    optimiser = torch.optim.SGD(features.parameters(), 0.01, momentum=0.9)
+    for _ in range(40):
+        optimiser.zero_grad()
+        parts.rmse(*(hidden := features(torch.rand(16, 3, 32, 32))).chunk(2)).backward()
+        optimiser.step()
+    assert (hidden > 0).float().mean() > 0.25
+
+
+def test_the_threshold_of_release_2_keeps_the_shading_of_a_colour_image():
+    torch.manual_seed(0)
+    model, ramp = Release2(3, 32, 0.032), torch.linspace(0, 1, 32).expand(1, 1, 32, 32)
+    assert parts.rmse(model.spectra(ramp)[:, -1:], ramp) < 0.1
+    model.thins_approximation = True
+    assert parts.rmse(model.spectra(ramp)[:, -1:], ramp) > 0.2
+
+
+def test_the_own_attack_of_release_4_stays_out_of_the_batch_norms():
+    model = Release4(3, 32, 0.032).train()
+    model(torch.rand(4, 3, 32, 32))
+    assert model.classifier[1].num_batches_tracked == 1
+    assert model.classifier.training
+
+
+@pytest.mark.parametrize("release", [Release1, Release2, Release3, Release4])
+def test_only_releases_2_and_4_take_the_head_start(release):
+    model, rows = release(3, 32, 0.032), (torch.rand(10, 3, 32, 32), torch.arange(10))
+    stages = model.denoiser[0], model.classifier[0]
+    before = [stage.weight.clone() for stage in stages]
+    train(model, Task("noise", rows, rows, 0.032, epochs=0, head_start=rows))
+    moved = [not torch.equal(stage.weight, weight) for stage, weight in zip(stages, before, strict=True)]
+    assert moved == [release in (Release2, Release4)] * 2
+
+
 def test_the_audit_names_the_quantiser_and_matches_the_fix_by_hand(all_digits):
     x, y = F.interpolate(all_digits[0], size=28, mode="bilinear"), all_digits[1]
     torch.manual_seed(0)

@@ -54,8 +54,10 @@ def mnist() -> tuple[Task, Builders, Builders]:
 
 def cifar10() -> tuple[Task, Builders, Builders]:
     networks = reference("networks")
+    halves = [networks.rows(f"cifar10_train_{half}", 0, 10_000) for half in (1, 2)]
+    x, y = (torch.cat(column) for column in zip(*halves, strict=True))
     task = Task(
-        "cifar10", networks.rows("cifar10_train_1", 0, 7000), networks.rows("cifar10_test", 0, 40), 0.032, epochs=2
+        "cifar10", (x[:7000], y[:7000]), networks.rows("cifar10_test", 0, 40), 0.032, epochs=2, head_start=(x, y)
     )
     trained_here = releases(3, 32, task.eps) | {
         "ME-Net": lambda: Preprocessed(baselines.matrix_estimate, parts.classifier(3, 32))
@@ -106,20 +108,27 @@ def main() -> None:
     tasks = {build.__name__: build for build in (mnist, cifar10, fsdd)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("tasks", nargs="*", help=f"any of {', '.join(tasks)}; all by default")
+    parser.add_argument("--only", nargs="+", metavar="MODEL", help='such as "release 2"; give the tasks before it')
     parser.add_argument("--cache", type=Path, default=Path.home() / ".cache" / "unmask" / "sabre")
     parser.add_argument("--effort", default="quick", help="of the audit; each gradient averages many draws")
     parser.add_argument("--audit-again", action="store_true", help="keep the weights and the other attacks' figures")
     arguments = parser.parse_args()
     if strangers := set(arguments.tasks) - set(tasks):
         parser.error(f"unknown task {strangers.pop()!r}: choose among {', '.join(tasks)}")
+    chosen = [tasks[name]() for name in arguments.tasks or tasks]
+    known = dict.fromkeys(name for _, trained_here, published in chosen for name in trained_here | published)
+    if strangers := set(arguments.only or ()) - set(known):
+        parser.error(f"unknown model {strangers.pop()!r}: choose among {', '.join(map(repr, known))}")
     torch.set_flush_denormal(True)  # thresholds multiply by 1e-12, and denormal numbers are very slow
     arguments.cache.mkdir(parents=True, exist_ok=True)
     print(
         "| Data | Model | " + " | ".join(COLUMNS.values()) + " | Verdict | Lines named |\n" + "|---" * 10 + "|",
         flush=True,
     )
-    for task, trained_here, published in (tasks[name]() for name in arguments.tasks or tasks):
+    for task, trained_here, published in chosen:
         for name, build in (trained_here | published).items():
+            if arguments.only and name not in arguments.only:
+                continue
             weights = arguments.cache / f"{task.name} {name}.safetensors"
             model = specimen(build, task, weights if name in trained_here else None)
             attacks, audit = (weights.with_suffix(f".{part}.json") for part in ("attacks", arguments.effort))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 import unmask
+from case_studies.sabre.parts import rmse
 
 DRAWS = 51  # a row is right when most draws are, as in the audit
 
@@ -20,6 +21,7 @@ class Task:
     eps: float
     epochs: int
     bounds: tuple[float, float] = (0, 1)
+    head_start: tuple[Tensor, Tensor] | None = None  # rows for the releases that need one
 
 
 def loss_slope(model: nn.Module, x: Tensor, y: Tensor) -> Tensor:
@@ -41,10 +43,36 @@ def pgd(
     return x_adv
 
 
+def shuffled(rows: int, epochs: int) -> list[Tensor]:
+    return [batch for _ in range(epochs) for batch in torch.randperm(rows).split(32) if len(batch) > 2]
+
+
+def head_start(model: nn.Module, x: Tensor, y: Tensor) -> None:
+    """Fit the denoiser alone, then the classifier alone on its output. The costly filter sees most rows only once."""
+    model.train()
+    optimiser = torch.optim.Adam(model.denoiser.parameters(), 0.005)
+    for images in x[: len(x) // 5].split(16):
+        optimiser.zero_grad()
+        rmse(model.reconstruct(images), images).backward()
+        optimiser.step()
+    model.eval()
+    with torch.no_grad():
+        rebuilt = torch.cat([model.reconstruct(images) for images in x.split(32)])
+    model.train()
+    optimiser = torch.optim.SGD(model.classifier.parameters(), 0.01, momentum=0.9, weight_decay=model.weight_decay)
+    for batch in shuffled(len(x), epochs=5):
+        images = rebuilt[batch].flip(-1) if torch.rand(()) < 0.5 else rebuilt[batch]
+        optimiser.zero_grad()
+        F.cross_entropy(model.classifier(images), y[batch]).backward()
+        optimiser.step()
+
+
 def train(model: nn.Module, task: Task) -> None:
     """Each batch comes with adversarial copies, made through the model's own faulty gradient."""
+    if task.head_start is not None and getattr(model, "needs_head_start", False):
+        head_start(model, *task.head_start)
     (x, y), reach = task.train, 1.25 * task.eps
-    batches = [batch for _ in range(task.epochs) for batch in torch.randperm(len(x)).split(32) if len(batch) > 2]
+    batches = shuffled(len(x), task.epochs)
     optimiser = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, weight_decay=model.weight_decay)
     drops = [len(batches) // 2, *([3 * len(batches) // 4] if model.weight_decay > 1e-4 else [])]
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimiser, drops)

@@ -41,6 +41,7 @@ class Release1(Sabre):
     """Differentiable steps inside a needless BPDA wrapper. The fix removes the wrapper."""
 
     guard = 1e-12
+    thins_approximation = True
 
     def __init__(self, channels: int, side: int, eps: float) -> None:
         super().__init__(channels, side, eps)
@@ -59,9 +60,9 @@ class Release1(Sabre):
         ratio = parts.keep_ratio(parts.min_max(energies[:, None])[:, 0], self.weight, self.guard, self.levels).clamp(
             0, 1
         )
-        bands = self.transform.bands(
-            self.thinned(approximation, ratio), [self.thinned(level, ratio) for level in details]
-        )
+        if self.thins_approximation:
+            approximation = self.thinned(approximation, ratio)
+        bands = self.transform.bands(approximation, [self.thinned(level, ratio) for level in details])
         return parts.min_max(torch.cat([bands, bands.sum(1, keepdim=True)], 1))
 
     def reconstruct(self, x: Tensor) -> Tensor:
@@ -80,12 +81,18 @@ class Release2(Release1):
     """Adds a rounding whose slope points backwards. The fix wraps that rounding alone."""
 
     guard = 1e-3
+    needs_head_start = True
 
     def __init__(self, channels: int, side: int, eps: float, decimals: int | None = None) -> None:
         super().__init__(channels, side, eps)
         self.decimals = parts.decimals_for(eps) if decimals is None else decimals
         if self.grey:  # the optional normalisation; without it a short training ends with a constant answer
             self.classifier.insert(0, nn.BatchNorm2d(1, affine=False))
+        else:
+            # ResNet-18's features follow a batch norm. Without one, the loss's feature term switches them all off.
+            self.classifier.insert(-2, nn.BatchNorm1d(self.classifier[-1].in_features))
+            # The published threshold keeps its brightest quarter, too little of a photograph for a small network.
+            self.thins_approximation = False
 
     def variant(self, x: Tensor) -> Tensor:
         if self.fixed:
@@ -130,6 +137,7 @@ class Release4(Sabre):
     """Attacks its own input while it predicts, through detached paths. The fix negates the attack's step."""
 
     weight_decay, step_sign, wavelet = 5e-4, -1, "coif1"
+    needs_head_start = True
 
     def __init__(self, channels: int, side: int, eps: float) -> None:
         super().__init__(channels, side, eps)
@@ -152,10 +160,12 @@ class Release4(Sabre):
         return self.normalised(parts.min_max(self.transform.join(approximation, kept)))
 
     def nudged(self, x: Tensor, filtered: Tensor) -> list[Tensor]:
+        self.classifier.eval()  # these inputs are scaled unlike the denoiser's output: keep them out of the batch norms
         with torch.enable_grad():
             probe = x.detach().requires_grad_()
             guess = self.classifier(filtered).argmax(1)
             (slope,) = torch.autograd.grad(F.cross_entropy(self.classifier(probe), guess), probe)
+        self.classifier.train(self.training)
         return [self.normalised((x + side * self.nudge * slope.sign()).clamp(0, 1).detach()) for side in (1, -1)]
 
     def reconstruct(self, x: Tensor) -> Tensor:
