@@ -18,6 +18,7 @@ from unmask.targets.base import Target
 
 MATERIAL = 0.1  # a repair shows masking when the attack loses this share of its drop without it
 DRAWS = 4  # of a random model, for each gradient of a short attack
+STEADY = 0.95  # with this cosine between two gradients, one draw will do
 
 Repairs = frozenset[Repair]
 
@@ -44,8 +45,10 @@ class Experiment:
         self.readouts = [repair for repair in self.nominated if isinstance(repair, Readout)]
         # The candidates that skip nothing. A proxy runs the model with all of them.
         self.exact = frozenset(own for own in self.nominated if not (own.approximate or own.only_if_not_finite))
-        self.sample = sample.scored_by(self.averaged(self.view(frozenset(self.readouts[:1])), 4 * DRAWS))
+        self.sample = sample.scored_by(self.averaged(self.view(frozenset(self.readouts[:1])), 2 * DRAWS))
         self.before, self.stock = self.sample.symptoms(self.target)
+        steady = self.before.trusted and (self.before.repeatability or 0) > STEADY
+        self.draws = 1 if steady else DRAWS
         self._outcomes: dict[Repairs, Outcome] = {}
 
     def cause(self, kept: Repairs) -> Feature | None:
@@ -62,8 +65,8 @@ class Experiment:
     def view(self, repairs: Repairs) -> Target:
         return Repaired(self.target, repairs) if repairs else self.target
 
-    def averaged(self, view: Target, draws: int = DRAWS) -> Target:
-        return Averaged(view, draws) if self.target.random else view
+    def averaged(self, view: Target, draws: int | None = None) -> Target:
+        return Averaged(view, draws or self.draws) if view.random else view
 
     def outcome(self, repairs: Iterable[Repair]) -> Outcome:
         chosen = frozenset(repairs)

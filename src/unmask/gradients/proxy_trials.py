@@ -13,14 +13,14 @@ from torch.overrides import TorchFunctionMode
 from unmask.errors import InputError
 from unmask.gradients import operations as ops
 from unmask.gradients.base import Repair, Watch
-from unmask.gradients.experiment import DRAWS, MATERIAL, Experiment, Solution
+from unmask.gradients.experiment import MATERIAL, Experiment, Solution
 from unmask.gradients.proxy import Guided, Proxy, ThroughProxy
 from unmask.gradients.sample import Outcome
-from unmask.gradients.views import Averaged
 from unmask.targets.base import Target
 from unmask.targets.state import tensors_of
 
 MOST_PROXIES = 3
+CHEAP = 0.4  # a proxy with at most this share of the model's work takes over most of the search
 SAME_GRADIENT = 0.995  # the cosine above which two views are one
 CLEARLY = 3 * MATERIAL  # the share of the drop in margin by which one view is much better than another
 
@@ -33,11 +33,12 @@ class Tried:
     view: ThroughProxy
     outcome: Outcome
     work: float  # of one forward pass, as a share of the whole model's
+    is_own: bool  # its gradient is the model's own, at a fraction of the work
 
 
 @dataclass(frozen=True)
 class Trials:
-    racing: list[Tried]  # the best first
+    racing: list[Tried]  # in running order
     applies: bool  # some proxy works, even if it is no better than the repaired gradient
 
 
@@ -65,20 +66,28 @@ def tried(proxies: Iterable[Proxy], experiment: Experiment, solution: Solution) 
         with may_fail(target.model):
             view = _view(proxy, experiment)
             gradient = sample.gradient(view, sample.start).nan_to_num(0, 0, 0)
-            if any(F.cosine_similarity(gradient, other, eps=1e-30).mean() > SAME_GRADIENT for other in gradients):
-                applies = True
-            elif (outcome := _attack(view, experiment)).descends:
+            same = [F.cosine_similarity(gradient, other, eps=1e-30).mean() > SAME_GRADIENT for other in gradients]
+            applies |= any(same)
+            if any(same[1:]):
+                continue
+            work = _work(view, sample.x) / _work(target, sample.x)
+            if same[0] and work > CHEAP:
+                continue
+            if (outcome := solution.outcome if same[0] else _attack(view, experiment)).descends:
                 applies = True
                 gradients.append(gradient)
-                found.append(Tried(proxy, view, outcome, _work(view, sample.x) / _work(target, sample.x)))
+                found.append(Tried(proxy, view, outcome, work, bool(same[0])))
     found.sort(key=lambda own: -own.outcome.mean)
     best = max([solution.outcome, *(own.outcome for own in found)], key=lambda outcome: outcome.mean)
-    return Trials([own for own in found if best.gain_over(own.outcome) < CLEARLY][:MOST_PROXIES], applies)
+    racing = [own for own in found if best.gain_over(own.outcome) < CLEARLY]
+    # A cheap one goes first, so that the others get only the rows which it leaves.
+    return Trials(sorted(racing[:MOST_PROXIES], key=lambda own: own.work > CHEAP), applies)
 
 
 def guided(solution: Solution, trials: Trials, experiment: Experiment) -> Solution:
     """Puts the best proxy in the place of the repaired gradient for every search, if it is much better."""
-    if not trials.racing or (gain := (best := trials.racing[0]).outcome.gain_over(solution.outcome)) < CLEARLY:
+    best = max(trials.racing, key=lambda own: own.outcome.mean, default=None)
+    if best is None or (gain := best.outcome.gain_over(solution.outcome)) < CLEARLY:
         return solution
     gains: dict[Repair, float] = {best.proxy: gain}
     for repair in (own for own in experiment.nominated if own in best.proxy.repairs and not isinstance(own, Watch)):
@@ -87,7 +96,7 @@ def guided(solution: Solution, trials: Trials, experiment: Experiment) -> Soluti
             if (gain := best.outcome.gain_over(_attack(without, experiment))) >= MATERIAL:
                 gains[repair] = gain
     gap = best.view.criterion.typical_gap(best.view.scores(experiment.sample.x))
-    view = Guided(experiment.averaged(experiment.target), _averaged(best.view), gap)
+    view = Guided(experiment.averaged(experiment.target), experiment.averaged(best.view), gap)
     return Solution(view, best.outcome, solution.gains | gains)
 
 
@@ -99,12 +108,8 @@ def _view(proxy: Proxy, experiment: Experiment) -> ThroughProxy:
     return view
 
 
-def _averaged(view: Target) -> Target:
-    return Averaged(view, DRAWS) if view.random else view
-
-
 def _attack(view: Target, experiment: Experiment) -> Outcome:
-    return experiment.sample.attack(_averaged(view))
+    return experiment.sample.attack(experiment.averaged(view))
 
 
 class _Work(TorchFunctionMode):

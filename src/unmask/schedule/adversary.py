@@ -25,6 +25,7 @@ from unmask.data.npz import Array
 from unmask.errors import InputError, OutOfQueries
 from unmask.gradients.diagnosis import Diagnosis, diagnose, supplied_repairs
 from unmask.gradients.experiment import DRAWS
+from unmask.gradients.proxy_trials import CHEAP
 from unmask.gradients.sample import POINTS
 from unmask.gradients.views import Averaged, Repaired, Transferred
 from unmask.options import Options
@@ -45,7 +46,6 @@ from unmask.targets.acceleration import accelerate, wanted_arithmetic
 from unmask.targets.base import Target, View
 
 PLANTED_ROWS = 20
-CHEAP = 0.4  # a proxy with at most this share of the model's work takes over most of the search
 TIGHT_CAP = 10_000  # queries; the diagnosis of a masked model can take as many
 
 
@@ -110,7 +110,7 @@ class Adversary:
         if self.attack is None and self.recipe.in_input_space and entrants(found) and (cheap or target.random):
             self.preset = self.preset.spared()
         if self.preset.sparing and isinstance(found.oracle, Averaged):
-            self.diagnosis = replace(found, oracle=Averaged(found.oracle.base, DRAWS))
+            self.diagnosis = replace(found, oracle=Averaged(found.oracle.base, min(DRAWS, found.oracle.draws)))
 
     def search(self, runner: Runner, ceiling: float = math.inf, counts: SearchCounts | None = None) -> list[Schedule]:
         """Search at the audit's budget. Returns the schedules that ran, which can go on to the curve."""

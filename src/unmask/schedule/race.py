@@ -47,7 +47,7 @@ def entrants(diagnosis: Diagnosis) -> list[Entrant]:
         [Entrant(tried.view, tried.proxy.describe(), tried.proxy, tried.work) for tried in diagnosis.proxies],
         diagnosis.own,
     )
-    if own is not None and (found or own.random):
+    if own is not None and (found or own.random) and not any(tried.is_own for tried in diagnosis.proxies):
         found.append(Entrant(own.base if isinstance(own, Averaged) else own))
     views = (Averaged(entrant.view, RANDOM_DRAWS) if entrant.view.random else entrant.view for entrant in found)
     return [replace(entrant, view=view) for entrant, view in zip(found, views, strict=True)]
@@ -108,10 +108,13 @@ class Race(Schedule):
         evidence = f"broke {won} more row{'s' * (won != 1)} than the same search along {OWN}"
         if beats(won, min(lost, len(own.broke)), SIGNIFICANCE):
             return [best.proxy.blame("masked-gradient", evidence)]
-        with_proxy, without = (self._stock(entrant, by_proxies) for entrant in (best, own))
-        gained, lost = int((with_proxy & ~without).sum()), int((without & ~with_proxy).sum())
-        if best.proxy.cause.needs_proxy and beats(gained, lost, SIGNIFICANCE):
-            return [best.proxy.blame("masked-gradient", f"lets stock PGD break {gained - lost} more rows")]
+        # The model's own gradient may serve a good loss, and still fail the one that papers use.
+        missed = by_proxies[~self._stock(own, by_proxies)] if best.proxy.cause.needs_proxy else by_proxies[:0]
+        if beats(len(missed), 0, SIGNIFICANCE):
+            broken, among_missed = self._stock(best, by_proxies), torch.isin(by_proxies, missed)
+            gained, lost = int((broken & among_missed).sum()), int((~broken & ~among_missed).sum())
+            if beats(gained, lost, SIGNIFICANCE):
+                return [best.proxy.blame("masked-gradient", f"lets stock PGD break {gained - lost} more rows")]
         return [best.proxy.blame("defence-structure", evidence if won else f"did no better than {OWN}")]
 
     def _standing(self) -> Tensor:
@@ -124,7 +127,9 @@ class Race(Schedule):
             if not len(rows := self._standing()):
                 return
             before = len(entrant.broke)
-            reached[entrant] = self._attack(entrant, rows, ranks, soften=SOFT, jitter=JITTER / 3 * (number > 0))
+            reached[entrant] = self._attack(
+                entrant, rows, ranks, soften=SOFT, jitter=(0, JITTER / 3, JITTER)[min(number, 2)]
+            )
             if number == 0 and len(rows := self._standing()):
                 reached[entrant] = torch.minimum(reached[entrant], self._attack(entrant, rows, None))
             # The first entrant gets the easy rows, which says nothing for it.
@@ -199,5 +204,5 @@ class Race(Schedule):
     def _stock(self, entrant: Entrant, rows: Tensor) -> Tensor:
         """Which rows stock PGD breaks when it follows an entrant."""
         runner = self.runner.beside("comparison", entrant.view, self.ledger.only(rows))
-        STOCK.attempt(runner, rows, self.eps, stop_early=False)
+        STOCK.attempt(runner, rows, self.eps, stop_early=entrant.proxy is None and not entrant.view.random)
         return runner.ledger.broken()[rows]

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
 from unmask.attacks.runner import Runner
 from unmask.checks.checklist import Checklist
@@ -16,18 +15,18 @@ from unmask.data.reading import read_data
 from unmask.errors import InputError
 from unmask.gradients.diagnosis import diagnose
 from unmask.gradients.proxy import Guided
+from unmask.gradients.repaired_model import RepairedModel
 from unmask.options import Setup
 from unmask.record import Finding
 from unmask.schedule.race import Race, entrants
 from unmask.schedule.run import DIAGNOSED_ROWS
 from unmask.schedule.trials import sample_rows
 from unmask.targets.base import Target
-from unmask.targets.model import ModelTarget, applied
-from unmask.targets.state import audit_mode, tensors_of
+from unmask.targets.state import tensors_of
 from unmask.threats import ArrayThreat
 
 
-def repair(model: nn.Module, x: Any, y: Any = None, *, threat: ArrayThreat, **options: Any) -> "RepairedModel":
+def repair(model: nn.Module, x: Any, y: Any = None, *, threat: ArrayThreat, **options: Any) -> RepairedModel:
     """Return a module with the model's own answers, whose gradient with respect to its input is repaired.
 
     Give it to any attack library or training loop in the model's place. It shares the model's weights. Its `findings`
@@ -71,54 +70,3 @@ def _chosen(case: Case) -> tuple[Target, list[Finding]]:
         if (best := race.best_proxy()) and any(own.severity == "error" for own in raced):
             view = best.view
     return view, by_severity([*found.findings, *checklist.findings])
-
-
-class RepairedModel(nn.Module):
-    """What `repair` returns. If the model returns a tuple or a dict, this returns the entry with the scores."""
-
-    def __init__(self, target: ModelTarget, view: Target, findings: list[Finding]) -> None:
-        super().__init__()
-        self.model, self.findings = target.model, findings
-        self._target, self._view = target, view
-        self.training = getattr(target.model, "training", False)
-
-    def forward(self, x: Tensor) -> Tensor:
-        target = self._target
-        if self._view is target or not (x.requires_grad and torch.is_grad_enabled()):
-            return torch.as_tensor(target.reader.pick(target.call(x)))
-        answer = torch.as_tensor(target.reader.pick(target.call(x.detach().clone())))
-        return applied(_RepairedBackward, answer, x, self)
-
-    def _input_gradient(self, x: Tensor, answer: Tensor, weights: Tensor) -> Tensor:
-        """The gradient of `sum(weights * answer)` by the view, whose scores are logits or their like."""
-        reader, view = self._target.reader, self._view
-        weights, answer = (part.reshape(len(x), -1).float().nan_to_num(0) for part in (weights, answer))
-        stands_in, probabilities = view.stands_in, reader.form == "probabilities"
-        weights = weights * answer if probabilities and not stands_in else weights
-        if weights.shape[1] == 1:  # the only score is the second class's
-            weights = torch.cat([torch.zeros_like(weights), weights], 1)
-        elif not probabilities:
-            # Under cross-entropy the weights add up to 0, but that of a very sure answer is lost to rounding.
-            top, total = answer.argmax(1, keepdim=True), weights.sum(1, keepdim=True)
-            lost = (weights.gather(1, top) == 0) & (total.abs() < 1e-7) & ((weights != 0).sum(1, keepdim=True) > 1)
-            weights = weights.scatter_add(1, top, -total * lost)
-
-        def objective(scores: Tensor, _: Tensor, part: slice) -> Tensor:
-            if stands_in and probabilities:  # which may be saturated, so the stand-in's are softened
-                gap = view.criterion.leads(scores.detach()).clamp(min=1)[:, None]
-                scores = (scores / gap).softmax(1)
-            return (scores.nan_to_num(0, 0, 0) * weights[part]).sum(1)
-
-        with audit_mode(self.model, x.device, keep_mode=True):
-            return view.gradient(x.flatten(1), objective)[2].reshape(x.shape)
-
-
-class _RepairedBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, answer: Tensor, x: Tensor, model: RepairedModel) -> Tensor:
-        ctx.model, ctx.saved = model, (x.detach().clone(), answer.detach())
-        return answer.clone()
-
-    @staticmethod
-    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor, Tensor, None]:
-        return weights, ctx.model._input_gradient(*ctx.saved, weights), None

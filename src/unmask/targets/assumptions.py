@@ -170,7 +170,7 @@ def _noise(target: ModelTarget, x: Tensor, scores: Tensor, *, again: bool = Fals
 
 
 def _rare_noise(target: ModelTarget, probes: Probes) -> float:
-    """The noise of a model that draws at random, yet answers clean rows alike: a detector may be unsure only of others."""
+    """The noise away from the clean rows, where a detector that draws at random may be less sure than on them."""
     if probes.legal is None or not target.affords(4 * UNUSUAL_POINTS):
         return 0.0
     at = torch.arange(UNUSUAL_POINTS, device=probes.x.device)

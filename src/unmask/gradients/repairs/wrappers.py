@@ -36,7 +36,7 @@ class Randomness(Repair):
             single, signal = sample.attack(view), max(0.01, sample.repeatability(view))
         except Exception:  # the symptoms will say why no gradient arrives
             return replace(solution, view=Averaged(view, DRAWS))
-        view = Averaged(view, min(experiment.most_draws, max(DRAWS, math.ceil(8 * (1 - signal) / signal))))
+        view = Averaged(view, min(experiment.most_draws, max(experiment.draws, math.ceil(8 * (1 - signal) / signal))))
         gain = sample.attack(view).gain_over(single)
         sources = (experiment.graph and experiment.graph.random_places()) or [Place()]
         return replace(solution, view=view, gains=solution.gains | {cls(place): gain for place in sources})
