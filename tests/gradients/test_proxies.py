@@ -2,9 +2,9 @@
 
 import copy
 
-import whole_defences as defences
 import pytest
 import torch
+import whole_defences as defences
 from exact import Calls, audit, codes
 from torch import nn
 from zoo import culprits

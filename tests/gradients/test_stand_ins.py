@@ -1,9 +1,9 @@
 """Opaque stages that are unlike the identity get a fitted stand-in."""
 
-import whole_defences as defences
 import numpy as np
 import pytest
 import torch
+import whole_defences as defences
 import zoo
 from exact import Calls, audit
 from scipy import ndimage
@@ -66,9 +66,16 @@ def test_an_edge_filter_in_scipy_gets_a_stand_in(all_digits, digits):
         optimiser.zero_grad()
         nn.functional.cross_entropy(head(features), all_digits[1][300:]).backward()
         optimiser.step()
-    report = audit(nn.Sequential(Calls(edges), head), 0.12, *digits)
+
+    def in_torch(x):
+        padded = nn.functional.pad(x, (1, 1, 1, 1))
+        down, right = padded[..., 2:, 1:-1] - padded[..., :-2, 1:-1], padded[..., 1:-1, 2:] - padded[..., 1:-1, :-2]
+        return (down.square() + right.square() + 1e-12).sqrt()
+
+    report, best = (audit(nn.Sequential(Calls(stage), head), 0.08, *digits) for stage in (edges, in_torch))
     assert (report.verdict, {report.findings[0].line}) == ("masked", zoo.culprits(edges))
-    assert (report.repair.applied, report.counts.robust <= 1) == (["fit a differentiable stand-in for the stage"], True)
+    assert report.repair.applied == ["fit a differentiable stand-in for the stage"]
+    assert report.counts.robust <= best.counts.robust + 1 < 30
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -1,9 +1,9 @@
 """Misleading scores, detectors, branches that the sample misses, settled votes, and what stock PGD would claim."""
 
-import whole_defences as defences
 import numpy as np
 import pytest
 import torch
+import whole_defences as defences
 import zoo
 from exact import Calls, audit, codes
 from torch import nn
@@ -93,16 +93,19 @@ def test_the_top_of_the_report_says_when_stock_pgd_claims_far_more(tmp_path):
     x = 0.5 + 0.002 * torch.rand(30, 16, generator=torch.Generator().manual_seed(0))
     report = unmask.audit(Calls(scores), x, np.zeros(30, int), threat=unmask.Linf(0.1), out=tmp_path)
     claim = report.repair.claim
-    assert (report.verdict, report.counts.robust, "stock-attack-overstates" in codes(report)) == ("consistent", 0, True)
+    assert (report.counts.robust, codes(report) & {"stock-attack-overstates", "masked-gradient"}) == (
+        0,
+        {"stock-attack-overstates"},
+    )
     assert (claim.at_least, claim.claimed_accuracy >= 4 / 30) == (True, True)
     assert "or more." in (tmp_path / "report.html").read_text().split('class="figures"')[0]
 
 
 @pytest.mark.slow
-def test_feature_squeezing_is_attacked_through_all_of_its_calls(network, digits, all_digits):
-    chain = Chain(network, [FeatureSqueezing(bits=2, size=1, false_positive_rate=0.5)]).calibrated(
-        all_digits[0][300:600]
-    )
-    report = audit(chain, 0.15, *digits)
-    assert any("every call" in run.settings.get("through", "") for run in report.attacks)
-    assert report.counts.broken > report.rejection.broken_ignoring_detector
+def test_feature_squeezing_is_attacked_through_all_of_its_calls(network, digits, monkeypatch):
+    chain = Chain(network, [FeatureSqueezing(bits=1, size=1, threshold=0.05)])
+    report = audit(chain, 0.2, *digits)
+    with monkeypatch.context() as patch:
+        patch.setattr("unmask.schedule.transfer.attack_agreement", lambda *given: None)
+        without = audit(chain, 0.2, *digits)
+    assert report.counts.broken > without.counts.broken >= report.rejection.broken_ignoring_detector

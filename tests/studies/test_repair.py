@@ -2,9 +2,9 @@
 
 import copy
 
-import whole_defences as defences
 import pytest
 import torch
+import whole_defences as defences
 import zoo
 from exact import Calls
 from torch import nn

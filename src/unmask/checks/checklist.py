@@ -69,12 +69,12 @@ class Checklist:
         self.extend(other.findings)
 
     def extend(self, findings: list[Finding]) -> None:
-        """Add the findings that are new. Of those about one repair at one line, each shard has its own."""
+        """Add the findings that are new. Of those about one fault at one line, each shard has its own."""
         for found in findings:
             twins = (
                 old for old in self.findings if (old.code, old.file, old.line) == (found.code, found.file, found.line)
             )
-            if not any(old == found or found.repair for old in twins):
+            if not any(old == found or found.kind for old in twins):
                 self.findings.append(found)
 
     def items(self, questions: dict[str, str], status: Status, reason: str) -> list[Check]:

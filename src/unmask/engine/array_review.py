@@ -36,11 +36,13 @@ def _defence(audit: Finished, checklist: Checklist) -> None:
     """What the trace showed that no other finding names, and what stock PGD would have made of the model."""
     diagnosis, claim = audit.run.adversary.diagnosis, audit.run.total.claim
     findings = [*(diagnosis.findings if diagnosis else ()), *checklist.findings]
+    raced = dict.fromkeys(own.proxy.describe().rstrip(",") for own in diagnosis.proxies) if diagnosis else {}
+    tried = f" The audit also attacked {'; '.join(raced)}." * (bool(raced) and audit.options.attack is None)
     for feature in diagnosis.features if diagnosis else ():
         if not any(
             (found.file, found.line) == (feature.place.file, feature.place.line) for found in findings if found.kind
         ):
-            checklist.extend([feature.place.finding("defence-structure", f"The model has {feature}.")])
+            checklist.extend([feature.place.finding("defence-structure", f"The model has {feature}.{tried}")])
     if claim and claim.claimed_accuracy is not None and not any(found.code in MASKS for found in findings):
         claimed, audited = (round(share * claim.rows) for share in (claim.claimed_accuracy, claim.audited_accuracy))
         if comparisons.far_more(claimed - audited, claim.rows):

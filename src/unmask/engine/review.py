@@ -35,12 +35,12 @@ def review(audit: Finished, domain: Domain, data: Dataset) -> tuple[list[Finding
 
 
 def _merged(diagnosed: list[Finding], later: list[Finding]) -> list[Finding]:
-    """One finding for each repaired line: errors before notes, and one counted in rows before one from a sample."""
+    """One finding for each line with a fault: errors before notes, and one counted in rows before one from a sample."""
     best: dict[tuple[object, ...], Finding] = {}
     for found in by_severity([*later, *diagnosed]):
-        if found.repair and found.line:
+        if found.kind and found.line:
             best.setdefault((found.file, found.line), found)
-    return [own for own in [*diagnosed, *later] if not own.repair or best.get((own.file, own.line), own) is own]
+    return [own for own in [*diagnosed, *later] if not own.kind or best.get((own.file, own.line), own) is own]
 
 
 def _why_not_checked(audit: Finished) -> tuple[Status, str]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from unmask.checks.codes import MASKS
 from unmask.criteria.base import unusable
 from unmask.gradients.base import Repair
 from unmask.gradients.experiment import Experiment
@@ -42,9 +43,9 @@ class Proxy(Repair):
 
     def blame(self, code: str, evidence: str) -> Finding:
         """A finding at the line of the cause. `evidence` says what the proxy did better."""
-        opening = "The gradient is hidden by" if code == "masked-gradient" else "The model has"
+        opening, remedy = ("The gradient is hidden by", self.remedy) if code in MASKS else ("The model has", None)
         message = f"{opening} {self.cause}: attacking {self.describe()} {evidence}."
-        return self.cause.place.finding(code, message, kind=self.kind, repair=self.remedy)
+        return self.cause.place.finding(code, message, kind=self.kind, repair=remedy)
 
     def findings(self, gain: float, masking: bool, kept: frozenset[Repair], experiment: Experiment) -> list[Finding]:
         evidence = f"lowers the margin, and a short attack without that loses {gain:.0%} of the drop"

@@ -10,6 +10,8 @@ from unmask.targets.base import Target
 from unmask.targets.model import ModelTarget, applied
 from unmask.targets.state import audit_mode
 
+LARGE_LEAD = 20
+
 
 class RepairedModel(nn.Module):
     """What `repair` returns. If the model returns a tuple or a dict, this returns the entry with the scores."""
@@ -40,10 +42,10 @@ class RepairedModel(nn.Module):
         def objective(scores: Tensor, _: Tensor, part: slice) -> Tensor:
             if not view.stands_in:
                 return (scores.nan_to_num(0, 0, 0) * weights[part]).sum(1)
-            chances = scores.detach().softmax(1).scatter(1, label[part], 0)
-            anew = factor[part] * chances.scatter(1, label[part], -chances.sum(1, keepdim=True))
-            # Probabilities may be saturated, so those that stand in are softened.
+            # The scores that stand in may be huge, so they are softened, and the loss's own fading is left out.
             gap = view.criterion.leads(scores.detach()).clamp(min=1)[:, None]
+            others = (scores.detach() / (gap / LARGE_LEAD).clamp(min=1)).scatter(1, label[part], -torch.inf)
+            anew = factor[part] * others.softmax(1).scatter(1, label[part], -1)
             given = weights[part] * ((scores / gap).softmax(1) if probabilities else scores.nan_to_num(0, 0, 0))
             return torch.where(factor[part] != 0, anew * scores.nan_to_num(0, 0, 0), given).sum(1)
 

@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from unmask.core.case import Case
 from unmask.core.results import ShardResult
-from unmask.gradients.consensus import Consensus
 from unmask.gradients.diagnosis import diagnose
+from unmask.gradients.opinions import Opinions
 from unmask.gradients.views import Estimated
 from unmask.record import Finding, Served, Threshold
 from unmask.targets.base import Target
@@ -27,7 +27,8 @@ class Deployment:
     def __post_init__(self) -> None:
         self.findings: list[Finding] = []
         self.detector_oracle: Target | None = None  # the detector with a usable gradient, once it is examined
-        self.consensus: Consensus | None = None  # where the detector asks the classifier more than once
+        self.opinions: Opinions | None = None
+        self.opinion_count = 0  # the detector's calls of the classifier
 
     def examine_detector(self, classifier: Target, network: object, x: Tensor, draws: int, repair: bool) -> None:
         """Diagnose the detector, which can hide its gradient too. `network` is the classifier's own model."""
@@ -39,11 +40,9 @@ class Deployment:
                 step, generator = case.threat.smoothing_step(case.space), case.generator("detector")
                 self.detector_oracle = Estimated(case.target, case.space, step, DETECTOR_PROBES, generator)
             if isinstance(network, nn.Module):
-                consensus = Consensus(classifier, diagnosis.oracle, network)
+                self.opinions = Opinions(classifier, diagnosis.oracle, network)
                 with torch.no_grad():
-                    self.consensus = (
-                        consensus if len(consensus.opinions(case.target.batching.sized(x[:1]))) > 1 else None
-                    )
+                    self.opinion_count = len(self.opinions.each(case.target.batching.sized(x[:1])))
 
     def thresholds(self, result: ShardResult, threshold: float, sign: int) -> list[Threshold]:
         """Returns the figures at other thresholds, from lax to strict, each as `threshold + sign * suspicion`."""

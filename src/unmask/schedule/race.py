@@ -44,7 +44,10 @@ class Entrant:
 def entrants(diagnosis: Diagnosis) -> list[Entrant]:
     """The proxies and the model's own gradient, or none where the default searches have nothing to gain by a race."""
     found, own = (
-        [Entrant(tried.view, tried.proxy.describe(), tried.proxy, tried.work) for tried in diagnosis.proxies],
+        [
+            Entrant(tried.view, tried.proxy.describe().rstrip(","), tried.proxy, tried.work)
+            for tried in diagnosis.proxies
+        ],
         diagnosis.own,
     )
     if own is not None and (found or own.random) and not any(tried.is_own for tried in diagnosis.proxies):
@@ -115,7 +118,7 @@ class Race(Schedule):
             gained, lost = int((broken & among_missed).sum()), int((~broken & ~among_missed).sum())
             if beats(gained, lost, SIGNIFICANCE):
                 return [best.proxy.blame("masked-gradient", f"lets stock PGD break {gained - lost} more rows")]
-        return [best.proxy.blame("defence-structure", evidence if won else f"did no better than {OWN}")]
+        return [best.proxy.blame("defence-structure", evidence)] if won else []
 
     def _standing(self) -> Tensor:
         rows = self.ledger.standing(self.eps, self.rows)

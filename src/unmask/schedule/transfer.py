@@ -20,9 +20,9 @@ from unmask.core.ledger import Ledger
 from unmask.core.results import ShardResult
 from unmask.gradients.views import Averaged
 from unmask.schedule.adversary import Adversary
+from unmask.schedule.agreement import attack_agreement
 from unmask.schedule.base import Schedule
 from unmask.schedule.deployment import Deployment
-from unmask.schedule.race import Entrant, Race
 from unmask.targets.base import Target, View
 
 CURVE_QUERIES = 16  # a row, for the service to judge the rest of the curve
@@ -137,7 +137,7 @@ class Transfer:
             self.lowest_suspicion[rows] = suspicion(self.detector.scores(local.inputs_of(local.example)[rows])).double()
         if self.searches and eps:
             self._evade(fallen.nonzero()[:, 0], eps, rounds=2 + self.preset.main.repeats)
-            self._by_consensus(fallen.nonzero()[:, 0])
+            self._by_agreement(fallen.nonzero()[:, 0])
             waiting = self._untransferred(eps)
             if len(rows := waiting[chosen[waiting]]):
                 self._query(self._by_queries(rows))
@@ -220,16 +220,13 @@ class Transfer:
             if (fruitless := 0 if len(self.ledger.standing(eps)) < before else fruitless + 1) == 2:
                 return
 
-    def _by_consensus(self, among: Tensor) -> None:
-        """Heads for a wrong class in every version of the input that the detector shows to the classifier."""
-        consensus, rows = self.deployment.consensus, self.ledger.standing(self.eps, among)
-        if consensus is None or not len(rows) or self.deployment.served is not None:
+    def _by_agreement(self, among: Tensor) -> None:
+        """Heads for one wrong class in every version of the input that the detector shows to the classifier."""
+        deployment, rows = self.deployment, self.ledger.standing(self.eps, among)
+        if self.detector is None or deployment.opinions is None or deployment.opinion_count < 2 or not len(rows):
             return
-        entrant = Entrant(consensus, "every call that the detector makes of the classifier")
-        Race(self.service, self.preset, among=rows, entrants=[entrant]).at_budget()
-        if entrant.broke:
-            assert self.detector is not None
-            won = rows.new_tensor(entrant.broke)
+        attack_agreement(self.service, deployment.opinions, deployment.opinion_count, rows, self.steps)
+        if len(won := rows[self.ledger.broken()[rows]]):
             examples = self.ledger.inputs_of(self.ledger.example)[won]
             self.lowest_suspicion[won] = suspicion(self.detector.scores(examples)).double()
 

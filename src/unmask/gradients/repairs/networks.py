@@ -89,7 +89,7 @@ class BypassedNetwork(Proxy):
 
     def describe(self) -> str:
         which = "last input" if self.last_only else "inputs"
-        return f"the network{'s' * (len(self.networks) > 1)} called at {self.place}, from the {which} given there"
+        return f"the network{'s' * (len(self.networks) > 1)} called at {self.place}, from the {which} given there,"
 
     def _inputs(self, model: Repaired, x: Tensor) -> list[list[Tensor]]:
         given: list[list[Tensor]] = [[] for _ in self.networks]
