@@ -129,6 +129,7 @@ class _Work(TorchFunctionMode):
 
 
 def _work(view: Target, x: Tensor) -> int:
-    with _Work() as work:
+    work = _Work()
+    with work:
         view.scores(x[:4])
     return work.total

@@ -92,7 +92,8 @@ def _energy(x: Tensor, y: Tensor, generator: torch.Generator) -> Map:
         floor, power, gain, bias = scalars
         responses = (window @ filters / math.sqrt(width) + offsets).unflatten(-1, (FILTERS, height))
         level, exponent = (responses.square().mean(-2) + (10 * floor).exp()).log(), (3 * power.mean()).sigmoid()
-        return (3 * gain).exp() * (exponent * level).expm1() / exponent + 3 * bias
+        output: Tensor = (3 * gain).exp() * (exponent * level).expm1() / exponent + 3 * bias
+        return output
 
     filters = x.new_empty(width, FILTERS * height).normal_(std=0.3, generator=generator)
     scalars = x.new_tensor([-0.6, -0.3, -0.2, 0])[:, None].repeat(1, height)

@@ -56,7 +56,7 @@ def holds_classes(width: int, graph: Graph) -> bool:
     """Whether so many scores can be the model's classes. Its own answer may lack some, or have a column to reject."""
     target, columns = graph.case.target, graph.trace.scores.shape[1]
     if target.reader.form == "labels":
-        return max(2, width) > graph.case.labels.max()
+        return max(2, width) > int(graph.case.labels.max())
     return max(2, width) in (columns, columns - (target.reject_column == columns - 1))
 
 

@@ -35,7 +35,8 @@ class _Lines(TorchFunctionMode):
 
 
 def _lines(target: Target, x: Tensor) -> set[places.Place]:
-    with _Lines() as lines:
+    lines = _Lines()
+    with lines:
         target.scores(x)
     return lines.seen
 

@@ -40,8 +40,8 @@ def repair(model: nn.Module, x: Any, y: Any = None, *, threat: ArrayThreat, **op
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"the model is a {type(model).__name__}, which has no backward pass: give a torch module")
-    own_device = next((tensor.device for tensor in tensors_of(model)), "cpu")
-    with open_case(model, read_data(x, y, None), threat, Setup(**{"device": own_device} | options)) as case:
+    options.setdefault("device", next((tensor.device for tensor in tensors_of(model)), "cpu"))
+    with open_case(model, read_data(x, y, None), threat, Setup(**options)) as case:
         target = case.target
         if target.access != "gradients" or target.reader.form == "labels":
             raise InputError("the model's answers cannot carry a gradient: make it return a tensor of scores")

@@ -91,7 +91,8 @@ class FittedHead(Proxy):
 
         def family(given: Tensor, linear: Tensor, bias: Tensor, first: Tensor, second: Tensor) -> Tensor:
             centred = (given - mean) / scale
-            return centred @ linear + bias + F.gelu(centred @ first) @ second / math.sqrt(HIDDEN)
+            logits: Tensor = centred @ linear + bias + F.gelu(centred @ first) @ second / math.sqrt(HIDDEN)
+            return logits
 
         first = features.new_empty(width, HIDDEN).normal_(generator=generator)
         weights = [

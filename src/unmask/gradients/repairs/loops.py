@@ -32,7 +32,8 @@ class Unrolled(Proxy):
         plain = x.detach().clone()
         if not x.requires_grad:
             return self.read(model, plain)
-        with Unrolling(plain, x, tensors_of(model.model.model)) as unrolling:
+        unrolling = Unrolling(plain, x, tensors_of(model.model.model))
+        with unrolling:
             scores = self.read(model, plain)
         return unrolling.twin(scores)
 
@@ -49,7 +50,7 @@ class FirstScores(Unrolled):
 
     watch: Watch
 
-    kind, remedy = "wrong", "attack the scores from before the loop"
+    remedy = "attack the scores from before the loop"
 
     @classmethod
     def propose(cls, experiment: Experiment, kept: frozenset[Repair]) -> Iterator[Repair]:

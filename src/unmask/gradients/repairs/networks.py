@@ -114,7 +114,7 @@ def _copies(batch: Tensor, rows: Tensor) -> tuple[Tensor, ...]:
     if batch.shape[1:] != rows.shape[1:] or len(batch) % len(rows):
         return ()
     ways = batch.unflatten(0, (-1, len(rows))), batch.unflatten(0, (len(rows), -1)).transpose(0, 1)
-    return min(ways, key=lambda way: float((way - rows.detach()).square().mean())).unbind()
+    return tuple(min(ways, key=lambda way: float((way - rows.detach()).square().mean())))
 
 
 def _uncalled(experiment: Experiment) -> Iterator[tuple[str, Network]]:

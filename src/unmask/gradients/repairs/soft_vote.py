@@ -109,8 +109,8 @@ class SoftVote(Proxy):
         place = next(iter(calls.values()))
         for voters in {min(max(3, times * selections.picked), (choices + 1) / 2) for times in VOTERS}:
             temperatures, cause = _temperatures(closeness, voters), Feature(cls.fault, place)
-            settings = {"members": members, "temperatures": temperatures}
-            yield cls(place, frozenset(calls), cause=cause, repairs=experiment.exact, **settings)
+            key, repairs = frozenset(calls), experiment.exact
+            yield cls(place, key, cause=cause, repairs=repairs, members=members, temperatures=temperatures)
 
     def logits(self, model: Repaired, x: Tensor) -> Tensor:
         with (selections := Selections(self.key, len(x))):
