@@ -79,6 +79,8 @@ def attacked(attack: Attack, model: Any, x: Tensor, y: Tensor, specimen: Specime
     torch.manual_seed(0)
     random.seed(0)
     if attack is not specimen.expert:
+        if not isinstance(model, nn.Module):
+            return "cannot run"
         try:
             stock_pgd(model, x[:2], y[:2], specimen.eps)
         except RuntimeError:  # no gradient arrives

@@ -3,6 +3,7 @@
 import inspect
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -20,6 +21,8 @@ from service import serving, tensors
 import unmask
 from unmask.checks.codes import CODES
 from unmask.cli.main import app
+from unmask.schedule.recipes import RECIPES
+from unmask.threats import Norm
 
 SETTINGS = STORED / "settings"
 RELEASES = [json.loads(path.read_text()) for path in STORED.glob("interface*.json")]  # each has what it added
@@ -87,6 +90,19 @@ def test_an_unfinished_audit_goes_on(tmp_path):
     report = audit(line(0), 0.05, *MANY, attack="core-v1", out=out)
     assert "resumed" in codes(report)
     assert (report.complete, report.counts.broken) == (True, 5 * 26)
+
+
+def test_what_was_stored_under_the_first_default_recipe_serves_under_its_successor(tmp_path, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setitem(RECIPES, Norm, replace(RECIPES[Norm], name="default-v1"))
+        audit(line(0), 0.05, X, Y, out=tmp_path / "baseline")
+        audit(line(0), 0.05, X, Y, max_queries=60, out=tmp_path / "unfinished")
+    resumed = audit(line(0), 0.05, X, Y, out=tmp_path / "unfinished")
+    assert (resumed.complete, resumed.recipe) == (True, "default-v2/quick")
+    assert "searched by default-v1/quick" in next(own.message for own in resumed.findings if own.code == "resumed")
+    decision = unmask.gate(resumed, baseline=tmp_path / "baseline")
+    assert (bool(decision), "made by default-v1/quick" in decision.remarks[-1]) == (True, True)
+    assert audit(line(0), 0.05, X, Y, out=tmp_path / "baseline").complete
 
 
 def test_an_unfinished_audit_of_a_table_goes_on(tmp_path):

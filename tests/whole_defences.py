@@ -115,3 +115,11 @@ def reversed_scores(network, period=3.0):
         return scores
 
     return serve
+
+
+class WeightedNeighbours(Neighbours):
+    """The nearest rows' closeness reaches the output, so a gradient arrives, but it cannot bring in other rows."""
+
+    def forward(self, x):
+        distances, nearest = torch.cdist(self.trunk(x), self.bank).topk(self.k, largest=False)  # culprit
+        return (F.one_hot(self.labels[nearest], 10) * (-distances / 5).softmax(1)[..., None]).sum(1)

@@ -7,7 +7,7 @@ import torch
 import whole_defences as defences
 from exact import Calls, audit, codes
 from torch import nn
-from zoo import culprits
+from zoo import Wrapped, culprits, nan_branch
 
 import unmask
 from unmask.gradients.repairs import REPAIRS
@@ -88,6 +88,44 @@ def test_neighbours_get_a_soft_vote(k, network, digits, all_digits, bare):
     assert (report.verdict, {found.line for found in errors(report)}) == ("masked", culprits(model.forward))
     assert report.counts.robust <= bare + 2
     assert any("a soft vote" in name for name in attacked(report))
+
+
+@pytest.mark.parametrize("kind", ["weighted", "pixels"])
+@pytest.mark.slow
+def test_so_do_weighted_neighbours_and_those_among_pixels(kind, network, digits, all_digits):
+    build, trunk = (defences.WeightedNeighbours, network) if kind == "weighted" else (defences.Neighbours, network[:1])
+    model = build(trunk, all_digits[0][300:900], all_digits[1][300:900], 5)
+    report = audit(model, 0.25, *digits)
+    assert (report.verdict, {found.line for found in errors(report)}) == ("masked", culprits(model.forward))
+    assert report.counts.robust <= 2
+
+
+def test_a_network_that_gets_no_rows_is_passed_over(network, digits):
+    def cascade(x):
+        scores, unsure = network(x), x.flatten(1).amax(1) > 2
+        scores[unsure] = network(x[unsure])
+        return scores
+
+    assert audit(Calls(cascade), EPS, *digits).verdict == "consistent"
+
+
+def test_weights_that_a_model_adapts_are_as_before_after_the_audit(network, digits):
+    own = copy.deepcopy(network)
+
+    def adapting(x):
+        own[3].bias.data += 1e-7
+        return own(x)
+
+    model = Calls(adapting)
+    model.own = own
+    audit(model, EPS, *digits, rows=slice(0, 4))
+    assert torch.equal(own[3].bias, network[3].bias)
+
+
+def test_anomaly_detection_does_not_stop_the_repair_of_a_nan(network, digits):
+    with torch.autograd.set_detect_anomaly(True):
+        assert audit(Wrapped(network, nan_branch), 0.2, *digits).verdict == "masked"
+        assert torch.is_anomaly_enabled()
 
 
 def test_the_soft_vote_learns_the_class_of_every_choice(network, digits, all_digits, monkeypatch):

@@ -1,5 +1,7 @@
 """Misleading scores, detectors, branches that the sample misses, settled votes, and what stock PGD would claim."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -9,9 +11,14 @@ from exact import Calls, audit, codes
 from torch import nn
 
 import unmask
+from unmask.core.case import open_case
 from unmask.core.judge import DRAWS, GIVEN_UP, SETTLED, vote
 from unmask.criteria.base import Criterion
+from unmask.data.reading import read_data
 from unmask.defenses import Chain, FeatureSqueezing
+from unmask.gradients.views import InCompany
+from unmask.options import Setup
+from unmask.targets.batching import Batching
 
 
 @pytest.mark.slow
@@ -109,3 +116,22 @@ def test_feature_squeezing_is_attacked_through_all_of_its_calls(network, digits,
         patch.setattr("unmask.schedule.transfer.attack_agreement", lambda *given: None)
         without = audit(chain, 0.2, *digits)
     assert report.counts.broken > without.counts.broken >= report.rejection.broken_ignoring_detector
+
+
+def test_a_model_that_depends_on_its_batch_is_searched_in_ordinary_ones_first(network, digits, tmp_path):
+    model = zoo.Wrapped(network, lambda x: zoo.rounding(x - x.mean(0) + digits[0].mean(0)))
+    report = audit(model, 0.2, *digits, out=tmp_path)
+    assert (report.verdict, len(report.batches.company), report.counts.robust <= 1) == ("masked", 31, True)
+    assert report.cost.backward < 32 * 40 * 10  # ten gradients a row, each in a batch of its own
+    assert unmask.verify(tmp_path, model, *digits)
+
+
+def test_in_company_a_view_gives_what_the_judges_target_gives(network, digits):
+    model, (x, y) = zoo.Wrapped(network, lambda x: x - x.mean(0) + 0.3), digits
+    with open_case(model, read_data(x, y, None), unmask.Linf(0.1), Setup()) as case:
+        target, rows = case.target, x[:3].flatten(1)
+        view = InCompany(replace(target, batching=Batching()), target.batching)
+        ours, theirs = (
+            own.gradient(rows, lambda s, _, at: s.gather(1, y[:3][at, None])[:, 0]) for own in (view, target)
+        )
+    assert all(torch.allclose(one, other, atol=1e-5) for one, other in zip(ours, theirs, strict=True))

@@ -16,15 +16,24 @@ EPS = 0.2
 THREAT = unmask.Linf(EPS)
 
 
-def slope(model, x, y):
+def slope(model, x, y, loss=F.cross_entropy):
     x = x.clone().requires_grad_()
-    return torch.autograd.grad(F.cross_entropy(model(x), y), x)[0]
+    return torch.autograd.grad(loss(model(x), y).sum(), x)[0]
 
 
-def standing_after_pgd(attacked, judge, x, y):
+def margin(scores, y):
+    return scores.scatter(1, y[:, None], -torch.inf).max(1).values - scores.gather(1, y[:, None])[:, 0]
+
+
+def dlr(scores, y):
+    best = scores.sort(1, descending=True).values
+    return margin(scores, y) / (best[:, 0] - best[:, 2] + 1e-12)
+
+
+def standing_after_pgd(attacked, judge, x, y, loss):
     point = x
     for _ in range(20):
-        point = (point + EPS / 4 * slope(attacked, point, y).sign()).clamp(x - EPS, x + EPS).clamp(0, 1)
+        point = (point + EPS / 4 * slope(attacked, point, y, loss).sign()).clamp(x - EPS, x + EPS).clamp(0, 1)
     return int((judge(point).argmax(1) == y).sum())
 
 
@@ -51,7 +60,8 @@ def test_behind_a_mask_that_changes_no_value_the_gradient_is_the_networks_own(ma
 def test_a_textbook_attack_breaks_the_model_through_the_repair(build, network, digits, all_digits):
     repaired = unmask.repair(model := build(network, *all_digits), *digits, threat=THREAT)
     assert torch.equal(repaired(digits[0].clone().requires_grad_()), model(digits[0]))
-    assert standing_after_pgd(repaired, model, *digits) <= 4
+    standing = [standing_after_pgd(repaired, model, *digits, loss) for loss in (F.cross_entropy, margin, dlr)]
+    assert max(standing) <= 4, standing
 
 
 @pytest.mark.parametrize(

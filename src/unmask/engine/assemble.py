@@ -17,7 +17,7 @@ from unmask.engine.domain import Domain, Finished
 from unmask.record import Batches, ChosenCriterion, CrossCheck, Effort, Expected, Hashes, Rejection, Repair, Subject
 from unmask.report import figures
 from unmask.schedule import adaptive
-from unmask.schedule.expectation import SCORING_DRAWS
+from unmask.schedule.expectation import scoring_draws
 from unmask.schedule.run import Run
 from unmask.targets.state import choose_device
 from unmask.version import __version__
@@ -78,7 +78,7 @@ def outcome(audit: Finished, wrapper: str | None) -> dict[str, Any]:
     return {
         **figures.headline(rows),
         "complete": execution.stopped_by is None,
-        "expected": _expected(total),
+        "expected": _expected(total, scoring_draws(run.judged)),
         "repair": _repair(run),
         "binarization": total.binarization,
         "cross_check": options.attack
@@ -126,13 +126,13 @@ def _effort(run: Run) -> Effort:
     )
 
 
-def _expected(total: ShardResult) -> Expected | None:
+def _expected(total: ShardResult, draws: int) -> Expected | None:
     if not len(shares := torch.as_tensor(total.arrays.get("shares right", []))):
         return None
     clean, attacked = shares.mean(0).tolist()
     deviations = shares.std(0, correction=int(len(shares) > 1)).tolist()
     return Expected(
-        draws=SCORING_DRAWS,
+        draws=draws,
         clean_accuracy=clean,
         robust_accuracy=attacked,
         clean_interval=mean_interval(clean, deviations[0], len(shares)),

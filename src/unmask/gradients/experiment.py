@@ -18,6 +18,7 @@ from unmask.targets.base import Target
 
 MATERIAL = 0.1  # a repair shows masking when the attack loses this share of its drop without it
 DRAWS = 4  # of a random model, for each gradient of a short attack
+SAME_STEP = 0.98  # the share of features on which two gradients agree in sign, if they are as good as one
 STEADY = 0.95  # with this cosine between two gradients, one draw will do
 
 Repairs = frozenset[Repair]
@@ -39,17 +40,19 @@ class Experiment:
         self, case: Case, rows: Tensor, labels: Tensor, kinds: Sequence[type[Repair]], most_draws: int
     ) -> None:
         self.target, self.rows, self.most_draws = case.target, rows, most_draws
+        draws = min(DRAWS, most_draws // 4)
         self.graph = traced_graph(sample := Sample.of(case, rows, labels), kinds)
         self.structure = None if self.graph is None else Structure.of(self.graph)
         self.nominated = [] if self.graph is None else _nominated(self.graph, kinds)
         self.readouts = [repair for repair in self.nominated if isinstance(repair, Readout)]
         # The candidates that skip nothing. A proxy runs the model with all of them.
         self.exact = frozenset(own for own in self.nominated if not (own.approximate or own.only_if_not_finite))
-        self.sample = sample.scored_by(self.averaged(self.view(frozenset(self.readouts[:1])), 2 * DRAWS))
+        self.sample = sample.scored_by(self.averaged(self.view(frozenset(self.readouts[:1])), 2 * draws))
         self.before, self.stock = self.sample.symptoms(self.target)
         steady = self.before.trusted and (self.before.repeatability or 0) > STEADY
-        self.draws = 1 if steady else DRAWS
+        self.draws = 1 if steady else draws
         self._outcomes: dict[Repairs, Outcome] = {}
+        self._first_steps: list[tuple[Tensor, Outcome]] = []
 
     def cause(self, kept: Repairs) -> Feature | None:
         """The main reason to look for a proxy, or None for a plain network with a sound gradient."""
@@ -72,12 +75,23 @@ class Experiment:
         chosen = frozenset(repairs)
         if chosen not in self._outcomes:
             try:
-                self._outcomes[chosen] = self.sample.attack(self.averaged(self.view(chosen)))
+                self._outcomes[chosen] = self._attack(self.view(chosen))
             except InputError:
                 raise
             except Exception:  # a model is free to break under a repair, and the repair is then of no use
                 self._outcomes[chosen] = self.sample.no_progress()
         return self._outcomes[chosen]
+
+    def _attack(self, view: Target) -> Outcome:
+        """A short attack. On a random model that is dear, so views with the same gradient share one."""
+        if not view.random:
+            return self.sample.attack(view)
+        signs = self.sample.gradient(view, self.sample.start).nan_to_num(0).sign()
+        for seen, outcome in self._first_steps:
+            if (signs != seen).sum() <= (1 - SAME_STEP) * (signs != 0).sum():
+                return outcome
+        self._first_steps.append((signs, outcome := self.sample.attack(self.averaged(view))))
+        return outcome
 
     def gain(self, repair: Repair, among: Repairs) -> float:
         """The share of the attack's drop in margin that is lost without this repair."""

@@ -12,6 +12,8 @@ from unmask.gradients.linear_maps import Layout, fit_affine_map
 from unmask.gradients.places import Place
 from unmask.gradients.trace import ModuleCall
 
+SELECTIONS = {"topk", "sort", "argsort", "argmax", "argmin", "max", "min"}
+
 
 class Feature(NamedTuple):
     """One thing that a defence does, and where."""
@@ -38,18 +40,31 @@ class Structure:
     networks: list[Network]
     ensemble: list[Network]  # those that hold no other; mostly there is one
     head: int | None  # the node of the last tensor before a discrete or opaque head
+    selections: list[int]  # the nodes of the indices that are picked, if the head is discrete
 
     @classmethod
     def of(cls, graph: Graph) -> "Structure":
         networks, head, features = _networks(graph), _head(graph), []
         if graph.trace.differentiations:
             features.append(Feature("an inner optimisation", graph.trace.differentiations[0], needs_proxy=True))
-        if head is not None:
+        selections = [index for index in graph.path if _selects(graph, index)]
+        # A pick among more choices than there are classes is a search for neighbours or prototypes.
+        searches = [
+            index
+            for index in selections
+            if index > graph.last_weights and choices(graph, index) > graph.trace.scores.shape[1]
+        ]
+        searches = [index for index in searches if graph.nodes[index].digest[0] != graph.nodes[0].digest[0]]
+        if head is None and searches:
+            features.append(Feature("a discrete head", graph.nodes[searches[0]].place))
+        elif head is None:
+            selections = []
+        else:
             features.append(
                 Feature("a discrete head", graph.nodes[_first_break(graph, max(head, graph.last_weights))].place)
             )
         ensemble = [own for own in networks if not any(_contains(own, other) for other in networks)]
-        return cls([*features, *_around(ensemble, graph)], networks, ensemble, head)
+        return cls([*features, *_around(ensemble, graph)], networks, ensemble, head, selections)
 
 
 def holds_classes(width: int, graph: Graph) -> bool:
@@ -66,7 +81,8 @@ def _networks(graph: Graph) -> list[Network]:
     for call in graph.trace.calls:
         source, (rows, width) = graph.nodes[call.source], graph.nodes[call.result].digest[0]
         is_whole_model = call.module is graph.case.target.model
-        if is_whole_model or call.source not in graph.parents or rows % len(x) or not holds_classes(width, graph):
+        is_each_row = rows > 0 and rows % len(x) == 0 and source.digest[0][:1] == (rows,)
+        if is_whole_model or call.source not in graph.parents or not is_each_row or not holds_classes(width, graph):
             continue
         if call.module in found:
             found[call.module].calls.append(call)
@@ -115,6 +131,16 @@ def _head(graph: Graph) -> int | None:
     before = [index for index in graph.boundaries if 0 < index < first and graph.nodes[index].name not in ops.CUTS]
     shapes = {index: graph.nodes[index].digest[0] for index in before}
     return max((index for index, shape in shapes.items() if shape[0] == rows and math.prod(shape) > rows), default=None)
+
+
+def _selects(graph: Graph, index: int) -> bool:
+    node = graph.nodes[index]
+    return node.whole and node.name in SELECTIONS and not graph.nodes[node.parents[0]].whole
+
+
+def choices(graph: Graph, index: int) -> int:
+    """How many choices a selection has, which is taken to be the longest axis of a row."""
+    return int(max(graph.nodes[graph.nodes[index].parents[0]].digest[0][1:], default=0))
 
 
 def _breaks(graph: Graph, index: int) -> bool:

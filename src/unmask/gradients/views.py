@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from unmask.criteria.base import unusable
 from unmask.gradients.base import Readout, Repair
 from unmask.gradients.mode import RepairMode
 from unmask.gradients.trace import returned
 from unmask.targets.base import Objective, Target, View
+from unmask.targets.batching import Batching
 from unmask.targets.model import ModelTarget
 from unmask.threats import Space
 
@@ -151,3 +153,27 @@ class Transferred(View):
     def gradient(self, x: Tensor, objective: Objective) -> Gradient:
         _, values, gradient = self.surrogate.gradient(x, objective)
         return self.base.scores(x), values, gradient
+
+
+class InCompany(View):
+    """A view that takes ordinary batches, asked for each row within the fixed company in which the judge asks."""
+
+    def __init__(self, base: Target, batching: Batching) -> None:
+        super().__init__(base, batching=batching)
+
+    def scores(self, x: Tensor) -> Tensor:
+        return self.batching.answers(self.base.scores, x)
+
+    def gradient(self, x: Tensor, objective: Objective) -> Gradient:
+        columns = zip(*(self._of_row(x, row, objective) for row in range(len(x))), strict=True)
+        scores, values, gradients = (torch.stack(column) for column in columns)
+        return scores, values, gradients
+
+    def _of_row(self, x: Tensor, row: int, objective: Objective) -> Gradient:
+        assert self.batching.company is not None
+
+        def of_last(scores: Tensor, inputs: Tensor, _: slice) -> Tensor:
+            return F.pad(objective(scores[-1:], inputs[-1:], slice(row, row + 1)), (len(scores) - 1, 0))
+
+        scores, values, gradients = self.base.gradient(torch.cat([self.batching.company.to(x), x[row, None]]), of_last)
+        return scores[-1], values[-1], gradients[-1]

@@ -27,7 +27,7 @@ from unmask.gradients.diagnosis import Diagnosis, diagnose, supplied_repairs
 from unmask.gradients.experiment import DRAWS
 from unmask.gradients.proxy_trials import CHEAP
 from unmask.gradients.sample import POINTS
-from unmask.gradients.views import Averaged, Repaired, Transferred
+from unmask.gradients.views import Averaged, InCompany, Repaired, Transferred
 from unmask.options import Options
 from unmask.provers import PROVERS
 from unmask.provers.base import Disagreement, NoProof, Prover
@@ -38,7 +38,7 @@ from unmask.schedule.backup import Backup
 from unmask.schedule.base import Schedule
 from unmask.schedule.binarization import binarization_test
 from unmask.schedule.named import NamedSchedule, check_named
-from unmask.schedule.race import Race, entrants
+from unmask.schedule.race import Entrant, Race, entrants
 from unmask.schedule.recipes import recipe_for
 from unmask.schedule.stock import least_claim, stock_claim
 from unmask.schedule.trials import sample_rows
@@ -46,6 +46,7 @@ from unmask.targets.acceleration import accelerate, wanted_arithmetic
 from unmask.targets.base import Target, View
 
 PLANTED_ROWS = 20
+LEAST_COMPANY = 4  # rows in a batch, from which on it pays to search in ordinary batches first
 TIGHT_CAP = 10_000  # queries; the diagnosis of a masked model can take as many
 
 
@@ -68,6 +69,7 @@ class Adversary:
         if self.attack is not None and (reason := self.attack.obstacle(case)):
             raise InputError(reason)
         self.supplied = supplied_repairs(case, self.adaptive.backward)
+        self.searched = _without_company(case) if self.attack is None and self.recipe.in_input_space else case
         self.provers = [prover(self.preset) for prover in PROVERS]
         self.diagnosis: Diagnosis | None = None if self.recipe.with_gradients else Diagnosis(case.target)
         self.arithmetic, self.diagnosed = Arithmetic(), torch.empty(0)
@@ -90,11 +92,13 @@ class Adversary:
 
     def diagnose(self, x: Tensor, labels: Tensor) -> None:
         """Check and repair the gradient. A model that needs no repair may then run in faster arithmetic."""
-        options, target = self.options, self.case.target
-        found = diagnose(self.case, x, labels, self.supplied, self.preset.draws, options.repair)
+        options, target = self.options, self.searched.target
+        found = diagnose(self.searched, x, labels, self.supplied, self.preset.draws, options.repair)
         exact = options.precision == "auto" and (self.attack or not self.preset.may_economise)
         precision = "full" if exact else options.precision
-        plain = found.oracle is target and not (target.random or target.needs_autograd or target.supplied_gradient)
+        plain = found.oracle is self.case.target and not (
+            target.random or target.needs_autograd or target.supplied_gradient
+        )
         if plain and found.after is not None and found.after.trusted:
             wanted, margin = wanted_arithmetic(target, x, precision, options.compile), target.criterion.margin
             oracle, self.arithmetic = accelerate(
@@ -106,8 +110,8 @@ class Adversary:
             why = "it needs a deterministic torch model whose gradient is sound as it is"
             self.arithmetic = Arithmetic(refused={name: why for name, given in asked.items() if given})
         self.diagnosis, self.diagnosed = found, x[:POINTS]
-        cheap = any(tried.work <= CHEAP for tried in found.proxies[:1])
-        if self.attack is None and self.recipe.in_input_space and entrants(found) and (cheap or target.random):
+        cheap = any(tried.work <= CHEAP for tried in found.proxies[:1]) or self.searched is not self.case
+        if self.attack is None and self.recipe.in_input_space and self._entrants(found) and (cheap or target.random):
             self.preset = self.preset.spared()
         if self.preset.sparing and isinstance(found.oracle, Averaged):
             self.diagnosis = replace(found, oracle=Averaged(found.oracle.base, min(DRAWS, found.oracle.draws)))
@@ -130,12 +134,17 @@ class Adversary:
         assert diagnosis is not None
         symptoms = diagnosis.after
         # The proxies belong to the audited model, and the binarization test attacks another.
-        if runner.ledger.case.target is self.case.target and (racing := entrants(diagnosis)):
+        if runner.ledger.case.target is self.case.target and (racing := self._entrants(diagnosis)):
             schedules.append(Race(runner, preset, entrants=racing))
             schedules[-1].at_budget()
         if symptoms and not symptoms.missing and self.recipe.with_gradients:
             schedules.append(self.recipe.with_gradients(runner, preset, counts))
             schedules[-1].at_budget()
+        if self.searched is not self.case:
+            runner = runner.beside(runner.purpose, InCompany(runner.oracle, self.case.target.batching))
+            if symptoms and not symptoms.missing and self.recipe.with_gradients:
+                rows = runner.ledger.standing(self.case.threat.eps)
+                self.recipe.with_gradients(runner, self.default_preset, among=rows).at_budget()
         if not symptoms or not symptoms.trusted or outdone(*counts.shares()):
             own = SearchCounts() if self.recipe.with_gradients else counts  # the counts are about the first schedule
             schedules.append(self.recipe.by_queries(runner, preset, ceiling, counts=own))
@@ -145,6 +154,9 @@ class Adversary:
             schedules[-1].at_budget()
         return schedules
 
+    def _entrants(self, diagnosis: Diagnosis) -> list[Entrant]:
+        return entrants(diagnosis, self.case.target.query_cost // self.searched.target.query_cost)
+
     def look_again(self, runner: Runner, ceiling: float, checklist: Checklist) -> None:
         """Diagnose and attack afresh those of the standing rows that show a branch or a symptom of their own."""
         ledger, first, options = runner.ledger, self.diagnosis, self.options
@@ -152,11 +164,11 @@ class Adversary:
             return
         if not self.case.threat.eps or not len(rows := ledger.standing(self.case.threat.eps)):
             return
-        branching = second_look.on_new_branches(runner, rows, self.diagnosed)
+        branching = second_look.on_new_branches(self.searched.target, ledger.x, rows, self.diagnosed)
         if not len(suspects := branching if len(branching) else second_look.with_symptoms(runner, rows, first)):
             return
         second = diagnose(
-            self.case, ledger.x[suspects], ledger.labels[suspects], self.supplied, self.preset.draws, True
+            self.searched, ledger.x[suspects], ledger.labels[suspects], self.supplied, self.preset.draws, True
         )
         assert second.before is not None and second.after is not None
         if unsound := len(branching) and not second.after.trusted:
@@ -202,7 +214,9 @@ class Adversary:
             found.append(self.recipe.checklist(runner, result.sheet, count))
         masked = self.diagnosis.masked or any(own.code == "masked-gradient" for own in result.sheet.findings)
         if before is not None and (masked or self.diagnosis.features or self.preset.sparing):
-            result.claim, stock = stock_claim(runner, runs=not before.missing, with_curve=not self.preset.sparing)
+            result.claim, stock = stock_claim(
+                runner, self.searched.target, runs=not before.missing, with_curve=not self.preset.sparing
+            )
             found.append(stock)
         for ledger in found if self.attack is None else ():
             runner.ledger.absorb(ledger)
@@ -215,7 +229,7 @@ class Adversary:
     def check_stock(self, runner: Runner, result: ShardResult) -> None:
         """See whether stock PGD would claim far more, also where nothing suggested it."""
         if result.claim is None and self.attack is None and self.has_gradients and self.case.threat.eps:
-            result.claim = least_claim(runner)
+            result.claim = least_claim(runner, self.searched.target)
 
     def prove(self, runner: Runner, numbers: Array, result: ShardResult, provers: Sequence[Prover] = ()) -> None:
         """Run each prover that applies. The result says why one that might have did not."""
@@ -252,3 +266,11 @@ class Adversary:
             runner.log.add(run)
         result.count("not cross-checked", len(default.ledger.undecided()) * default.log.starved)
         result.missed += default.ledger.broken().nonzero()[:, 0].tolist()
+
+
+def _without_company(case: Case) -> Case:
+    """The case for the bulk of the search. Where each row needs a company, that is the model in ordinary batches."""
+    target = case.target
+    if target.access != "gradients" or not LEAST_COMPANY <= target.batching.rows_per_query <= target.batch_size:
+        return case
+    return replace(case, target=replace(target, batching=replace(target.batching, company=None, company_rows=())))

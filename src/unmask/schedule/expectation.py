@@ -1,17 +1,25 @@
 """The expected accuracy of a random target, under the most damaging change found for each row."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from unmask.attacks.runner import Runner
 from unmask.attacks.smoothed_ascent import SmoothedAscent
+from unmask.core.case import Case
 from unmask.core.judge import answers, clean_error, fooled_share
 from unmask.core.ledger import Ledger
 from unmask.core.results import ShardResult
 from unmask.schedule.adversary import Adversary
 
-SELECTION_DRAWS = 16
 SCORING_DRAWS = 64
+SELECTING = 4  # a candidate is chosen on this many times fewer draws
+
+
+def scoring_draws(case: Case[Any]) -> int:
+    """The draws on which each row is scored: fewer where each costs a whole batch."""
+    return SCORING_DRAWS // 4 if case.settles_votes and case.target.batching.company_rows else SCORING_DRAWS
 
 
 def expected_accuracy(runner: Runner, adversary: Adversary, result: ShardResult, *proposed: Tensor) -> Ledger | None:
@@ -32,17 +40,18 @@ def expected_accuracy(runner: Runner, adversary: Adversary, result: ShardResult,
         trial = search.attempt(runner, rows, eps, start=start, stop_early=False)
         candidates.append(untouched.index_copy(0, rows, threat.settle(trial.point, ledger.x[rows], eps, case.space)))
     candidates += proposed
+    draws = scoring_draws(case)
 
     def error(x: Tensor, draws: int) -> Tensor:
         return fooled_share(case.target, answers(case.target, x, draws), ledger.labels)
 
-    best = torch.stack([error(ledger.inputs_of(codes), SELECTION_DRAWS) for codes in candidates]).argmax(0)
+    best = torch.stack([error(ledger.inputs_of(codes), draws // SELECTING) for codes in candidates]).argmax(0)
     chosen = torch.stack(candidates)[best, torch.arange(len(best), device=best.device)]
     strongest = ledger.blank()
     strongest.offer(rows, chosen[rows], "strongest")
     ledger.absorb(strongest)
-    clean = clean_error(case, answers(case.target, ledger.x, SCORING_DRAWS), ledger.labels)
-    attacked = error(ledger.inputs_of(chosen), SCORING_DRAWS)
+    clean = clean_error(case, answers(case.target, ledger.x, draws), ledger.labels)
+    attacked = error(ledger.inputs_of(chosen), draws)
     if case.excused != case.target.harmless_column:  # a clean rejection is an error, and no attack takes that back
         attacked = torch.maximum(clean, attacked)
     result.arrays["shares right"] = (1 - torch.stack([clean, attacked], 1))[~ledger.unusable].cpu().numpy()

@@ -41,8 +41,11 @@ class Entrant:
     broke: list[int] = field(default_factory=list)  # rows, at the audit's budget
 
 
-def entrants(diagnosis: Diagnosis) -> list[Entrant]:
-    """The proxies and the model's own gradient, or none where the default searches have nothing to gain by a race."""
+def entrants(diagnosis: Diagnosis, judging: int = 1) -> list[Entrant]:
+    """The proxies and the model's own gradient, or none where the default searches have nothing to gain by a race.
+
+    `judging` is how many passes of the diagnosed model one query of the judge takes.
+    """
     found, own = (
         [
             Entrant(tried.view, tried.proxy.describe().rstrip(","), tried.proxy, tried.work)
@@ -50,10 +53,16 @@ def entrants(diagnosis: Diagnosis) -> list[Entrant]:
         ],
         diagnosis.own,
     )
-    if own is not None and (found or own.random) and not any(tried.is_own for tried in diagnosis.proxies):
+    if (
+        own is not None
+        and (found or own.random or judging > 1)
+        and not any(tried.is_own for tried in diagnosis.proxies)
+    ):
         found.append(Entrant(own.base if isinstance(own, Averaged) else own))
     views = (Averaged(entrant.view, RANDOM_DRAWS) if entrant.view.random else entrant.view for entrant in found)
-    return [replace(entrant, view=view) for entrant, view in zip(found, views, strict=True)]
+    return [
+        replace(entrant, view=view, work=entrant.work / judging) for entrant, view in zip(found, views, strict=True)
+    ]
 
 
 @dataclass
@@ -188,7 +197,7 @@ class Race(Schedule):
         """The search for an entrant. The judge gets about half as much work as the ascent."""
         if entrant.view.random:
             return LeadAscent(through=entrant.name, steps=steps, every=steps // 2, momentum=0.85, **smoothing)
-        every = steps // 2 if self.case.target.random else max(2, min(5, round(0.7 / entrant.work)))
+        every = steps // 2 if self.case.target.random else max(2, min(steps // 2, round(0.7 / entrant.work)))
         return LeadAscent(through=entrant.name, steps=steps, every=every, momentum=0.7, **smoothing)
 
     def _rivals(self, entrant: Entrant, rows: Tensor, ranks: list[int]) -> Tensor | None:

@@ -41,9 +41,9 @@ def _lines(target: Target, x: Tensor) -> set[places.Place]:
     return lines.seen
 
 
-def on_new_branches(runner: Runner, rows: Tensor, diagnosed: Tensor) -> Tensor:
+def on_new_branches(target: Target, x: Tensor, rows: Tensor, diagnosed: Tensor) -> Tensor:
     """Returns some of the rows that take the model through lines which the `diagnosed` inputs do not reach."""
-    target, x, found, pending = runner.ledger.case.target, runner.ledger.x, rows[:0], [rows]
+    found, pending = rows[:0], [rows]
     known = _lines(target, diagnosed)
     while pending and len(found) < POINTS // 3:
         if _lines(target, x[part := pending.pop()]) - known:

@@ -7,6 +7,7 @@ from unmask.attacks.runner import Runner
 from unmask.checks.comparisons import far_more
 from unmask.core.ledger import Ledger
 from unmask.record import Claim, CurvePoint
+from unmask.targets.base import Target
 
 STOCK = PGD(steps=40, loss="ce")
 STOCK_NAME = f"PGD, {STOCK.steps} cross-entropy steps of eps/4"
@@ -14,10 +15,10 @@ LEAST_ROWS = 5
 SHARE = 0.03  # of a shard's passes, that may go on a model which gave no reason for suspicion
 
 
-def stock_claim(runner: Runner, *, runs: bool, with_curve: bool) -> tuple[Claim, Ledger]:
+def stock_claim(runner: Runner, target: Target, *, runs: bool, with_curve: bool) -> tuple[Claim, Ledger]:
     """Runs stock PGD on the unrepaired model, if it `runs` at all, and reads it at its last step as papers do."""
     ledger, eps = runner.ledger, runner.ledger.case.threat.eps
-    stock = runner.beside("stock", ledger.case.target, ledger.blank())
+    stock = runner.beside("stock", target, ledger.blank())
     rows = torch.arange(len(ledger.x), device=ledger.x.device)
     clean = float((~ledger.clean_wrong).double().mean())
     curve = [CurvePoint(eps=0, robust_accuracy=clean)]
@@ -35,7 +36,7 @@ def stock_claim(runner: Runner, *, runs: bool, with_curve: bool) -> tuple[Claim,
     return claim, stock.ledger
 
 
-def least_claim(runner: Runner) -> Claim | None:
+def least_claim(runner: Runner, target: Target) -> Claim | None:
     """Runs stock PGD on the rows that were hardest to break. Returns its claim if that is far more than the audit's."""
     ledger, meter, eps = runner.ledger, runner.oracle.meter, runner.ledger.case.threat.eps
     broken, total = ledger.broken().nonzero()[:, 0], len(ledger.x)
@@ -45,7 +46,7 @@ def least_claim(runner: Runner) -> Claim | None:
     rows = rows[ledger.size[rows].argsort(descending=True, stable=True)][:most]
     if not far_more(len(rows), total):
         return None
-    stock = runner.beside("stock", ledger.case.target, ledger.blank())
+    stock = runner.beside("stock", target, ledger.blank())
     if not far_more(missed := int((~STOCK.attempt(stock, rows, eps).won).sum()), total):
         return None
     return Claim(

@@ -92,6 +92,7 @@ def audit_mode(model: Any, device: torch.device, *, keep_mode: bool) -> Iterator
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it raises at a NaN that could be repaired
         stack.enter_context(global_randomness_kept(device))
         for name in _WITHOUT_CHECKPOINTS.keys() & vars(checkpoint):
             _set_until_exit(stack, checkpoint, name, _WITHOUT_CHECKPOINTS[name])
@@ -106,8 +107,9 @@ def audit_mode(model: Any, device: torch.device, *, keep_mode: bool) -> Iterator
                     _set_until_exit(stack, module, "training", keep_mode and module.training)
                 for name, buffer in module.named_buffers(recurse=False):
                     stack.callback(_restore_buffer, module, name, buffer, buffer.clone())
-            for parameter in model.parameters():  # a defence that calls backward() would add to the user's gradients
+            for parameter in model.parameters():  # a defence may call backward(), or adapt its weights
                 _set_until_exit(stack, parameter, "grad", None)
+                stack.callback(_restore_values, parameter, parameter.detach().clone())
         yield model
 
 
@@ -118,5 +120,9 @@ def _set_until_exit(stack: ExitStack, owner: Any, name: str, value: Any) -> None
 
 def _restore_buffer(module: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:
     setattr(module, name, buffer)
-    if not torch.equal(buffer, saved):
-        buffer.data = saved
+    _restore_values(buffer, saved)
+
+
+def _restore_values(tensor: Tensor, saved: Tensor) -> None:
+    if not torch.equal(tensor, saved):
+        tensor.data = saved

@@ -18,10 +18,9 @@ from unmask.gradients.base import Repair
 from unmask.gradients.experiment import Experiment
 from unmask.gradients.operations import Call, Key
 from unmask.gradients.proxy import Proxy, pooled
-from unmask.gradients.structure import Feature
+from unmask.gradients.structure import SELECTIONS, Feature, choices
 from unmask.gradients.views import Repaired
 
-SELECTIONS = {"topk", "sort", "argsort", "argmax", "argmin", "max", "min"}
 MOST_CHOICES = 65_536  # each costs a query
 VOTERS = (1, 4)  # that the softmax spreads over, as multiples of the number picked
 ROWS = 7  # of the probes, so that the batch's axis stands out
@@ -76,13 +75,13 @@ class SoftVote(Proxy):
     @classmethod
     def propose(cls, experiment: Experiment, kept: frozenset[Repair]) -> Iterator[Repair]:
         graph, structure = experiment.graph, experiment.structure
-        if graph is None or structure is None or structure.head is None:
+        if graph is None or structure is None:
             return
         groups: dict[int, dict[Key, places.Place]] = {}
-        for node in graph.between(structure.head, graph.output) + graph.between(0, structure.head)[::-1]:
-            if node.whole and node.name in SELECTIONS and not (source := graph.nodes[node.parents[0]]).whole:
-                groups.setdefault(max(source.digest[0][1:], default=0), {})[node.name, node.key[2]] = node.place
-        for calls in list(groups.values())[:2]:
+        for index in structure.selections:
+            node = graph.nodes[index]
+            groups.setdefault(choices(graph, index), {})[node.name, node.key[2]] = node.place
+        for _, calls in sorted(groups.items(), reverse=True, key=lambda group: group[0])[:2]:
             yield from cls._among(calls, experiment)
 
     @classmethod
@@ -92,7 +91,7 @@ class SoftVote(Proxy):
         with torch.no_grad(), (selections := Selections(calls, len(x))):
             target.forward(x)
         closeness = torch.cat([part for parts in selections.seen.values() for part in parts])
-        if (choices := closeness.shape[2]) > MOST_CHOICES:
+        if (count := closeness.shape[2]) > MOST_CHOICES:
             return
 
         def classes_of(forced: Tensor, first_row: int = 0) -> Tensor:
@@ -100,14 +99,14 @@ class SoftVote(Proxy):
             with torch.no_grad(), Selections(calls, len(x), forced[torch.arange(len(x)) % len(forced)]):
                 return target.criterion.answer(target.forward(x))[: len(forced)]
 
-        some = torch.linspace(0, choices - 1, ROWS, device=x.device).long()
+        some = torch.linspace(0, count - 1, ROWS, device=x.device).long()
         if not torch.equal(classes_of(some), classes_of(some, ROWS)):  # the picks do not settle the answer
             return
         size = min(target.batch_size, target.batching.most or target.batch_size)
-        classes = torch.cat([classes_of(part) for part in torch.arange(choices, device=x.device).split(size)])
+        classes = torch.cat([classes_of(part) for part in torch.arange(count, device=x.device).split(size)])
         members = [(classes == column).nonzero()[:, 0] for column in range(int(classes.max()) + 1)]
         place = next(iter(calls.values()))
-        for voters in {min(max(3, times * selections.picked), (choices + 1) / 2) for times in VOTERS}:
+        for voters in {min(max(3, times * selections.picked), (count + 1) / 2) for times in VOTERS}:
             temperatures, cause = _temperatures(closeness, voters), Feature(cls.fault, place)
             key, repairs = frozenset(calls), experiment.exact
             yield cls(place, key, cause=cause, repairs=repairs, members=members, temperatures=temperatures)
