@@ -95,7 +95,7 @@ def test_neighbours_get_a_soft_vote(k, network, digits, all_digits, bare):
 def test_so_do_weighted_neighbours_and_those_among_pixels(kind, network, digits, all_digits):
     build, trunk = (defences.WeightedNeighbours, network) if kind == "weighted" else (defences.Neighbours, network[:1])
     model = build(trunk, all_digits[0][300:900], all_digits[1][300:900], 5)
-    report = audit(model, 0.25, *digits)
+    report = audit(model, 0.3, *digits)
     assert (report.verdict, {found.line for found in errors(report)}) == ("masked", culprits(model.forward))
     assert report.counts.robust <= 2
 

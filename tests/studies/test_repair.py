@@ -31,10 +31,11 @@ def dlr(scores, y):
 
 
 def standing_after_pgd(attacked, judge, x, y, loss):
-    point = x
+    point, stands = x, judge(x).argmax(1) == y
     for _ in range(20):
         point = (point + EPS / 4 * slope(attacked, point, y, loss).sign()).clamp(x - EPS, x + EPS).clamp(0, 1)
-    return int((judge(point).argmax(1) == y).sum())
+        stands &= judge(point).argmax(1) == y
+    return int(stands.sum())
 
 
 @pytest.mark.parametrize(

@@ -41,7 +41,9 @@ class Experiment:
     ) -> None:
         self.target, self.rows, self.most_draws = case.target, rows, most_draws
         draws = min(DRAWS, most_draws // 4)
-        self.graph = traced_graph(sample := Sample.of(case, rows, labels), kinds)
+        self.graph = traced_graph(
+            sample := Sample.of(case, rows, labels, few=case.target.random and draws < DRAWS), kinds
+        )
         self.structure = None if self.graph is None else Structure.of(self.graph)
         self.nominated = [] if self.graph is None else _nominated(self.graph, kinds)
         self.readouts = [repair for repair in self.nominated if isinstance(repair, Readout)]

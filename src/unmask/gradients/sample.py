@@ -68,9 +68,9 @@ class Sample:
     reference: Target  # whose margins score an attack
 
     @classmethod
-    def of(cls, case: Case, x: Tensor, labels: Tensor) -> "Sample":
+    def of(cls, case: Case, x: Tensor, labels: Tensor, *, few: bool = False) -> "Sample":
         space = case.space
-        points = POINTS // 2 if space.features >= LARGE_INPUT else POINTS
+        points = POINTS // 2 if few or space.features >= LARGE_INPUT else POINTS
         index = torch.arange(points, device=x.device) % len(x)  # few rows are repeated, from different starts
         noise = space.around(x[index], 0).uniform(case.generator("bench"))
         share = min(0.25, max(1 / 255, case.threat.per_feature(space) / space.span))

@@ -1,6 +1,7 @@
 """What a trace shows of a defence as a whole: inner optimisations, the networks that it calls, and a discrete head."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from unmask.gradients.graph import Graph
 from unmask.gradients.linear_maps import Layout, fit_affine_map
 from unmask.gradients.places import Place
 from unmask.gradients.trace import ModuleCall
+from unmask.targets.state import tensors_of
 
 SELECTIONS = {"topk", "sort", "argsort", "argmax", "argmin", "max", "min"}
 
@@ -86,11 +88,28 @@ def _networks(graph: Graph) -> list[Network]:
             continue
         if call.module in found:
             found[call.module].calls.append(call)
+        elif not tensors_of(call.module) or not _agrees(graph, call.result) or _follows(graph, call, found.values()):
+            continue
         elif prepared := _preparation(graph, call.source):
             found[call.module] = Network(call.module, [call], prepared)
         elif source.digest[0][1:] == x.shape[1:] and x.ndim > 2:  # moved about, as by a random crop
             found[call.module] = Network(call.module, [call], lambda inputs: inputs)
     return list(found.values())
+
+
+def _agrees(graph: Graph, result: int) -> bool:
+    """Whether these scores mostly answer as the model does, on the traced rows with least noise."""
+    values, final, answer = graph.nodes[result].value, graph.trace.scores, graph.case.target.criterion.answer
+    if values is None or len(values) != len(final) or values.shape[1] == 1:
+        return True
+    quiet = slice(max(2, len(final) // 3))
+    return bool((answer(values[quiet]) == answer(final[quiet])).float().mean() >= 0.5)
+
+
+def _follows(graph: Graph, call: ModuleCall, networks: Iterable[Network]) -> bool:
+    """Whether the call takes its input straight from another network's scores, as one layer does from the last."""
+    results = {own.result for network in networks for own in network.calls}
+    return bool(results & {call.source, *graph.nodes[call.source].parents})
 
 
 def _preparation(graph: Graph, source: int) -> Layout | None:

@@ -1,7 +1,7 @@
 """The race of proxies: each is attacked for the largest margin, the model judges, and the budget follows the gains.
 
-The model's own gradient, as repaired, runs in the race too. The first round gives every entrant the rows that still
-stand. Short ascents then rank each row's wrong classes. Later rounds head for the best of those, with the entrant that
+The model's own gradient, as repaired, runs in the race too. In the first round, the first entrant gets every row,
+and the others a pilot of the closest that it leaves. Short ascents then rank each row's wrong classes. Later rounds head for the best of those, with the entrant that
 came closest and any that broke a row.
 """
 
@@ -88,10 +88,8 @@ class Race(Schedule):
         for number, count in enumerate(rounds[1:], 1):
             self._round(number, range(first, first + count))
             first += count
-        for jitter in [0.5] * (len(rounds) - 1) if isinstance(self.threat, Norm) else ():
-            if len(rows := self._standing()[:POLISHED]):
-                start = self.closest[rows] - self.ledger.x[rows]
-                self._attack(self.running[0], rows, None, start=start, jitter=jitter, soften=SOFT / 2)
+        for _ in rounds[1:] if isinstance(self.threat, Norm) else ():
+            self._polish()
 
     def curve(self) -> None:
         leader, steps = self.running[0], self.steps // 2
@@ -138,19 +136,31 @@ class Race(Schedule):
         for entrant in self.running:
             if not len(rows := self._standing()):
                 return
-            before = len(entrant.broke)
+            before, is_pilot = len(entrant.broke), number == 0 and entrant is not self.running[0]
+            rows = rows[: self.preset.main.pilot] if is_pilot else rows
             reached[entrant] = self._attack(
                 entrant, rows, ranks, soften=SOFT, jitter=(0, JITTER / 3, JITTER)[min(number, 2)]
             )
-            if number == 0 and len(rows := self._standing()):
+            if number == 0 and not is_pilot and len(rows := self._standing()):
                 reached[entrant] = torch.minimum(reached[entrant], self._attack(entrant, rows, None))
             # The first entrant gets the easy rows, which says nothing for it.
-            if len(entrant.broke) > before and (number or entrant is not self.running[0]):
+            if len(entrant.broke) > before and (number or is_pilot):
                 gained.add(entrant)
         rows = self._standing()
         rows = rows[torch.stack([margins[rows].isfinite() for margins in reached.values()]).all(0)]
         ranked = sorted(self.running, key=lambda entrant: float(reached[entrant][rows].sum()))
         self.running = [ranked[0], *(entrant for entrant in ranked[1:] if entrant in gained)]
+
+    def _polish(self) -> None:
+        """Ascends again from the best points of the closest rows: for a random model, with more draws of it."""
+        entrant, count, jitter = self.running[0], POLISHED, 0.5
+        if drawing := [own for own in (*self.running, *reversed(self.entrants)) if isinstance(own.view, Averaged)]:
+            entrant, count, jitter = drawing[0], POLISHED // 3, 0
+            assert isinstance(entrant.view, Averaged)
+            entrant = replace(entrant, view=Averaged(entrant.view.base, 3 * RANDOM_DRAWS))  # it shares `broke`
+            self.runners[entrant] = self.runner.beside(self.runner.purpose, entrant.view)
+        if len(rows := self._standing()[:count]):
+            self._attack(entrant, rows, None, self.closest[rows] - self.ledger.x[rows], jitter=jitter, soften=SOFT / 2)
 
     def _rank_rivals(self) -> None:
         """Orders the standing rows' wrong classes by the lead that each reaches on the best entrant."""
@@ -169,7 +179,7 @@ class Race(Schedule):
     ) -> Tensor:
         before = self.ledger.broken()
         codes = search.attempt(self.runners[entrant], lanes, self.eps, rivals, start)
-        entrant.broke += (self.ledger.broken() & ~before).nonzero()[:, 0].tolist()
+        entrant.broke.extend((self.ledger.broken() & ~before).nonzero()[:, 0].tolist())
         return codes
 
     def _inputs(self, codes: Tensor, lanes: Tensor) -> Tensor:
