@@ -7,7 +7,7 @@ import pytest
 import torch
 import whole_defences as defences
 import zoo
-from exact import Calls, audit, codes
+from exact import Calls, audit, codes, linear_case
 from torch import nn
 
 import unmask
@@ -135,3 +135,9 @@ def test_in_company_a_view_gives_what_the_judges_target_gives(network, digits):
             own.gradient(rows, lambda s, _, at: s.gather(1, y[:3][at, None])[:, 0]) for own in (view, target)
         )
     assert all(torch.allclose(one, other, atol=1e-5) for one, other in zip(ours, theirs, strict=True))
+
+
+def test_the_detector_of_a_binary_model_is_not_taken_for_a_defence_around_it():
+    model, x, y = linear_case(0, shape=(1, 4, 4), classes=2, rows=20)
+    report = audit(Chain(model, [FeatureSqueezing(bits=3, threshold=0.3)]), 0.3, x, y)
+    assert (codes(report) & {"unattacked-structure", "defence-structure"}, report.counts.broken > 0) == (set(), True)

@@ -62,15 +62,17 @@ def diagnose(
     repair: bool,
     *,
     own_scores: bool = False,
+    classifies: bool = True,
 ) -> Diagnosis:
     """Measures the gradient at rows `x` that the model gets right, and repairs it if asked to.
 
-    With `own_scores`, the oracle keeps the model's own scores unless the attack needs others.
+    With `own_scores`, the oracle keeps the model's own scores unless the attack needs others. A detector's scores
+    are not those of the networks that it calls, so without `classifies` no proxy is looked for.
     """
     target = case.target
     if target.access != "gradients":
         return Diagnosis(Averaged(target, min(8, most_draws)) if target.random else target)
-    experiment = Experiment(case, x, labels, REPAIRS, most_draws)
+    experiment = Experiment(case, x, labels, REPAIRS, most_draws, classifies=classifies)
     if not repair:
         return Diagnosis(target, experiment.before, experiment.before)
     return _repaired(experiment, [*_worth_trying(experiment.nominated, experiment), *supplied], own_scores)

@@ -37,14 +37,21 @@ class Experiment:
     """Measures the unrepaired gradient (`before`, `stock`), then attacks the sample under any set of repairs."""
 
     def __init__(
-        self, case: Case, rows: Tensor, labels: Tensor, kinds: Sequence[type[Repair]], most_draws: int
+        self,
+        case: Case,
+        rows: Tensor,
+        labels: Tensor,
+        kinds: Sequence[type[Repair]],
+        most_draws: int,
+        *,
+        classifies: bool,
     ) -> None:
         self.target, self.rows, self.most_draws = case.target, rows, most_draws
         draws = min(DRAWS, most_draws // 4)
         self.graph = traced_graph(
             sample := Sample.of(case, rows, labels, few=case.target.random and draws < DRAWS), kinds
         )
-        self.structure = None if self.graph is None else Structure.of(self.graph)
+        self.structure = Structure.of(self.graph) if self.graph is not None and classifies else None
         self.nominated = [] if self.graph is None else _nominated(self.graph, kinds)
         self.readouts = [repair for repair in self.nominated if isinstance(repair, Readout)]
         # The candidates that skip nothing. A proxy runs the model with all of them.

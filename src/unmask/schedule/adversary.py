@@ -112,7 +112,7 @@ class Adversary:
         self.diagnosis, self.diagnosed = found, x[:POINTS]
         cheap = any(tried.work <= CHEAP for tried in found.proxies[:1]) or self.searched is not self.case
         if self.attack is None and self.recipe.in_input_space and self._entrants(found) and (cheap or target.random):
-            self.preset = self.preset.spared()
+            self.preset = self.default_preset.spared()
         if self.preset.sparing and isinstance(found.oracle, Averaged):
             self.diagnosis = replace(found, oracle=Averaged(found.oracle.base, min(DRAWS, found.oracle.draws)))
 

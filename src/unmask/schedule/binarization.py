@@ -19,6 +19,7 @@ from unmask.checks.checklist import Checklist
 from unmask.core.case import Case
 from unmask.core.ledger import Ledger
 from unmask.criteria.base import Criterion
+from unmask.gradients.proxy import Guided
 from unmask.gradients.views import Negated, Repaired
 from unmask.record import Binarization
 from unmask.targets.base import Target
@@ -56,6 +57,9 @@ def binarization_test(
     if layer is None or case.target.random or not case.threat.eps:
         reason = "It needs a budget, and a torch module that is not random and has a Linear layer."
         checklist.mark(name, "not applicable", reason)
+        return None
+    if isinstance(runner.oracle, Guided):
+        checklist.mark(name, "not applicable", "The attacks follow a proxy, which would not see the planted example.")
         return None
     result = Binarization(rows=0, found=0, found_by_noise=0)
     for row in rows.tolist():

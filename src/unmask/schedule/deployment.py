@@ -34,7 +34,7 @@ class Deployment:
         """Diagnose the detector, which can hide its gradient too. `network` is the classifier's own model."""
         if self.detector is not None and self.detector_oracle is None:
             case = self.detector
-            diagnosis = diagnose(case, x, x.new_zeros(len(x), dtype=torch.long), [], draws, repair)
+            diagnosis = diagnose(case, x, x.new_zeros(len(x), dtype=torch.long), [], draws, repair, classifies=False)
             self.detector_oracle, self.findings = diagnosis.oracle, diagnosis.findings
             if diagnosis.after is None or not diagnosis.after.descends:
                 step, generator = case.threat.smoothing_step(case.space), case.generator("detector")

@@ -11,6 +11,7 @@ from unmask.core.case import Case
 from unmask.core.judge import answers, clean_error, fooled_share
 from unmask.core.ledger import Ledger
 from unmask.core.results import ShardResult
+from unmask.options import Options
 from unmask.schedule.adversary import Adversary
 
 SCORING_DRAWS = 64
@@ -18,8 +19,11 @@ SELECTING = 4  # a candidate is chosen on this many times fewer draws
 
 
 def scoring_draws(case: Case[Any]) -> int:
-    """The draws on which each row is scored: fewer where each costs a whole batch."""
-    return SCORING_DRAWS // 4 if case.settles_votes and case.target.batching.company_rows else SCORING_DRAWS
+    """The draws on which each row is scored: fewer at quick effort, and where each costs a whole batch."""
+    if not case.settles_votes:
+        return SCORING_DRAWS
+    is_quick = isinstance(case.setup, Options) and case.setup.effort == "quick"
+    return SCORING_DRAWS // (4 if case.target.batching.company_rows else 2 if is_quick else 1)
 
 
 def expected_accuracy(runner: Runner, adversary: Adversary, result: ShardResult, *proposed: Tensor) -> Ledger | None:

@@ -1,8 +1,8 @@
 """The race of proxies: each is attacked for the largest margin, the model judges, and the budget follows the gains.
 
-The model's own gradient, as repaired, runs in the race too. In the first round, the first entrant gets every row,
-and the others a pilot of the closest that it leaves. Short ascents then rank each row's wrong classes. Later rounds head for the best of those, with the entrant that
-came closest and any that broke a row.
+The model's own gradient, as repaired, runs in the race too. In the first round the first entrant gets every row, and
+the others a pilot of the closest that it leaves. Short ascents then rank each row's wrong classes. Later rounds head
+for the best of those, with the entrant that came closest and any that broke a row.
 """
 
 from dataclasses import dataclass, field, replace

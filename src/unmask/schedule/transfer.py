@@ -62,7 +62,8 @@ class Transfer:
     def __post_init__(self) -> None:
         case, runner, adversary = self.ledger.case, self.runner, self.adversary
         self.threat, self.space, self.eps = case.threat, case.space, case.threat.eps
-        self.recipe, self.preset = adversary.recipe, adversary.preset
+        self.recipe = adversary.recipe
+        self.preset = adversary.default_preset if adversary.preset.sparing else adversary.preset  # no race runs here
         self.steps = 2 * self.preset.main.rounds[0][0]
         judge = Averaged(case.target, min(8, self.preset.draws)) if case.target.random else case.target
         self.service = Runner(self.ledger, _answers_only(judge, self.ledger), (*runner.key, "service"), runner.log)
