@@ -32,11 +32,10 @@ class Diagnosis:
     findings: list[Finding] = field(default_factory=list)
     profiles: list[Profile] = field(default_factory=list)
     features: list[Feature] = field(default_factory=list)  # what the trace shows of a defence
-    proxies: list[Tried] = field(default_factory=list)  # to be raced on the rows, the best first
+    proxies: list[Tried] = field(default_factory=list)  # to be raced on the rows, in running order
     fitted: bool = False  # the oracle rests on something that was learnt from queries
     examined: frozenset[Repair] = frozenset()  # every candidate that the trace nominated
-
-    traced: bool = False
+    traced: bool = False  # and repaired as far as that went
     own: Target | None = None  # the model's own gradient as repaired, if it lowers the margin at all
 
     @property
@@ -140,13 +139,23 @@ def _repaired(experiment: Experiment, candidates: Sequence[Repair], own_scores: 
         findings.append(unattacked[0].place.finding("unattacked-structure", message))
     applied = list(dict.fromkeys(found.repair for found in findings if found.repair))
     after = replace(after, agreement=None) if (kept or is_guided) and after.mismatched else after  # smoothed on purpose
-    diagnosis = Diagnosis(solution.view, before, after, used, applied, _one_per_line(findings))
-    diagnosis.features, diagnosis.proxies, diagnosis.examined = features, trials.racing, frozenset(experiment.nominated)
-    diagnosis.traced, diagnosis.own = experiment.graph is not None, own
-    diagnosis.fitted = any(repair.fitted for repair in solution.gains)
-    if diagnosis.masked:
-        diagnosis.profiles = [sample.profile("stock", experiment.stock), sample.profile("repaired", outcome)]
-    return diagnosis
+    profiles = [("stock", experiment.stock), ("repaired", outcome)]
+    is_masked = any(found.code == "masked-gradient" for found in findings)
+    return Diagnosis(
+        solution.view,
+        before,
+        after,
+        used,
+        applied,
+        findings=_one_per_line(findings),
+        profiles=[sample.profile(*shown) for shown in profiles if is_masked],
+        features=features,
+        proxies=trials.racing,
+        fitted=any(repair.fitted for repair in solution.gains),
+        examined=frozenset(experiment.nominated),
+        traced=experiment.graph is not None,
+        own=own,
+    )
 
 
 def _one_per_line(findings: list[Finding]) -> list[Finding]:

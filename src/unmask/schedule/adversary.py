@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,38 +16,35 @@ from unmask.attacks.base import Attack
 from unmask.attacks.runner import AttackLog, Runner
 from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.checks.checklist import Checklist
-from unmask.checks.comparisons import Result, check_order, outdone
-from unmask.checks.symptoms import check_symptoms
+from unmask.checks.comparisons import Result, check_order
 from unmask.core.case import Case
-from unmask.core.effort import PRESETS, Preset
+from unmask.core.effort import PRESETS
 from unmask.core.ledger import Ledger
 from unmask.core.results import SearchCounts, ShardResult
 from unmask.data.npz import Array
 from unmask.errors import InputError, OutOfQueries
 from unmask.gradients.diagnosis import Diagnosis, diagnose, supplied_repairs
 from unmask.gradients.experiment import DRAWS
-from unmask.gradients.proxy_trials import CHEAP
 from unmask.gradients.sample import POINTS
-from unmask.gradients.views import Averaged, InCompany, Repaired, Transferred
+from unmask.gradients.views import Averaged, Repaired, Transferred
 from unmask.options import Options
 from unmask.provers import PROVERS
 from unmask.provers.base import Disagreement, NoProof, Prover
 from unmask.record import Arithmetic
-from unmask.schedule import adaptive, second_look
+from unmask.schedule import adaptive
 from unmask.schedule.adaptive import Adaptive
-from unmask.schedule.backup import Backup
 from unmask.schedule.base import Schedule
 from unmask.schedule.binarization import binarization_test
+from unmask.schedule.default import DefaultSearches, without_company
 from unmask.schedule.named import NamedSchedule, check_named
-from unmask.schedule.race import Entrant, Race, entrants
 from unmask.schedule.recipes import recipe_for
+from unmask.schedule.second_look import second_diagnosis
 from unmask.schedule.stock import least_claim, stock_claim
 from unmask.schedule.trials import sample_rows
 from unmask.targets.acceleration import accelerate, wanted_arithmetic
 from unmask.targets.base import Target, View
 
 PLANTED_ROWS = 20
-LEAST_COMPANY = 4  # rows in a batch, from which on it pays to search in ordinary batches first
 TIGHT_CAP = 10_000  # queries; the diagnosis of a masked model can take as many
 
 
@@ -69,10 +67,11 @@ class Adversary:
         if self.attack is not None and (reason := self.attack.obstacle(case)):
             raise InputError(reason)
         self.supplied = supplied_repairs(case, self.adaptive.backward)
-        self.searched = _without_company(case) if self.attack is None and self.recipe.in_input_space else case
+        self.searched = without_company(case) if self.attack is None and self.recipe.in_input_space else case
+        self.default = DefaultSearches(case, self.searched, self.recipe, self.default_preset)
         self.provers = [prover(self.preset) for prover in PROVERS]
         self.diagnosis: Diagnosis | None = None if self.recipe.with_gradients else Diagnosis(case.target)
-        self.arithmetic, self.diagnosed = Arithmetic(), torch.empty(0)
+        self.arithmetic, self.diagnosed_rows = Arithmetic(), torch.empty(0)
 
     @property
     def has_gradients(self) -> bool:
@@ -96,9 +95,8 @@ class Adversary:
         found = diagnose(self.searched, x, labels, self.supplied, self.preset.draws, options.repair)
         exact = options.precision == "auto" and (self.attack or not self.preset.may_economise)
         precision = "full" if exact else options.precision
-        plain = found.oracle is self.case.target and not (
-            target.random or target.needs_autograd or target.supplied_gradient
-        )
+        unusual = target.random or target.needs_autograd or target.supplied_gradient
+        plain = found.oracle is self.case.target and not unusual
         if plain and found.after is not None and found.after.trusted:
             wanted, margin = wanted_arithmetic(target, x, precision, options.compile), target.criterion.margin
             oracle, self.arithmetic = accelerate(
@@ -109,17 +107,17 @@ class Adversary:
             asked = {"precision": precision == "bfloat16", "compiled": options.compile}
             why = "it needs a deterministic torch model whose gradient is sound as it is"
             self.arithmetic = Arithmetic(refused={name: why for name, given in asked.items() if given})
-        self.diagnosis, self.diagnosed = found, x[:POINTS]
-        cheap = any(tried.work <= CHEAP for tried in found.proxies[:1]) or self.searched is not self.case
-        if self.attack is None and self.recipe.in_input_space and self._entrants(found) and (cheap or target.random):
+        if self.attack is None and self.default.may_spare(found):
             self.preset = self.default_preset.spared()
         if self.preset.sparing and isinstance(found.oracle, Averaged):
-            self.diagnosis = replace(found, oracle=Averaged(found.oracle.base, min(DRAWS, found.oracle.draws)))
+            found = replace(found, oracle=Averaged(found.oracle.base, min(DRAWS, found.oracle.draws)))
+        self.diagnosis, self.diagnosed_rows = found, x[:POINTS]
 
     def search(self, runner: Runner, ceiling: float = math.inf, counts: SearchCounts | None = None) -> list[Schedule]:
         """Search at the audit's budget. Returns the schedules that ran, which can go on to the curve."""
+        assert self.diagnosis is not None
         if self.attack is None:
-            return self._default_search(runner, self.preset, counts or SearchCounts(), ceiling)
+            return self.default.run(runner, self.diagnosis, self.preset, counts or SearchCounts(), ceiling)
         if self.attack.access == "gradients" and not self.has_gradients:
             return []  # its rows stay unevaluated
         if runner.oracle.access == "gradients" and not self.has_gradients:
@@ -127,64 +125,20 @@ class Adversary:
         (schedule := NamedSchedule(runner, self.preset, attack=self.attack)).at_budget()
         return [schedule]
 
-    def _default_search(
-        self, runner: Runner, preset: Preset, counts: SearchCounts, ceiling: float, diagnosis: Diagnosis | None = None
-    ) -> list[Schedule]:
-        diagnosis, schedules = diagnosis or self.diagnosis, list[Schedule]()
-        assert diagnosis is not None
-        symptoms = diagnosis.after
-        # The proxies belong to the audited model, and the binarization test attacks another.
-        if runner.ledger.case.target is self.case.target and (racing := self._entrants(diagnosis)):
-            schedules.append(Race(runner, preset, entrants=racing))
-            schedules[-1].at_budget()
-        if symptoms and not symptoms.missing and self.recipe.with_gradients:
-            schedules.append(self.recipe.with_gradients(runner, preset, counts))
-            schedules[-1].at_budget()
-        if self.searched is not self.case:
-            runner = runner.beside(runner.purpose, InCompany(runner.oracle, self.case.target.batching))
-            if symptoms and not symptoms.missing and self.recipe.with_gradients:
-                rows = runner.ledger.standing(self.case.threat.eps)
-                self.recipe.with_gradients(runner, self.default_preset, among=rows).at_budget()
-        if not symptoms or not symptoms.trusted or outdone(*counts.shares()):
-            own = SearchCounts() if self.recipe.with_gradients else counts  # the counts are about the first schedule
-            schedules.append(self.recipe.by_queries(runner, preset, ceiling, counts=own))
-            schedules[-1].at_budget()
-        elif diagnosis.fitted:
-            schedules.append(Backup(runner, preset, ceiling=ceiling, by_queries=self.recipe.by_queries))
-            schedules[-1].at_budget()
-        return schedules
-
-    def _entrants(self, diagnosis: Diagnosis) -> list[Entrant]:
-        return entrants(diagnosis, self.case.target.query_cost // self.searched.target.query_cost)
-
     def look_again(self, runner: Runner, ceiling: float, checklist: Checklist) -> None:
         """Diagnose and attack afresh those of the standing rows that show a branch or a symptom of their own."""
-        ledger, first, options = runner.ledger, self.diagnosis, self.options
-        if first is None or self.attack or not (options.repair and first.traced) or self.case.target.random:
+        ledger, first, eps = runner.ledger, self.diagnosis, self.case.threat.eps
+        if first is None or not first.traced or self.attack or self.case.target.random or not eps:
             return
-        if not self.case.threat.eps or not len(rows := ledger.standing(self.case.threat.eps)):
-            return
-        branching = second_look.on_new_branches(self.searched.target, ledger.x, rows, self.diagnosed)
-        if not len(suspects := branching if len(branching) else second_look.with_symptoms(runner, rows, first)):
-            return
-        second = diagnose(
-            self.searched, ledger.x[suspects], ledger.labels[suspects], self.supplied, self.preset.draws, True
-        )
-        assert second.before is not None and second.after is not None
-        if unsound := len(branching) and not second.after.trusted:
-            check_symptoms(failed := Checklist(), second.before, second.after)
-            checklist.extend(failed.findings)
-        known = {(found.file, found.line) for found in first.findings if found.severity == "error"}
-        new = [
-            found for found in second.findings if found.severity == "error" and (found.file, found.line) not in known
-        ]
-        if new or unsound or (second.proxies and not first.proxies):
+        rows = ledger.standing(eps)
+        again = partial(diagnose, self.searched, supplied=self.supplied, most_draws=self.preset.draws, repair=True)
+        if second := second_diagnosis(runner, self.searched.target, rows, first, self.diagnosed_rows, again):
             own = runner.beside(runner.purpose, second.oracle, ledger.only(rows))
             try:
-                schedules = self._default_search(own, self.preset, SearchCounts(), ceiling, second)
+                schedules = self.default.run(own, second, self.preset, SearchCounts(), ceiling)
             finally:
                 ledger.absorb(own.ledger)
-            checklist.extend([*new, *(found for schedule in schedules for found in schedule.findings())])
+            checklist.extend([*second.findings, *(found for schedule in schedules for found in schedule.findings())])
 
     def use_supplied(self, runner: Runner, checklist: Checklist | None) -> None:
         """Run the searches that the user's adaptive parts and surrogate allow."""
@@ -192,7 +146,7 @@ class Adversary:
         if self.supplied and self.diagnosis and not self.diagnosis.repairs >= set(self.supplied):
             oracle = Repaired(self.case.target, self.diagnosis.repairs | set(self.supplied))
             oracle = Averaged(oracle, self.preset.draws) if oracle.random else oracle
-        adaptive.run_searches(runner.beside("adaptive", oracle), self.adaptive, self.preset.main.rounds[-1][0])
+        adaptive.run_searches(runner.beside("adaptive", oracle), self.adaptive, self.default_preset.main.rounds[-1][0])
         if self.case.target.access == "gradients" and self.surrogate is not None:
             own = Result("the target's own searches", ledger.broken()[ledger.open].tolist())
             self.follow_surrogate(runner, transferred := ledger.blank())
@@ -214,9 +168,8 @@ class Adversary:
             found.append(self.recipe.checklist(runner, result.sheet, count))
         masked = self.diagnosis.masked or any(own.code == "masked-gradient" for own in result.sheet.findings)
         if before is not None and (masked or self.diagnosis.features or self.preset.sparing):
-            result.claim, stock = stock_claim(
-                runner, self.searched.target, runs=not before.missing, with_curve=not self.preset.sparing
-            )
+            target, with_curve = self.searched.target, not self.preset.sparing
+            result.claim, stock = stock_claim(runner, target, runs=not before.missing, with_curve=with_curve)
             found.append(stock)
         for ledger in found if self.attack is None else ():
             runner.ledger.absorb(ledger)
@@ -249,7 +202,7 @@ class Adversary:
     def cross_check(self, runner: Runner, result: ShardResult) -> None:
         """Run the default searches on every row that a named attack left. The figures stay those of that attack."""
         ledger, target, eps = runner.ledger, self.case.target, self.case.threat.eps
-        if self.options.attack is None or not eps or not len(rows := ledger.undecided()):
+        if self.options.attack is None or self.diagnosis is None or not eps or not len(rows := ledger.undecided()):
             return
         # An endpoint's queries are paid for. Only the frozen recipe, which is made for gates, spends them on this.
         if target.traits.remote and not isinstance(self.options.attack, CoreV1):
@@ -257,7 +210,7 @@ class Adversary:
             return
         default = Runner(ledger.only(rows), runner.oracle, runner.key, AttackLog(runner.log.announce), "cross-check")
         try:
-            self._default_search(default, self.default_preset, SearchCounts(), target.meter.ceiling(0.9))
+            self.default.run(default, self.diagnosis, self.default_preset, SearchCounts(), target.meter.ceiling(0.9))
             provers = [replace(prover, effort=self.default_preset) for prover in self.provers]
             self.prove(default, np.arange(len(ledger.x)), ShardResult(), provers)
         except OutOfQueries:
@@ -266,11 +219,3 @@ class Adversary:
             runner.log.add(run)
         result.count("not cross-checked", len(default.ledger.undecided()) * default.log.starved)
         result.missed += default.ledger.broken().nonzero()[:, 0].tolist()
-
-
-def _without_company(case: Case) -> Case:
-    """The case for the bulk of the search. Where each row needs a company, that is the model in ordinary batches."""
-    target = case.target
-    if target.access != "gradients" or not LEAST_COMPANY <= target.batching.rows_per_query <= target.batch_size:
-        return case
-    return replace(case, target=replace(target, batching=replace(target.batching, company=None, company_rows=())))

@@ -82,14 +82,17 @@ class Race(Schedule):
     def at_budget(self) -> None:
         if not self.eps:
             return
-        first, rounds = 0, self.preset.lead[1]
+        first, before, rounds = 0, 0, self.preset.lead[1]
         self._round(0, range(rounds[0]))
         self._rank_rivals()
         for number, count in enumerate(rounds[1:], 1):
+            before = len(self._standing())
             self._round(number, range(first, first + count))
             first += count
         for _ in rounds[1:] if isinstance(self.threat, Norm) else ():
             self._polish()
+        if self.preset.sparing and len(rows := self._standing()):  # no longer searches follow to say this
+            self.counts.add(late=before - len(rows))
 
     def curve(self) -> None:
         leader, steps = self.running[0], self.steps // 2

@@ -1,6 +1,7 @@
-"""Find the rows of a shard for which the diagnosis, made on a few others, may not hold."""
+"""A second diagnosis, for rows of a shard on which the first, made on a few others, does not hold."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from unmask.attacks.runner import Runner
+from unmask.checks.checklist import Checklist
+from unmask.checks.symptoms import check_symptoms
 from unmask.gradients import operations as ops
 from unmask.gradients import places
 from unmask.gradients.diagnosis import Diagnosis
@@ -16,6 +19,31 @@ from unmask.gradients.sample import POINTS
 from unmask.targets.base import Target
 
 STEP = 0.1  # of the budget
+
+
+def second_diagnosis(
+    runner: Runner,
+    target: Target,
+    rows: Tensor,
+    first: Diagnosis,
+    first_rows: Tensor,
+    diagnose: Callable[[Tensor, Tensor], Diagnosis],
+) -> Diagnosis | None:
+    """Diagnoses the suspect ones among `rows`. Returns that with its new errors, or None if it shows nothing new."""
+    if not len(rows):
+        return None
+    ledger, branching = runner.ledger, _on_new_branches(target, runner.ledger.x, rows, first_rows)
+    if not len(suspects := branching if len(branching) else _with_symptoms(runner, rows, first)):
+        return None
+    second, failed = diagnose(ledger.x[suspects], ledger.labels[suspects]), Checklist()
+    assert second.before is not None and second.after is not None
+    # Rows that were picked for their symptoms have them again, which says nothing new.
+    if unsound := len(branching) and not second.after.trusted:
+        check_symptoms(failed, second.before, second.after)
+    known = {(found.file, found.line) for found in first.findings if found.severity == "error"}
+    new = [found for found in second.findings if found.severity == "error" and (found.file, found.line) not in known]
+    has_news = new or unsound or (second.proxies and not first.proxies)
+    return replace(second, findings=[*failed.findings, *new]) if has_news else None
 
 
 class _Lines(TorchFunctionMode):
@@ -41,7 +69,7 @@ def _lines(target: Target, x: Tensor) -> set[places.Place]:
     return lines.seen
 
 
-def on_new_branches(target: Target, x: Tensor, rows: Tensor, diagnosed: Tensor) -> Tensor:
+def _on_new_branches(target: Target, x: Tensor, rows: Tensor, diagnosed: Tensor) -> Tensor:
     """Returns some of the rows that take the model through lines which the `diagnosed` inputs do not reach."""
     found, pending = rows[:0], [rows]
     known = _lines(target, diagnosed)
@@ -54,7 +82,7 @@ def on_new_branches(target: Target, x: Tensor, rows: Tensor, diagnosed: Tensor) 
     return found
 
 
-def with_symptoms(runner: Runner, rows: Tensor, diagnosis: Diagnosis) -> Tensor:
+def _with_symptoms(runner: Runner, rows: Tensor, diagnosis: Diagnosis) -> Tensor:
     """Returns the rows on which a small step along the gradient gains nothing, if some repair is left to try."""
     if not any(
         not repair.approximate and not repair.only_if_not_finite for repair in diagnosis.examined - diagnosis.repairs
