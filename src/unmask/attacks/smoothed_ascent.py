@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from unmask.attacks.ascent import cosine
 from unmask.attacks.base import Search
@@ -46,7 +47,18 @@ class SmoothedAscent(Search):
             share = cosine(self.first_step, self.last_step, step, steps)
             state.delta = batch.project(state.delta.add(direction, alpha=share))
         for _ in batch.steps(1):
-            batch.evaluate(state.delta)
+            self.end(batch, state.delta)
+
+    def end(self, batch: SearchBatch, delta: Tensor) -> None:
+        batch.evaluate(delta)
+
+
+@dataclass(frozen=True, kw_only=True)
+class AscentToEnd(SmoothedAscent):
+    """The same, handing over its last point. On a random model the lowest margin on the way is mostly a lucky draw."""
+
+    def end(self, batch: SearchBatch, delta: Tensor) -> None:
+        batch.prefer(torch.ones_like(batch.best.won), delta, batch.threat.render(delta, batch.region))
 
 
 @dataclass(frozen=True, kw_only=True)

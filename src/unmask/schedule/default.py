@@ -60,7 +60,9 @@ class DefaultSearches:
             runner = runner.beside(runner.purpose, InCompany(runner.oracle, self.case.target.batching))
             if with_gradients:
                 with_gradients(runner, self.preset, among=runner.ledger.standing(self.case.threat.eps)).at_budget()
-        if not symptoms or not symptoms.trusted or outdone(*counts.shares()):
+        # After a repair, even a few rows that only Square broke show that its brief runs are too short.
+        square_pays = diagnosis.masked and counts.broken_by["square"] >= max(2, 0.05 * counts.attacked)
+        if not symptoms or not symptoms.trusted or square_pays or outdone(*counts.shares()):
             own = SearchCounts() if recipe.with_gradients else counts  # the counts are about the first schedule
             search(recipe.by_queries(runner, preset, ceiling, counts=own))
         elif diagnosis.fitted:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from unmask.attacks.runner import Runner
-from unmask.attacks.smoothed_ascent import SmoothedAscent
+from unmask.attacks.smoothed_ascent import AscentToEnd
 from unmask.core.case import Case
 from unmask.core.judge import answers, clean_error, fooled_share
 from unmask.core.ledger import Ledger
@@ -38,8 +38,8 @@ def expected_accuracy(runner: Runner, adversary: Adversary, result: ShardResult,
     threat, untouched = case.threat, case.threat.untouched(ledger.x, case.space)
     candidates = [untouched, torch.where(ledger.broken()[:, None], ledger.example, untouched)]
     if len(rows) and eps:  # the smallest example lies on the boundary; this one uses the whole budget
-        steps, with_gradients = adversary.preset.main.rounds[0][0], runner.oracle.access == "gradients"
-        search = SmoothedAscent(steps=steps) if with_gradients else recipe.random_search(queries=10 * steps)
+        steps, with_gradients = adversary.default_preset.main.rounds[0][0], runner.oracle.access == "gradients"
+        search = AscentToEnd(steps=steps) if with_gradients else recipe.random_search(queries=10 * steps)
         start = (candidates[1] - ledger.x)[rows] if recipe.in_input_space else None
         trial = search.attempt(runner, rows, eps, start=start, stop_early=False)
         candidates.append(untouched.index_copy(0, rows, threat.settle(trial.point, ledger.x[rows], eps, case.space)))
