@@ -161,7 +161,8 @@ class Options(Setup):
         choices=("auto", "full", "bfloat16"))
     compile: bool = option(False, RUNNING, "Run searches through torch.compile.")
     progress: Callable[[int, int, str], None] | None = option(
-        None, RUNNING, "Called with the rows finished, the rows in all, and the running search.", None)
+        None, RUNNING, "Called with the rows finished, the rows in all, and the running search, "
+        "whose name also has a `phase` and a guess at the `seconds_left`.", None)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,6 +1,6 @@
 """The field's checklist (Carlini et al. 2019; Athalye, Carlini and Wagner 2018), as tests on paired outcomes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from unmask.checks.checklist import Checklist
@@ -29,6 +29,26 @@ def check_order(checklist: Checklist, name: str, code: str, strong: Result, weak
     checklist.judge(
         name, failure, detail, rows=rows, first=sum(strong.wrong), second=sum(weak.wrong), only_second=upsets
     )
+
+
+def check_order_lazily(
+    checklist: Checklist, name: str, code: str, strong: Result, rival: str, attack: Callable[[list[int]], list[bool]]
+) -> None:
+    """The same check, which runs the weaker `attack` only on those positions in the sample that can decide it."""
+    rows, left = len(strong.wrong), [at for at, wrong in enumerate(strong.wrong) if not wrong]
+    detail = f"Of {rows} sampled rows, {len(left)} stay right under {strong.name}"
+    if not beats(len(left), 0):
+        detail += f", which is too few for {rival} to do clearly better."
+        checklist.judge(name, None, detail, rows=rows, first=rows - len(left))
+        return
+    wrong = dict(zip(left, attack(left), strict=True))
+    if not beats(upsets := sum(wrong.values()), 0):
+        detail += f"; {upsets} of those are wrong under {rival}."
+        checklist.judge(name, None, detail, rows=rows, first=rows - len(left), only_second=upsets)
+        return
+    if others := [at for at in range(rows) if at not in wrong]:
+        wrong.update(zip(others, attack(others), strict=True))
+    check_order(checklist, name, code, strong, Result(rival, [wrong[at] for at in range(rows)]))
 
 
 def check_grey_bound(checklist: Checklist, result: Result, largest_share: float) -> None:

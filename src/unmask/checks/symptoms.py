@@ -19,6 +19,7 @@ class Symptoms:
     agreement: float | None = None  # the cosine with central differences, where the model is smooth
     drop: float = 0.0  # in margin, after a short attack
     descends: bool = False
+    fools_most: bool = False  # of the points, so the model is weak at this budget
 
     @property
     def flat(self) -> bool:

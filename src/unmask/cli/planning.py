@@ -9,7 +9,8 @@ import unmask
 from unmask.cli import values
 from unmask.cli.config import read_config, read_stages
 from unmask.cli.flags import parsed
-from unmask.cli.running import print_summary, progress_bar, threat_from
+from unmask.cli.progress import progress_bar
+from unmask.cli.running import print_summary, threat_from
 from unmask.data.files import make_folder, write_whole
 from unmask.data.settings import toml_lines
 from unmask.errors import InputError, unknown

@@ -3,43 +3,24 @@
 import hashlib
 import itertools
 import shutil
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console, RenderableType
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
 import unmask
 from unmask.cli import values
 from unmask.cli.flags import parsed
 from unmask.cli.output import say
+from unmask.cli.progress import progress_bar
 from unmask.criteria import CRITERIA
 from unmask.errors import InputError, first_line, unknown
-from unmask.text import printable
 
 
 def free_folder(name: str) -> Path:
     names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
     return next(Path(name) for name in names if not Path(name).exists())
-
-
-@contextmanager
-def progress_bar(unit: str) -> Iterator[Callable[[int, int, str], None]]:
-    errors, text = Console(stderr=True), TextColumn("{task.description:16}", markup=False)
-    columns = SpinnerColumn(), text, BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
-    bar = Progress(*columns, console=errors, transient=True)
-    with bar if errors.is_terminal else nullcontext():  # in Rich 13 a disabled bar still prints an empty line
-        task, reported = bar.add_task("loading", total=None), 0
-
-        def progress(done: int, total: int, activity: str) -> None:
-            nonlocal reported
-            bar.update(task, completed=done, total=total, description=printable(activity))
-            if not errors.is_terminal and 0 < done < total and abs(done - reported) >= total / 50:  # for a log
-                say(f"{(reported := done)} of {total} {unit}: {activity}", stderr=True)
-
-        yield progress
 
 
 def print_summary(summary: RenderableType, *lines: str) -> None:

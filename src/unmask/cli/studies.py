@@ -42,7 +42,8 @@ def train(
     options = {name: value for name, value in options.items() if name not in ("config", "shared")}
 
     from unmask.cli.config import read_config
-    from unmask.cli.running import progress_bar, threat_from
+    from unmask.cli.progress import progress_bar
+    from unmask.cli.running import threat_from
     from unmask.studies.train import weights_file
 
     saved = read_config(config) if config else {}
@@ -82,7 +83,8 @@ def uar(
     """Score models against unforeseen attacks, or calibrate a table. The same command goes on after a break."""
     options = {"out": Path("unmask-uar"), **parsed(locals() | shared, **_WRITTEN)}
 
-    from unmask.cli.running import print_summary, progress_bar
+    from unmask.cli.progress import progress_bar
+    from unmask.cli.running import print_summary
     from unmask.render.uar import summary
 
     del options["models"], options["data"], options["shared"]

@@ -21,8 +21,9 @@ from unmask.record import Batches
 from unmask.targets.assumptions import Probes
 from unmask.targets.base import Meter
 from unmask.targets.connect import columns, connect, with_first_rows
+from unmask.targets.devices import choose_device, tensors_of, usual_batch
 from unmask.targets.model import ModelTarget, prediction_function
-from unmask.targets.state import audit_mode, choose_device, keyed_seed, seed_model, tensors_of
+from unmask.targets.state import audit_mode, keyed_seed, seed_model
 from unmask.targets.traits import traits_of
 from unmask.text import quoted
 from unmask.threats import ArrayThreat
@@ -30,9 +31,7 @@ from unmask.threats.base import Threat
 from unmask.threats.space import Space
 
 SHARD_ROWS = 512
-SHARD_VALUES = 1 << 22  # caps the rows of a shard, and so working memory, for large inputs
-BATCH_ROWS = 128
-BATCH_VALUES = 1 << 20
+SHARD_VALUES, GPU_SHARD_VALUES = 1 << 22, 1 << 25  # cap the rows of a shard, and so working memory, for large inputs
 
 Learnt = TypeVar("Learnt")
 AnyThreat = TypeVar("AnyThreat", bound=Threat, default=ArrayThreat, covariant=True)
@@ -49,6 +48,7 @@ class Prior:
     batches: Batches | None = None  # as an audit recorded them
     in_batches: bool = False  # rows go in batches even if their answers depend on them, as in training
     role: str = "model"  # among the models of one audit
+    shard_values: int | None = None  # as an unfinished audit or a cluster has it; else to suit the device
     cache: dict[str, Any] = field(default_factory=dict)
 
     def once(self, what: str, learn: Callable[[], Learnt]) -> Learnt:
@@ -78,6 +78,7 @@ class Case(Generic[AnyThreat]):
     setup: Setup
     goals: Array | None = None  # the column that a targeted attack aims at, beside the untargeted one
     required_goal: int | None = None  # the only column that counts as a success at all
+    shard_values: int = SHARD_VALUES
 
     @property
     def space(self) -> Space:
@@ -114,7 +115,7 @@ class Case(Generic[AnyThreat]):
         return None if self.required_goal is None else torch.full_like(labels, self.required_goal)
 
     def shards(self) -> list[slice]:
-        """Even runs of rows that depend on the data's shape alone."""
+        """Even runs of rows that depend on the data's shape and `shard_values` alone."""
         rows = len(self.labels)
         count = -(-rows // max(1, self._most_shard_rows()))
         return [slice(rows * k // count, rows * (k + 1) // count) for k in range(count)]
@@ -144,7 +145,7 @@ class Case(Generic[AnyThreat]):
         return torch.zeros(len(x), dtype=torch.bool, device=x.device)
 
     def _most_shard_rows(self) -> int:
-        return min(SHARD_ROWS, SHARD_VALUES // self.space.features)
+        return min(SHARD_ROWS, self.shard_values // self.space.features)
 
 
 @contextmanager
@@ -161,7 +162,8 @@ def open_case(
     if not isinstance(threat, ArrayThreat):
         raise InputError(f"threat is {quoted(threat)}: give one such as unmask.Linf(8 / 255)")
     refuse_codes(model.model if hasattr(model, "pipeline") and hasattr(model, "stages") else model)  # within a chain
-    device, prior = choose_device(model, setup.device if beside is None else beside.device), prior or Prior()
+    prior = prior or Prior()
+    device = device_for(model, data, setup) if beside is None else beside.device
     with audit_mode(model, device, keep_mode=setup.keep_mode) as model:
         seed_model(device, setup.seed)
         if beside is None:
@@ -178,7 +180,13 @@ def open_case(
         classes = np.array(target.reader.classes)
         if ((labels := columns(data.y, classes)) == target.reject_column).any():
             raise InputError(f"some rows are labelled {setup.reject_label!r}, which means rejected: leave them out")
-        yield Case(target, threat, inputs, labels, setup, target_classes(setup, data, labels, classes))
+        goals = target_classes(setup, data, labels, classes)
+        values = prior.shard_values or (SHARD_VALUES if device.type == "cpu" else GPU_SHARD_VALUES)
+        yield Case(target, threat, inputs, labels, setup, goals, shard_values=prior.once("shards", lambda: values))
+
+
+def device_for(model: Any, data: Dataset, setup: Setup) -> torch.device:
+    return choose_device(model, setup.device, torch.zeros(2, *data.x.shape[1:], dtype=input_dtype(model, data)))
 
 
 def input_dtype(model: Any, data: Dataset) -> torch.dtype:
@@ -190,7 +198,7 @@ def _probed(
     model: Any, inputs: Inputs, folders: list[str] | None, meter: Meter, setup: Setup, prior: Prior
 ) -> ModelTarget:
     data, space = inputs.data, inputs.space
-    usual = max(1, min(BATCH_ROWS, BATCH_VALUES // space.features)) * (4 if space.lower.is_cuda else 1)
+    usual = usual_batch(space.features, space.lower.device)
     target = ModelTarget.of(
         model, prediction_function(model, setup), prior.dtype or space.dtype, shape=space.shape, meter=meter,
         batch_size=setup.batch_size or usual, supplied_gradient=setup.gradient,

@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from unmask.targets.acceleration import LARGE_INPUT
-
 FULL_SHARD = 400  # rows; a smaller shard gets smaller pilots and samples
 
 
@@ -62,14 +60,15 @@ class Preset:
     draws: int  # the most that one gradient of a random target is averaged over
     lead: tuple[int, tuple[int, ...]]  # the steps of an ascent on a proxy, and the wrong classes in each round of them
     table: TableEffort
-    may_economise: bool = True  # on large inputs, with bfloat16 and with less care for examples far within the budget
-    thrifty: bool = False  # an example within half the budget is left as it is
+    may_economise: bool = True  # on large models, with bfloat16 and with less care for examples far within the budget
+    small_enough: float = 0.25  # an example within this share of the budget is left as it is
+    nearest_first: bool = False  # only the rows that their runner-up class does not settle have the others ranked
     sparing: bool = False  # a pass of the model is dear, so the race of proxies does most of the work
 
-    def suited_to(self, features: int) -> "Preset":
-        if features < LARGE_INPUT or not self.may_economise:
+    def for_large_model(self) -> "Preset":
+        if not self.may_economise:
             return self
-        return replace(self, thrifty=True, checked_rows=max(10, self.checked_rows // 2))
+        return replace(self, small_enough=0.5, nearest_first=True, checked_rows=max(10, self.checked_rows // 2))
 
     def spared(self) -> "Preset":
         """This effort for a model that is random, or many times as dear as a proxy that works on it."""
@@ -77,6 +76,7 @@ class Preset:
             return self
         quick = PRESETS["quick"]
         kept = replace(quick, name=self.name, lead=self.lead, draws=self.draws, distorted=self.distorted)
+        kept = replace(kept, small_enough=self.small_enough, nearest_first=self.nearest_first)
         return replace(kept, queries=self.queries // 6, sparing=True)
 
 
@@ -131,6 +131,7 @@ PRESETS = {
             lead=(100, (1, 2, 3, 4)),
             table=TableEffort(12_000, 6, rounds=8, listed=300_000, nodes=20_000, solves=200, boxes=2000, leaves=50_000),
             may_economise=False,
+            small_enough=0,
         ),
     )
 }

@@ -28,8 +28,8 @@ class Inputs:
 
     def __getitem__(self, rows: slice | Array) -> Tensor:
         space = self.space
-        x = _flat(self.data.x[rows], self.divisor, space.lower.dtype).to(space.lower.device)
-        return space.nearest(x)
+        x = _flat(self.data.x[rows], self.divisor, space.lower.dtype)
+        return space.to(x.device).nearest(x).to(space.lower.device)  # on the CPU, so that the hash is one everywhere
 
 
 def input_space(

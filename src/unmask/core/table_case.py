@@ -27,8 +27,9 @@ from unmask.options import Setup
 from unmask.targets.assumptions import Probes
 from unmask.targets.base import Meter
 from unmask.targets.connect import columns, connect, with_first_rows
+from unmask.targets.devices import choose_device
 from unmask.targets.model import ModelTarget
-from unmask.targets.state import audit_mode, choose_device, keyed_seed, seed_model
+from unmask.targets.state import audit_mode, keyed_seed, seed_model
 from unmask.targets.traits import traits_of
 from unmask.threats.space import Space
 from unmask.threats.tables.constraints import Constraints, differs
@@ -131,7 +132,8 @@ def open_table(
     meter: Meter | None = None,
 ) -> Iterator[TableCase]:
     """Probe a model of a table's rows, and hold it in audit mode. The rows are the same `beside` any other case."""
-    file, meter, device = data.file, meter or Meter(setup.max_queries), choose_device(model, setup.device)
+    file, meter = data.file, meter or Meter(setup.max_queries)
+    device = choose_device(model, setup.device)  # the searches of a table run on the CPU
     table = (constraints := Constraints.of(file, respelt(data.table, model))).table
     withheld = [table.position(name, "ignore") for name in [*file.ignore, *filter(None, [file.label])]]
     given = given_columns(table, model, withheld, constraints.free)

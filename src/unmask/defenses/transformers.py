@@ -12,7 +12,8 @@ from torch.nn import functional as F
 from unmask.data.dataset import as_array
 from unmask.defenses.stage import Between, ModelStage
 from unmask.errors import LARGEST_SIZE, InputError
-from unmask.targets.state import audit_mode, seed_model, tensors_of
+from unmask.targets.devices import tensors_of
+from unmask.targets.state import audit_mode, seed_model
 
 
 @dataclass(frozen=True)

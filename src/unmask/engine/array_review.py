@@ -11,6 +11,7 @@ from unmask.data.spellings import alike, described
 from unmask.engine.domain import Finished
 from unmask.engine.misreadings import check_accuracy
 from unmask.engine.review import readings
+from unmask.targets import devices
 
 
 def _searches(audit: Finished, checklist: Checklist) -> None:
@@ -116,6 +117,11 @@ def _options(audit: Finished, checklist: Checklist) -> None:
             checklist.report("option-dropped", f"{asked[option]} was not used: {why}.")
     if refused := audit.run.total.counts.get("refused examples"):
         checklist.report("examples-refused", f"{refused} given examples were over budget, out of bounds or harmless.")
+    stayed = (
+        audit.options.device is None and audit.run.case.device.type == "cpu" and audit.run.case.target.takes_tensors
+    )
+    if stayed and devices.spare_gpu():
+        checklist.report("assumption", "The model ran on the CPU, since it could not be moved to the GPU as it is.")
     if audit.was_training and not audit.options.keep_mode:
         checklist.report("eval-mode", "The model was in training mode. It was audited in eval mode.")
 

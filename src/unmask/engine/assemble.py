@@ -19,7 +19,7 @@ from unmask.report import figures
 from unmask.schedule import adaptive
 from unmask.schedule.expectation import scoring_draws
 from unmask.schedule.run import Run
-from unmask.targets.state import choose_device
+from unmask.targets.devices import tensors_of
 from unmask.version import __version__
 
 
@@ -91,7 +91,7 @@ def outcome(audit: Finished, wrapper: str | None) -> dict[str, Any]:
         "curve": figures.curve(rows, budgets, [*map(case.limit, budgets)], searched),
         "attacks": list(execution.log.runs.values()),
         "effort": _effort(run),
-        "device": str(choose_device(case.target.model, case.setup.device)),
+        "device": str(next((tensor.device for tensor in tensors_of(case.target.model)), case.device)),
         "batch_size": judge.batch_size,
         "batches": None
         if batching.is_plain

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from unmask.core.case import GPU_SHARD_VALUES, SHARD_VALUES, Prior
 from unmask.engine.opening import Opener
 from unmask.errors import InputError, OutOfQueries
 from unmask.execution.cluster import Cluster, connected
@@ -49,6 +50,12 @@ class RunContext:
         lacking = options.ray is not None and str(options.device).startswith("cuda") and not torch.cuda.is_available()
         return replace(options, device="cpu") if lacking else options
 
+    def prior(self) -> Prior:
+        """What is settled before the model is opened: the shards of an unfinished audit, or those for workers' GPUs."""
+        if self.store is not None and self.store.resumed:
+            return Prior(shard_values=self.store.state.shard_values or SHARD_VALUES)
+        return Prior(shard_values=GPU_SHARD_VALUES if str(self.options.device).startswith("cuda") else None)
+
     def attach(self, judge: Any) -> None:
         """Give an endpoint its daily cap and its saved answers, before the first query."""
         remote, cap = traits_of(judge).remote, self.options.daily_cap if self.options.pilot is None else None
@@ -62,7 +69,7 @@ class RunContext:
         if self.store is not None:
             if self.out is not None and not self.store.resumed:
                 claim_folder(self.out, identity, keys["model"], overwrite=self.options.overwrite)
-            self.store.begin(identity | keys, run.judged.target.repeatable_scores)
+            self.store.begin(identity | keys, run.judged.target.repeatable_scores, run.case.shard_values)
 
     def execute(self, run: Run, opener: Callable[[str], Opener]) -> Execution:
         """Run the shards. `opener` is given a device, and returns what opens the same audit on a worker."""

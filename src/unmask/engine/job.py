@@ -43,7 +43,7 @@ class Job:
         """The report, and whatever stopped the audit early."""
         began, options, was_training = time.perf_counter(), self.options, _in_training(self.options.model)
         context.attach(options.model if options.served is None else options.served)
-        opener = Opener(self.domain, self.data, context.here(options))
+        opener = Opener(self.domain, self.data, context.here(options), context.prior())
         with opener.stack:
             run, model, weights = opener.open()
             identity = assemble.identity(run, self.domain, weights)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from unmask.core.case import Case, Prior, input_dtype
+from unmask.core.case import Case, Prior, device_for, input_dtype
 from unmask.core.inputs import Inputs, input_space
 from unmask.core.judge import SCREEN_DRAWS, answers
 from unmask.data.dataset import Dataset
@@ -24,7 +24,7 @@ from unmask.schedule.recipes import recipe_for
 from unmask.schedule.run import Run
 from unmask.targets.base import Meter, Target
 from unmask.targets.fingerprint import weights_hash
-from unmask.targets.state import audit_mode, choose_device, seed_model
+from unmask.targets.state import audit_mode, seed_model
 
 CALIBRATION_VALUES = 1 << 25
 COMPARED_ROWS = 64
@@ -139,7 +139,7 @@ def _calibrated(model: Any, data: Dataset, setup: Setup) -> tuple[Any, Meter]:
     meter = Meter(setup.max_queries)
     if all(stage.threshold is not None for stage in parts.detectors(model)):
         return model, meter
-    device = choose_device(model, setup.device)
+    device = device_for(model, data, setup)
     inputs = Inputs(data, *input_space(data, setup.bounds, setup.levels, input_dtype(model, data), device))
     affordable = (setup.max_queries or 10 * len(data)) // 10 or 1
     meter.charge(count := min(len(data), CALIBRATION_VALUES // inputs.space.features, affordable))

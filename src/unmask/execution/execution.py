@@ -1,6 +1,6 @@
 """Takes an audit through its shards, here or on a cluster, and saves each one's result as it ends."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from zipfile import BadZipFile
@@ -10,11 +10,10 @@ from unmask.core.results import ShardResult
 from unmask.core.rows import unevaluated
 from unmask.errors import OutOfQueries
 from unmask.execution.cluster import Cluster
+from unmask.execution.progress import Listener, Progress
 from unmask.execution.store import Store
 from unmask.execution.tasks import ShardTask, passes, run_task
 from unmask.schedule.run import Run
-
-Listener = Callable[[int, int, str], None]  # rows finished, rows in all, what is running
 
 
 @dataclass
@@ -29,28 +28,30 @@ class Execution:
 
     def __post_init__(self) -> None:
         self.shards, self.round = self.run.case.shards(), self.store.state.round if self.store else 0
-        self.log = AttackLog(self._announce)
+        self.progress = Progress(self.listener, self.shards[-1].stop, self.run.adversary.usual_passes)
+        self.log = AttackLog(self.progress.announce)
         self.waiting: dict[int, ShardResult] = {}  # for their turn, since results are added in order
-        self.added = self.finished_rows = 0
+        self.added = 0
         self.capped = False
 
     def execute(self) -> None:
-        run, judge = self.run, self.run.judged.target.meter
+        run, judge, announce = self.run, self.run.judged.target.meter, self.progress.announce
         try:
-            run.prepare(self.log)
-            tasks = self._tasks(None if judge.limit is None else judge.limit - judge.forward)
-            here = ((task, *run_task(run, task, self._announce)) for task in tasks)
-            with closing(here if self.cluster is None else self.cluster.run(run, tasks, self._announce)) as results:
-                for task, result, self.stopped_by in results:
-                    self._keep(task, result)
-                    if self.stopped_by is not None:
-                        break
+            with run.case.target.meter.watched(self.progress.passed):
+                self._prepare()
+                tasks = self._tasks(None if judge.limit is None else judge.limit - judge.forward)
+                here = ((task, *run_task(run, task, announce)) for task in tasks)
+                with closing(here if self.cluster is None else self.cluster.run(run, tasks, announce)) as results:
+                    for task, result, self.stopped_by in results:
+                        self._keep(task, result)
+                        if self.stopped_by is not None:
+                            break
         except (OutOfQueries, KeyboardInterrupt, Exception) as error:
             self.stopped_by = self.stopped_by or error
         while self.added < len(self.shards):
             self._add(self.added, self._stored(self.added) or ShardResult())
         self.stopped_by = self.stopped_by or (OutOfQueries() if self.capped else None)
-        self._announce("report")
+        announce("report")
 
     def spent(self, *, earlier: bool = True) -> dict[str, int]:
         """The passes of the shards, of everything before and after them, and perhaps of `earlier` rounds."""
@@ -58,9 +59,11 @@ class Execution:
         names = ("forward", "backward", "queries")
         return {name: getattr(self.run.total, name) + outside[name] + before.get(name, 0) for name in names}
 
-    def _announce(self, activity: str) -> None:
-        if self.listener is not None:
-            self.listener(self.finished_rows, self.shards[-1].stop, activity)
+    def _prepare(self) -> None:
+        """Diagnoses the gradient, unless an earlier run has stored that it is sound."""
+        self.run.prepare(self.log, self.store.state.sound if self.store else None)
+        if self.store is not None and self.run.sample is not None and self.run.sample.sound is not None:
+            self.store.note(sound=self.run.sample.sound)
 
     def _tasks(self, left: int | None) -> Iterator[ShardTask]:
         """A task for each shard that this round has not finished. Each gets its rows' share of the queries."""
@@ -74,19 +77,20 @@ class Execution:
             yield ShardTask(index, self.round, quota, earlier.packed() if earlier else None, folder)
 
     def _keep(self, task: ShardTask, result: ShardResult) -> None:
-        self._add(task.index, result)
+        self._add(task.index, result, elsewhere=self.cluster is not None)
         if self.store is not None and task.log is not None:
             self.store.save(task.index, result.packed())
             if result.ending != "stopped":
                 task.log.unlink(missing_ok=True)
 
-    def _add(self, index: int, result: ShardResult) -> None:
+    def _add(self, index: int, result: ShardResult, *, elsewhere: bool = False) -> None:
         if not result.rows:  # this round did not even get to the clean rows, so what was known before still holds
             known = self._earlier(index) or ShardResult(rows=unevaluated(self.run.judged, self.shards[index]))
             result.record(known.lines, searched=known.searched)
             result.keep_doubts(known)
         self.waiting[index] = result
-        self.finished_rows += len(result.rows) * (result.ending != "stopped")
+        if result.ending != "stopped":
+            self.progress.shard_ended(len(result.rows), result.forward + result.backward, elsewhere=elsewhere)
         while (ready := self.waiting.pop(self.added, None)) is not None:
             self.run.results.add(ready)
             for run in ready.runs:

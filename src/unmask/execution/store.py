@@ -13,6 +13,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from unmask.data.files import make_folder, write_whole
 from unmask.errors import InputError, ServiceInterrupted, other_version
+from unmask.gradients.sound import Sound
 from unmask.models.answers import AnswerBook
 from unmask.record.recipes import current
 from unmask.targets.fingerprint import answers_agree
@@ -52,6 +53,8 @@ class State(BaseModel):
     identity: dict[str, Any] = {}
     probes: list[float] = []  # the model's scores on the first rows, since its weights may not show
     began_under: str | None = None  # an earlier release's recipe
+    shard_values: int | None = None  # which settles the rows of each shard
+    sound: Sound | None = None
     round: int = 0
     cap: int | None = None
     capped: bool = False  # this round has ended, for want of queries
@@ -88,7 +91,7 @@ class Store:
         make_folder(self.folder)
         return AnswerBook(self.folder / f"answers-opening-{digest[:16]}.jsonl", self.state.round)
 
-    def begin(self, identity: dict[str, Any], probes: list[float]) -> None:
+    def begin(self, identity: dict[str, Any], probes: list[float], shard_values: int) -> None:
         """Go on only if the progress is this audit's."""
         identity, own = json.loads(json.dumps(identity, default=lambda part: part.model_dump())), self.state
         if (recipe := own.identity.get("recipe", "")) != current(recipe):
@@ -106,8 +109,7 @@ class Store:
             self.resumed, self.state = False, State(cap=own.cap)
         elif not self.resumed:  # without a state, nothing says whose shards these are
             self._remove(but=("command-", "answers-opening-"))
-        self.state.identity, self.state.probes = identity, probes
-        self.note()
+        self.note(identity=identity, probes=probes, shard_values=shard_values)
 
     def note(self, **changes: Any) -> None:
         self.state = self.state.model_copy(update=changes)

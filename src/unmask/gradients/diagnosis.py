@@ -34,7 +34,7 @@ class Diagnosis:
     features: list[Feature] = field(default_factory=list)  # what the trace shows of a defence
     proxies: list[Tried] = field(default_factory=list)  # to be raced on the rows, in running order
     fitted: bool = False  # the oracle rests on something that was learnt from queries
-    examined: frozenset[Repair] = frozenset()  # every candidate that the trace nominated
+    untried: bool = False  # the trace nominated an exact repair that the sample did not need
     traced: bool = False  # and repaired as far as that went
     own: Target | None = None  # the model's own gradient as repaired, if it lowers the margin at all
 
@@ -152,7 +152,7 @@ def _repaired(experiment: Experiment, candidates: Sequence[Repair], own_scores: 
         features=features,
         proxies=trials.racing,
         fitted=any(repair.fitted for repair in solution.gains),
-        examined=frozenset(experiment.nominated),
+        untried=bool(experiment.exact - used),
         traced=experiment.graph is not None,
         own=own,
     )

@@ -48,20 +48,32 @@ class Experiment:
     ) -> None:
         self.target, self.rows, self.most_draws = case.target, rows, most_draws
         draws = min(DRAWS, most_draws // 4)
-        self.graph = traced_graph(
-            sample := Sample.of(case, rows, labels, few=case.target.random and draws < DRAWS), kinds
-        )
+        sample = Sample.of(case, rows, labels, few=case.target.random and draws < DRAWS)
+        self.graph = traced_graph(sample, kinds)
         self.structure = Structure.of(self.graph) if self.graph is not None and classifies else None
         self.nominated = [] if self.graph is None else _nominated(self.graph, kinds)
         self.readouts = [repair for repair in self.nominated if isinstance(repair, Readout)]
         # The candidates that skip nothing. A proxy runs the model with all of them.
         self.exact = frozenset(own for own in self.nominated if not (own.approximate or own.only_if_not_finite))
-        self.sample = sample.scored_by(self.averaged(self.view(frozenset(self.readouts[:1])), 2 * draws))
-        self.before, self.stock = self.sample.symptoms(self.target)
+        if not (case.target.briefly_probed and self._plain() and self._glance(case, labels)):
+            self.sample = sample.scored_by(self.averaged(self.view(frozenset(self.readouts[:1])), 2 * draws))
+            self.before, self.stock = self.sample.symptoms(self.target)
         steady = self.before.trusted and (self.before.repeatability or 0) > STEADY
         self.draws = 1 if steady else draws
         self._outcomes: dict[Repairs, Outcome] = {}
         self._first_steps: list[tuple[Tensor, Outcome]] = []
+
+    def _plain(self) -> bool:
+        """Whether the trace shows nothing that a repair or a proxy could be tried on."""
+        if self.graph is None or self.graph.hooks or (self.structure and self.structure.features):
+            return False
+        return all(repair.only_if_not_finite for repair in self.nominated)
+
+    def _glance(self, case: Case, labels: Tensor) -> bool:
+        """Measures the gradient on a few points. Returns whether it is sound and fools most, which settles it."""
+        self.sample = Sample.of(case, self.rows, labels, glance=True)
+        self.before, self.stock = self.sample.symptoms(self.target)
+        return self.before.trusted and not self.before.zero and self.stock.fools_most
 
     def cause(self, kept: Repairs) -> Feature | None:
         """The main reason to look for a proxy, or None for a plain network with a sound gradient."""

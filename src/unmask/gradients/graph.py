@@ -81,14 +81,15 @@ def traced_graph(sample: Sample, kinds: Sequence[type[Repair]]) -> Graph | None:
     case, target, space = sample.case, sample.case.target, sample.space
     if not target.takes_tensors or target.supplied_gradient is not None:
         return None
-    rows = min(target.batch_size, max(4, min(64, 65_536 // space.features)))
+    rows = min(target.batch_size, max(4 if space.features <= 65_536 else 2, min(64, 65_536 // space.features)))
     x = target.batching.sized(sample.start[torch.arange(rows, device=sample.x.device) % len(sample.x)])
     strength = torch.linspace(-0.5, 0.8, len(x)).clamp(min=0).to(x)[:, None]
     noise, traces = space.around(x, 0).uniform(case.generator("trace")), []
     for seed, side in ((0, 1), (0, -1), (1, 1))[: 2 + target.random]:
         sample.reseed("trace", seed)
         try:
-            traces.append(Trace(target, space.clip(x + side * (strength + 0.05) * space.width * noise), kinds))
+            points = space.clip(x + side * (strength + 0.05) * space.width * noise)
+            traces.append(Trace(target, points, kinds, values=not traces))
         except Exception:  # the symptoms can still be measured on a model that cannot be traced
             return None
     return Graph(case, *traces)

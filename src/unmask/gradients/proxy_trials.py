@@ -17,7 +17,7 @@ from unmask.gradients.experiment import MATERIAL, Experiment, Solution
 from unmask.gradients.proxy import Guided, Proxy, ThroughProxy
 from unmask.gradients.sample import Outcome
 from unmask.targets.base import Target
-from unmask.targets.state import tensors_of
+from unmask.targets.devices import tensors_of
 
 MOST_PROXIES = 3
 CHEAP = 0.4  # a proxy with at most this share of the model's work takes over most of the search

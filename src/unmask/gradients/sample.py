@@ -14,18 +14,18 @@ from unmask.core.case import Case
 from unmask.errors import InputError, first_line
 from unmask.gradients.views import Averaged
 from unmask.record import Profile
-from unmask.targets.acceleration import LARGE_INPUT
 from unmask.targets.base import Target
 from unmask.targets.state import seed_model
 from unmask.threats import Space
 from unmask.threats.lp import unit
 
-POINTS = 24
+POINTS, GLANCED_POINTS = 24, 3
 STEPS = 6
 SIGNIFICANT = 2.5  # standard errors
 NOTICEABLE = 0.03  # of the better attack's drop in margin
 # As shares of the input's range. Small steps miss a staircase, and large ones fail honest networks too.
 DIFFERENCE_STEPS = (1e-3, 1e-2, 5e-2)
+FINEST_STEP = 5e-5  # goes first on a large model, where a step in every feature adds up to a long way
 SMOOTH = 0.95  # differences at one step and at twice that step agree this well
 
 
@@ -35,6 +35,7 @@ class Outcome:
 
     drop: Tensor  # in each point's margin, on the sample's reference scores
     delta: Tensor
+    fools_most: bool = False
 
     @property
     def mean(self) -> float:
@@ -66,15 +67,16 @@ class Sample:
     noise: Tensor
     share: float  # of the input's range, that an attack may move each feature
     reference: Target  # whose margins score an attack
+    glance: bool = False  # a few points, whose attack ends once it has fooled most of them
 
     @classmethod
-    def of(cls, case: Case, x: Tensor, labels: Tensor, *, few: bool = False) -> "Sample":
+    def of(cls, case: Case, x: Tensor, labels: Tensor, *, few: bool = False, glance: bool = False) -> "Sample":
         space = case.space
-        points = POINTS // 2 if few or space.features >= LARGE_INPUT else POINTS
+        points = GLANCED_POINTS if glance else POINTS // 2 if few or case.target.large else POINTS
         index = torch.arange(points, device=x.device) % len(x)  # few rows are repeated, from different starts
         noise = space.around(x[index], 0).uniform(case.generator("bench"))
         share = min(0.25, max(1 / 255, case.threat.per_feature(space) / space.span))
-        return cls(case, x[index], labels[index], noise, share, case.target)
+        return cls(case, x[index], labels[index], noise, share, case.target, glance)
 
     @property
     def space(self) -> Space:
@@ -113,16 +115,21 @@ class Sample:
         self.reseed(*keys)
         return view.gradient(x, lambda scores, _, part: -self.margins(scores, part))[2]
 
-    def attack(self, view: Target) -> Outcome:
+    def attack(self, view: Target, first: Tensor | None = None) -> Outcome:
+        """A short attack. `first` is the view's gradient at the start, if that is known."""
         point = self.start
         for step in range(STEPS):
-            signs = self.gradient(view, point, step).nan_to_num(0).sign()
+            gradient = self.gradient(view, point, step) if step or first is None else first
+            signs = gradient.nan_to_num(0).sign()
             if step == 0 and not signs.any():
                 return self.no_progress()
             moved = point + cosine(0.8, 0.15, step, STEPS) * self.radius * signs
             point = self.space.clip(moved.clamp(self.x - self.radius, self.x + self.radius))
-        drop = self._margins_at_start - self._reference_margins(point)
-        return Outcome(drop.nan_to_num(0, 0, 0), point - self.x)
+            if step == STEPS - 1 or (self.glance and step < 3):
+                margins = self._reference_margins(point)
+                if fools_most := bool(2 * (margins < 0).sum() > len(margins)):
+                    break
+        return Outcome((self._margins_at_start - margins).nan_to_num(0, 0, 0), point - self.x, fools_most)
 
     def no_progress(self) -> Outcome:
         return Outcome(torch.zeros_like(self.x[:, 0]).double(), self.start - self.x)
@@ -146,9 +153,10 @@ class Sample:
         if all(part is None for part in arrived):
             return Symptoms(points, missing="the output is not connected to the input"), self.no_progress()
         finite = gradient.nan_to_num(0, 0, 0)
-        outcome = self.attack(view)
+        outcome = self.attack(view, None if view.random else gradient)
         promised = float((finite.double().abs() * self.radius).sum(1).median())
-        seen = self._difference(view, self.x + outcome.delta, self.start).abs()
+        known = view is self.reference and not view.random
+        seen = (outcome.drop if known else self._difference(view, self.x + outcome.delta, self.start)).abs()
         comparable = finite.any() and not self.case.target.traits.approximate_gradient
         symptoms = Symptoms(
             points,
@@ -158,7 +166,8 @@ class Sample:
             repeatability=self.repeatability(view) if view.random else None,
             agreement=self._agreement(view) if comparable else None,
             drop=outcome.mean,
-            descends=outcome.descends,
+            descends=outcome.descends or (self.glance and outcome.fools_most),
+            fools_most=outcome.fools_most,
         )
         return symptoms, outcome
 
@@ -178,15 +187,15 @@ class Sample:
         view = view.base if isinstance(view, Averaged) else view
         space, direction = self.space, self.noise.roll(1, 0).sign()
         best, smooth = -1.0, False
-        for share in DIFFERENCE_STEPS:
+        for share in (FINEST_STEP,) * self.case.target.large + DIFFERENCE_STEPS:
             step = share * space.width * direction
             centre = self.start.clamp(space.lower + 2 * step.abs(), space.upper - 2 * step.abs())
             predicted = (self.gradient(view, centre).nan_to_num(0, 0, 0).double() * step).sum(1)
-            near, far = (self._difference(view, centre + factor * step, centre - factor * step) for factor in (1, 2))
-            best = max(best, _cosine(predicted, near))
-            smooth |= _cosine(near, far) > SMOOTH and float((near != 0).float().mean()) > 0.5
-            if best > SMOOTH:
+            near = self._difference(view, centre + step, centre - step)
+            if (best := max(best, _cosine(predicted, near))) > SMOOTH:
                 return best
+            far = self._difference(view, centre + 2 * step, centre - 2 * step)
+            smooth |= _cosine(near, far) > SMOOTH and float((near != 0).float().mean()) > 0.5
         return best if smooth else None
 
     def _difference(self, view: Target, ahead: Tensor, behind: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from unmask.gradients.graph import Graph
 from unmask.gradients.linear_maps import Layout, fit_affine_map
 from unmask.gradients.places import Place
 from unmask.gradients.trace import ModuleCall
-from unmask.targets.state import tensors_of
+from unmask.targets.devices import tensors_of
 
 SELECTIONS = {"topk", "sort", "argsort", "argmax", "argmin", "max", "min"}
 

@@ -76,7 +76,7 @@ def returned(output: Any, target: ModelTarget) -> Any:
 class Trace(TorchFunctionMode):
     """Runs the model once on `x`, and records each tensor with the repairs that `kinds` nominate for it."""
 
-    def __init__(self, target: ModelTarget, x: Tensor, kinds: Sequence[type[Repair]]) -> None:
+    def __init__(self, target: ModelTarget, x: Tensor, kinds: Sequence[type[Repair]], *, values: bool = True) -> None:
         super().__init__()
         inputs = target.shaped(x.detach().requires_grad_())
         self.nodes: list[Node] = []  # in running order, from the input to the output
@@ -85,7 +85,7 @@ class Trace(TorchFunctionMode):
         self.differentiations: list[Place] = []  # where the model calls autograd itself
         self._kinds, self._repairable = kinds, {name for kind in kinds for name in kind.operations}
         self._index: dict[Tensor, int] = {}  # each tensor's latest node
-        self._largest = KEPT_VALUES * inputs.numel()
+        self._largest, self._device = KEPT_VALUES * inputs.numel() * values, x.device
         self._busy, self._function_depth = False, 0
         self._add(inputs, "input", []).key = INPUT
         functions = intercepted(user_functions(), self._through_function)
@@ -159,7 +159,7 @@ class Trace(TorchFunctionMode):
             digest += tuple(_sums(plain))
             if plain.is_floating_point() and plain.ndim and plain.numel() <= self._largest:
                 with torch.inference_mode(False):
-                    value = plain.to(torch.float32, copy=True)
+                    value = plain.to(self._device, torch.float32, copy=True)  # a stage may run on the CPU
         kinds = {"whole": ops.is_whole(tensor), "parameter": isinstance(tensor, nn.Parameter)}
         self.nodes.append(node := Node(name, key_of(name, tensor), places.here(), parents, digest, value, [], **kinds))
         if rename:

@@ -19,9 +19,9 @@ from unmask.models.categories import TrainedCategories, booster_of, trained_cate
 from unmask.models.recoding import MEND, Recoding, column_behind, made_by_steps, recodings
 from unmask.options import Setup
 from unmask.targets.base import Meter
+from unmask.targets.devices import tensors_of
 from unmask.targets.model import GradientFunction, ModelTarget, prediction_method
 from unmask.targets.outputs import unscreened
-from unmask.targets.state import tensors_of
 
 InputForm = Literal["frame", "categorical frame", "array", "tensor"]
 

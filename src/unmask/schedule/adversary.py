@@ -25,7 +25,7 @@ from unmask.data.npz import Array
 from unmask.errors import InputError, OutOfQueries
 from unmask.gradients.diagnosis import Diagnosis, diagnose, supplied_repairs
 from unmask.gradients.experiment import DRAWS
-from unmask.gradients.sample import POINTS
+from unmask.gradients.sound import Sound
 from unmask.gradients.views import Averaged, Repaired, Transferred
 from unmask.options import Options
 from unmask.provers import PROVERS
@@ -40,7 +40,7 @@ from unmask.schedule.named import NamedSchedule, check_named
 from unmask.schedule.recipes import recipe_for
 from unmask.schedule.second_look import second_diagnosis
 from unmask.schedule.stock import least_claim, stock_claim
-from unmask.schedule.trials import sample_rows
+from unmask.schedule.trials import all_fell, sample_rows, skip_comparisons
 from unmask.targets.acceleration import accelerate, wanted_arithmetic
 from unmask.targets.base import Target, View
 
@@ -56,7 +56,8 @@ class Adversary:
         self.options, self.surrogate, self.recipe = options, surrogate, recipe_for(case.threat)
         self.attack = options.attack if isinstance(options.attack, Attack) else None
         self.adaptive = options.adaptive or Adaptive()
-        self.preset = self.default_preset = PRESETS[options.effort].suited_to(case.space.features)
+        preset = PRESETS[options.effort]
+        self.preset = self.default_preset = preset.for_large_model() if case.target.large else preset
         self.recipe_name = self.attack.recipe_name() if self.attack else f"{self.recipe.name}/{options.effort}"
         if isinstance(self.attack, CoreV1) and self.recipe.frozen is not None:
             self.attack, self.preset = None, replace(self.preset, name=CoreV1.name, table=self.recipe.frozen)
@@ -77,6 +78,15 @@ class Adversary:
     def has_gradients(self) -> bool:
         return self.diagnosis is not None and self.diagnosis.after is not None and not self.diagnosis.after.missing
 
+    @property
+    def usual_passes(self) -> float:
+        """A rough figure for one row, by which the time left is guessed."""
+        target, preset = self.case.target, self.preset
+        if self.recipe.with_gradients is None:
+            return preset.table.queries
+        gradients = preset.rivals + preset.survey + 3 * preset.main.opening
+        return target.query_cost * (2 * gradients if target.access == "gradients" else 2 * preset.queries)
+
     def cap_is_tight(self, rows: int) -> bool:
         left = self.case.target.meter.ceiling() - self.case.target.meter.forward
         return self.attack is None and bool(self.case.threat.eps) and left < TIGHT_CAP + 10 * rows
@@ -89,10 +99,15 @@ class Adversary:
         with suppress(Exception, OutOfQueries):  # the diagnosis will say why no gradient arrives
             search.attempt(runner, rows, self.case.threat.eps)
 
-    def diagnose(self, x: Tensor, labels: Tensor) -> None:
-        """Check and repair the gradient. A model that needs no repair may then run in faster arithmetic."""
+    def diagnose(self, x: Tensor, labels: Tensor, known: Sound | None = None) -> Sound | None:
+        """Check and repair the gradient, unless it is `known` to be sound. It may then run in faster arithmetic."""
         options, target = self.options, self.searched.target
-        found = diagnose(self.searched, x, labels, self.supplied, self.preset.draws, options.repair)
+        if known is None:
+            forward, backward = target.meter.forward, target.meter.backward
+            found = diagnose(self.searched, x, labels, self.supplied, self.preset.draws, options.repair)
+            known = Sound.of(found, target, target.meter.forward - forward, target.meter.backward - backward)
+        else:
+            found = known.restored(target)
         exact = options.precision == "auto" and (self.attack or not self.preset.may_economise)
         precision = "full" if exact else options.precision
         unusual = target.random or target.needs_autograd or target.supplied_gradient
@@ -107,11 +122,14 @@ class Adversary:
             asked = {"precision": precision == "bfloat16", "compiled": options.compile}
             why = "it needs a deterministic torch model whose gradient is sound as it is"
             self.arithmetic = Arithmetic(refused={name: why for name, given in asked.items() if given})
+        if found.after is not None and found.after.fools_most and self.preset.may_economise:
+            self.preset = replace(self.preset, nearest_first=True)
         if self.attack is None and self.default.may_spare(found):
             self.preset = self.default_preset.spared()
         if self.preset.sparing and isinstance(found.oracle, Averaged):
             found = replace(found, oracle=Averaged(found.oracle.base, min(DRAWS, found.oracle.draws)))
-        self.diagnosis, self.diagnosed_rows = found, x[:POINTS]
+        self.diagnosis, self.diagnosed_rows = found, x[: found.before.rows if found.before else 0]
+        return known
 
     def search(self, runner: Runner, ceiling: float = math.inf, counts: SearchCounts | None = None) -> list[Schedule]:
         """Search at the audit's budget. Returns the schedules that ran, which can go on to the curve."""
@@ -164,7 +182,9 @@ class Adversary:
         """Run the trials of the checklist. What they find counts too, unless a named attack decides the figures."""
         assert self.diagnosis is not None
         before, after, count, found = self.diagnosis.before, self.diagnosis.after, self.preset.checked_rows, []
-        if self.has_gradients and self.case.threat.eps and self.recipe.checklist:
+        if self.case.target.large and self.preset.may_economise and self.attack is None and all_fell(runner.ledger):
+            skip_comparisons(result.sheet, "Gradient searches broke every row, so no failed attack needs explaining.")
+        elif self.has_gradients and self.case.threat.eps and self.recipe.checklist:
             found.append(self.recipe.checklist(runner, result.sheet, count))
         masked = self.diagnosis.masked or any(own.code == "masked-gradient" for own in result.sheet.findings)
         if before is not None and (masked or self.diagnosis.features or self.preset.sparing):

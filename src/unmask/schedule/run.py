@@ -9,6 +9,7 @@ from unmask.attacks.runner import AttackLog, Runner
 from unmask.core.ledger import Ledger
 from unmask.core.results import Results, ShardResult
 from unmask.data.npz import Array
+from unmask.gradients.sound import Sound
 from unmask.record import Served
 from unmask.schedule import adaptive
 from unmask.schedule.adversary import Adversary
@@ -28,6 +29,7 @@ class Sample(NamedTuple):
     x: Array
     labels: Array
     for_detector: Array
+    sound: Sound | None = None  # the diagnosis, once it has found nothing to repair
 
 
 @dataclass
@@ -46,8 +48,8 @@ class Run:
         self.results = Results(self.judged)
         self.total = self.results.total
 
-    def prepare(self, log: AttackLog) -> None:
-        """Diagnose the gradient on the first shard that has a row to attack."""
+    def prepare(self, log: AttackLog, sound: Sound | None = None) -> None:
+        """Diagnose the gradient on the first shard that has a row to attack, or take it over as `sound`."""
         if self.adversary.recipe.prepare is not None:
             self.adversary.recipe.prepare(self.judged, self.total.sheet)
         if self.adversary.diagnosis is not None:
@@ -57,23 +59,25 @@ class Run:
             self.diagnose(Sample(0, nothing, nothing, nothing))
             return
         for index, rows in enumerate(self.case.shards()):
+            log.announce("probes")
             seed_model(self.case.device, self.case.setup.seed, index)
             if (ledger := Ledger.opened(self.case, rows)).open.any():
                 self._record_early(index, ledger, log)
                 log.announce("gradients")
                 chosen = sample_rows(Runner(ledger, self.case.target, (index,)), ledger.standing(0), DIAGNOSED_ROWS)
                 parts = ledger.x[chosen], ledger.labels[chosen], ledger.x[:DIAGNOSED_ROWS]
-                self.diagnose(Sample(index, *(part.cpu().numpy() for part in parts)))
+                x, labels, for_detector = (part.cpu().numpy() for part in parts)
+                self.diagnose(Sample(index, x, labels, for_detector, sound))
                 return
 
     def diagnose(self, sample: Sample | None) -> None:
-        """Diagnoses the gradient. A worker repeats this on the same rows, since repairs are tied to its own model."""
+        """Diagnoses the gradient. A worker repeats this on the same rows, unless it was found to be sound."""
         self.sample, adversary = sample, self.adversary
         if sample is None:
             return
-        x, labels, for_detector = (torch.as_tensor(part, device=self.case.device) for part in sample[1:])
+        x, labels, for_detector = (torch.as_tensor(part, device=self.case.device) for part in sample[1:4])
         seed_model(self.case.device, self.case.setup.seed, "diagnosis")
-        adversary.diagnose(x, labels)
+        self.sample = sample._replace(sound=adversary.diagnose(x, labels, sample.sound))
         if self.deployment is not None and adversary.has_gradients:
             target, draws = self.case.target, adversary.preset.draws
             network = getattr(target.model, "model", None)  # a chain's

@@ -84,9 +84,7 @@ def _on_new_branches(target: Target, x: Tensor, rows: Tensor, diagnosed: Tensor)
 
 def _with_symptoms(runner: Runner, rows: Tensor, diagnosis: Diagnosis) -> Tensor:
     """Returns the rows on which a small step along the gradient gains nothing, if some repair is left to try."""
-    if not any(
-        not repair.approximate and not repair.only_if_not_finite for repair in diagnosis.examined - diagnosis.repairs
-    ):
+    if not diagnosis.untried:
         return rows[:0]
     if isinstance(runner.oracle, Guided):  # whose margin stands still once the proxy is fooled
         return rows[:0]

@@ -89,6 +89,7 @@ class ShardRun:
             return Runner(ledger, case.target, self.key, self.log)
         runner = Runner(ledger, adversary.diagnosis.oracle, self.key, self.log)
         seed_model(case.device, case.setup.seed, *self.key, "attack")
+        self.log.announce("attack")
         with self._priced():
             if case.target.access != "gradients":  # transfer is then by far the cheapest search
                 adversary.follow_surrogate(runner, ledger)
@@ -106,7 +107,9 @@ class ShardRun:
     def _beyond_budget(self, runner: Runner, own: Attempt) -> None:
         self.result.sheet.extend([found for schedule in own.schedules for found in schedule.findings()])
         if self.checks and own.finished:
+            self.log.announce("checks")
             self.adversary.check(runner, self.result)
+        self.log.announce("curve")
         for schedule in own.schedules:
             schedule.curve()
         if self.checks and own.finished and self.deployment is None:

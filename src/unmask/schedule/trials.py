@@ -1,6 +1,7 @@
 """The trials behind the checklist. Each has a ledger of its own."""
 
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -9,17 +10,38 @@ from unmask.attacks.base import Search
 from unmask.attacks.random_search import RandomSearch
 from unmask.attacks.runner import Runner
 from unmask.checks.checklist import Checklist
-from unmask.checks.comparisons import Result, check_grey_bound, check_order
+from unmask.checks.comparisons import Result, check_grey_bound, check_order, check_order_lazily
+from unmask.checks.statistics import beats
 from unmask.core.ledger import Ledger
 from unmask.gradients.views import Negated
 from unmask.threats import Linf
 
 STEPS = 8
 QUERIES_PER_ROW_CHECKED = 2  # a larger sample also gets longer searches
+COMPARISONS = (
+    "many-steps-beat-one",
+    "attack-lowers-accuracy",
+    "budget-lowers-accuracy",
+    "forward-beats-reverse",
+    "grey-bound",
+    "gradients-beat-noise",
+    "gradients-beat-scores",
+    "gradients-beat-labels",
+)
 
 
 def sample_rows(runner: Runner, among: Tensor, count: int) -> Tensor:
     return runner.shuffled(among, "sample rows")[:count]
+
+
+def all_fell(ledger: Ledger) -> bool:
+    """Whether the model's own gradients broke every row that there was to attack."""
+    return bool(ledger.by_gradients[ledger.open].all())
+
+
+def skip_comparisons(checklist: Checklist, reason: str) -> None:
+    for name in COMPARISONS:
+        checklist.mark(name, "not applicable", reason)
 
 
 def run_checklist(runner: Runner, checklist: Checklist, count: int) -> Ledger:
@@ -28,25 +50,33 @@ def run_checklist(runner: Runner, checklist: Checklist, count: int) -> Ledger:
     eps, space = case.threat.eps, case.space
     trials = runner.beside("check", ledger=ledger.blank())
     rows = sample_rows(trials, (ledger.open | ledger.clean_wrong).nonzero()[:, 0], count)
+    if not beats(len(rows), 0):
+        skip_comparisons(checklist, f"{len(rows)} rows are too few to tell attacks apart.")
+        return trials.ledger
     pgd, queries = PGD(steps=STEPS, loss="margin", random_start=False), QUERIES_PER_ROW_CHECKED * count
+    every, compare = list(range(len(rows))), partial(check_order_lazily, checklist)
 
-    def last(name: str, attack: Search, budget: float, through: Runner = trials) -> Result:
-        return Result(name, (attack.attempt(through, rows, budget, stop_early=False).last_margin <= 0).tolist())
+    def last(attack: Search, budget: float, through: Runner, at: list[int]) -> list[bool]:
+        return (attack.attempt(through, rows[at], budget, stop_early=False).last_margin <= 0).tolist()
 
-    def best(name: str, attack: Search, copies: int = 1) -> Result:
-        trial = attack.attempt(trials, rows.repeat(copies), eps)
+    def best(attack: Search, copies: int, at: list[int]) -> list[bool]:
+        trial = attack.attempt(trials, rows[at].repeat(copies), eps)
         won = trial.size <= eps if attack.minimal else trial.won
-        return Result(name, (won.view(copies, -1).any(0) | ledger.clean_wrong[rows]).tolist())
+        return (won.view(copies, -1).any(0) | ledger.clean_wrong[rows[at]]).tolist()
 
+    many = Result(f"PGD-{STEPS}", last(pgd, eps, trials, every))
+    one = partial(last, FGSM(loss="margin"), eps, trials)
+    compare("many-steps-beat-one", "iterative-weaker-than-single-step", many, "FGSM", one)
     clean = Result("no attack", ledger.clean_wrong[rows].tolist())
-    many, one = last(f"PGD-{STEPS}", pgd, eps), last("FGSM", FGSM(loss="margin"), eps)
-    check_order(checklist, "many-steps-beat-one", "iterative-weaker-than-single-step", many, one)
     check_order(checklist, "attack-lowers-accuracy", "attack-raises-accuracy", many, clean)
-    doubled = last("twice the budget", pgd, 2 * eps)
-    check_order(checklist, "budget-lowers-accuracy", "accuracy-rises-with-budget", doubled, many)
-    negated = trials.beside("reversed", Negated(runner.oracle))
-    reverse = last("reversed steps", replace(pgd, steps=STEPS // 2), eps, negated)
-    check_order(checklist, "forward-beats-reverse", "reverse-step-wins", many, reverse)
+    if beats(sum(many.wrong), 0):
+        doubled = Result("twice the budget", last(pgd, 2 * eps, trials, every))
+        check_order(checklist, "budget-lowers-accuracy", "accuracy-rises-with-budget", doubled, many)
+    else:
+        detail = f"{sum(many.wrong)} sampled rows are wrong under {many.name}, which is too few to show a rise."
+        checklist.mark("budget-lowers-accuracy", "not applicable", detail)
+    reverse = partial(last, replace(pgd, steps=STEPS // 2), eps, trials.beside("reversed", Negated(runner.oracle)))
+    compare("forward-beats-reverse", "reverse-step-wins", many, "reversed steps", reverse)
 
     unit_box = bool((space.lower == 0).all() and (space.upper == 1).all()) and not space.levels
     if isinstance(case.threat, Linf) and unit_box and case.goals is None and case.target.harmless_column is None:
@@ -58,16 +88,14 @@ def run_checklist(runner: Runner, checklist: Checklist, count: int) -> Ledger:
 
     by_gradients = (ledger.by_gradients | ledger.clean_wrong)[rows] | ledger.open.new_tensor(many.wrong)
     gradients = Result("gradient searches", by_gradients.tolist())
-    check_order(
-        checklist, "gradients-beat-noise", "noise-beats-gradients", gradients, best("noise", Noise(queries=4), 5)
-    )
+    compare("gradients-beat-noise", "noise-beats-gradients", gradients, "noise", partial(best, Noise(queries=4), 5))
     if case.target.reader.labels_only:
         checklist.mark("gradients-beat-scores", "not applicable", "The model gives no scores.")
     else:
-        by_scores = best("Square", Square(queries=queries))
-        check_order(checklist, "gradients-beat-scores", "gradients-outdone", gradients, by_scores)
+        by_scores = partial(best, Square(queries=queries), 1)
+        compare("gradients-beat-scores", "gradients-outdone", gradients, "Square", by_scores)
     by_labels = RayS(queries=queries) if case.threat.name in RayS.norms else HopSkipJump(queries=2 * queries)
-    check_order(checklist, "gradients-beat-labels", "gradients-outdone", gradients, best(by_labels.name, by_labels))
+    compare("gradients-beat-labels", "gradients-outdone", gradients, by_labels.name, partial(best, by_labels, 1))
     return trials.ledger
 
 

@@ -29,15 +29,18 @@ class GradientSchedule(Schedule):
 
     def survey(self) -> None:
         """Find a first smallest example for every row, and its nearest wrong classes."""
-        targeted = self.ledger.goals is not None
-        if self.preset.thrifty and not targeted:
-            self._survey(self.rows, self.runner.rivals[self.rows, :1])
+        targeted, rows = self.ledger.goals is not None, self.rows
+        if first := self.preset.nearest_first and not targeted:
+            self._step(rows, None)
+            self._tighten(rows)
         if not len(rows := self._unsettled()):
             return
-        nearest_first = self._survey(rows, None if targeted else shortlist(self.runner, rows, self.preset.rivals))
+        nearest_first = self._step(rows, None if targeted else shortlist(self.runner, rows, self.preset.rivals))
         if nearest_first is not None:
             self.rivals = rows.new_zeros(len(self.ledger.x), nearest_first.shape[1])
             self.rivals[rows] = nearest_first
+            rows = rows[nearest_first[:, 0] != self.runner.rivals[rows, 0]] if first else rows
+        self._tighten(rows)
 
     def at_budget(self) -> None:
         self.survey()
@@ -57,16 +60,19 @@ class GradientSchedule(Schedule):
         self._polish()
         self._rounds(self.eps / 2, self.preset.curve, self.ledger.broken().nonzero()[:, 0], SearchCounts())
 
-    def _survey(self, rows: Tensor, rivals: Tensor | None) -> Tensor | None:
+    def _step(self, rows: Tensor, rivals: Tensor | None) -> Tensor | None:
         move, won, nearest_first = linear_step(self.runner, rows, rivals)
-        search = MinimumNormAscent(steps=self.preset.survey, first_step=1)
-        self.linear_move[rows] = move
-        self.from_row[rows] |= won | search.attempt(self.runner, rows, 0, start=move, stop_early=False).won
+        self.linear_move[rows], self.from_row[rows] = move, self.from_row[rows] | won
         return nearest_first
 
-    def _unsettled(self) -> Tensor:
+    def _tighten(self, rows: Tensor) -> None:
+        if len(rows := self._unsettled(rows)):
+            search = MinimumNormAscent(steps=self.preset.survey, first_step=1)
+            self.from_row[rows] |= self._minimise(rows, search, self.linear_move[rows])
+
+    def _unsettled(self, rows: Tensor | None = None) -> Tensor:
         """Returns the rows whose smallest example is worth more work."""
-        return self.ledger.standing(self.eps / 2, self.rows) if self.preset.thrifty else self.rows
+        return self.ledger.standing(self.preset.small_enough * self.eps, self.rows if rows is None else rows)
 
     def _best_guess(self, rows: Tensor) -> Tensor:
         found = self.ledger.size[rows, None].isfinite()
@@ -76,8 +82,10 @@ class GradientSchedule(Schedule):
         if eps > 0 and len(rows := self.ledger.standing(eps, rows)):
             Rounds(self.runner, eps, effort, self.rivals, counts).run(rows, self._best_guess(rows))
 
-    def _minimise(self, rows: Tensor, search: MinimumNormAscent) -> None:
-        search.attempt(self.runner, rows, 0, start=self._best_guess(rows), stop_early=False)
+    def _minimise(self, rows: Tensor, search: MinimumNormAscent, start: Tensor | None = None) -> Tensor:
+        """Searches for smaller examples, until they are small enough. Returns the rows for which it found any."""
+        enough = self.preset.small_enough * self.eps
+        return search.attempt(self.runner, rows, enough, start=self._best_guess(rows) if start is None else start).won
 
     def _polish(self) -> None:
         """Runs longer, smoothed searches for the smallest example. Each gets all rows only if it pays on a pilot."""

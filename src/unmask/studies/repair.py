@@ -22,7 +22,7 @@ from unmask.schedule.race import Race, entrants
 from unmask.schedule.run import DIAGNOSED_ROWS
 from unmask.schedule.trials import sample_rows
 from unmask.targets.base import Target
-from unmask.targets.state import tensors_of
+from unmask.targets.devices import tensors_of
 from unmask.threats import ArrayThreat
 
 

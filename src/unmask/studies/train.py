@@ -1,6 +1,5 @@
 """Adversarial training, with checkpoints."""
 
-import copy
 import os
 import time
 import warnings
@@ -13,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from unmask.core.case import Prior, open_case
+from unmask.core.case import Prior, device_for, open_case
 from unmask.data.dataset import Rows
 from unmask.data.files import make_folder
 from unmask.data.layouts import in_any_layout
@@ -23,8 +22,8 @@ from unmask.defenses.training import Snapshot, Training
 from unmask.engine.sources import defended, model_from, suited
 from unmask.errors import InputError
 from unmask.options import Setup
+from unmask.targets.devices import moved
 from unmask.targets.fingerprint import answers_agree, weights_hash
-from unmask.targets.state import choose_device
 from unmask.threats import ArrayThreat
 
 SAVE_SECONDS = 15
@@ -73,7 +72,7 @@ def train(
         raise InputError(f"training needs a torch module, but the model is a {type(given).__name__}")
     setup = replace(setup, batch_size=trainer.batch_size)
     with torch.inference_mode(False):
-        trained: nn.Module = copy.deepcopy(given).to(choose_device(given, device))
+        trained: nn.Module = moved(given, device_for(given, data, setup))
     module, learner = (trained.model, parts.InTraining(trained)) if isinstance(trained, Chain) else (trained, trained)
     with ExitStack() as stack:
         case = in_any_layout(

@@ -11,9 +11,8 @@ from torch.overrides import has_torch_function
 from unmask.errors import first_line
 from unmask.record import Arithmetic
 from unmask.targets.base import Objective, Target, View
-from unmask.targets.model import ModelTarget
+from unmask.targets.model import LARGE_INPUT, ModelTarget
 
-LARGE_INPUT = 3 * 64 * 64
 OPTIONS = ("channels_last", "precision", "compiled")  # of `Arithmetic`, in the order in which they are tried
 CHECKED_ROWS = 8
 LEAST_AGREEMENT = 0.98  # the mean cosine between a fast gradient and the model's own
@@ -56,8 +55,9 @@ def wanted_arithmetic(target: ModelTarget, x: Tensor, precision: str, compiled: 
     bfloat16 = precision == "bfloat16" or (
         precision == "auto" and x.shape[1] >= LARGE_INPUT and target.dtype == torch.float32 and _has_bfloat16(x.device)
     )
-    is_module = isinstance(target.model, nn.Module)
-    convolves = is_module and len(target.shape) == 3 and any(isinstance(m, nn.Conv2d) for m in target.model.modules())
+    parts = target.model.modules() if isinstance(target.model, nn.Module) and len(target.shape) == 3 else ()
+    # A vision transformer has a single convolution, which is not worth the trial.
+    convolves = sum(isinstance(part, nn.Conv2d) for part in parts) >= (2 if target.large else 1)
     return Arithmetic(
         precision="bfloat16" if bfloat16 else "full",
         channels_last=convolves and (bfloat16 or x.device.type == "cpu"),
@@ -72,7 +72,7 @@ def accelerate(target: ModelTarget, x: Tensor, objective: Objective, wanted: Ari
     options = [name for name in OPTIONS if getattr(wanted, name) != getattr(used, name)]
     if not options:
         return view, used
-    x = x[: min(CHECKED_ROWS, target.batch_size)]
+    x = x[: min(CHECKED_ROWS // (4 if target.large else 1), target.batch_size)]
     scores, _, gradient = target.gradient(x, objective)
     for name in options:
         trial = used.model_copy(update={name: getattr(wanted, name)})

@@ -134,7 +134,8 @@ def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[Mode
         noise=0.0,
     )
     drawn = random_state(probes.x.device)
-    target = replace(target, noise=_noise(target, probes.x, scores))
+    if not (target.briefly_probed and _repeats_exactly(target, probes.x, scores)):
+        target = replace(target, noise=_noise(target, probes.x, scores))
     if not target.random and not target.traits.remote and drawn != random_state(probes.x.device):
         target = replace(target, noise=_rare_noise(target, probes))
     if target.random or probes.legal is None:
@@ -149,6 +150,12 @@ def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[Mode
         outside = boundary.points[len(boundary.points) // 2 :]
         target = replace(target, noise=_noise(target, outside, target.scores(outside)))
     return target, boundary
+
+
+def _repeats_exactly(target: ModelTarget, x: Tensor, scores: Tensor) -> bool:
+    """Whether the model gives the same bits again, without drawing from a global generator."""
+    drawn = random_state(x.device)
+    return torch.equal(target.scores(x), scores) and drawn == random_state(x.device)
 
 
 def _noise(target: ModelTarget, x: Tensor, scores: Tensor, *, again: bool = False) -> float:

@@ -38,6 +38,15 @@ class Meter:
     reserved: int = 0  # queries that must be left for the judge or a later stage
     log: CallLog | None = None
     most_rows: int | None = None  # the largest batch to send, once memory has run out
+    watcher: Callable[[int], None] | None = None  # is told of all passes, to show progress
+
+    @contextmanager
+    def watched(self, watcher: Callable[[int], None]) -> Iterator[None]:
+        before, self.watcher = self.watcher, watcher
+        try:
+            yield
+        finally:
+            self.watcher = before
 
     @contextmanager
     def from_zero(self, limit: int | None, log: CallLog | None) -> Iterator[None]:
@@ -69,6 +78,8 @@ class Meter:
     def charge(self, forward: int, backward: int = 0) -> None:
         if self.limit is not None and forward > 0 and self.forward + forward > self.limit - self.reserved:
             raise OutOfQueries
+        if self.watcher is not None:
+            self.watcher(forward + backward)
         self.forward, self.backward = self.forward + forward, self.backward + backward
 
     def halve(self, rows: int) -> int:
@@ -93,6 +104,7 @@ class Target(ABC):
     batching: Batching = field(default_factory=Batching)
     draws: int = 1  # how many draws of a random target each answer is averaged over
     stands_in: bool = False  # its scores are not the model's own, but others that guide an attack better
+    large: bool = False  # a pass is so dear that tests stop as soon as their evidence is clear
     calls: int = 1  # model calls for each batch: 2 where an estimator is asked for its scores and its answer
 
     @abstractmethod

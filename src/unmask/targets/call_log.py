@@ -1,7 +1,8 @@
 """The model's answers during one shard, kept so that a long shard can be resumed.
 
 An audit repeats exactly, so after a break it asks the same questions in the same order. It then reads the answers from
-here, and only redoes the arithmetic between them. A shard that ends soon is never logged.
+here, and only redoes the arithmetic between them. A shard that ends soon is never logged, and neither is an
+answer that the model gives again about as fast as a disk could take it.
 """
 
 import json
@@ -19,6 +20,7 @@ from unmask.errors import imported
 
 UNLOGGED_SECONDS = 20.0
 LARGEST_LOG = 1 << 33  # bytes
+SMALL_ANSWER, BYTES_A_SECOND = 1 << 16, 20e6  # a larger answer is logged if the model gives it no faster than this
 _LENGTHS = struct.Struct("<QQ")  # the lengths of a record's notes and tensors
 
 Answer = tuple[Tensor, ...]
@@ -47,13 +49,14 @@ class CallLog:
             self._cut(start)  # the run has diverged from the log, so the rest is of no use
         if random:  # so that its draws do not depend on the calls that were read instead of made
             self.reseed(self.calls)
-        forward, backward, self.busy = meter.forward, meter.backward, True
+        forward, backward, asked, self.busy = meter.forward, meter.backward, time.monotonic(), True
         try:
             answer = ask()
         finally:
             self.busy = False
         due = self.file is not None or time.monotonic() - self.began >= UNLOGGED_SECONDS
-        if self.path is not None and self.next is None and due:
+        dear = sum(part.nbytes for part in answer) <= max(SMALL_ANSWER, BYTES_A_SECOND * (time.monotonic() - asked))
+        if self.path is not None and self.next is None and due and dear:
             passes = {"forward": meter.forward - forward, "backward": meter.backward - backward}
             self._write({"call": self.calls, "question": _checksum(question), **passes}, answer)
         return answer

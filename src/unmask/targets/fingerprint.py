@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from unmask.targets.state import is_frozen, tensors_of
+from unmask.targets.devices import is_frozen, tensors_of
 from unmask.targets.traits import traits_of
 
 

@@ -1,6 +1,7 @@
 """The user's model as a target: a torch module, an estimator or a function."""
 
 import inspect
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -14,9 +15,12 @@ from unmask.data.npz import Array
 from unmask.errors import InputError, first_line, imported
 from unmask.options import Setup
 from unmask.targets.base import Meter, Target
+from unmask.targets.devices import tensors_of
 from unmask.targets.estimators import DecidedScores, estimator_method
 from unmask.targets.outputs import Reader, Screened, screened_labels, unscreened
 from unmask.targets.traits import Traits, sound, traits_of
+
+LARGE_INPUT, MANY_WEIGHTS = 3 * 64 * 64, 5_000_000
 
 # Inputs and a weight for each score -> the gradient of sum(weights * scores) with respect to the inputs.
 GradientFunction = Callable[[Array, Array], Any]
@@ -45,6 +49,8 @@ class ModelTarget(Target):
         """A target that has not been probed yet."""
         calls = 2 if isinstance(inspect.unwrap(function), DecidedScores) else 1
         settings |= {"traits": traits_of(model), "takes_tensors": isinstance(model, nn.Module), "calls": calls}
+        weights = sum(tensor.numel() for tensor in tensors_of(model))
+        settings["large"] = math.prod(settings["shape"]) >= LARGE_INPUT or weights >= MANY_WEIGHTS
         return cls(model=model, function=function, dtype=dtype, precision=torch.finfo(dtype).eps, **settings)
 
     def with_model(self, model: Any, meter: Meter) -> Self:
@@ -58,6 +64,11 @@ class ModelTarget(Target):
     def affords(self, queries: int) -> bool:
         """Whether a test of this size is a small enough share of any cap."""
         return self.meter.limit is None or 20 * self.rows_sent(queries) <= self.meter.limit
+
+    @property
+    def briefly_probed(self) -> bool:
+        """Whether a few rows will do for each test: the exact scores of a local model show any change at once."""
+        return self.large and self.access == "gradients" and not (self.reader.labels_only or self.random)
 
     @property
     def repeatable_scores(self) -> list[float]:

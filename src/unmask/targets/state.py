@@ -1,6 +1,5 @@
 """Put a model and the global random state in order for an audit, and restore both afterwards."""
 
-import copy
 import hashlib
 import pickle
 import random
@@ -14,9 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
-from unmask.errors import InputError, first_line
-from unmask.targets.quantised import add_float_gradients, is_quantised
-from unmask.targets.traits import traits_of
+from unmask.targets.devices import exact_arithmetic, held_tensors, is_frozen, moved, set_until_exit
+from unmask.targets.quantised import add_float_gradients
 
 
 def _no_hooks(*arguments: Any, **options: Any) -> Iterator[None]:
@@ -54,28 +52,6 @@ def random_state(device: torch.device) -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state(), [state.numpy() for state in states]))
 
 
-def tensors_of(model: Any) -> list[Tensor]:
-    return [*model.parameters(), *model.buffers()] if isinstance(model, nn.Module) else []
-
-
-def is_frozen(module: nn.Module) -> bool:
-    """Whether it is a frozen TorchScript module, whose weights are constants and which has no training mode."""
-    return isinstance(module, torch.jit.ScriptModule) and not hasattr(module, "training")
-
-
-def choose_device(model: Any, asked: str | torch.device | None) -> torch.device:
-    """The device that was asked for; else the model's own, if that is an accelerator; else CUDA where there is one."""
-    if asked is None:
-        own = next((tensor.device for tensor in tensors_of(model)), torch.device("cpu"))
-        movable = isinstance(model, nn.Module) and traits_of(model).movable
-        movable = movable and not any(is_frozen(part) or is_quantised(part) for part in model.modules())
-        asked = "cuda" if movable and own.type == "cpu" and torch.cuda.is_available() else own
-    try:
-        return torch.zeros(1, dtype=torch.float64, device=asked).device
-    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise InputError(f"device {str(asked)!r} cannot be used ({first_line(error)}): try cpu") from error
-
-
 @contextmanager
 def global_randomness_kept(device: torch.device | None = None) -> Iterator[None]:
     with ExitStack() as stack:
@@ -95,27 +71,21 @@ def audit_mode(model: Any, device: torch.device, *, keep_mode: bool) -> Iterator
         stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it raises at a NaN that could be repaired
         stack.enter_context(global_randomness_kept(device))
         for name in _WITHOUT_CHECKPOINTS.keys() & vars(checkpoint):
-            _set_until_exit(stack, checkpoint, name, _WITHOUT_CHECKPOINTS[name])
-        if device.type == "cuda":  # TF32 would move margins by far more than the judge allows
-            stack.enter_context(torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False))
+            set_until_exit(stack, checkpoint, name, _WITHOUT_CHECKPOINTS[name])
+        stack.enter_context(exact_arithmetic(model))
         if isinstance(model, nn.Module):
-            if any(tensor.device != device or tensor.is_inference() for tensor in tensors_of(model)):
-                model = copy.deepcopy(model).to(device)
+            if any(tensor.device != device or tensor.is_inference() for tensor in held_tensors(model)):
+                model = moved(model, device)
             for module in model.modules():
                 add_float_gradients(module, stack)
                 if not is_frozen(module):
-                    _set_until_exit(stack, module, "training", keep_mode and module.training)
+                    set_until_exit(stack, module, "training", keep_mode and module.training)
                 for name, buffer in module.named_buffers(recurse=False):
                     stack.callback(_restore_buffer, module, name, buffer, buffer.clone())
             for parameter in model.parameters():  # a defence may call backward(), or adapt its weights
-                _set_until_exit(stack, parameter, "grad", None)
+                set_until_exit(stack, parameter, "grad", None)
                 stack.callback(_restore_values, parameter, parameter.detach().clone())
         yield model
-
-
-def _set_until_exit(stack: ExitStack, owner: Any, name: str, value: Any) -> None:
-    stack.callback(setattr, owner, name, getattr(owner, name))
-    setattr(owner, name, value)
 
 
 def _restore_buffer(module: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:

@@ -29,8 +29,13 @@ class Space:
 
     @property
     def level_step(self) -> Tensor:
+        return torch.where(self.width > 0, self.width, 1) / self._top_level
+
+    @property
+    def _top_level(self) -> Tensor:
+        """A tensor, since CUDA divides by a plain number through its reciprocal, which rounds otherwise."""
         assert self.levels is not None
-        return torch.where(self.width > 0, self.width, 1) / (self.levels - 1)
+        return self.width.new_full((1,), self.levels - 1)
 
     def to(self, device: torch.device) -> "Space":
         return replace(self, lower=self.lower.to(device), upper=self.upper.to(device), width=self.width.to(device))
@@ -43,7 +48,7 @@ class Space:
         if self.levels is None:
             return x
         level = ((x - self.lower) / self.level_step).round()
-        return self.clip(self.lower + level * self.width / (self.levels - 1))
+        return self.clip(self.lower + level * self.width / self._top_level)
 
     def storable(self, x: Tensor) -> Tensor:
         return x.to(self.dtype).to(x.dtype)

@@ -11,7 +11,7 @@ from unmask.gradients.proxy import Proxy, as_logits
 from unmask.gradients.structure import holds_classes
 from unmask.gradients.unrolling import Unrolling
 from unmask.gradients.views import Repaired
-from unmask.targets.state import tensors_of
+from unmask.targets.devices import tensors_of
 
 LEAST_AGREEMENT = 0.6  # of the first scores' answers with the final ones
 

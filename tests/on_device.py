@@ -1,0 +1,122 @@
+"""Audits of many kinds on a device other than the CPU, each of which must replay on the CPU.
+
+`python -m tests.on_device [NAME ...]` runs them on the stand-in of other_device.py.
+"""
+
+import sys
+import tempfile
+
+import numpy as np
+import torch
+from sklearn.datasets import load_digits
+from torch import nn
+
+import unmask
+from tests import whole_defences
+
+
+def trained(model, x, y):
+    optimiser = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(60):
+        optimiser.zero_grad()
+        nn.functional.cross_entropy(model(x), y).backward()
+        optimiser.step()
+    optimiser.zero_grad()
+    return model.eval()
+
+
+class Stage(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cells, self.head = nn.LSTM(8, 24, batch_first=True), nn.Linear(24, 10)
+
+    def forward(self, x):
+        return self.head(self.cells(x[:, 0])[0][:, -1])
+
+
+class Shifted(nn.Module):
+    """It holds a tensor that is no buffer."""
+
+    def __init__(self):
+        super().__init__()
+        self.shift = torch.full((8, 8), 0.01)
+
+    def forward(self, x):
+        return x - self.shift
+
+
+class Neighbours(nn.Module):
+    def __init__(self, network, x, y):
+        super().__init__()
+        self.trunk, self.bank, self.labels = network[:3], network[:3](x).detach(), y
+
+    def forward(self, x):
+        nearest = torch.cdist(self.trunk(x), self.bank).argmin(1)
+        return torch.eye(10, device=x.device)[self.labels[nearest]]
+
+
+def through_numpy(x):
+    return torch.from_numpy(np.round(x.detach().cpu().numpy() * 16) / 16).to(x.device)
+
+
+def rotated_in_numpy(x):
+    return torch.from_numpy(np.tanh(x.detach().cpu().numpy().reshape(len(x), 64) @ ROTATION)).to(x.device)
+
+
+ROTATION = np.linalg.qr(np.random.default_rng(0).normal(size=(64, 64)))[0].astype(np.float32)
+DIGITS = load_digits()
+X, Y = torch.tensor(DIGITS.images[:600, None] / 16, dtype=torch.float32), torch.tensor(DIGITS.target[:600])
+
+
+def plain(*front):
+    torch.manual_seed(0)
+    layers = nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))
+    return trained(nn.Sequential(*front, layers) if front else layers, X, Y)
+
+
+# The model, the verdict, and any options.
+AUDITS = {
+    "plain": lambda: (plain(Shifted()), "consistent", {}),
+    "grid": lambda: (plain(), "consistent", {"levels": 17}),
+    "l2": lambda: (plain(), "consistent", {"threat": unmask.L2(0.4)}),
+    "l1": lambda: (plain(), "consistent", {"threat": unmask.L1(1.5)}),
+    "l0": lambda: (plain(), "consistent", {"threat": unmask.L0(2)}),
+    "elastic": lambda: (plain(), "consistent", {"threat": unmask.Elastic(0.3)}),
+    "labels": lambda: (plain(), "consistent", {"access": "labels", "rows": slice(0, 2)}),
+    "recurrent": lambda: (trained(Recurrent(), X, Y), "consistent", {}),
+    "numpy": lambda: (plain(Stage(through_numpy)), "masked", {}),
+    "fitted stage": lambda: (plain(Stage(rotated_in_numpy)), "masked", {}),
+    "random": lambda: (plain(Stage(lambda x: x + 0.01 * torch.randn_like(x))), "consistent", {}),
+    "neighbours": lambda: (Neighbours(plain(), X[20:200], Y[20:200]), "masked", {}),
+    "inner loop": lambda: (whole_defences.AntiAdversary(plain()), "masked", {"threat": unmask.Linf(0.12)}),
+}
+
+
+def check(name, device):
+    torch.manual_seed(0)
+    model, verdict, options = AUDITS[name]()
+    options = {"threat": unmask.Linf(0.07), "rows": slice(0, 12), "effort": "quick"} | options
+    with tempfile.TemporaryDirectory() as folder:
+        report = unmask.audit(model, X, Y, device=device, out=folder, **options)
+        assert (report.verdict, report.device) == (verdict, str(device)), str(report)
+        assert (result := unmask.verify(folder, model, X, Y, device="cpu")), result.problems
+    return report
+
+
+if __name__ == "__main__":
+    from tests import other_device
+
+    torch.set_num_threads(1)
+    elsewhere = other_device.install()
+    for name in sys.argv[1:] or [name for name in AUDITS if name != "recurrent"]:  # which needs cuDNN
+        check(name, elsewhere)
+        print(name, flush=True)
