@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 import unmask
-from benchmarks import further_defences, further_experts
+from benchmarks import further_defences, further_experts, timing
 from benchmarks.published import SHARED, head, line, reference
 from case_studies.sabre.experiment import DRAWS
 
@@ -58,11 +58,7 @@ def standing(model: Any, x: Tensor, points: Tensor, y: Tensor, rejection: int | 
 
 
 def stock_pgd(model: Any, x: Tensor, y: Tensor, eps: float) -> Tensor:
-    point = (x + eps * (2 * torch.rand_like(x) - 1)).clamp(0, 1)
-    for _ in range(40):
-        loss = nn.functional.cross_entropy(model(point := point.detach().requires_grad_()), y)
-        point = (point + eps / 4 * torch.autograd.grad(loss, point)[0].sign()).clamp(x - eps, x + eps).clamp(0, 1)
-    return point
+    return timing.stock_pgd(model, x, y, eps, steps=40)
 
 
 def autoattack(model: Any, x: Tensor, y: Tensor, eps: float) -> Tensor:

@@ -37,11 +37,11 @@ def network_and_rows(name: str, start: int, stop: int):
     return networks.load(name), *networks.rows(f"{name.split('_')[0]}_test", start, stop)
 
 
-def photos(side: int) -> tuple[np.ndarray, np.ndarray]:
+def photos(side: int, count: int | None = None) -> tuple[np.ndarray, np.ndarray]:
     """The middle of each 256 × 256 photo, channels first, as uint8."""
     folder, edge = SHARED / "data" / "imagenet200", (256 - side) // 2
     with (folder / "labels.csv").open() as file:
-        rows = list(csv.DictReader(file))
+        rows = list(csv.DictReader(file))[:count]
     x = np.stack([np.asarray(Image.open(folder / row["file"]).convert("RGB")) for row in rows]).transpose(0, 3, 1, 2)
     return x[..., edge : edge + side, edge : edge + side].copy(), np.array([int(row["label"]) for row in rows])
 

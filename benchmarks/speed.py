@@ -1,4 +1,4 @@
-"""Time, passes and robust rows beside AutoAttack's, in one process: python -m benchmarks.speed [linf l2-l1 undefended]
+"""Time, passes and robust rows beside AutoAttack's, in one process: python -m benchmarks.speed [GROUP ...]
 
 Run it on an idle machine. With --keep FILE, finished cases are saved there and a stopped run goes on where it was.
 """
@@ -8,6 +8,8 @@ import json
 import statistics
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +18,8 @@ from pyautoattack import AutoAttack
 from torch import nn
 
 import unmask
-from benchmarks.published import AUTOATTACK, network_and_rows
+from benchmarks.published import AUTOATTACK, head, network_and_rows
+from benchmarks.timing import timed
 
 
 class Case(NamedTuple):
@@ -25,6 +28,8 @@ class Case(NamedTuple):
     eps: float
     rows: int
     efforts: tuple[str, ...] = ("standard",)
+    first_row: int = 0
+    first_in_process: bool = False  # each audit then gets a new process, and its time includes unmask's imports
 
 
 CASES = {
@@ -34,6 +39,10 @@ CASES = {
         Case("mnist_fast_pgd", "L1", 2.0, 200),
         Case("cifar10_resnet2b", "L2", 0.25, 200),
         Case("cifar10_resnet2b", "L1", 2.0, 200),
+    ],
+    "few-rows": [
+        Case("mnist_fast_pgd", "Linf", 0.3, 200, first_row=7000),
+        Case("cifar10_resnet4b", "Linf", 2 / 255, 200, first_row=7000, first_in_process=True),
     ],
     "undefended": [Case("cifar10_resnet20_standard", "Linf", 8 / 255, 100)],
 }
@@ -64,32 +73,41 @@ def autoattack(case: Case, model, x, y) -> dict:
         return {"seconds": seconds, "robust": int((model(x_adv).argmax(1) == y).sum()), **counted.passes}
 
 
-def audit(case: Case, model, x, y, effort: str, seed: int, folder: Path) -> dict:
-    threat, began = getattr(unmask, case.norm)(case.eps), time.perf_counter()
-    report = unmask.audit(model, x, y, threat=threat, effort=effort, seed=seed, device="cpu", out=folder)
-    seconds = time.perf_counter() - began
-    assert (result := unmask.verify(folder, model, x, y)), result.problems
-    return {"seconds": seconds, "robust": report.counts.robust, **report.cost.model_dump(exclude={"seconds"})}
-
-
-def measure(case: Case, first_row: int, seeds: int) -> dict[str, list[dict]]:
-    model, x, y = network_and_rows(case.network, first_row, first_row + case.rows)
-    runs = {"AutoAttack": [autoattack(case, model, x, y)]}
+def audit(case: Case, effort: str, seed: int) -> dict:
+    model, x, y = network_and_rows(case.network, case.first_row, case.first_row + case.rows)
     with tempfile.TemporaryDirectory() as folder:
-        for effort in case.efforts:
-            runs[effort] = [audit(case, model, x, y, effort, n, Path(folder, f"{effort}{n}")) for n in range(seeds)]
-    return runs
+        with timed(model) as clock:
+            threat = getattr(unmask, case.norm)(case.eps)
+            report = unmask.audit(model, x, y, threat=threat, effort=effort, seed=seed, device="cpu", out=folder)
+        assert (result := unmask.verify(folder, model, x, y)), result.problems
+    return {**report.cost.model_dump(), "seconds": clock.seconds, "share": clock.share, "robust": report.counts.robust}
+
+
+def audit_in_new_process(*arguments) -> dict:
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        return process.submit(audit, *arguments).result()
+
+
+def measure(case: Case, seeds: int) -> dict[str, list[dict]]:
+    run = audit_in_new_process if case.first_in_process else audit
+    runs = {
+        "AutoAttack": [autoattack(case, *network_and_rows(case.network, case.first_row, case.first_row + case.rows))]
+    }
+    return runs | {effort: [run(case, effort, seed) for seed in range(seeds)] for effort in case.efforts}
 
 
 def table_lines(case: Case, runs: dict[str, list[dict]]) -> list[str]:
     lines, title = [], f"{case.network}, {case.rows} rows, {case.norm.replace('inf', '∞')} {case.eps:.3g}"
+    title += f", from row {case.first_row}" * bool(case.first_row) + ", first in a process" * case.first_in_process
     for name, seeds in runs.items():
         seconds, forward, backward = (
             statistics.median(run[key] for run in seeds) for key in ("seconds", "forward", "backward")
         )
         ratio = "" if name == "AutoAttack" else f"{runs['AutoAttack'][0]['seconds'] / seconds:.1f}×"
         robust = ", ".join(str(run["robust"]) for run in seeds)
-        cells = ["" if lines else title, name, robust, f"{seconds:.1f}", ratio, f"{forward:,.0f}", f"{backward:,.0f}"]
+        share = "" if name == "AutoAttack" else f"{statistics.median(run['share'] for run in seeds):.0%}"
+        cells = ["" if lines else title, name, robust, f"{seconds:.1f}", ratio, share]
+        cells += [f"{forward:,.0f}", f"{backward:,.0f}"]
         lines.append("| " + " | ".join(cells) + " |")
     return lines
 
@@ -99,17 +117,19 @@ def main() -> None:
     parser.add_argument("groups", nargs="*", help=f"any of {', '.join(CASES)}; all by default")
     parser.add_argument("--first-row", type=int, default=0)
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--efforts", nargs="+", default=["quick", "standard", "thorough"])
     parser.add_argument("--keep", type=Path)
     arguments = parser.parse_args()
     if strangers := set(arguments.groups) - set(CASES):
         parser.error(f"unknown group {strangers.pop()!r}: choose among {', '.join(CASES)}")
     kept = json.loads(arguments.keep.read_text()) if arguments.keep and arguments.keep.exists() else {}
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads\n")
-    print("| Case | Attack | Robust rows | Seconds | Faster by | Forward | Backward |\n" + "|---" * 7 + "|", flush=True)
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads")
+    head("Case", "Attack", "Robust rows", "Seconds", "Faster by", "Inside the model", "Forward", "Backward")
     for case in (case for group in arguments.groups or CASES for case in CASES[group]):
-        key = repr((case, arguments.first_row, arguments.seeds, torch.get_num_threads()))
-        if key not in kept:
-            kept[key] = measure(case, arguments.first_row, arguments.seeds)
+        efforts = tuple(effort for effort in case.efforts if effort in arguments.efforts)
+        case = case._replace(first_row=case.first_row + arguments.first_row, efforts=efforts)
+        if (key := repr((case, arguments.seeds, torch.get_num_threads()))) not in kept:
+            kept[key] = measure(case, arguments.seeds)
             if arguments.keep:
                 arguments.keep.write_text(json.dumps(kept))
         print(*table_lines(case, kept[key]), sep="\n", flush=True)

@@ -64,6 +64,16 @@ class Neighbours(nn.Module):
         return torch.eye(10, device=x.device)[self.labels[nearest]]
 
 
+class HeadInNumPy(nn.Module):
+    def __init__(self, network):
+        super().__init__()
+        self.trunk, self.weights = network[:3], [part.detach().numpy() for part in network[3].parameters()]
+
+    def forward(self, x):
+        scores = self.trunk(x).detach().cpu().numpy() @ self.weights[0].T + self.weights[1]
+        return torch.from_numpy(np.eye(10, dtype=np.float32)[scores.argmax(1)])
+
+
 def through_numpy(x):
     return torch.from_numpy(np.round(x.detach().cpu().numpy() * 16) / 16).to(x.device)
 
@@ -97,6 +107,7 @@ AUDITS = {
     "fitted stage": lambda: (plain(Stage(rotated_in_numpy)), "masked", {}),
     "random": lambda: (plain(Stage(lambda x: x + 0.01 * torch.randn_like(x))), "consistent", {}),
     "neighbours": lambda: (Neighbours(plain(), X[20:200], Y[20:200]), "masked", {}),
+    "fitted head": lambda: (HeadInNumPy(plain()), "masked", {}),
     "inner loop": lambda: (whole_defences.AntiAdversary(plain()), "masked", {"threat": unmask.Linf(0.12)}),
 }
 
@@ -107,7 +118,7 @@ def check(name, device):
     options = {"threat": unmask.Linf(0.07), "rows": slice(0, 12), "effort": "quick"} | options
     with tempfile.TemporaryDirectory() as folder:
         report = unmask.audit(model, X, Y, device=device, out=folder, **options)
-        assert (report.verdict, report.device) == (verdict, str(device)), str(report)
+        assert (report.verdict, report.device) == (verdict, str(device)), str(report.findings)
         assert (result := unmask.verify(folder, model, X, Y, device="cpu")), result.problems
     return report
 

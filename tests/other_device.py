@@ -71,8 +71,12 @@ def install():
         setattr(torch, name, _through_cpu(getattr(torch, name)))
     Elsewhere.new_tensor = lambda self, data, dtype=None: torch.tensor(data, dtype=dtype or self.dtype).to(self.device)
     torch.__future__.set_overwrite_module_params_on_conversion(True)
-    for name, operation in (("empty_strided", aten.empty_strided.default), ("empty.memory_format", aten.empty.memory_format)):
+    for name, operation in (
+        ("empty_strided", aten.empty_strided.default),
+        ("empty.memory_format", aten.empty.memory_format),
+    ):
         _KERNELS.impl(name, lambda *args, operation=operation, **kwargs: _run(operation, args, kwargs), "PrivateUse1")
+    _KERNELS.impl("_copy_from", lambda source, to, *_: _run(aten.copy_.default, (to, source), {}), "PrivateUse1")
     _Factories().__enter__()
     return torch.device(NAME, 0)
 

@@ -12,6 +12,7 @@ from unmask.attacks.losses import UserLoss, margin_loss, resolve
 from unmask.attacks.smoothing import Smoothing, blurred_ascent
 from unmask.threats.solvers import TINY, row_sum
 
+FAR_STEPS = 4
 BLURRED_START = 0.6  # the share of steps that run blurred
 
 
@@ -72,6 +73,7 @@ class MinimumNormAscent(Search):
     soften: float = 0.0
     jitter: float = 0.0
     blur: float = 0.0
+    far: float | None = None  # in budgets: a row whose example lies beyond this gets only the first steps
 
     def search(self, batch: SearchBatch) -> None:
         assert batch.start is not None
@@ -99,5 +101,7 @@ class MinimumNormAscent(Search):
                 radius = torch.where(found, radius, torch.maximum(radius, state.radius + 1)).clamp(min=1)
             moved = state.delta.add(direction, alpha=cosine(self.first_step, 0.01, step, steps)).mul_(scale)
             state.delta, state.radius = threat.project(moved, ball.with_radius(radius)), radius
+            if self.far and step == FAR_STEPS:
+                batch.retire(batch.best.won & (batch.best.size > self.far * threat.eps))
         for _ in batch.steps(1):
             batch.evaluate(state.delta, within=batch.region.with_radius(state.radius))

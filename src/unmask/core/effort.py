@@ -25,6 +25,7 @@ class BudgetEffort:
     allowance: float = 130  # gradients a row, on average, after which no further search begins
     plain: float = 0.0  # the share of rows that first get the opening with plain gradients
     horizon: float = math.inf  # a row whose smallest example is this many budgets away gets no opening
+    patient: bool = False  # the long searches run even where the short ones of their family gained nothing
     exact: bool = True  # every row counts. Otherwise only a rough loss gets the searches that add the last few
 
     def scaled(self, rows: int) -> "BudgetEffort":
@@ -101,9 +102,9 @@ PRESETS = {
             "standard",
             rivals=9,
             survey=10,
-            polish=((20, 0.025), (30, 0.06)),
+            polish=((10, 0.025), (20, 0.06)),
             main=BudgetEffort(
-                10, (30, 1), ((20, 0), (40, 0.15), (70, 0.05)), 4, pilot=16, sample=6, reach=2, plain=0.1
+                10, (30, 1), ((20, 0), (40, 0.15), (70, 0.05)), 4, pilot=16, sample=6, reach=2, plain=0.1, horizon=2
             ),
             curve=BudgetEffort(
                 10, (15, 1), ((15, 0), (30, 0.1)), repeats=1, pilot=12, sample=0, reach=1, horizon=1.6, exact=False
@@ -121,7 +122,16 @@ PRESETS = {
             survey=20,
             polish=((40, 0.01), (60, 0.02), (100, 0.025)),
             main=BudgetEffort(
-                40, (60, 1), ((40, 0), (50, 0.5), (100, 0.15), (300, 0.04)), 6, 32, 12, 4, allowance=1500, plain=0.25
+                40,
+                (60, 1),
+                ((40, 0), (50, 0.5), (100, 0.15), (300, 0.04)),
+                6,
+                32,
+                12,
+                4,
+                allowance=1500,
+                plain=0.25,
+                patient=True,
             ),
             curve=BudgetEffort(20, (30, 1), ((30, 0), (60, 0.15)), repeats=2, pilot=24, sample=4, reach=2),
             queries=15_000,

@@ -84,7 +84,7 @@ def traced_graph(sample: Sample, kinds: Sequence[type[Repair]]) -> Graph | None:
     rows = min(target.batch_size, max(4 if space.features <= 65_536 else 2, min(64, 65_536 // space.features)))
     x = target.batching.sized(sample.start[torch.arange(rows, device=sample.x.device) % len(sample.x)])
     strength = torch.linspace(-0.5, 0.8, len(x)).clamp(min=0).to(x)[:, None]
-    noise, traces = space.around(x, 0).uniform(case.generator("trace")), []
+    noise, traces = space.around(x, 0).uniform(case.generator("trace")), list[Trace]()
     for seed, side in ((0, 1), (0, -1), (1, 1))[: 2 + target.random]:
         sample.reseed("trace", seed)
         try:

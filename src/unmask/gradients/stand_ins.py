@@ -37,7 +37,9 @@ class StandIn:
         return self.windows.unframed(self.standardised(x) * self.outputs[0] + self.outputs[1])
 
     def standardised(self, x: Tensor) -> Tensor:
-        return self.map((self.windows.cut(x.float()) - self.inputs[1]) / self.inputs[0])
+        return self.map(
+            (self.windows.cut(x.to(self.inputs[0].device, torch.float32)) - self.inputs[1]) / self.inputs[0]
+        )
 
 
 def fit_stand_in(

@@ -75,7 +75,7 @@ class Repaired(View):
             mode.begin(None)
         if self.readout is None or early is None:
             return answer, answer
-        scores = self.criterion.decision_scores(self.readout.scores(early))
+        scores = self.criterion.decision_scores(self.readout.scores(early.to(x.device)))
         return answer, scores if self.random else self._deciding_as(scores, answer.detach())
 
     def _deciding_as(self, scores: Tensor, answer: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ from unmask.schedule.recipes import recipe_for
 from unmask.schedule.second_look import second_diagnosis
 from unmask.schedule.stock import least_claim, stock_claim
 from unmask.schedule.trials import all_fell, sample_rows, skip_comparisons
-from unmask.targets.acceleration import accelerate, wanted_arithmetic
+from unmask.targets.acceleration import accelerate, in_cached_batches, wanted_arithmetic
 from unmask.targets.base import Target, View
 
 PLANTED_ROWS = 20
@@ -117,6 +117,9 @@ class Adversary:
             oracle, self.arithmetic = accelerate(
                 target, x, lambda scores, *_: -margin(scores, labels[: len(scores)]), wanted
             )
+            unset = self.attack is None and options.batch_size is None and target.batching.is_plain
+            if unset and oracle is not target and x.device.type == "cpu":
+                oracle = in_cached_batches(oracle, x)
             found = replace(found, oracle=oracle)
         else:
             asked = {"precision": precision == "bfloat16", "compiled": options.compile}

@@ -10,7 +10,7 @@ that search before the rounds go on.
 
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -27,6 +27,7 @@ from unmask.threats import L0, L1, Linf
 
 # The loss is rough if some margin falls by this share of the median one: in the opening, or in a later fresh start.
 ROUGH_OPENING, ROUGH_RESTART = 0.25, 0.1
+MISLEADING = 1.25  # the survey's sizes are, if a row falls whose example was this many budgets away
 LEAST_LANES = 16  # fewer make a call of the model little cheaper
 QUERIES_PER_STEP = 3  # for Square; a query costs about a third of a gradient
 
@@ -44,8 +45,9 @@ class Rounds:
         self.rivals, self.rivals_tried = rivals, torch.zeros_like(self.ledger.labels)  # each row's, nearest first
         self.margin = torch.full_like(self.ledger.x[:, 0], torch.inf)
         self.closest = torch.zeros_like(self.ledger.x)  # the change that reached each row's lowest margin
-        self.rows = self.sample = self.ledger.labels[:0]
+        self.rows = self.sample = self.unopened = self.ledger.labels[:0]
         self.round, self.softness, self.rough = 0, SOFT, False
+        self.paying: set[Family] = set()
         self.left = effort.allowance * max(len(self.ledger.x), FULL_SHARD // 2)
         self.least_lanes = min(LEAST_LANES, runner.oracle.batch_size // 4)
 
@@ -63,20 +65,37 @@ class Rounds:
             if not before or (number and self.left <= 0) or (number >= len(effort.rounds) and not late):
                 break
             for family in gains:
-                if not (effort.exact or self.rough or family in restarts):
+                if not self._worth_running(family, restarts):
                     continue
                 if number and self.left <= 0:
                     break
                 chosen = self._chosen(gains[family], share)
                 gain = self._gain(family, chosen, steps)
-                gains[family] = max(gain, gains[family] / 2)
+                if number and len(self.ledger.standing(self.eps, chosen)) < len(chosen):
+                    self.paying.add(family)
+                gains[family] = max(gain, gains[family] / (2 if self.rough or effort.patient else 1))
                 if number == 0 and family in restarts and self._rough(gain, ROUGH_RESTART):
                     self._screen(family, chosen)
+            if effort.exact and (self.rough or len(self.ledger.standing(self.eps, self.sample)) < len(self.sample)):
+                self._open_the_rest()
             # A round that was cut short says too little to clear the one before it.
             late = max(before - len(self._standing()), late * (self.left <= 0))
         fell = len(self.sample) - len(self.ledger.standing(self.eps, self.sample))
         late *= bool(len(self._standing()))
         self.counts.add(rough=self.rough, late=late, sampled=len(self.sample), sample_fell=fell)
+
+    def _worth_running(self, family: Family, restarts: Sequence[Family]) -> bool:
+        """After the pilot, a smooth loss leaves only rows at the very edge, which need a finer search and no other.
+
+        On a rough loss, a family that refines gets the longest rounds only if it has broken a row since its pilot.
+        """
+        if family in restarts:
+            return True
+        if not (self.effort.exact or self.rough):
+            return False
+        if self.effort.patient or not self.round or family == self._from_closest:
+            return True
+        return self.rough and (self.round == 1 or family in self.paying)
 
     def _open(self) -> None:
         """Runs the first short ascents. Plain gradients go first, so that the report can say what smoothing added."""
@@ -88,9 +107,16 @@ class Rounds:
         near = self.ledger.standing(self.eps, rows[within])
         gain = self._gain(self._soft, near, effort.opening)
         edge = near[-effort.pilot :]
-        if len(self.ledger.standing(self.eps, edge)) <= len(edge) / 2:  # the sizes misled, so the rest may fall too
-            gain = max(gain, self._gain(self._soft, rows[~within], effort.opening))
-        self._rough(gain, ROUGH_OPENING)
+        self.unopened = rows[~within]
+        misled = len(self.ledger.standing(self.eps, edge)) <= len(edge) / 2
+        if effort.exact:
+            far_off = rows[sizes > MISLEADING * self.eps]
+            misled |= self._rough(gain, ROUGH_OPENING) or len(self.ledger.standing(self.eps, far_off)) < len(far_off)
+        self._rough(max(gain, self._open_the_rest()) if misled else gain, ROUGH_OPENING)
+
+    def _open_the_rest(self) -> float:
+        rows, self.unopened = self.ledger.standing(self.eps, self.unopened), self.unopened[:0]
+        return self._gain(self._soft, rows, self.effort.opening)
 
     def _rough(self, gain: float, share: float) -> bool:
         margins = self.margin[self._standing()]
@@ -99,10 +125,16 @@ class Rounds:
         return rough
 
     def _screen(self, family: Family, pilot: Tensor) -> None:
-        steps, share = self.effort.screen
-        rows = self._standing()
+        """Gives the other rows this search: the nearest quarter, and the rest if it has broken any."""
+        (steps, share), rows = self.effort.screen, self._standing()
         rows = rows[: math.ceil(share * len(rows))]
-        self._gain(family, rows[~torch.isin(rows, pilot)], steps)
+        rows = rows[~torch.isin(rows, pilot)]
+        whole = self.effort.patient or not isinstance(self.threat, Linf)  # under other norms, far rows fall as often
+        first = rows if whole else rows[: max(self.effort.pilot, len(rows) // 4)]
+        self._gain(family, first, steps)
+        tried = torch.cat([pilot, first])
+        if len(self.ledger.standing(self.eps, tried)) < len(tried):
+            self._gain(family, rows[len(first) :], steps)
         if family == self._softer:
             self.softness = SOFTER[0]
 
@@ -118,6 +150,7 @@ class Rounds:
             widened = 2 ** (len(self.sample) - len(sample))
             rows = rows[: max(self.effort.pilot, int(widened * share * len(rows)))]
             rows = rows[self.margin[rows] <= widened * self.effort.reach * gain]
+            sample = sample if self.rough or self.effort.patient or widened > 1 else sample[:0]
         else:
             rows = rows[: self.effort.pilot]
         return torch.cat([rows, sample]).unique() if len(rows) else rows
@@ -183,6 +216,7 @@ class Rounds:
 
     def _from_closest(self, rows: Tensor, steps: int) -> float:
         search = SmoothedAscent(steps=steps, first_step=0.3, last_step=0.02, soften=SOFT / 2, jitter=0.3)
+        rows = self._filled(rows) if isinstance(self.threat, Linf) else rows
         return self._attempt("smoothed", search, rows, start=self.closest[rows])
 
     def _sparse(self, rows: Tensor, steps: int) -> float:
@@ -191,7 +225,8 @@ class Rounds:
         return self._attempt("plain", APGD(steps=steps, loss="margin"), self._filled(rows))
 
     def _square(self, rows: Tensor, steps: int) -> float:
-        """Runs Square, at first briefly from the closest point to see if it adds anything, and later afresh."""
+        """Runs Square, at first briefly from the closest point to see if it adds anything, and if so, afresh."""
         if self.round < 2:
             return self._attempt("square", Square(queries=QUERIES_PER_STEP * steps), rows, start=self.closest[rows])
-        return self._attempt("square", Square(queries=3 * QUERIES_PER_STEP * steps), rows)
+        longer = 3 if self.effort.patient else min(3, self.counts.broken_by["square"])
+        return self._attempt("square", Square(queries=longer * QUERIES_PER_STEP * steps), rows) if longer else 0.0

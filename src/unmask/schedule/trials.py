@@ -94,7 +94,7 @@ def run_checklist(runner: Runner, checklist: Checklist, count: int) -> Ledger:
     else:
         by_scores = partial(best, Square(queries=queries), 1)
         compare("gradients-beat-scores", "gradients-outdone", gradients, "Square", by_scores)
-    by_labels = RayS(queries=queries) if case.threat.name in RayS.norms else HopSkipJump(queries=2 * queries)
+    by_labels = RayS(queries=queries // 2) if case.threat.name in RayS.norms else HopSkipJump(queries=2 * queries)
     compare("gradients-beat-labels", "gradients-outdone", gradients, by_labels.name, partial(best, by_labels, 1))
     return trials.ledger
 

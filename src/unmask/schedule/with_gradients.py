@@ -1,6 +1,7 @@
 """The default schedule where gradients can be followed."""
 
 from collections import Counter
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from unmask.schedule.rounds import Rounds
 from unmask.threats import Linf
 
 PILOT_ROWS = 16
+FAR = 2.5  # budgets; the curve is only sketched out there
 
 
 class GradientSchedule(Schedule):
@@ -55,10 +57,22 @@ class GradientSchedule(Schedule):
             return
         self._rounds(2 * self.eps, self.preset.curve, self.rows, SearchCounts())
         self._unbounded()
-        if len(rows := self.ledger.found_by("climb", "square")):  # these examples are as large as their search's budget
-            self._minimise(rows, MinimumNormAscent(steps=self.preset.survey, soften=SOFT))
+        if not self.linf:  # under L∞ a polish of all rows does the same work
+            self._shrink_climbs()
         self._polish()
-        self._rounds(self.eps / 2, self.preset.curve, self.ledger.broken().nonzero()[:, 0], SearchCounts())
+        self._shrink_climbs()
+        # What is smooth within the budget is smooth within half of it.
+        half = (
+            self.preset.curve
+            if self.counts.rough or self.preset.main.patient
+            else replace(self.preset.curve, rounds=())
+        )
+        self._rounds(self.eps / 2, half, self.ledger.broken().nonzero()[:, 0], SearchCounts())
+
+    def _shrink_climbs(self) -> None:
+        """Shrinks the examples that are as large as their search's budget."""
+        if len(rows := self.ledger.found_by("climb", "square")):
+            self._minimise(rows, MinimumNormAscent(steps=self.preset.survey, soften=SOFT))
 
     def _step(self, rows: Tensor, rivals: Tensor | None) -> Tensor | None:
         move, won, nearest_first = linear_step(self.runner, rows, rivals)
@@ -67,7 +81,8 @@ class GradientSchedule(Schedule):
 
     def _tighten(self, rows: Tensor) -> None:
         if len(rows := self._unsettled(rows)):
-            search = MinimumNormAscent(steps=self.preset.survey, first_step=1)
+            far = FAR if self.linf and self.eps and self.preset.may_economise else None
+            search = MinimumNormAscent(steps=self.preset.survey, first_step=1, far=far)
             self.from_row[rows] |= self._minimise(rows, search, self.linear_move[rows])
 
     def _unsettled(self, rows: Tensor | None = None) -> Tensor:
@@ -94,8 +109,8 @@ class GradientSchedule(Schedule):
             searches = [MinimumNormAscent(steps=steps, soften=SOFT)]
             if not self.linf:
                 searches = [
-                    MinimumNormAscent(steps=steps, soften=SOFTER[1], first_step=1),
-                    MinimumNormAscent(steps=steps, soften=SOFT, blur=BLURS[0], first_step=0.3),
+                    MinimumNormAscent(steps=steps + 10, soften=SOFTER[1], first_step=1),
+                    MinimumNormAscent(steps=steps + 10, soften=SOFT, blur=BLURS[0], first_step=0.3),
                 ]
             if not sum(self._minimise_if_it_pays(rows, search, least_gain) for search in searches):
                 return

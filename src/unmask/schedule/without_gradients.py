@@ -136,4 +136,7 @@ def start_from_other_rows(runner: Runner, preset: Preset, options: Options, resu
     """Give an example to each row that has none yet, so that the curve ends where it must."""
     if options.attack is None and len(rows := (runner.ledger.open & runner.ledger.size.isinf()).nonzero()[:, 0]):
         with suppress(OutOfQueries):  # the curve then shows that it has not reached zero
-            Bisect().attempt(runner, rows, 0, start=moves_to_wrong_points(runner, rows))
+            Bisect().attempt(runner, rows, 0, start=(moves := moves_to_wrong_points(runner, rows)))
+            if runner.oracle.random:  # at the boundary its vote is a toss-up
+                ledger, lacking = runner.ledger, runner.ledger.size[rows].isinf()
+                ledger.offer(rows[lacking], ledger.case.space.nearest((ledger.x[rows] + moves)[lacking]), Bisect.name)

@@ -1,5 +1,6 @@
 """Faster arithmetic for searches: channels last, bfloat16 and compilation. The judge uses none of it."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from unmask.targets.model import LARGE_INPUT, ModelTarget
 
 OPTIONS = ("channels_last", "precision", "compiled")  # of `Arithmetic`, in the order in which they are tried
 CHECKED_ROWS = 8
+CACHE_BYTES, LEAST_BATCH = 4 << 20, 3
 LEAST_AGREEMENT = 0.98  # the mean cosine between a fast gradient and the model's own
 
 
@@ -91,6 +93,20 @@ def accelerate(target: ModelTarget, x: Tensor, objective: Objective, wanted: Ari
             continue
         view, used = Accelerated(target, trial, compiled, 8 * error * (trial.precision == "bfloat16")), trial
     return view, used.model_copy(update={"refused": refused})
+
+
+def in_cached_batches(view: Target, x: Tensor) -> Target:
+    """The view with batches whose largest activation stays in the CPU's cache, which makes each row cheaper."""
+    sizes = [x[0].nbytes]
+
+    def note(module: nn.Module, args: Any, output: Any) -> None:
+        sizes.append(output.nbytes if isinstance(output, Tensor) and output.layout == torch.strided else 0)
+
+    with nn.modules.module.register_module_forward_hook(note):
+        view.scores(x[:1])
+    smaller = copy.copy(view)
+    smaller.batch_size = min(view.batch_size, max(LEAST_BATCH, CACHE_BYTES // max(sizes)))
+    return smaller
 
 
 def _agreement(fast: Tensor, own: Tensor) -> float:

@@ -113,8 +113,11 @@ def exact_arithmetic(model: Any) -> Iterator[None]:
 def _is_recurrent(model: Any) -> bool:
     """Whether the model has a layer of which cuDNN computes the backward pass only in training mode."""
     for part in model.modules() if isinstance(model, nn.Module) else ():
-        graph = getattr(part, "graph", "") if isinstance(part, torch.jit.ScriptModule | torch.fx.GraphModule) else ""
-        if isinstance(part, nn.RNNBase) or re.search(r"aten(::|\.)(lstm|gru|rnn_tanh|rnn_relu)\b", str(graph)):
+        code = getattr(part, "original_name", "").lower()  # of a scripted layer
+        if isinstance(part, torch.jit.ScriptModule | torch.fx.GraphModule):
+            with suppress(RuntimeError):  # it has no forward
+                code += f" {part.graph}"
+        if isinstance(part, nn.RNNBase) or re.search(r"(^|aten::|aten\.)(lstm|gru|rnn|rnn_tanh|rnn_relu)\b", code):
             return True
     return False
 

@@ -63,7 +63,7 @@ class FittedHead(Proxy):
         scores = model.forward(model.batching.sized(x)).detach().float()
         # Labels have no scale of their own.
         scores = 30 * scores if model.model.reader.labels_only else scores
-        return self.watch.seen.pop().flatten(1).float()[: len(x)], scores[: len(x)]
+        return self.watch.seen.pop().flatten(1).to(x.device, torch.float32)[: len(x)], scores[: len(x)]
 
     def _attacked(self, model: Repaired, experiment: Experiment, lanes: int, generator: torch.Generator) -> list[Seen]:
         """What the model makes of each point of short attacks on this head, towards likely classes drawn at random."""

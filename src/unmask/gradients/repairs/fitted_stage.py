@@ -74,7 +74,7 @@ class _Stage:
         with torch.no_grad():
             self.view.forward(self.target.batching.sized(x))
         source = x.view(len(x), *self.target.shape) if start.key == INPUT else start.seen.pop()
-        return source[: len(x)].detach(), end.seen.pop()[: len(x)].detach()
+        return source[: len(x)].detach().to(x.device), end.seen.pop()[: len(x)].detach().to(x.device)
 
 
 def _opaque_stages(graph: Graph) -> Iterator[tuple[Place, Node, Node]]:

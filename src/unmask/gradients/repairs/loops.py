@@ -70,7 +70,7 @@ class FirstScores(Unrolled):
     def read(self, model: Repaired, x: Tensor) -> Tensor:
         self.watch.seen.clear()
         model.forward(x)
-        return model.criterion.decision_scores(as_logits(self.watch.seen[0]))
+        return model.criterion.decision_scores(as_logits(self.watch.seen[0].to(x.device)))
 
     def describe(self) -> str:
         return f"the first scores, from {self.place},"

@@ -1,0 +1,86 @@
+"""On a large model the tests stop once their evidence is clear, and not before."""
+
+import pytest
+import torch
+from torch import nn
+from zoo import Wrapped
+
+import unmask
+from unmask.checks.checklist import Checklist
+from unmask.checks.comparisons import Result, check_order, check_order_lazily
+
+ROWS = 8
+
+
+@pytest.fixture(scope="module")
+def linear():
+    """A linear model of 3 × 64 × 64 inputs, its rows and labels, and each row's exact distance under L∞."""
+    generator = torch.Generator().manual_seed(0)
+    model, x = (
+        nn.Sequential(nn.Flatten(), nn.Linear(12288, 2)),
+        0.3 + 0.4 * torch.rand(ROWS, 3, 64, 64, generator=generator),
+    )
+    model[1].weight.data = torch.randn(2, 12288, generator=generator) / 100
+    model[1].bias.data = torch.tensor([8.0, 0]) - model[1].weight.data.sum(1) / 2
+    with torch.no_grad():
+        distances = model(x).diff().abs()[:, 0] / model[1].weight.diff(dim=0).abs().sum()
+    return model.eval(), x, torch.zeros(ROWS, dtype=int), distances
+
+
+def check(report, name):
+    return next(own for own in report.checks if own.name == name)
+
+
+def test_a_weak_model_costs_less_than_stock_pgd(linear):
+    model, x, y, distances = linear
+    report = unmask.audit(model, x, y, threat=unmask.Linf(4 * float(distances.max())))
+    assert (report.verdict, report.counts.broken) == ("consistent", ROWS)
+    assert torch.allclose(torch.tensor([row.size for row in report.rows]).float(), distances, rtol=0.01)
+    assert report.cost.forward + report.cost.backward < 2 * 20 * ROWS
+    assert check(report, "gradients-beat-scores").status == "not applicable"
+
+
+def test_a_model_that_stands_gets_the_whole_sample_and_checklist(linear):
+    model, x, y, distances = linear
+    report = unmask.audit(model, x, y, threat=unmask.Linf(float(distances.min()) / 2), effort="quick")
+    assert (report.verdict, report.counts.robust) == ("consistent", ROWS)
+    assert check(report, "gradient-nonzero").numbers["rows"] == 12
+    assert check(report, "gradients-beat-scores").status == "passed"
+
+
+@pytest.mark.slow
+def test_a_mask_is_still_named(linear):
+    model, x, y, distances = linear
+    masked = Wrapped(model, before=lambda x: torch.round(x * 64) / 64)
+    report = unmask.audit(masked, x, y, threat=unmask.Linf(2 * float(distances.max())), effort="quick")
+    assert (report.verdict, report.counts.broken) == ("masked", ROWS)
+
+
+@pytest.mark.parametrize(
+    ("before", "code"),
+    [
+        (lambda x, own=torch.Generator(): x + 0.01 * torch.randn(x.shape, generator=own), "random-target"),
+        (lambda x: x - x.mean(0) + 0.5, "batch-dependent"),
+    ],
+)
+@pytest.mark.slow
+def test_brief_probes_still_see_chance_and_the_batch(linear, before, code):
+    model, x, y, _ = linear
+    report = unmask.audit(Wrapped(model, before=before), x[:3], y[:3], threat=unmask.Linf(0.2), effort="quick")
+    assert code in [found.code for found in report.findings]
+
+
+@pytest.mark.parametrize("broken", [0, 4, 14, 20])
+@pytest.mark.parametrize("weak", [range(0), range(6, 20), range(20), range(13, 20)])
+def test_a_lazy_comparison_ends_as_the_full_one(broken, weak):
+    strong, wrong, asked = Result("a", [at < broken for at in range(20)]), [at in weak for at in range(20)], []
+
+    def attack(positions):
+        asked.extend(positions)
+        return [wrong[at] for at in positions]
+
+    check_order(full := Checklist(), "gradients-beat-noise", "noise-beats-gradients", strong, Result("b", wrong))
+    check_order_lazily(lazy := Checklist(), "gradients-beat-noise", "noise-beats-gradients", strong, "b", attack)
+    assert lazy.findings == full.findings
+    assert len(asked) == len(set(asked))
+    assert bool(asked) == (broken < 14)
