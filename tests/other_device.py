@@ -42,6 +42,11 @@ class _Factories(TorchDispatchMode):
 
 
 def _run(operation, args, kwargs):
+    with torch._C.DisableTorchFunction():  # a trace must not see what a real kernel would do
+        return _on_cpu(operation, args, kwargs)
+
+
+def _on_cpu(operation, args, kwargs):
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     there, asked = any(isinstance(tensor, Elsewhere) for tensor in tensors), kwargs.get("device")
     if not there and (asked is None or asked.type != NAME):

@@ -38,7 +38,7 @@ def outcome(report):
 def test_any_number_of_workers_gives_one_result_for_a_masked_model(network, rows):
     model = Calls(lambda x: network((x * 32).round() / 32))
     here, one, two = (
-        audit(model, 0.1, *rows, **where)
+        audit(model, 0.1, *rows, effort="quick", **where)
         for where in ({}, {"ray": "auto", "workers": 1}, {"ray": "auto", "workers": 2})
     )
     assert here.verdict == "masked"

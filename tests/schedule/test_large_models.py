@@ -9,7 +9,7 @@ import unmask
 from unmask.checks.checklist import Checklist
 from unmask.checks.comparisons import Result, check_order, check_order_lazily
 
-ROWS = 8
+ROWS, OWN = 8, torch.Generator()
 
 
 @pytest.fixture(scope="module")
@@ -59,7 +59,7 @@ def test_a_mask_is_still_named(linear):
 @pytest.mark.parametrize(
     ("before", "code"),
     [
-        (lambda x, own=torch.Generator(): x + 0.01 * torch.randn(x.shape, generator=own), "random-target"),
+        (lambda x: x + 0.01 * torch.randn(x.shape, generator=OWN), "random-target"),
         (lambda x: x - x.mean(0) + 0.5, "batch-dependent"),
     ],
 )

@@ -20,6 +20,7 @@ from unmask.attacks.base import Search
 from unmask.attacks.runner import Runner
 from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.attacks.smoothing import BLURS, JITTER, SOFT, SOFTER
+from unmask.checks.effort import LEAST_GRADIENTS
 from unmask.core.effort import FULL_SHARD, BudgetEffort
 from unmask.core.ledger import lowest_of_each
 from unmask.core.results import SearchCounts
@@ -104,6 +105,7 @@ class Rounds:
         rows = self.rows[order]
         self._gain(self._plain, rows[: max(effort.pilot, int(effort.plain * len(rows)))], effort.opening)
         within = (sizes <= effort.horizon * self.eps) | sizes.isinf()
+        within |= effort.exact & (self.ledger.backward[rows] <= LEAST_GRADIENTS)
         near = self.ledger.standing(self.eps, rows[within])
         gain = self._gain(self._soft, near, effort.opening)
         edge = near[-effort.pilot :]

@@ -16,6 +16,7 @@ from unmask.schedule.rounds import Rounds
 from unmask.threats import Linf
 
 PILOT_ROWS = 16
+SURVEYED_VALUES = 1 << 20  # at once, since a search holds a dozen copies of its rows
 FAR = 2.5  # budgets; the curve is only sketched out there
 
 
@@ -32,9 +33,10 @@ class GradientSchedule(Schedule):
     def survey(self) -> None:
         """Find a first smallest example for every row, and its nearest wrong classes."""
         targeted, rows = self.ledger.goals is not None, self.rows
-        if first := self.preset.nearest_first and not targeted:
-            self._step(rows, None)
-            self._tighten(rows)
+        if first := self.preset.nearest_first and not targeted and len(rows) > 0:
+            for part in rows.split(max(self.runner.oracle.batch_size, SURVEYED_VALUES // self.case.space.features)):
+                self._step(part, None)
+                self._tighten(part)
         if not len(rows := self._unsettled()):
             return
         nearest_first = self._step(rows, None if targeted else shortlist(self.runner, rows, self.preset.rivals))

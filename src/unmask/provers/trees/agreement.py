@@ -7,8 +7,8 @@ about real rows, and about a row on either side of each split that a proof passe
 from dataclasses import replace
 
 import numpy as np
+import scipy
 import torch
-from scipy.optimize import brentq
 
 from unmask.criteria.base import Criterion
 from unmask.data.npz import Array
@@ -60,7 +60,7 @@ class Agreement:
             probabilities = self.splits.ensemble.probabilities(middle + np.array([[-lead / 2, lead / 2]]))
             return float(criterion.decision_scores(torch.from_numpy(probabilities).clamp(min=1e-300).log())[0, 1])
 
-        return np.array([0, brentq(odds, -1e6, 1e6, xtol=1e-12, maxiter=500)])
+        return np.array([0, scipy.optimize.brentq(odds, -1e6, 1e6, xtol=1e-12, maxiter=500)])
 
     def _leading_to(self, problem: Problem, nodes: Array) -> tuple[Array, Array]:
         """For each node, a row that comes to it just past its parent's cut, and whether the problem has such a row."""

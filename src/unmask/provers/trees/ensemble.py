@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import special
+import scipy
 
 from unmask.data.npz import Array
 
@@ -30,7 +30,7 @@ class Ensemble:
     strict: bool = False  # a value at the threshold goes right
     zero: float = 0  # a value this small is read as 0
     votes: bool = False  # a leaf's values are shares of a vote, and a tie goes to the earlier class
-    probabilities: Callable[[Array], Array] = lambda scores: special.softmax(scores, 1)
+    probabilities: Callable[[Array], Array] = lambda scores: scipy.special.softmax(scores, 1)
 
     @classmethod
     def of(cls, trees: list[Nodes], scores: Callable[[Any], Any], **settings: Any) -> "Ensemble":

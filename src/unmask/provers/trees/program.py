@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy import optimize, sparse
+import scipy  # its parts load on first use, which an audit of a network never makes
 
 from unmask.data.npz import Array
 
@@ -120,13 +120,15 @@ class Program:
         places, shape = (lines.astype(np.int32), variables.astype(np.int32)), (len(self._ranges), len(self.bounds))
         costs = np.zeros(len(self.bounds))
         costs[list(objective.weights)] = list(objective.weights.values())
-        stated = optimize.LinearConstraint(sparse.csc_array((weights, places), shape), *np.array(self._ranges).T)
+        stated = scipy.optimize.LinearConstraint(
+            scipy.sparse.csc_array((weights, places), shape), *np.array(self._ranges).T
+        )
 
         def solve(constraints: list[Any], *, presolve: bool) -> Any:
-            return optimize.milp(
+            return scipy.optimize.milp(
                 costs,
                 integrality=np.array(self.integer, int),
-                bounds=optimize.Bounds(*np.array(self.bounds).T),
+                bounds=scipy.optimize.Bounds(*np.array(self.bounds).T),
                 constraints=constraints,
                 options={"node_limit": most_nodes, "mip_rel_gap": 1e-6, "presolve": presolve},
             )
@@ -134,7 +136,9 @@ class Program:
         result = solve([stated], presolve=True)
         # HiGHS cuts off the best solution of about one program in a thousand, and of others without its presolve.
         if result.status == 0 or _infeasible(result):
-            better = [optimize.LinearConstraint(costs[None], ub=result.fun - BETTER)] if result.status == 0 else []
+            better = (
+                [scipy.optimize.LinearConstraint(costs[None], ub=result.fun - BETTER)] if result.status == 0 else []
+            )
             second = solve([stated, *better], presolve=False)
             result = result if second.x is None else second
         if _infeasible(result):

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import special
+import scipy
 
 from unmask.data.npz import Array
 from unmask.models.boosted import Boosted, rounds_used
@@ -173,6 +173,8 @@ def _lightgbm(booster: Any, scores: Callable[[Any], Any]) -> Ensemble:
 
     def probabilities(sums: Array) -> Array:
         logits = slope * sums
-        return np.asarray(special.expit(logits) if objective == "multiclassova" else special.softmax(logits, 1))
+        return np.asarray(
+            scipy.special.expit(logits) if objective == "multiclassova" else scipy.special.softmax(logits, 1)
+        )
 
     return Ensemble.of(trees, scores, single=False, zero=LIGHTGBM_ZERO, probabilities=probabilities)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy import sparse
+import scipy
 
 from unmask.core.table_case import TableCase
 from unmask.data.npz import Array
@@ -46,7 +46,7 @@ class Splits:
 
     def features(self, rows: Array) -> Array:
         x = self._transformed(rows)
-        return np.asarray(x.toarray() if sparse.issparse(x) else x, np.float64)
+        return np.asarray(x.toarray() if scipy.sparse.issparse(x) else x, np.float64)
 
     def leftward(self, features: Array) -> Array:
         """Where each node sends one row."""
@@ -69,7 +69,7 @@ class Splits:
         with warnings.catch_warnings(action="ignore"):  # about probes
             for step in self.before:
                 x = step.transform(x)
-        if sparse.issparse(x) and derives_from(self.last, "xgboost", "XGBModel"):
+        if scipy.sparse.issparse(x) and derives_from(self.last, "xgboost", "XGBModel"):
             raise NoProof("XGBoost reads the zeros of a sparse matrix as missing")
         categorical = (isinstance(dtype, imported("pandas").CategoricalDtype) for dtype in getattr(x, "dtypes", ()))
         if booster_of(self.last) is not None and any(categorical):
@@ -103,7 +103,7 @@ class Splits:
             pairs.append((above, leaves))
             above, leaves = parent[above][parent[above] >= 0], leaves[parent[above] >= 0]
         places = tuple(map(np.concatenate, zip(*pairs, strict=True)))
-        self.under = sparse.csr_array((np.ones(len(places[0])), places), shape=(count, count))
+        self.under = scipy.sparse.csr_array((np.ones(len(places[0])), places), shape=(count, count))
 
     def _trace_columns(self) -> None:
         constraints, nodes, values = self.case.constraints, self.ensemble.nodes, self.case.table.values
