@@ -103,7 +103,7 @@ AUDITS = {
     "elastic": lambda: (plain(), "consistent", {"threat": unmask.Elastic(0.3)}),
     "labels": lambda: (plain(), "consistent", {"access": "labels", "rows": slice(0, 2)}),
     "recurrent": lambda: (trained(Recurrent(), X, Y), "consistent", {}),
-    "numpy": lambda: (plain(Stage(through_numpy)), "masked", {}),
+    "numpy": lambda: (plain(Stage(through_numpy)), "masked", {"rows": slice(0, 4)}),
     "fitted stage": lambda: (plain(Stage(rotated_in_numpy)), "masked", {}),
     "random": lambda: (plain(Stage(lambda x: x + 0.01 * torch.randn_like(x))), "consistent", {}),
     "neighbours": lambda: (Neighbours(plain(), X[20:200], Y[20:200]), "masked", {}),

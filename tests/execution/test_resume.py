@@ -240,7 +240,7 @@ def test_the_command_finds_its_own_unfinished_folder(command):
 
 
 ROWS = torch.tensor([[0.5, 0.5], [0.45, 0.4], [0.9, 0.8], [0.6, 0.55]]), ZERO.repeat(4)
-BRIEF = {"attack": unmask.attacks.Square(queries=60)}
+BRIEF = {"attack": unmask.attacks.Square(queries=30)}
 
 
 def asked(server):

@@ -60,7 +60,7 @@ def test_a_mask_is_still_named(linear):
     ("before", "code"),
     [
         (lambda x: x + 0.01 * torch.randn(x.shape, generator=OWN), "random-target"),
-        (lambda x: x - x.mean(0) + 0.5, "batch-dependent"),
+        (lambda x: x + 0.5 * x.mean(0) - 0.25, "batch-dependent"),
     ],
 )
 @pytest.mark.slow

@@ -163,7 +163,7 @@ def test_examples_that_stop_working_make_the_audit_inconclusive():
 
     def adapting(x):
         """Once the checklist has begun, it answers for the nearest clean row."""
-        return LINEAR(X[torch.cdist(x, X).argmin(1)] + 0 * x if "noise" in begun else x)
+        return LINEAR(X[torch.cdist(x, X).argmin(1)] + 0 * x if "checks" in begun else x)
 
     report = audit(Calls(adapting), EPS, X, Y, progress=lambda done, total, search: begun.add(search))
     assert broken(report) == BREAKABLE

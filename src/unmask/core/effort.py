@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+SOME_WEIGHTS = 100_000
 FULL_SHARD = 400  # rows; a smaller shard gets smaller pilots and samples
 
 
@@ -62,7 +63,7 @@ class Preset:
     lead: tuple[int, tuple[int, ...]]  # the steps of an ascent on a proxy, and the wrong classes in each round of them
     table: TableEffort
     may_economise: bool = True  # on large models, with bfloat16 and with less care for examples far within the budget
-    small_enough: float = 0.25  # an example within this share of the budget is left as it is
+    small_enough: float = 0.0  # an example within this share of the budget is left as it is
     nearest_first: bool = False  # only the rows that their runner-up class does not settle have the others ranked
     sparing: bool = False  # a pass of the model is dear, so the race of proxies does most of the work
 
@@ -70,6 +71,12 @@ class Preset:
         if not self.may_economise:
             return self
         return replace(self, small_enough=0.5, nearest_first=True, checked_rows=max(10, self.checked_rows // 2))
+
+    def for_weak_model(self, weights: int) -> "Preset":
+        """This effort for a model on which most rows fall at once. On a tiny one, exact sizes cost next to nothing."""
+        if weights < SOME_WEIGHTS or not self.may_economise:
+            return self
+        return replace(self, small_enough=max(0.25, self.small_enough), nearest_first=True)
 
     def spared(self) -> "Preset":
         """This effort for a model that is random, or many times as dear as a proxy that works on it."""
@@ -141,7 +148,6 @@ PRESETS = {
             lead=(100, (1, 2, 3, 4)),
             table=TableEffort(12_000, 6, rounds=8, listed=300_000, nodes=20_000, solves=200, boxes=2000, leaves=50_000),
             may_economise=False,
-            small_enough=0,
         ),
     )
 }

@@ -125,8 +125,8 @@ class Adversary:
             asked = {"precision": precision == "bfloat16", "compiled": options.compile}
             why = "it needs a deterministic torch model whose gradient is sound as it is"
             self.arithmetic = Arithmetic(refused={name: why for name, given in asked.items() if given})
-        if found.after is not None and found.after.fools_most and self.preset.may_economise:
-            self.preset = replace(self.preset, nearest_first=True)
+        if found.after is not None and found.after.fools_most:
+            self.preset = self.preset.for_weak_model(target.weights)
         if self.attack is None and self.default.may_spare(found):
             self.preset = self.default_preset.spared()
         if self.preset.sparing and isinstance(found.oracle, Averaged):

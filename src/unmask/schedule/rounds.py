@@ -72,7 +72,7 @@ class Rounds:
                     break
                 chosen = self._chosen(gains[family], share)
                 gain = self._gain(family, chosen, steps)
-                if number and len(self.ledger.standing(self.eps, chosen)) < len(chosen):
+                if len(self.ledger.standing(self.eps, chosen)) < len(chosen):
                     self.paying.add(family)
                 gains[family] = max(gain, gains[family] / (2 if self.rough or effort.patient else 1))
                 if number == 0 and family in restarts and self._rough(gain, ROUGH_RESTART):
@@ -86,17 +86,14 @@ class Rounds:
         self.counts.add(rough=self.rough, late=late, sampled=len(self.sample), sample_fell=fell)
 
     def _worth_running(self, family: Family, restarts: Sequence[Family]) -> bool:
-        """After the pilot, a smooth loss leaves only rows at the very edge, which need a finer search and no other.
-
-        On a rough loss, a family that refines gets the longest rounds only if it has broken a row since its pilot.
-        """
+        """A family that has broken no row stops after its pilot, or a round later if it is rough."""
         if family in restarts:
             return True
         if not (self.effort.exact or self.rough):
             return False
         if self.effort.patient or not self.round or family == self._from_closest:
             return True
-        return self.rough and (self.round == 1 or family in self.paying)
+        return family in self.paying or (self.rough and self.round == 1)
 
     def _open(self) -> None:
         """Runs the first short ascents. Plain gradients go first, so that the report can say what smoothing added."""

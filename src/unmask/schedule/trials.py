@@ -1,5 +1,6 @@
 """The trials behind the checklist. Each has a ledger of its own."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -12,6 +13,7 @@ from unmask.attacks.runner import Runner
 from unmask.checks.checklist import Checklist
 from unmask.checks.comparisons import Result, check_grey_bound, check_order, check_order_lazily
 from unmask.checks.statistics import beats
+from unmask.core.effort import SOME_WEIGHTS
 from unmask.core.ledger import Ledger
 from unmask.gradients.views import Negated
 from unmask.threats import Linf
@@ -50,11 +52,19 @@ def run_checklist(runner: Runner, checklist: Checklist, count: int) -> Ledger:
     eps, space = case.threat.eps, case.space
     trials = runner.beside("check", ledger=ledger.blank())
     rows = sample_rows(trials, (ledger.open | ledger.clean_wrong).nonzero()[:, 0], count)
-    if not beats(len(rows), 0):
+    # On a tiny model every trial runs: that is cheap, and they sometimes find smaller examples.
+    lazy = case.target.large or case.target.weights >= SOME_WEIGHTS
+    if lazy and not beats(len(rows), 0):
         skip_comparisons(checklist, f"{len(rows)} rows are too few to tell attacks apart.")
         return trials.ledger
     pgd, queries = PGD(steps=STEPS, loss="margin", random_start=False), QUERIES_PER_ROW_CHECKED * count
-    every, compare = list(range(len(rows))), partial(check_order_lazily, checklist)
+    every = list(range(len(rows)))
+
+    def compare(name: str, code: str, strong: Result, rival: str, attack: Callable[[list[int]], list[bool]]) -> None:
+        if lazy:
+            check_order_lazily(checklist, name, code, strong, rival, attack)
+        else:
+            check_order(checklist, name, code, strong, Result(rival, attack(every)))
 
     def last(attack: Search, budget: float, through: Runner, at: list[int]) -> list[bool]:
         return (attack.attempt(through, rows[at], budget, stop_early=False).last_margin <= 0).tolist()
@@ -69,7 +79,7 @@ def run_checklist(runner: Runner, checklist: Checklist, count: int) -> Ledger:
     compare("many-steps-beat-one", "iterative-weaker-than-single-step", many, "FGSM", one)
     clean = Result("no attack", ledger.clean_wrong[rows].tolist())
     check_order(checklist, "attack-lowers-accuracy", "attack-raises-accuracy", many, clean)
-    if beats(sum(many.wrong), 0):
+    if not lazy or beats(sum(many.wrong), 0):
         doubled = Result("twice the budget", last(pgd, 2 * eps, trials, every))
         check_order(checklist, "budget-lowers-accuracy", "accuracy-rises-with-budget", doubled, many)
     else:
@@ -94,7 +104,9 @@ def run_checklist(runner: Runner, checklist: Checklist, count: int) -> Ledger:
     else:
         by_scores = partial(best, Square(queries=queries), 1)
         compare("gradients-beat-scores", "gradients-outdone", gradients, "Square", by_scores)
-    by_labels = RayS(queries=queries // 2) if case.threat.name in RayS.norms else HopSkipJump(queries=2 * queries)
+    by_labels = (
+        RayS(queries=queries // (1 + lazy)) if case.threat.name in RayS.norms else HopSkipJump(queries=2 * queries)
+    )
     compare("gradients-beat-labels", "gradients-outdone", gradients, by_labels.name, partial(best, by_labels, 1))
     return trials.ledger
 

@@ -36,6 +36,7 @@ class ModelTarget(Target):
     dtype: torch.dtype
     traits: Traits
     reader: Reader = field(default_factory=lambda: Reader("logits"))
+    weights: int = 0  # how many it shows
     takes_tensors: bool = False
     needs_autograd: bool = False  # some defences differentiate while they predict
     supplied_gradient: GradientFunction | None = None
@@ -49,7 +50,7 @@ class ModelTarget(Target):
         """A target that has not been probed yet."""
         calls = 2 if isinstance(inspect.unwrap(function), DecidedScores) else 1
         settings |= {"traits": traits_of(model), "takes_tensors": isinstance(model, nn.Module), "calls": calls}
-        weights = sum(tensor.numel() for tensor in tensors_of(model))
+        weights = settings["weights"] = sum(tensor.numel() for tensor in tensors_of(model))
         settings["large"] = math.prod(settings["shape"]) >= LARGE_INPUT or weights >= MANY_WEIGHTS
         return cls(model=model, function=function, dtype=dtype, precision=torch.finfo(dtype).eps, **settings)
 
