@@ -20,6 +20,7 @@ from benchmarks.published import head, line, network_and_rows, photos
 from benchmarks.timing import stock_pgd, timed
 from unmask.models.hubs import from_hub, names_a_hub
 from unmask.record import Arithmetic
+from unmask.targets.acceleration import has_bfloat16
 
 RESNET18 = "timm:resnet18.a1_in1k"
 PGD_BATCH = 8  # the fastest on two cores
@@ -56,14 +57,15 @@ def with_rows(rows: int) -> list:
 
 
 def with_arithmetic(name: str, rows: int, eps: float) -> list:
-    """The seconds of a whole audit, in each arithmetic that this machine has."""
-    seconds = []
-    for options in ({}, {"compile": True}, {"precision": "bfloat16"}):
+    """The seconds of a whole audit in each arithmetic. bfloat16 is left out where it would be emulated."""
+    audited(name, 2, eps, effort="quick")  # so that no column pays for the imports
+    with mock.patch("unmask.schedule.adversary.wanted_arithmetic", return_value=Arithmetic()):
+        seconds = [f"{audited(name, rows, eps)[-1].seconds:.1f}"]
+    choices = [{"precision": "full"}, {"precision": "full", "compile": True}, {"precision": "bfloat16"}]
+    for options in choices[: 3 if has_bfloat16(torch.device("cpu")) else 2]:
         *_, report, clock = audited(name, rows, eps, **options)
         seconds.append("refused" if report.arithmetic.refused else f"{clock.seconds:.1f}")
-    with mock.patch("unmask.schedule.adversary.wanted_arithmetic", return_value=Arithmetic()):
-        plain = audited(name, rows, eps)[-1].seconds
-    return [name, rows, f"{plain:.1f}", *seconds]
+    return [name, rows, *seconds, *["not in hardware"] * (4 - len(seconds))]
 
 
 def help_seconds() -> float:

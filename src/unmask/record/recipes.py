@@ -1,6 +1,6 @@
 """The names of recipes, and which of them can be set side by side."""
 
-# A later default only adds searches and saves draws, so what was stored under an earlier one stays usable with it.
+# A later default searches under the same rules, so what was stored under an earlier one stays usable with it.
 SUCCESSORS = {"default-v1": "default-v2"}
 
 

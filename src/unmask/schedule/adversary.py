@@ -185,7 +185,7 @@ class Adversary:
         """Run the trials of the checklist. What they find counts too, unless a named attack decides the figures."""
         assert self.diagnosis is not None
         before, after, count, found = self.diagnosis.before, self.diagnosis.after, self.preset.checked_rows, []
-        if self.case.target.large and self.preset.may_economise and self.attack is None and all_fell(runner.ledger):
+        if self.preset.nearest_first and self.attack is None and all_fell(runner.ledger):
             skip_comparisons(result.sheet, "Gradient searches broke every row, so no failed attack needs explaining.")
         elif self.has_gradients and self.case.threat.eps and self.recipe.checklist:
             found.append(self.recipe.checklist(runner, result.sheet, count))

@@ -55,7 +55,7 @@ class Accelerated(View):
 def wanted_arithmetic(target: ModelTarget, x: Tensor, precision: str, compiled: bool) -> Arithmetic:
     """Choose the faster arithmetic to try, by a fixed rule and not by timings, so that runs repeat."""
     bfloat16 = precision == "bfloat16" or (
-        precision == "auto" and x.shape[1] >= LARGE_INPUT and target.dtype == torch.float32 and _has_bfloat16(x.device)
+        precision == "auto" and x.shape[1] >= LARGE_INPUT and target.dtype == torch.float32 and has_bfloat16(x.device)
     )
     parts = target.model.modules() if isinstance(target.model, nn.Module) and len(target.shape) == 3 else ()
     # A vision transformer has a single convolution, which is not worth the trial.
@@ -115,7 +115,7 @@ def _agreement(fast: Tensor, own: Tensor) -> float:
     return round(float(cosines.mean()), 5)
 
 
-def _has_bfloat16(device: torch.device) -> bool:
+def has_bfloat16(device: torch.device) -> bool:
     """Whether the hardware has bfloat16. Emulated, it is many times slower than float32."""
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device)[0] >= 8
