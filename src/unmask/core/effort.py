@@ -26,7 +26,7 @@ class BudgetEffort:
     allowance: float = 130  # gradients a row, on average, after which no further search begins
     plain: float = 0.0  # the share of rows that first get the opening with plain gradients
     horizon: float = math.inf  # a row whose smallest example is this many budgets away gets no opening
-    patient: bool = False  # the long searches run even where the short ones of their family gained nothing
+    patient: bool = False  # even on a smooth loss, every family gets the long rounds
     exact: bool = True  # every row counts. Otherwise only a rough loss gets the searches that add the last few
 
     def scaled(self, rows: int) -> "BudgetEffort":

@@ -86,14 +86,11 @@ class Rounds:
         self.counts.add(rough=self.rough, late=late, sampled=len(self.sample), sample_fell=fell)
 
     def _worth_running(self, family: Family, restarts: Sequence[Family]) -> bool:
-        """A family that has broken no row stops after its pilot, or a round later if it is rough."""
-        if family in restarts:
+        """On a smooth loss the pilot leaves only rows at the very edge, which need a finer search and no other."""
+        if self.rough or family in restarts:
             return True
-        if not (self.effort.exact or self.rough):
-            return False
-        if self.effort.patient or not self.round or family == self._from_closest:
-            return True
-        return family in self.paying or (self.rough and self.round == 1)
+        goes_on = self.effort.patient or family == self._from_closest or family in self.paying
+        return self.effort.exact and (not self.round or goes_on)
 
     def _open(self) -> None:
         """Runs the first short ascents. Plain gradients go first, so that the report can say what smoothing added."""
@@ -124,16 +121,10 @@ class Rounds:
         return rough
 
     def _screen(self, family: Family, pilot: Tensor) -> None:
-        """Gives the other rows this search: the nearest quarter, and the rest if it has broken any."""
-        (steps, share), rows = self.effort.screen, self._standing()
+        steps, share = self.effort.screen
+        rows = self._standing()
         rows = rows[: math.ceil(share * len(rows))]
-        rows = rows[~torch.isin(rows, pilot)]
-        whole = self.effort.patient or not isinstance(self.threat, Linf)  # under other norms, far rows fall as often
-        first = rows if whole else rows[: max(self.effort.pilot, len(rows) // 4)]
-        self._gain(family, first, steps)
-        tried = torch.cat([pilot, first])
-        if len(self.ledger.standing(self.eps, tried)) < len(tried):
-            self._gain(family, rows[len(first) :], steps)
+        self._gain(family, rows[~torch.isin(rows, pilot)], steps)
         if family == self._softer:
             self.softness = SOFTER[0]
 
@@ -215,7 +206,6 @@ class Rounds:
 
     def _from_closest(self, rows: Tensor, steps: int) -> float:
         search = SmoothedAscent(steps=steps, first_step=0.3, last_step=0.02, soften=SOFT / 2, jitter=0.3)
-        rows = self._filled(rows) if isinstance(self.threat, Linf) else rows
         return self._attempt("smoothed", search, rows, start=self.closest[rows])
 
     def _sparse(self, rows: Tensor, steps: int) -> float:
@@ -224,8 +214,7 @@ class Rounds:
         return self._attempt("plain", APGD(steps=steps, loss="margin"), self._filled(rows))
 
     def _square(self, rows: Tensor, steps: int) -> float:
-        """Runs Square, at first briefly from the closest point to see if it adds anything, and if so, afresh."""
+        """Runs Square, at first briefly from the closest point to see if it adds anything, and later afresh."""
         if self.round < 2:
             return self._attempt("square", Square(queries=QUERIES_PER_STEP * steps), rows, start=self.closest[rows])
-        longer = 3 if self.effort.patient else min(3, self.counts.broken_by["square"])
-        return self._attempt("square", Square(queries=longer * QUERIES_PER_STEP * steps), rows) if longer else 0.0
+        return self._attempt("square", Square(queries=3 * QUERIES_PER_STEP * steps), rows)
