@@ -18,13 +18,17 @@ def now() -> float:
 @contextmanager
 def timed(model: nn.Module):
     """Yields the `seconds` of the block, and the `share` of them spent in the model's forward and backward passes."""
-    clock, differentiate = SimpleNamespace(inside=0.0, entered=0.0), torch.autograd.grad
+    clock, differentiate = SimpleNamespace(inside=0.0, entered=0.0, depth=0), torch.autograd.grad
 
     def enter(*_):
-        clock.entered = now()
+        clock.depth += 1  # torch calls `grad` again from within itself under a function mode
+        if clock.depth == 1:
+            clock.entered = now()
 
     def leave(*_):
-        clock.inside += now() - clock.entered
+        clock.depth -= 1
+        if not clock.depth:
+            clock.inside += now() - clock.entered
 
     def grad(*arguments, **options):
         enter()
@@ -35,7 +39,7 @@ def timed(model: nn.Module):
 
     with (
         model.register_forward_pre_hook(enter),
-        model.register_forward_hook(leave),
+        model.register_forward_hook(leave, always_call=True),
         mock.patch("torch.autograd.grad", grad),
     ):
         began = now()

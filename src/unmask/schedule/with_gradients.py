@@ -59,9 +59,9 @@ class GradientSchedule(Schedule):
             return
         self._rounds(2 * self.eps, self.preset.curve, self.rows, SearchCounts())
         self._unbounded()
-        if not self.linf:  # under L∞ a polish of all rows does the same work
+        if longer := self.counts.rough or not self.linf:  # there the polish also breaks rows
             self._shrink_climbs()
-        self._polish()
+        self._polish(10 if longer and self.preset.may_economise else 0)
         self._shrink_climbs()
         # What is smooth within the budget is smooth within half of it.
         half = (
@@ -104,15 +104,15 @@ class GradientSchedule(Schedule):
         enough = self.preset.small_enough * self.eps
         return search.attempt(self.runner, rows, enough, start=self._best_guess(rows) if start is None else start).won
 
-    def _polish(self) -> None:
+    def _polish(self, extra_steps: int) -> None:
         """Runs longer, smoothed searches for the smallest example. Each gets all rows only if it pays on a pilot."""
         rows = self._unsettled()
         for steps, least_gain in self.preset.polish if len(rows) else ():
-            searches = [MinimumNormAscent(steps=steps, soften=SOFT)]
+            searches = [MinimumNormAscent(steps=steps + extra_steps, soften=SOFT)]
             if not self.linf:
                 searches = [
-                    MinimumNormAscent(steps=steps + 10, soften=SOFTER[1], first_step=1),
-                    MinimumNormAscent(steps=steps + 10, soften=SOFT, blur=BLURS[0], first_step=0.3),
+                    MinimumNormAscent(steps=steps + extra_steps, soften=SOFTER[1], first_step=1),
+                    MinimumNormAscent(steps=steps + extra_steps, soften=SOFT, blur=BLURS[0], first_step=0.3),
                 ]
             if not sum(self._minimise_if_it_pays(rows, search, least_gain) for search in searches):
                 return
