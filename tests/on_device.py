@@ -13,6 +13,7 @@ from torch import nn
 
 import unmask
 from tests import whole_defences
+from tests.exact import Calls
 
 
 def trained(model, x, y):
@@ -23,15 +24,6 @@ def trained(model, x, y):
         optimiser.step()
     optimiser.zero_grad()
     return model.eval()
-
-
-class Stage(nn.Module):
-    def __init__(self, function):
-        super().__init__()
-        self.function = function
-
-    def forward(self, x):
-        return self.function(x)
 
 
 class Recurrent(nn.Module):
@@ -103,9 +95,9 @@ AUDITS = {
     "elastic": lambda: (plain(), "consistent", {"threat": unmask.Elastic(0.3)}),
     "labels": lambda: (plain(), "consistent", {"access": "labels", "rows": slice(0, 2)}),
     "recurrent": lambda: (trained(Recurrent(), X, Y), "consistent", {}),
-    "numpy": lambda: (plain(Stage(through_numpy)), "masked", {"rows": slice(0, 4)}),
-    "fitted stage": lambda: (plain(Stage(rotated_in_numpy)), "masked", {}),
-    "random": lambda: (plain(Stage(lambda x: x + 0.01 * torch.randn_like(x))), "consistent", {}),
+    "numpy": lambda: (plain(Calls(through_numpy)), "masked", {"rows": slice(0, 4)}),
+    "fitted stage": lambda: (plain(Calls(rotated_in_numpy)), "masked", {}),
+    "random": lambda: (plain(Calls(lambda x: x + 0.01 * torch.randn_like(x))), "consistent", {}),
     "neighbours": lambda: (Neighbours(plain(), X[20:200], Y[20:200]), "masked", {}),
     "fitted head": lambda: (HeadInNumPy(plain()), "masked", {}),
     "inner loop": lambda: (whole_defences.AntiAdversary(plain()), "masked", {"threat": unmask.Linf(0.12)}),

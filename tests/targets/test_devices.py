@@ -84,7 +84,7 @@ def test_cudnn_is_off_for_a_recurrent_model_alone(form):
 def test_a_model_is_moved_with_its_plain_tensors_and_stays_if_something_ties_it_to_the_cpu(monkeypatch):
     monkeypatch.setattr(devices, "spare_gpu", lambda: torch.device("meta"))
     shift = torch.ones(8, 8)
-    stages = on_device.Shifted(), on_device.Stage(lambda x: x - shift), on_device.Stage(lambda x: x.numpy())
+    stages = on_device.Shifted(), on_device.Calls(lambda x: x - shift), on_device.Calls(lambda x: x.numpy())
     models = [nn.Sequential(stage, nn.Flatten(), nn.Linear(64, 2)) for stage in stages]
     assert [devices.choose_device(model, None, ROWS).type for model in models] == ["meta", "cpu", "cpu"]
     assert models[0][0].shift.device.type == "cpu"
