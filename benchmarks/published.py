@@ -5,6 +5,7 @@ import importlib
 import os
 import sys
 import tempfile
+from collections import defaultdict
 from pathlib import Path
 from types import ModuleType
 
@@ -44,6 +45,15 @@ def photos(side: int, count: int | None = None) -> tuple[np.ndarray, np.ndarray]
         rows = list(csv.DictReader(file))[:count]
     x = np.stack([np.asarray(Image.open(folder / row["file"]).convert("RGB")) for row in rows]).transpose(0, 3, 1, 2)
     return x[..., edge : edge + side, edge : edge + side].copy(), np.array([int(row["label"]) for row in rows])
+
+
+def verifier_verdicts() -> dict[tuple[Path, float], dict[int, str]]:
+    """By ONNX file and budget, what VNN-COMP 2021's verifiers made of each MNIST test row."""
+    verdicts, folder = defaultdict(dict), SHARED / "data" / "models"
+    with (folder / "mnist_fc_verdicts.csv").open() as file:
+        for row in csv.DictReader(file):
+            verdicts[folder / row["model"], float(row["eps_linf"])][int(row["test_index"])] = row["verdict"]
+    return verdicts
 
 
 def line(*cells) -> None:

@@ -1,15 +1,14 @@
 """Audits of models as they are served: python -m benchmarks.services [onnx photos detectors labels]"""
 
-import csv
 import sys
-from collections import Counter, defaultdict
+from collections import Counter
 from contextlib import suppress
 
 import numpy as np
 import torch
 
 import unmask
-from benchmarks.published import SHARED, head, line, network_and_rows, photos, reference, verified
+from benchmarks.published import head, line, network_and_rows, photos, reference, verified, verifier_verdicts
 from unmask.defenses import JPEG, Chain, ConfidenceThreshold, FeatureSqueezing, Resize
 from unmask.models.loading import load_model
 
@@ -19,16 +18,13 @@ LABEL_QUERIES = 2000
 def onnx() -> None:
     """Rows on which formal verifiers gave a verdict."""
     x, y = reference("networks").rows("mnist_test", 0, 10_000)
-    verdicts, folder = defaultdict(dict), SHARED / "data" / "models"
-    with (folder / "mnist_fc_verdicts.csv").open() as file:
-        for row in csv.DictReader(file):
-            verdicts[row["model"], float(row["eps_linf"])][int(row["test_index"])] = row["verdict"]
+    verdicts = verifier_verdicts()
     totals = Counter(verdict for rows in verdicts.values() for verdict in rows.values())
     head("Effort", *(f"Broken of {count} {verdict}" for verdict, count in totals.items()))
     for effort in ("quick", "standard", "thorough"):
         broken = Counter()
-        for (name, eps), rows in verdicts.items():
-            report = verified(folder / name, x, y, threat=unmask.Linf(eps), rows=list(rows), effort=effort)
+        for (file, eps), rows in verdicts.items():
+            report = verified(file, x, y, threat=unmask.Linf(eps), rows=list(rows), effort=effort)
             broken.update(rows[row.row] for row in report.rows if row.status != "robust")
         line(effort, *(broken[verdict] for verdict in totals))
 

@@ -1,3 +1,4 @@
+import gc
 import sys
 
 import numpy as np
@@ -10,6 +11,10 @@ from benchmarks.published import SHARED
 from unmask.cli.main import main
 
 torch.set_num_threads(1)  # the models here are too small to gain from more
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that no collection walks through the imported libraries again
 
 
 @pytest.fixture(scope="session")

@@ -92,6 +92,7 @@ AUDITS = {
     "l2": lambda: (plain(), "consistent", {"threat": unmask.L2(0.4)}),
     "l1": lambda: (plain(), "consistent", {"threat": unmask.L1(1.5)}),
     "l0": lambda: (plain(), "consistent", {"threat": unmask.L0(2)}),
+    "proofs": lambda: (plain(Shifted()), "consistent", {"prove": True}),
     "elastic": lambda: (plain(), "consistent", {"threat": unmask.Elastic(0.3)}),
     "labels": lambda: (plain(), "consistent", {"access": "labels", "rows": slice(0, 2)}),
     "recurrent": lambda: (trained(Recurrent(), X, Y), "consistent", {}),
@@ -111,6 +112,7 @@ def check(name, device):
     with tempfile.TemporaryDirectory() as folder:
         report = unmask.audit(model, X, Y, device=device, out=folder, **options)
         assert (report.verdict, report.device) == (verdict, str(device)), str(report.findings)
+        assert report.counts.proved != 0
         assert (result := unmask.verify(folder, model, X, Y, device="cpu")), result.problems
     return report
 

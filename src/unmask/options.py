@@ -129,6 +129,7 @@ class Options(Setup):
         MISSING, COMMON, "A norm such as `Linf`, a distortion such as `Fog` or a `TableThreat`, with its budget.", None)
     rows: Any = option(None, COMMON, "The rows to use: a range such as 0:500, or in Python a slice or list.", "range")
     effort: str = option("standard", COMMON, "How hard to search.", choices=("quick", "standard", "thorough"))
+    prove: bool = option(False, COMMON, "Also prove rows safe, which gives a floor under the robust accuracy.")
     out: str | os.PathLike[str] | None = option(
         None, COMMON, "The folder for the report. The same audit goes on there after a break.", "path")
     keys: Sequence[str] | None = option(None, DATA, "The arrays to read from a file, such as x_test,y_test.", "names")

@@ -51,6 +51,7 @@ class Runner:
     calls: Counter[str] = field(default_factory=Counter)
     widths: dict[int, Widths] = field(default_factory=dict)
     stop_early: bool = True  # `Search.run` leaves a row once it is broken
+    prove_cheaply: Callable[[], None] = lambda: None  # a schedule calls this before its long searches
 
     @cached_property
     def clean_scores(self) -> Tensor:

@@ -26,6 +26,7 @@ QUESTIONS = {
     "more-restarts-gain-nothing": "Do more restarts gain nothing?",
     "curve-reaches-zero": "Does the curve reach zero?",
     "planted-example-found": "Does the attack find a planted example (the binarization test)?",
+    "proofs-hold": "Is every row that was proved safe also unbroken?",
     "threat-model-fits": "Do the goal, norm, budget and access describe a real attacker, who knows the defence?",
     "whole-pipeline": "Is this the whole pipeline as deployed, and was an attack made for this defence?",
     "released": "Are code and weights available for others to attack?",
@@ -85,4 +86,7 @@ class Checklist:
             else Check(name=name, question=question, status=status, detail=reason)
             for name, question in questions.items()
         }
-        return [self.checks.get(name, check) for name, check in unmade.items()]
+        return [
+            self.checks.get(name, check).model_copy(update={"question": check.question})
+            for name, check in unmade.items()
+        ]

@@ -92,6 +92,7 @@ CODES: dict[str, Code] = {
     "resumed": Code("note", "If the model has changed since, audit it in a new folder."),
     "batch-halved": Code("note", "To repeat the run exactly, give that --batch-size."),
     "no-exact-search": Code("note", "Nothing: rows that were not evaded are undecided."),
+    "no-proof": Code("note", "Nothing: rows without a proof are open, and the upper bound stands."),
     "option-dropped": Code("note", "Nothing: the searches ran without it."),
     "output-entry": Code("note", "If another entry holds the scores, name it with --output-entry."),
     "assumption": Code("note", "If it is wrong, say so in a column or an option."),

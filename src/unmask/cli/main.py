@@ -66,6 +66,7 @@ def audit(config: Config = None, **options: Any) -> None:
 def verify(
     folder: Annotated[Path, typer.Argument(help="The folder that an audit wrote.", metavar="DIR")],
     config: Annotated[Path | None, option("The audit's TOML file, for its model, data and defences.", "FILE")] = None,
+    prove: Annotated[bool, typer.Option(help="Prove a network's safe rows again, which can take minutes.")] = True,
     **options: Any,
 ) -> None:
     """Replay a report's evidence, and check its figures against it."""
@@ -75,12 +76,15 @@ def verify(
     given = parsed({name: saved.get(name) if value is None else value for name, value in options.items()})
     if missing := [name for name in POSITIONAL if name not in given]:
         raise InputError(f"{missing[0]} is missing: run unmask verify DIR MODEL DATA, or use --config")
-    result = unmask.verify(folder, given.pop("model"), given.pop("data"), **given, defenses=saved.get("defenses"))
+    model, data = given.pop("model"), given.pop("data")
+    result = unmask.verify(folder, model, data, **given, defenses=saved.get("defenses"), prove=prove)
     for problem in result.problems:
         say(f"FAILED: {problem}")
     if not result:
         raise typer.Exit(FAILED)
     print(f"Verified: {result.examples} examples replay, and the hashes, counts and curve agree with them.")
+    for note in [f"All {result.proved} safe rows were proved again."] * bool(result.proved) + result.notes:
+        print(note)
 
 
 @app.command()

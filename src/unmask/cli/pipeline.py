@@ -17,17 +17,19 @@ def gate(
     baseline: Annotated[Path | None, option("An audit of the same rows to be no worse than.", "DIR")] = None,
     max_increase: Annotated[float, option("By how much the rate may pass the baseline's; 0 by default.")] = 0,
     min_clean_accuracy: Annotated[float | None, option("Also require this clean accuracy.")] = None,
+    min_proved_accuracy: Annotated[float | None, option("The least share of rows that must be proved safe.")] = None,
     eps: Annotated[str | None, option("The budget that the audit must have had.", "NUMBER")] = None,
     markdown: Annotated[Path | None, option("Write the decision for a pull request.", "FILE")] = None,
     junit: Annotated[Path | None, option("Write it as JUnit XML.", "FILE")] = None,
 ) -> None:
-    """Pass or fail a release on an audit's attack success rate."""
+    """Pass or fail a release on an audit's attack success rate, or on its proved accuracy."""
     for path in (markdown, junit):  # an earlier pass must not outlive a refusal
         if path is not None and path.is_file():
             path.write_bytes(b"")
     decision = unmask.gate(
         folder, max_success_rate=max_success_rate, baseline=baseline, max_increase=max_increase,
-        min_clean_accuracy=min_clean_accuracy, eps=None if eps is None else values.number(eps, "eps"),
+        min_clean_accuracy=min_clean_accuracy, min_proved_accuracy=min_proved_accuracy,
+        eps=None if eps is None else values.number(eps, "eps"),
     )  # fmt: skip
     print(decision)
     for path, contents in ((markdown, decision.markdown), (junit, decision.junit)):

@@ -46,6 +46,13 @@ class TableEffort(NamedTuple):
     leaves: int  # the most that a program may have
 
 
+class ProofEffort(NamedTuple):
+    """The effort on the proof for one row of a network."""
+
+    work: float  # in multiplications, for each prover
+    steps: int  # that optimise the bounds of an inner neuron
+
+
 @dataclass(frozen=True)
 class Preset:
     """One level of `--effort`."""
@@ -62,6 +69,7 @@ class Preset:
     draws: int  # the most that one gradient of a random target is averaged over
     lead: tuple[int, tuple[int, ...]]  # the steps of an ascent on a proxy, and the wrong classes in each round of them
     table: TableEffort
+    proof: ProofEffort
     may_economise: bool = True  # on large models, with bfloat16 and with less care for examples far within the budget
     small_enough: float = 0.0  # an example within this share of the budget is left as it is
     nearest_first: bool = False  # only the rows that their runner-up class does not settle have the others ranked
@@ -104,6 +112,7 @@ PRESETS = {
             draws=8,
             lead=(20, (1, 1)),
             table=TableEffort(800, 1, rounds=5, listed=4000, nodes=50, solves=1, boxes=8, leaves=1500),
+            proof=ProofEffort(4e10, steps=10),
         ),
         Preset(
             "standard",
@@ -122,6 +131,7 @@ PRESETS = {
             draws=16,
             lead=(40, (1, 1, 2)),
             table=TableEffort(2000, 3, rounds=7, listed=20_000, nodes=1000, solves=16, boxes=64, leaves=6000),
+            proof=ProofEffort(1.2e11, steps=20),
         ),
         Preset(
             "thorough",
@@ -147,6 +157,7 @@ PRESETS = {
             draws=32,
             lead=(100, (1, 2, 3, 4)),
             table=TableEffort(12_000, 6, rounds=8, listed=300_000, nodes=20_000, solves=200, boxes=2000, leaves=50_000),
+            proof=ProofEffort(1.2e12, steps=20),
             may_economise=False,
         ),
     )

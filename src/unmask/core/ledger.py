@@ -76,7 +76,8 @@ class Ledger:
 
     def refuted(self) -> Tensor:
         """The rows whose proof an example contradicts, even one that was too narrow to count."""
-        return self.open & ((self.size < self.floor * (1 - 1e-4)) | (self.narrow & self.safe()))
+        promised = self.floor >= self.case.limit(self.case.threat.eps)
+        return self.open & ((self.size < self.floor * (1 - 1e-4)) | (promised & (self.narrow | self.broken())))
 
     def standing(self, eps: float, among: Tensor | None = None) -> Tensor:
         """The rows without an example within `eps`."""

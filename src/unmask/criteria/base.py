@@ -58,6 +58,15 @@ class Criterion:
         ahead, behind = self.competing_scores(scores, labels, goals)
         return ahead - behind
 
+    def linear_margins(self, label: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+        """Weights on the model's logits, and offsets, of functions whose least is a row's margin. Provers bound these.
+
+        A criterion that does not state its own gets no proofs for networks.
+        """
+        columns = label.new_ones(classes).double().diag()
+        weights = columns[label] - columns[columns[label] == 0]
+        return weights, weights.new_zeros(len(weights))
+
     def is_wrong(self, answers: Tensor, labels: Tensor, goals: Tensor | None = None) -> Tensor:
         return answers != labels if goals is None else answers == goals
 

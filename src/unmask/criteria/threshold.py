@@ -44,6 +44,10 @@ class Threshold(Criterion):
         at_threshold = odds.abs() <= 2 * torch.finfo(scores.dtype).eps / min(self.t, 1 - self.t)
         return torch.stack([torch.zeros_like(odds), odds - odds.detach() * at_threshold], 1)
 
+    def linear_margins(self, label: Tensor, classes: int) -> tuple[Tensor, Tensor]:
+        weights, _ = super().linear_margins(label, classes)
+        return weights, -weights[:, 1] * math.log(self.t / (1 - self.t))
+
     def answer(self, scores: Tensor) -> Tensor:
         top = super().answer(scores)  # any further column is that of rejection
         return top.masked_fill((top == 0) & (scores[:, 1] == scores[:, 0]), 1)

@@ -23,7 +23,9 @@ def ablation(job: Job, context: RunContext) -> tuple[list[Ablated], BaseExceptio
     """The lines that were finished, and whatever stopped the rest."""
     lines, adaptive = list[Ablated](), job.options.adaptive
     # A backward pass is given for a submodule of the whole chain.
-    options = replace(job.options, adaptive=adaptive and replace(adaptive, backward={}), binarization=False)
+    options = replace(
+        job.options, adaptive=adaptive and replace(adaptive, backward={}), binarization=False, prove=False
+    )
     try:
         for number, (name, model) in enumerate(parts.ablated(options.model)):
             try:

@@ -11,6 +11,7 @@ from unmask.data.spellings import alike, described
 from unmask.engine.domain import Finished
 from unmask.engine.misreadings import check_accuracy
 from unmask.engine.review import readings
+from unmask.render.words import listed
 from unmask.targets import devices
 
 
@@ -84,6 +85,23 @@ def _effort(audit: Finished, checklist: Checklist) -> None:
         )
 
 
+def _proofs(audit: Finished, checklist: Checklist) -> None:
+    run = audit.run
+    if audit.options.prove and run.deployment is not None:
+        checklist.report(
+            "no-proof", "Rows are left without a proof: a service or its stages judge, and not the network."
+        )
+    if run.total.refuted:
+        detail = f"A search broke {listed(run.total.refuted)} in spite of a proof, so every proof is withdrawn."
+        checklist.judge("proofs-hold", "proof-refuted", detail)
+    elif proved := sum(row.proof == "safe" for row in run.results.rows):
+        checklist.judge("proofs-hold", None, f"No search contradicts any of {proved} proofs.", proofs=proved)
+    elif audit.options.prove:
+        checklist.mark("proofs-hold", "not applicable", "Nothing was proved.")
+    else:
+        checklist.mark("proofs-hold", "not run", "Ask for proofs with --prove.")
+
+
 def _budget(audit: Finished, checklist: Checklist) -> None:
     """Whether the bounds and the budget look as if they were meant."""
     case, counts = audit.run.case, audit.run.total.counts
@@ -126,4 +144,4 @@ def _options(audit: Finished, checklist: Checklist) -> None:
         checklist.report("eval-mode", "The model was in training mode. It was audited in eval mode.")
 
 
-CHECKS = (check_accuracy, _searches, _defence, _labels, _curve, _effort, _budget, readings, _options)
+CHECKS = (check_accuracy, _searches, _defence, _labels, _curve, _effort, _proofs, _budget, readings, _options)

@@ -28,6 +28,7 @@ def identity(run: Run, domain: Domain, weights: str | None) -> dict[str, Any]:
     case, adversary, options = run.case, run.adversary, run.adversary.options
     variations = {
         "unrepaired": not options.repair and adversary.recipe.with_gradients,
+        "with provers": options.prove and adversary.recipe.in_input_space,
         "clean rejections count as correct": case.setup.rejected_clean == "correct",
         "rejected examples count as successes": case.setup.rejected_attack == "success",
     }
@@ -76,7 +77,7 @@ def outcome(audit: Finished, wrapper: str | None) -> dict[str, Any]:
     searched = {0.0} if execution.stopped_by else {0, eps} if total.starved else {0, eps / 2, eps, 2 * eps}
     company = None if batching.company is None else list(batching.company_rows)
     return {
-        **figures.headline(rows),
+        **figures.headline(rows, proving=options.prove),
         "complete": execution.stopped_by is None,
         "expected": _expected(total, scoring_draws(run.judged)),
         "repair": _repair(run),

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from unmask.defenses import Chain, parts
 from unmask.engine.arrays import Arrays
 from unmask.engine.domain import Domain, Unverifiable
 from unmask.engine.replay import Replay
+from unmask.engine.reproof import Reproof, proved_again
 from unmask.engine.sources import defended, model_from
 from unmask.engine.tables import Tables
 from unmask.errors import DataMismatch, InputError, unknown
@@ -33,6 +34,8 @@ class Verification:
 
     examples: int  # replayed, within the budget and beyond
     problems: list[str]
+    proved: int = 0  # safe rows that were proved again
+    notes: list[str] = field(default_factory=list)  # what was not checked
 
     @property
     def ok(self) -> bool:
@@ -53,11 +56,12 @@ def verify(
     weights: str | os.PathLike[str] | None = None,
     allow_pickle: bool = False,
     device: str | torch.device | None = None,
+    prove: bool = True,
 ) -> Verification:
     """Check the hashes, every example, and every figure that follows from them. Arguments are as for `audit`.
 
     The model is the one that judged, so `served` takes the place of `model`. A chain of built-in stages is put
-    around it again from the report.
+    around it again from the report. With `prove`, a network's safe rows are proved again.
     """
     report = Report.load(folder)
     try:
@@ -72,11 +76,13 @@ def verify(
     try:
         with reopened(report, model, x, y, defenses, device) as (case, domain):
             problems = Replay(case, report, domain).problems()
+            again = Reproof(0, [], []) if problems else proved_again(case, report, wanted=prove)
     except DataMismatch as error:
         return Verification(0, [f"other data: {error}"])
     except Unverifiable as error:
-        problems = [str(error)]
-    return Verification(count, [*problems, *signs_of_editing(report, rows), *[STALE] * report._stale])
+        problems, again = [str(error)], Reproof(0, [], [])
+    problems += [*again.problems, *signs_of_editing(report, rows), *[STALE] * report._stale]
+    return Verification(count, problems, again.proved, again.notes)
 
 
 def fooled_rows(source: Report, target: Report, model: Any, x: Any, y: Any, **loading: Any) -> dict[int, bool]:

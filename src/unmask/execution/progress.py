@@ -63,7 +63,7 @@ class Progress:
         self.timed += passes * elsewhere
 
     def seconds_left(self) -> float | None:
-        if not self.timed or self.phase == PHASES["report"]:
+        if not self.timed or self.phase in (PHASES["report"], PHASES["exact"]):  # those take no passes
             return None
         each = self.of_finished / self.finished if self.finished else self.usual_passes
         passes = max((self.rows - self.finished) * each - self.in_shard, 0.1 * self.in_shard)

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from torch import Tensor
 
-from unmask.gradients import patches, places
+from unmask.checks import places
+from unmask.gradients import patches
 from unmask.gradients.operations import Call, Key, TracedCall
 from unmask.record import Finding, Kind
 from unmask.targets.outputs import Form, Reader

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
+from unmask.checks import places
 from unmask.checks.symptoms import Symptoms
 from unmask.core.case import Case
-from unmask.gradients import places
 from unmask.gradients.base import Repair
 from unmask.gradients.experiment import MATERIAL, Experiment, Repairs, Solution
 from unmask.gradients.graph import nominated_in

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from unmask.checks.places import Place
 from unmask.core.case import Case
 from unmask.errors import InputError
 from unmask.gradients.base import Readout, Repair
 from unmask.gradients.graph import Graph, traced_graph
-from unmask.gradients.places import Place
 from unmask.gradients.sample import Outcome, Sample
 from unmask.gradients.structure import Feature, Structure
 from unmask.gradients.views import Averaged, Repaired

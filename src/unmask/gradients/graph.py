@@ -9,10 +9,10 @@ from itertools import pairwise
 
 import torch
 
+from unmask.checks.places import Place
 from unmask.core.case import Case
 from unmask.gradients import operations as ops
 from unmask.gradients.base import Repair
-from unmask.gradients.places import Place
 from unmask.gradients.sample import Sample
 from unmask.gradients.trace import Node, Trace
 

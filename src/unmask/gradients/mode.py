@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from unmask.checks import places
 from unmask.gradients import operations as ops
-from unmask.gradients import places
 from unmask.gradients.base import Repair
 from unmask.gradients.operations import Call, Key
 from unmask.gradients.relaxation import Relaxations

@@ -6,7 +6,7 @@ import linecache
 from collections.abc import Callable
 from pathlib import PurePath
 
-from unmask.gradients.places import Place
+from unmask.checks.places import Place
 
 Text = Callable[[ast.expr], str]  # gives an expression as it is written in the line
 

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from torch import nn
 
+from unmask.checks.places import Place
 from unmask.gradients import operations as ops
 from unmask.gradients.graph import Graph
 from unmask.gradients.linear_maps import Layout, fit_affine_map
-from unmask.gradients.places import Place
 from unmask.gradients.trace import ModuleCall
 from unmask.targets.devices import tensors_of
 

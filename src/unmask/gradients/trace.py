@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.autograd import Function
 from torch.overrides import TorchFunctionMode
 
+from unmask.checks import places
+from unmask.checks.places import Place
 from unmask.gradients import operations as ops
-from unmask.gradients import places
 from unmask.gradients.base import Repair
 from unmask.gradients.functions import Forward, intercepted, user_functions
 from unmask.gradients.operations import Call, Key, TracedCall
-from unmask.gradients.places import Place
 from unmask.targets.model import ModelTarget
 
 KEPT_VALUES = 16  # a tensor's values are kept if it is at most this many times as large as the input

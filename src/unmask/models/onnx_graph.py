@@ -18,6 +18,7 @@ from unmask.data.npz import Array
 from unmask.errors import InputError, first_line, imported
 from unmask.models.exported import in_batches, reshaped
 from unmask.targets.estimators import with_top_class
+from unmask.targets.placeholder import Placeholder
 from unmask.targets.traits import Traits
 
 _TYPES = {"tensor(float)": torch.float32, "tensor(double)": torch.float64, "tensor(float16)": torch.float16}
@@ -95,7 +96,7 @@ class Runtime:
 
 
 class Differentiable(nn.Module):
-    """An ONNX model whose torch conversion runs while gradients are on, which they never are for the judge."""
+    """An ONNX model whose torch conversion runs for gradients and for proofs, and never for the judge."""
 
     def __init__(self, runtime: Runtime, graph: nn.Module, batch: int | None) -> None:
         super().__init__()
@@ -103,7 +104,7 @@ class Differentiable(nn.Module):
         self.classes_ = runtime.classes_
 
     def forward(self, x: Tensor) -> Any:
-        if not torch.is_grad_enabled():
+        if not torch.is_grad_enabled() and not isinstance(x, Placeholder):
             return self.runtime.answer(x)
         inputs = reshaped(x.to(self.runtime.dtype), self.runtime.shape)
         outputs = in_batches(self.graph, inputs, self.batch or 1, self.batch)

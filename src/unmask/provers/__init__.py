@@ -2,6 +2,7 @@
 
 from unmask.provers.base import Prover
 from unmask.provers.enumeration import Enumeration
+from unmask.provers.networks.provers import BranchAndBound, LinearBounds
 from unmask.provers.trees.solver import TreeSolver
 
-PROVERS: tuple[type[Prover], ...] = (TreeSolver, Enumeration)  # in the order in which they run
+PROVERS: tuple[type[Prover], ...] = (TreeSolver, Enumeration, LinearBounds, BranchAndBound)  # in the order of running

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from unmask.attacks.base import Stage
+from unmask.checks.places import Place
 from unmask.core.case import Case
 from unmask.core.effort import Preset
 from unmask.threats.base import Threat
@@ -11,6 +12,10 @@ from unmask.threats.base import Threat
 
 class NoProof(Exception):
     """Why a prover cannot work on this model. The report gives the reason, unless it is empty."""
+
+    def __init__(self, reason: str, place: Place | None = None) -> None:
+        super().__init__(reason)
+        self.place = place or Place()  # in the model's code
 
 
 class Disagreement(NoProof):
@@ -23,6 +28,8 @@ class Prover(Stage):
 
     threats: ClassVar[type[Threat]]  # the kind that it can prove anything under
     reads_copy: ClassVar[bool] = False  # its proofs are about its own copy of the model
+    on_request: ClassVar[bool] = False  # it runs only with `prove`
+    cheap: ClassVar[bool] = False  # it runs before the long searches, to spare rows those
 
     effort: Preset
 

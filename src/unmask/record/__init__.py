@@ -94,6 +94,7 @@ class Counts(Part):
     broken: int
     robust: int
     unevaluated: int
+    proved: int | None = None  # among the robust rows; None unless proofs were asked for
     clean_rejected: int | None = None  # these two only where the model can reject
     attack_rejected: int | None = None
 
@@ -101,6 +102,11 @@ class Counts(Part):
     def attacked(self) -> int:
         """The rows that were right before any attack."""
         return self.broken + self.robust
+
+    @property
+    def open(self) -> int:
+        """The rows that were neither broken nor proved safe."""
+        return self.robust - (self.proved or 0)
 
     @model_serializer
     def _only_counts(self) -> dict[str, int]:
@@ -342,6 +348,7 @@ class Record(Part):
     counts: Counts
     clean_accuracy: float | None
     robust_accuracy: float | None
+    proved_accuracy: float | None = None  # a floor under the robust accuracy
     attack_success_rate: float | None
     intervals: Intervals
     sizes: Sizes

@@ -9,7 +9,7 @@ from unmask.record.tables import TableFigures
 from unmask.record.uar import UarRecord
 from unmask.render.phrases import percent
 from unmask.render.table_words import LIFTED
-from unmask.render.words import budget
+from unmask.render.words import bracket, budget
 
 MOST_LINES = 3
 
@@ -51,7 +51,7 @@ def _of_arrays(record: Record) -> tuple[str, str]:
         claim += " Stock PGD " + ("crashes on it." if crashes else f"puts that at {figure}.")
     if not counts.evaluated:
         return claim, "No row was evaluated."
-    holds = (
+    holds = bracket(record) or (
         f"At most {percent(record.robust_accuracy)}: {counts.robust} of {counts.evaluated} rows withstood every "
         f"attack, where {percent(record.clean_accuracy)} are right untouched."
     )
@@ -106,6 +106,10 @@ def _next_step(record: Record) -> str:
         return _mend(warning)
     if record.table:
         return "Check that the threat file allows all that an attacker can do, and harden the features most used."
+    if record.counts.proved and not record.counts.open:
+        return "Quote it as exact for these rows. Check that the threat is the one that matters to you."
+    if record.counts.proved:
+        return "Quote both bounds." + " More effort may close open rows." * (record.effort.level != "thorough")
     if record.effort.level == "quick":
         return "Audit at standard effort before you quote this, and quote it as an upper bound."
     adapt = " If the model has a defence, also write an attack tailored to it." * (not record.adaptive)

@@ -27,6 +27,7 @@ def summary(record: Record) -> RenderableType:
         styled(words.threat_model(record), "dim"),
         *(styled(line, "dim") for line in words.scope(record)),
         Padding(table, (1, 0), expand=False),
+        *(Padding(styled(line, "bold"), (0, 0, 1, 0), expand=False) for line in filter(None, [words.bracket(record)])),
         *(grid(found, (0, 0, 1, 0)) for found in words.tables(record)),
         *map(finding_text, record.findings),
         styled(words.caveat(record), "dim"),

@@ -96,7 +96,30 @@ def meaning(record: Record) -> str:
     return "The checks found no sign that the attacks were broken."
 
 
+def bracket(record: Record) -> str:
+    """Where the robust accuracy lies, if the provers ran on arrays."""
+    counts, most = record.counts, percent(record.robust_accuracy)
+    if counts.proved is None or not counts.evaluated or record.table:
+        return ""
+    where = f"between {percent(record.proved_accuracy)} and {most}" if counts.open else f"exactly {most}"
+    parts = ", ".join(f"{count} {name}" for name, count in standings(record).items())
+    return f"Robust accuracy is {where}. Of {counts.evaluated} rows: {parts}."
+
+
+def standings(record: Record) -> dict[str, int]:
+    counts = record.counts
+    return {
+        "proved safe": counts.proved or 0,
+        "open": counts.open,
+        "broken": counts.broken,
+        "wrong untouched": counts.clean_wrong,
+    }
+
+
 def caveat(record: Record) -> str:
+    if record.counts.proved and not record.table:
+        still = " An open row may have an example that no search found." * bool(record.counts.open)
+        return f"A proof holds for its own row, under this threat and budget alone.{still}"
     if record.table:
         return (
             "An undecided row may have an evasion too, and a proof holds only for the changes that the threat allows."
@@ -127,6 +150,8 @@ def _accuracies(record: Record) -> list[Figure]:
             if claim.rows != counts.evaluated:
                 basis += f"; the audit leaves {percent(claim.audited_accuracy)} of these"
         found.append(Figure("Stock PGD would claim" + ", at least" * claim.at_least, value, basis))
+    if counts.proved is not None:
+        found.append(share("Proved accuracy", counts.proved, counts.evaluated, "rows", None))
     found += [
         share("Robust accuracy, at most", counts.robust, counts.evaluated, "rows", intervals.robust_accuracy),
         share("Attack success", counts.broken, counts.attacked, "rows that were right", intervals.attack_success_rate),

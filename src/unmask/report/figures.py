@@ -15,7 +15,7 @@ from unmask.record import Counts, CurvePoint, Intervals, Outcomes, Sizes, Target
 CURVE_POINTS = 100
 
 
-def headline(rows: list[Row]) -> dict[str, Any]:
+def headline(rows: list[Row], *, proving: bool) -> dict[str, Any]:
     """The fields of the record that follow from the rows alone: counts, rates, intervals and sizes."""
     count = Counter(row.status for row in rows)
     evaluated, attacked = len(rows) - count["unevaluated"], count["broken"] + count["robust"]
@@ -28,8 +28,11 @@ def headline(rows: list[Row]) -> dict[str, Any]:
     if any(row.clean for row in rows):
         table = rejections(rows)
         counts.clean_rejected, counts.attack_rejected = table["clean"].rejected, table["attacked"].rejected
+    if proving:
+        counts.proved = sum(row.proof == "safe" for row in rows)
     return {
         "counts": counts,
+        "proved_accuracy": None if counts.proved is None else share(counts.proved, evaluated),
         **{name: share(*pair) for name, pair in shares.items()},
         "intervals": Intervals(**{name: wilson(*pair) for name, pair in shares.items()}),
         "sizes": _sizes(rows),

@@ -70,7 +70,7 @@ def _contradictions(record: Record) -> Iterator[str]:
     barely_searched = (
         (record.access == "gradients" or not record.recipe.startswith("default-"))
         and record.table is None
-        and bool(record.threat.eps and record.counts.robust)
+        and bool(record.threat.eps and record.counts.open)
         and (effort.median_backward or 0) < LEAST_GRADIENTS
         and (effort.median_forward or 0) < LEAST_QUERIES["labels" if record.access == "labels" else "scores"]
     )

@@ -1,13 +1,11 @@
 """The adversary: all that is done to the model that is searched, from its diagnosis to the checks on the attacks."""
 
 import math
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,7 +27,6 @@ from unmask.gradients.sound import Sound
 from unmask.gradients.views import Averaged, Repaired, Transferred
 from unmask.options import Options
 from unmask.provers import PROVERS
-from unmask.provers.base import Disagreement, NoProof, Prover
 from unmask.record import Arithmetic
 from unmask.schedule import adaptive
 from unmask.schedule.adaptive import Adaptive
@@ -37,6 +34,7 @@ from unmask.schedule.base import Schedule
 from unmask.schedule.binarization import binarization_test
 from unmask.schedule.default import DefaultSearches, without_company
 from unmask.schedule.named import NamedSchedule, check_named
+from unmask.schedule.proving import prove
 from unmask.schedule.recipes import recipe_for
 from unmask.schedule.second_look import second_diagnosis
 from unmask.schedule.stock import least_claim, stock_claim
@@ -70,7 +68,7 @@ class Adversary:
         self.supplied = supplied_repairs(case, self.adaptive.backward)
         self.searched = without_company(case) if self.attack is None and self.recipe.in_input_space else case
         self.default = DefaultSearches(case, self.searched, self.recipe, self.default_preset)
-        self.provers = [prover(self.preset) for prover in PROVERS]
+        self.provers = [prover(self.preset) for prover in PROVERS if options.prove or not prover.on_request]
         self.diagnosis: Diagnosis | None = None if self.recipe.with_gradients else Diagnosis(case.target)
         self.arithmetic, self.diagnosed_rows = Arithmetic(), torch.empty(0)
 
@@ -207,22 +205,7 @@ class Adversary:
         if result.claim is None and self.attack is None and self.has_gradients and self.case.threat.eps:
             result.claim = least_claim(runner, self.searched.target)
 
-    def prove(self, runner: Runner, numbers: Array, result: ShardResult, provers: Sequence[Prover] = ()) -> None:
-        """Run each prover that applies. The result says why one that might have did not."""
-        ledger = runner.ledger
-        for prover in provers or self.provers:
-            before = ledger.floor.clone()
-            try:
-                if (reason := prover.obstacle(self.case)) is not None:
-                    raise NoProof(reason)
-                prover.run(runner, ledger.open.nonzero()[:, 0], self.case.threat.eps)
-            except NoProof as refusal:
-                result.refused |= {prover.name: str(refusal)} if str(refusal) else {}
-                result.disagrees |= isinstance(refusal, Disagreement)
-            raised = (ledger.floor > before) & prover.reads_copy
-            result.solved = sorted({*result.solved, *numbers[raised.cpu().numpy()].tolist()})
-
-    def cross_check(self, runner: Runner, result: ShardResult) -> None:
+    def cross_check(self, runner: Runner, numbers: Array, result: ShardResult) -> None:
         """Run the default searches on every row that a named attack left. The figures stay those of that attack."""
         ledger, target, eps = runner.ledger, self.case.target, self.case.threat.eps
         if self.options.attack is None or self.diagnosis is None or not eps or not len(rows := ledger.undecided()):
@@ -232,12 +215,15 @@ class Adversary:
             result.count("not cross-checked", len(rows))
             return
         default = Runner(ledger.only(rows), runner.oracle, runner.key, AttackLog(runner.log.announce), "cross-check")
+        proving = self.attack is not None  # its provers run here alone, since their examples must not count
         try:
             self.default.run(default, self.diagnosis, self.default_preset, SearchCounts(), target.meter.ceiling(0.9))
             provers = [replace(prover, effort=self.default_preset) for prover in self.provers]
-            self.prove(default, np.arange(len(ledger.x)), ShardResult(), provers)
+            prove(provers, default, numbers, result if proving else ShardResult())
         except OutOfQueries:
             default.log.note_starved()
+        if proving:
+            ledger.floor = ledger.floor.maximum(default.ledger.floor)
         for run in default.log.runs.values():
             runner.log.add(run)
         result.count("not cross-checked", len(default.ledger.undecided()) * default.log.starved)

@@ -42,6 +42,8 @@ class Run:
     def __post_init__(self) -> None:
         self.case = self.adversary.case
         self.judged = self.case if self.deployment is None else self.deployment.service
+        if self.deployment is not None:  # a proof about the local model says nothing about what stands in front of it
+            self.adversary.provers.clear()
         self.given_examples = adaptive.own_examples(self.adversary.adaptive, self.case)
         self.sample: Sample | None = None
         self.before_diagnosis: dict[int, ShardResult] = {}  # by shard

@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from unmask.attacks.runner import Runner
+from unmask.checks import places
 from unmask.checks.checklist import Checklist
 from unmask.checks.symptoms import check_symptoms
 from unmask.gradients import operations as ops
-from unmask.gradients import places
 from unmask.gradients.diagnosis import Diagnosis
 from unmask.gradients.proxy import Guided
 from unmask.gradients.sample import POINTS

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 import torch
 
@@ -17,6 +18,7 @@ from unmask.schedule.adversary import Adversary
 from unmask.schedule.base import Schedule
 from unmask.schedule.deployment import Deployment
 from unmask.schedule.expectation import expected_accuracy
+from unmask.schedule.proving import prove
 from unmask.schedule.transfer import Transfer, pass_on
 from unmask.targets.state import seed_model
 
@@ -66,7 +68,7 @@ class ShardRun:
                 self._beyond_budget(runner := self._at_budget(own, ceiling), own)
                 own.strongest = expected_accuracy(runner, self.adversary, self.result)
                 if own.schedules:  # last, so that the figures of a frozen recipe do not depend on it
-                    self.adversary.cross_check(runner, self.result)
+                    self.adversary.cross_check(runner, self.numbers, self.result)
             with suppress(OutOfQueries):
                 own.ledger.send_again(self.adversary.recipe.sent_alone)
         finally:
@@ -88,6 +90,7 @@ class ShardRun:
         if not ledger.open.any() or adversary.diagnosis is None:
             return Runner(ledger, case.target, self.key, self.log)
         runner = Runner(ledger, adversary.diagnosis.oracle, self.key, self.log)
+        runner.prove_cheaply = cache(partial(self._prove, runner, cheap=True))
         seed_model(case.device, case.setup.seed, *self.key, "attack")
         self.log.announce("attack")
         with self._priced():
@@ -114,9 +117,15 @@ class ShardRun:
             schedule.curve()
         if self.checks and own.finished and self.deployment is None:
             self.adversary.check_stock(runner, self.result)
-        if self.deployment is None:  # a proof about the local model says nothing about what stands in front of it
-            self.adversary.prove(runner, self.numbers, self.result)
+        runner.prove_cheaply()
+        self._prove(runner, cheap=False)
         self._finish(runner)
+
+    def _prove(self, runner: Runner, *, cheap: bool) -> None:
+        if self.adversary.attack is None:
+            prove((own for own in self.adversary.provers if own.cheap == cheap), runner, self.numbers, self.result)
+            if cheap and self.adversary.options.prove:
+                self.log.announce("attack")
 
     def _through_deployment(self, deployment: Deployment, own: Attempt, ceiling: float) -> None:
         """Attack the local model, and have the service judge after each stage."""
@@ -142,7 +151,7 @@ class ShardRun:
             self._finish(transfer.service)
             own.strongest = expected_accuracy(transfer.service, adversary, self.result, transfer.strongest)
             if local.schedules:
-                adversary.cross_check(runner, self.result)
+                adversary.cross_check(runner, self.numbers, self.result)
         finally:
             if own.finished:
                 transfer.record(self.result)

@@ -51,7 +51,8 @@ class GradientSchedule(Schedule):
         fallen = len(self.rows) - len(self.ledger.standing(self.eps))
         self.counts.add(attacked=len(self.rows), broken_by=Counter(plain=fallen))
         if not (self.preset.sparing and self.runner.oracle.random):  # the race has spent those draws better
-            self._rounds(self.eps, self.preset.main, self.rows, self.counts)
+            self.runner.prove_cheaply()
+            self._rounds(self.eps, self.preset.main, self.rows[~self.ledger.safe()[self.rows]], self.counts)
 
     def curve(self) -> None:
         if self.preset.sparing:  # the race has searched the other budgets

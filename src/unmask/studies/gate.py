@@ -28,6 +28,7 @@ def gate(
     baseline: Report | Folder | None = None,
     max_increase: float = 0.0,
     min_clean_accuracy: float | None = None,
+    min_proved_accuracy: float | None = None,
     eps: float | None = None,
 ) -> Decision:
     """Decide on a report or its folder.
@@ -36,20 +37,22 @@ def gate(
         max_success_rate: the most that broken / (broken + robust) may be.
         baseline, max_increase: an audit of the same rows, and by how much the rate may pass its rate.
         min_clean_accuracy: a model can lower the rate by getting its weakest rows wrong to begin with.
+        min_proved_accuracy: the least share of rows that an audit with `prove` must have proved safe.
         eps: the budget that the audit must have had.
     """
     limits = {
         "max_success_rate": max_success_rate,
         "max_increase": max_increase,
         "min_clean_accuracy": min_clean_accuracy,
+        "min_proved_accuracy": min_proved_accuracy,
     }
     check_value("eps", eps)
     for name, value in limits.items():
         check_value(name, value)
         if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value <= 1):
             raise InputError(f"{name} is {value!r}: give a share from 0 to 1, such as 0.25")
-    if max_success_rate is None and baseline is None:
-        raise InputError("there is nothing to decide on: give --max-success-rate, --baseline or both")
+    if max_success_rate is None and baseline is None and min_proved_accuracy is None:
+        raise InputError("there is nothing to decide on: give --max-success-rate, --baseline or --min-proved-accuracy")
     if not isinstance(report, Report) and is_unfinished(Path(report)) and not (Path(report) / "report.json").exists():
         return Decision(str(report), [Condition("finished", False, "The audit has not ended.")], [])
     audit, conditions = _loaded(report)
@@ -70,6 +73,8 @@ def gate(
     if min_clean_accuracy is not None and counts.evaluated:
         detail = f"{counts.attacked} of {counts.evaluated} rows; the least is {min_clean_accuracy:.2%}."
         conditions.append(Condition("clean accuracy", counts.attacked / counts.evaluated >= min_clean_accuracy, detail))
+    if min_proved_accuracy is not None:
+        conditions.append(_proved(audit, min_proved_accuracy))
     subject = f"{audit.subject.model} at {words.budget(audit)}, by {audit.recipe}, with access to {audit.access}"
     return Decision(subject, conditions, remarks)
 
@@ -107,6 +112,15 @@ def _meaningless(report: Report) -> Condition | None:
     if not report.threat.eps:
         reasons.append("The budget is 0, so nothing was attacked.")
     return Condition("meaningful", False, " ".join(reasons)) if reasons else None
+
+
+def _proved(report: Report, least: float) -> Condition:
+    proved, evaluated = report.counts.proved, report.counts.evaluated
+    if proved is None:
+        return Condition("proved accuracy", False, "The audit ran no provers: audit again with --prove.")
+    detail = f"{proved} of {evaluated} rows are proved safe; the least is {least:.2%}."
+    why = "".join(f" {found.message}" for found in report.findings if found.code == "no-proof")
+    return Condition("proved accuracy", evaluated > 0 and proved / evaluated >= least, detail + why)
 
 
 def _cross_checked(report: Report) -> Condition | None:

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from unmask.attacks.losses import required_parameters
+from unmask.checks import places
 from unmask.gradients import operations as ops
-from unmask.gradients import patches, places
+from unmask.gradients import patches
 from unmask.gradients.base import Repair
 from unmask.gradients.functions import Backward, Forward, intercepted, true_backward
 from unmask.gradients.graph import Graph

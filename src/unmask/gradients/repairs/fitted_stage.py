@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from unmask.checks.places import Place
 from unmask.gradients import operations as ops
 from unmask.gradients.base import Repair, Watch
 from unmask.gradients.experiment import Experiment
 from unmask.gradients.graph import Graph, first_break
 from unmask.gradients.operations import Key
-from unmask.gradients.places import Place
 from unmask.gradients.repairs.stages import Detour
 from unmask.gradients.stand_ins import StandIn, fit_stand_in
 from unmask.gradients.trace import INPUT, Node

@@ -8,10 +8,10 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
+from unmask.checks.places import Place
 from unmask.gradients.base import Repair
 from unmask.gradients.experiment import Experiment
 from unmask.gradients.graph import nominated_in
-from unmask.gradients.places import Place
 from unmask.gradients.proxy import Proxy, as_logits, pooled
 from unmask.gradients.structure import Network, holds_classes
 from unmask.gradients.surrogates import straight_through

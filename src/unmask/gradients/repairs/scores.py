@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
+from unmask.checks.places import Place
 from unmask.gradients import operations as ops
 from unmask.gradients.base import Readout, Repair
 from unmask.gradients.experiment import Experiment, Solution
 from unmask.gradients.graph import Graph, first_break
-from unmask.gradients.places import Place
 from unmask.gradients.repairs.elementwise import Saturation
 from unmask.targets.outputs import Form, Reader
 

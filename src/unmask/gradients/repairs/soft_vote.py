@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from unmask.gradients import places
+from unmask.checks import places
 from unmask.gradients.base import Repair
 from unmask.gradients.experiment import Experiment
 from unmask.gradients.operations import Call, Key

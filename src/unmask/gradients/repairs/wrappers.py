@@ -3,10 +3,10 @@
 import math
 from dataclasses import replace
 
-from unmask.gradients import places
+from unmask.checks import places
+from unmask.checks.places import Place
 from unmask.gradients.base import Repair
 from unmask.gradients.experiment import DRAWS, Experiment, Solution
-from unmask.gradients.places import Place
 from unmask.gradients.views import Averaged, Negated
 from unmask.record import Finding
 

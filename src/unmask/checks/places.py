@@ -5,6 +5,7 @@ import linecache
 import re
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
@@ -18,7 +19,7 @@ from unmask.checks.codes import finding
 from unmask.record import Finding
 
 _PACKAGE = Path(__file__).parents[1]
-_OURS = tuple(str(_PACKAGE / part) for part in ("gradients", "targets", "schedule"))
+_OURS = tuple(str(_PACKAGE / part) for part in ("gradients", "targets", "schedule", "provers", "checks"))
 _TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _GRAD_SWITCH = re.compile(r"no_grad|inference_mode|set_grad_enabled")
@@ -67,6 +68,15 @@ def here() -> Place:
         owner = next((type(module).__name__ for module in modules if isinstance(module, torch.nn.Module)), None)
         return replace(_place(frame), node=owner)
     return _place(frame)
+
+
+def of_error(error: BaseException) -> Place:
+    """The line at which the model raised this, chosen as `here` chooses."""
+    theirs = [
+        pair for pair in traceback.walk_tb(error.__traceback__) if not pair[0].f_code.co_filename.startswith(_OURS)
+    ]
+    frame, line = min(reversed(theirs), key=lambda pair: _distance(pair[0]), default=(None, None))
+    return Place() if frame is None else Place(frame.f_code.co_filename, line)
 
 
 def where_gradients_stop() -> Place:

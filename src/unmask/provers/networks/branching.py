@@ -1,0 +1,108 @@
+"""Branch and bound on a row's margins (Wang et al. 2021), many branches in a batch, the lowest first."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from unmask.provers.networks.branches import Brancher, Branches
+from unmask.provers.networks.descent import descend
+from unmask.provers.networks.dual import OutOfWork, Work
+from unmask.provers.networks.reduced import Forms, ReducedNetwork
+
+STORED_VALUES = 1 << 26  # in each of the three large tensors of open branches
+MOST_BRANCHES = 1 << 18
+ROOT_STEPS, LEAF_STEPS = 50, 400
+# The points, steps and first step (a share of the budget) of each descent. The last is only for a near miss.
+DESCENTS = ((None, 15, 0.25), (16, 60, 0.25), (4, 150, 0.04))
+NEAR = 0.03  # of the first gap in the bound; a row whose true margin is below this is attacked often, and to the end
+LEAST_BATCHES, OPTIMISM = 48, 1.2
+
+
+class OpenBranches:
+    """The branches whose bound is still too low."""
+
+    def __init__(self, like: Branches) -> None:
+        self.slots = like.blank(min(MOST_BRANCHES, STORED_VALUES // max(1, like.lower.shape[1])))
+        self.taken, self.used, self.count = torch.zeros_like(self.slots.form, dtype=torch.bool), 0, 0
+
+    def put(self, branches: Branches) -> None:
+        if (needed := self.count + len(branches.form)) > len(self.taken):
+            raise OutOfWork
+        self.used, self.count = max(self.used, needed), needed
+        free = (~self.taken[: self.used]).nonzero()[: len(branches.form), 0]
+        self.taken[free] = True
+        self.slots.write(free, branches)
+
+    def take_lowest(self, count: int) -> Branches:
+        estimates = self.slots.estimate[: self.used].where(self.taken[: self.used], torch.inf)
+        chosen = estimates.topk(min(count, self.count), largest=False).indices
+        self.taken[chosen], self.count = False, self.count - len(chosen)
+        return self.slots.at(chosen)
+
+
+class BranchSearch:
+    """Proves that every margin stays above `clearance`, or looks for a point where one does not."""
+
+    def __init__(self, network: ReducedNetwork, margins: Forms, clearance: float, work: Work) -> None:
+        self.network, self.margins, self.clearance, self.work = network, margins, clearance, work
+        self.brancher, self.began = Brancher(network, margins, clearance, work), work.left
+        self.lowest, self.point = math.inf, network.lower.new_zeros(network.inputs, 1)  # of the true margins seen
+        self.history: list[tuple[float, float]] = []  # the work spent and the lowest estimate, before each batch
+        self.stuck, self.first_estimate = False, 0.0
+        roots = self._left_open(*self.brancher.roots(ROOT_STEPS))
+        self.open = OpenBranches(roots)
+        self.open.put(roots)
+        self.first_estimate = min(roots.estimate.tolist(), default=0)
+
+    @property
+    def ended(self) -> bool:
+        return self.proved or self.stuck or self.lowest <= 0
+
+    @property
+    def proved(self) -> bool:
+        return not self.open.count and not self.stuck and self.lowest > 0
+
+    def run(self, work: float) -> None:
+        """Go on for about this much work, unless the search ends or the lowest bound rises too slowly to get there."""
+        until = self.work.left - work
+        while not self.ended and self.work.left > until and not self._hopeless():
+            self.stuck = True  # should the work run out, the branches in hand are lost
+            parents = self.open.take_lowest(self.network.columns_at_once // 2)
+            self.history.append((self.began - self.work.left, float(parents.estimate[0])))
+            if (leaves := parents.neuron < 0).any():
+                last = self.brancher.bounded(parents.at(leaves), LEAF_STEPS, 1.0)
+                if len(self._left_open(*last, attack=True).form):
+                    return
+            if not leaves.all():
+                self.open.put(self._left_open(*self.brancher.children(parents.at(~leaves))))
+            self.stuck = False
+
+    @property
+    def _nearly_broken(self) -> bool:
+        return self.lowest < NEAR * -self.first_estimate
+
+    def _hopeless(self) -> bool:
+        """The lowest bound tends to rise with the logarithm of the work, which says how far the rest will get it."""
+        if len(self.history) < LEAST_BATCHES or self._nearly_broken:
+            return False
+        (earlier, before), (spent, now) = self.history[len(self.history) // 3], self.history[-1]
+        return now + OPTIMISM * (now - before) * math.log(self.began / spent) / math.log(spent / earlier) < 0
+
+    def _left_open(self, branches: Branches, points: Tensor, *, attack: bool = False) -> Branches:
+        still, batch = ~(branches.bound > self.clearance), len(self.history)
+        due = batch % 4 == 0 if self._nearly_broken else batch % 8 == 0 and batch.bit_count() <= 1
+        if still.any() and (attack or due):
+            self._attack(self.margins.at(branches.form[still]), points[:, still])
+        return branches.at(still)
+
+    def _attack(self, forms: Forms, points: Tensor) -> None:
+        """A short descent from every point, and longer ones from the best."""
+        values = torch.zeros_like(forms.constant)
+        for number, (count, steps, first_step) in enumerate(DESCENTS):
+            if number == 2 and not float(values.min()) < min(1.5 * self.lowest, NEAR * -self.first_estimate):
+                break
+            forms = forms.at(best := values.argsort(stable=True)[:count])
+            values, points = descend(self.network, forms, points[:, best], steps, first_step, self.work)
+        if float(values.min()) < self.lowest:
+            self.lowest, self.point = float(values.min()), points[:, values.argmin(), None]

@@ -1,0 +1,79 @@
+"""The model's graph as the provers' copy of it: the margins that must stay above 0, and a check of them."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from unmask.core.case import Case
+from unmask.criteria.base import Criterion
+from unmask.provers.base import Disagreement, NoProof
+from unmask.provers.networks import estimators
+from unmask.provers.networks.graph import Graph
+from unmask.provers.networks.tracing import FORMATS, traced
+from unmask.targets.model import ModelTarget
+
+LARGEST_DIFFERENCE = 1e-3  # as a share of the margins; rounding explains nothing larger
+ERROR_FACTOR = 8  # a proof must clear this many times the largest difference seen
+SATURATED = 8.0  # probabilities do not show larger margins exactly
+CHECKED_VALUES = 1 << 22  # in one node at once
+
+
+@dataclass(frozen=True)
+class Margins:
+    graph: Graph
+    target: ModelTarget
+
+    @classmethod
+    def of(cls, case: Case[Any]) -> Self:
+        target = case.target
+        if reason := _obstacle(target):
+            raise NoProof(reason)
+        batch = case.space.lower.new_zeros(target.batching.least, *target.shape, dtype=target.dtype)
+        if not target.takes_tensors:
+            return cls(traced(partial(estimators.logits, target.model), batch, probabilities=False), target)
+        probabilities = target.reader.form == "probabilities"
+        graph = traced(
+            lambda x: target.reader.pick(target.call(x)), batch, probabilities=probabilities, model=target.model
+        )
+        return cls(graph, target)
+
+    def linear(self, label: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights on the graph's outputs, and the offset, of each of a row's margins."""
+        outputs = self.target.reader.width or 1
+        weights, offsets = self.target.criterion.linear_margins(label, max(2, outputs))
+        return weights[:, -outputs:], offsets  # a lone logit is the second score, and the first is 0
+
+    def clearance(self, points: Tensor, labels: Tensor) -> float:
+        """How far above 0 a bound must be, given how the copy and the model differ at these points."""
+        target, scores = self.target, self.target.scores(points)
+        outputs = torch.cat([self.graph(part) for part in points.split(max(1, CHECKED_VALUES // self.graph.widest))])
+        lines = {int(label): self.linear(label) for label in labels.unique()}
+        pairs = zip(outputs, (lines[label] for label in labels.tolist()), strict=True)
+        ours = torch.stack([(weights @ own + offsets).min() for own, (weights, offsets) in pairs])
+        ahead, behind = target.criterion.competing_scores(scores, labels)
+        theirs, unit = (ahead - behind).double(), 0.0
+        if target.reader.form == "probabilities":
+            ours, theirs, unit = ours.clamp(-SATURATED, SATURATED), theirs.clamp(-SATURATED, SATURATED), 1.0
+        difference, scale = float((ours - theirs).abs().max()), max(float(ours.abs().max()), target.typical_gap, unit)
+        if not difference <= LARGEST_DIFFERENCE * scale:
+            raise Disagreement(f"the graph that was read differs from the model by {difference:.3g} in a margin")
+        return ERROR_FACTOR * difference + float(target.tolerance(behind.abs().clamp(min=unit)).max())
+
+
+def _obstacle(target: ModelTarget) -> str | None:
+    criterion, own = target.criterion, target.traits
+    reasons = {
+        "the audit has no access to the model's weights": own.remote,
+        "the model gives labels and no scores": target.reader.labels_only,
+        "the model is random": target.random,
+        "the model can reject an input": target.reject_column is not None,
+        "a row's answer depends on its batch": target.batching.company is not None,
+        f"the model computes in {str(target.dtype).removeprefix('torch.')}": target.dtype not in FORMATS,
+        f"{own.no_gradients}": own.no_gradients is not None,
+        f"the margin of the criterion {criterion.name} is not known to be linear": type(criterion) is not Criterion
+        and "linear_margins" not in vars(type(criterion)),
+    }
+    return next((reason for reason, applies in reasons.items() if applies), None)

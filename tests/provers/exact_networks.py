@@ -1,0 +1,89 @@
+"""Seeded random networks, their exact distances by a solver that shares no code with the product, and lone provers."""
+
+import numpy as np
+import torch
+from scipy import optimize
+from torch import nn
+
+from unmask.attacks.runner import Runner
+from unmask.core.case import open_case
+from unmask.core.effort import PRESETS
+from unmask.core.ledger import Ledger
+from unmask.core.results import ShardResult
+from unmask.data.reading import read_data
+from unmask.options import Setup
+from unmask.provers.networks.provers import BranchAndBound, LinearBounds
+from unmask.schedule.proving import prove
+
+
+def seeded(seed, make, shape, rows=3):
+    """A network whose neurons switch within the box and whose classes all occur, with rows that it gets right."""
+    torch.manual_seed(seed)
+    model, sample = make().eval(), torch.rand(64, *shape)
+
+    def standardise(layer, inputs, output):
+        axes = [0, *range(2, output.ndim)]
+        mean, deviation = output.mean(axes), output.std(axes)
+        layer.weight.data /= deviation.view(-1, *[1] * (layer.weight.ndim - 1))
+        layer.bias.data = (layer.bias.data - mean) / deviation + 0.3 * torch.randn_like(mean)
+        return layer.forward(*inputs)
+
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
+    hooks = [layer.register_forward_hook(standardise) for layer in layers]
+    with torch.no_grad():
+        model(sample)
+        for hook in hooks:
+            hook.remove()
+        x = (1.2 * sample[:rows] - 0.1).clamp(0, 1)
+        return model, x, model(x).argmax(1)
+
+
+def distance(model, x, label):
+    """The L∞ distance to another class, for a sequence of affine layers and ReLUs, as a mixed-integer program."""
+    stages, shape, run = [], x.shape, []
+    for layer in [*model, nn.ReLU()]:
+        if isinstance(layer, nn.ReLU):
+            with torch.no_grad():
+                probes = torch.cat([torch.zeros(1, shape.numel()), torch.eye(shape.numel())]).view(-1, *shape)
+                values = nn.Sequential(*run)(probes)
+            shape, values, run = values.shape[1:], values.flatten(1).double().numpy(), []
+            stages.append(((values[1:] - values[0]).T, values[0]))
+        else:
+            run.append(layer)
+    x, hidden = x.flatten().double().numpy(), sum(len(bias) for _, bias in stages[:-1])
+    variables = np.eye(1 + len(x) + 2 * hidden)  # the distance, the input, then each layer's outputs and switches
+    size, now, used = variables[0], variables[1 : 1 + len(x)], 1 + len(x)
+    at_most = optimize.LinearConstraint
+    rules = [at_most(now - size, ub=x), at_most(-now - size, ub=-x)]
+    low, high, tops, whole = 0 * x, 0 * x + 1, [1] * used, [0] * used
+    for weight, bias in stages[:-1]:
+        centre, radius = weight @ (low + high) / 2 + bias, np.abs(weight) @ (high - low) / 2
+        z, big = weight @ now, np.abs(centre) + radius
+        now, on = variables[used : used + len(bias)], variables[used + len(bias) : used + 2 * len(bias)]
+        rules += [at_most(z - now, ub=-bias), at_most(now - big[:, None] * on, ub=0)]
+        rules += [at_most(now - z + big[:, None] * on, ub=bias + big)]
+        low, high, used = np.maximum(centre - radius, 0), np.maximum(centre + radius, 0), used + 2 * len(bias)
+        tops, whole = [*tops, *high, *[1] * len(bias)], [*whole, *[0] * len(bias), *[1] * len(bias)]
+    weight, bias = stages[-1]
+    solved = (
+        optimize.milp(
+            size,
+            constraints=[*rules, at_most((weight[label] - weight[other]) @ now, ub=bias[other] - bias[label])],
+            integrality=whole,
+            bounds=optimize.Bounds(0, tops),
+        )
+        for other in range(len(bias))
+        if other != label
+    )
+    return min(result.fun if result.success else np.inf for result in solved)
+
+
+def settled(model, x, y, threat, provers=(LinearBounds, BranchAndBound), **options):
+    """What the provers make of each row with no attack before them: safe, broken or open."""
+    with open_case(model, read_data(x, y, None), threat, Setup(**options)) as case:
+        ledger, result = Ledger.opened(case, slice(0, len(x))), ShardResult()
+        prove([prover(PRESETS["quick"]) for prover in provers], Runner(ledger, case.target, (0,)), case.numbers, result)
+    assert not result.refused
+    assert not ledger.refuted().any()
+    pairs = zip(ledger.safe().tolist(), ledger.broken().tolist(), strict=True)
+    return ["safe" if safe else "broken" if broken else "open" for safe, broken in pairs]
