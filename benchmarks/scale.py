@@ -29,7 +29,8 @@ PGD_BATCH = 8  # the fastest on two cores
 def audited(name: str, rows: int, eps: float, **options):
     """The model, its rows, the report and the clock."""
     model, x, y = (from_hub(name), *photos(224, rows)) if names_a_hub(name) else network_and_rows(name, 0, rows)
-    with tempfile.TemporaryDirectory() as folder, timed(model) as clock:
+    watched = torch.nn.Identity() if options.get("compile") else model  # the clock's hooks would be compiled too
+    with tempfile.TemporaryDirectory() as folder, timed(watched) as clock:
         report = unmask.audit(model, x, y, threat=unmask.Linf(eps), device="cpu", out=folder, **options)
     return model, x, y, report, clock
 

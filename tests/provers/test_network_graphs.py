@@ -97,7 +97,7 @@ def branches(x):
 
 def swallows_its_failure(x):
     try:
-        return x * float(x.max())
+        return x * x.numpy().max()
     except Exception:
         return x
 
@@ -141,16 +141,16 @@ def softmax_within(x):
 
 
 REFUSED = {
-    branches: "depends on the values",
-    swallows_its_failure: "depends on the values",
+    branches: "branches on",
+    swallows_its_failure: "branches on",
     swaps_its_data: "into another tensor",
     fills_a_constant: "into another tensor",
     rounds: "no rule for round",
     squares: "no rule for mul in this use",
     compares: "no rule for gt",
     halves: "a cast to float16",
-    goes_through_numpy: "leave torch",
-    selects: "depends on the values",
+    goes_through_numpy: "out of torch",
+    selects: "branches on",
     softmax_within: "no rule for softmax",
 }
 

@@ -100,7 +100,7 @@ def test_an_operation_without_a_rule_leaves_the_audit_as_it_was():
     ],
 )
 def test_a_note_says_why_nothing_was_proved(model, options, reason):
-    report = proved(model, 0.02, X[-2:], Y[-2:], **options)
+    report = proved(model, 0.02, X[-2:], Y[-2:], max_queries=None if "defenses" in options else 4000, **options)
     assert (report.counts.robust, report.counts.proved) == (2, 0)
     assert [reason in found.message for found in report.findings if found.code == "no-proof"] == [True]
 
@@ -145,6 +145,23 @@ def test_estimators_are_proved_as_a_grid_says(estimator):
     safe = [bool((estimator.predict(row + steps) == label).all()) for row, label in zip(x[:8], y, strict=False)]
     assert settled(estimator, x[:8], y[:8], unmask.Linf(0.06)) == ["safe" if own else "broken" for own in safe]
     assert 0 < sum(safe) < 8
+
+
+@pytest.mark.parametrize("estimator", [LogisticRegression(), MLPClassifier((), solver="lbfgs", random_state=0)])
+@pytest.mark.parametrize("threshold", [0.5, 0.7])
+def test_binary_estimators_are_proved_at_their_threshold(estimator, threshold):
+    x = np.linspace(0, 1, 40)[:, None]
+    estimator.fit(x, x[:, 0] + 0.3 * np.cos(40 * x[:, 0]) > 0.5)
+    low, y, high = (estimator.predict_proba((x + step).clip(0, 1))[:, 1] >= threshold for step in (-0.1, 0, 0.1))
+    outcomes = settled(estimator, x, y, unmask.Linf(0.1), criterion=unmask.Threshold(threshold))
+    assert outcomes == np.where(low == high, "safe", "broken").tolist()
+
+
+def test_a_proof_spares_an_estimator_its_queries():
+    estimator = LogisticRegression(C=100).fit([[0, 0], [0.8, 0.8]], [1, 0])
+    report = proved(estimator, 0.02, X[-1:], Y[-1:], max_queries=3000)
+    assert report.counts.proved == 1
+    assert {run.name for run in report.attacks if run.eps == 0.02} == {"linear bounds"}
 
 
 def test_other_estimators_and_subclasses_are_not_read():

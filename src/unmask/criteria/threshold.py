@@ -46,7 +46,8 @@ class Threshold(Criterion):
 
     def linear_margins(self, label: Tensor, classes: int) -> tuple[Tensor, Tensor]:
         weights, _ = super().linear_margins(label, classes)
-        return weights, -weights[:, 1] * math.log(self.t / (1 - self.t))
+        rounding = 3 * 2**-23 / min(self.t, 1 - self.t)  # more than `decision_scores` takes for the threshold itself
+        return weights, -weights[:, 1] * math.log(self.t / (1 - self.t)) - rounding
 
     def answer(self, scores: Tensor) -> Tensor:
         top = super().answer(scores)  # any further column is that of rejection

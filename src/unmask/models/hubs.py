@@ -34,7 +34,9 @@ class HubClassifier(nn.Module):
     def forward(self, x: Tensor) -> Any:
         if x.ndim != 4 or x.shape[1] not in (1, 3):
             raise ShapeRefused(f"the data have rows of shape {tuple(x.shape[1:])}: give (channels, height, width)")
-        output = self.network((self.resize(x) - self.mean) / self.std)
+        # torch cannot compile the backward pass of a resize with antialiasing
+        resize = torch.compiler.disable(self.resize) if torch.compiler.is_compiling() else self.resize
+        output = self.network((resize(x) - self.mean) / self.std)
         return getattr(output, "logits", output)
 
 

@@ -35,8 +35,9 @@ class QuerySchedule(Schedule):
     def at_budget(self) -> None:
         """Runs each search on a row only until it is broken, so that a cap goes to the rows that decide the figure."""
         if self.has_scores:
+            self.runner.prove_cheaply()
             self._with_differences()
-            self._squares(self.eps, self.rows, share=0.6)
+            self._squares(self.eps, self._standing(), share=0.6)
             before = len(self._standing())
             self._by_labels(self._standing(), self.queries // 3, share=0.3, eps=self.eps)
             if len(self._standing()) == before and self.eps > 0:
@@ -65,7 +66,7 @@ class QuerySchedule(Schedule):
         return Square(queries=queries)
 
     def _standing(self) -> Tensor:
-        return self.ledger.standing(self.eps, self.rows)
+        return self.ledger.standing(self.eps, self.rows[~self.ledger.safe()[self.rows]])
 
     def _run(
         self, search: Callable[[int], Search], rows: Tensor, eps: float, queries: int, share: float

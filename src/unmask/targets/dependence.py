@@ -39,7 +39,7 @@ def depends_on_batch(
     if target.meter.limit is not None:
         x = x[: max(1, target.meter.limit // (100 * target.rows_sent(1) * (DRAWS if target.random else 1)))]
     fills_batch = target.briefly_probed and target.batch_size <= 8  # a large batch would hardly be larger
-    x = x[:2] if target.briefly_probed else x
+    every, x = x, x[:2] if target.briefly_probed else x
     count = min(4, len(x), len(far))
     # Clean images all span the bounds, which hides scaling by the batch's range. Blends have less contrast.
     front = far[-count:] if legal is None else legal(0.6 * x[:count] + 0.4 * far.mean(0))
@@ -65,7 +65,7 @@ def depends_on_batch(
     ]
     if boundary is not None and not target.random:
         pairs.append((usual[:, count + len(x) :], boundary[1][None]))
-    if (large := large_batch(target, x)) > len(points) and not (target.random or fills_batch):
+    if (large := large_batch(target, every)) > len(points) and not (target.random or fills_batch):
         at = torch.arange(large) % len(points)
         pairs.append((usual[:, at], ask(points[at])))
     if legal is None and not target.random:

@@ -40,5 +40,12 @@ class Placeholder(Tensor):
         """Assigning `data` is no operation to torch, so it is passed on as the one that it amounts to."""
         self.handler(torch.ops.aten.set_.source_Tensor, (self, other), {})
 
+    def tolist(self) -> Any:
+        """The handler is asked for a value, so that it learns of the attempt even if the model catches the error."""
+        return self.handler(torch.ops.aten._local_scalar_dense.default, (self,), {})
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.tolist()
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Placeholder{tuple(self.shape)}"

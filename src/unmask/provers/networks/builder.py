@@ -103,8 +103,8 @@ class Builder:
         return ids
 
     def graph(self, ids: Tensor) -> Graph:
-        """The nodes that these outputs depend on."""
-        needed, nodes = {output := self.node(ids)}, dict[int, Sum | Activation]()
+        """The nodes that these outputs depend on. The output is always one of them, and never the input itself."""
+        needed, nodes = {output := self.node(ids) or self.node(self.scaled(ids, 1))}, dict[int, Sum | Activation]()
         for number in range(output, INPUT, -1):
             needed.update(self.nodes[number].sources if number in needed else ())
         for number in sorted(needed - {INPUT}):

@@ -26,6 +26,10 @@ class Margins:
     graph: Graph
     target: ModelTarget
 
+    def __post_init__(self) -> None:
+        if max(2, outputs := self.graph.nodes[self.graph.output].size) != max(2, self.target.reader.width or 0):
+            raise NoProof(f"the graph that was read has {outputs} scores, and the model {self.target.reader.width}")
+
     @classmethod
     def of(cls, case: Case[Any]) -> Self:
         target = case.target
@@ -42,7 +46,7 @@ class Margins:
 
     def linear(self, label: Tensor) -> tuple[Tensor, Tensor]:
         """The weights on the graph's outputs, and the offset, of each of a row's margins."""
-        outputs = self.target.reader.width or 1
+        outputs = self.graph.nodes[self.graph.output].size
         weights, offsets = self.target.criterion.linear_margins(label, max(2, outputs))
         return weights[:, -outputs:], offsets  # a lone logit is the second score, and the first is 0
 

@@ -68,7 +68,9 @@ class NetworkProver(Prover):
             return
         runner.log.announce("exact")
         margins, limit = self._margins(case), case.limit(eps)
-        clearance = margins.clearance(*_checked_points(runner, rows[:CHECKED_ROWS], eps))
+        clearance = margins.clearance(
+            *_checked_points(runner, rows[: CHECKED_ROWS // (16 if case.target.large else 1)], eps)
+        )
         with runner.logged(self.name, "weights", {"work": self.effort.proof.work}, eps, len(rows)):
             for done, row in enumerate(rows.split(1)):
                 runner.log.announce(f"{self.name}, row {done + 1} of {len(rows)}")

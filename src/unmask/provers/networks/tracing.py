@@ -34,8 +34,10 @@ def traced(function: Callable[[Tensor], Any], batch: Tensor, *, probabilities: b
         before = random_state(device)
         try:
             scores = function(Placeholder(ids, batch.dtype, tracer))
+        except NoProof:
+            raise
         except Exception as error:
-            reason = f"the model's values leave torch ({first_line(error)})"
+            reason = f"the model cannot run without its input's values ({first_line(error)})"
             raise tracer.refusal or NoProof(reason, places.of_error(error)) from error
         drew = random_state(device) != before
     if tracer.refusal is not None:  # the model has caught it
@@ -59,7 +61,15 @@ class Tracer:
         self.refusal: NoProof | None = None
 
     def __call__(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._result(operation, args, kwargs)
+        except Exception as error:  # a model that catches it would go on along a path that real inputs do not take
+            raise self._refuse(f"{operation.overloadpacket.__name__} cannot be read ({first_line(error)})") from error
+
+    def _result(self, operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name, first = operation.overloadpacket.__name__, args[0]
+        if name.startswith("_assert"):
+            return None
         in_place = operation._schema.is_mutable
         if name not in RULES and (result := operation.decompose(*args, **kwargs)) is not NotImplemented:
             return result
@@ -79,7 +89,7 @@ class Tracer:
         results = list(examples) if isinstance(examples, tuple | list) else [examples]
         ids = self._ids(operation, results[0], args, kwargs) if isinstance(results[0], Tensor) else None
         if ids is None and (torch.Tag.dynamic_output_shape in operation.tags or not isinstance(results[0], Tensor)):
-            raise self._refuse("what the model does next depends on the values of its input")
+            raise self._refuse("the model branches on its input's values, or takes them out of torch")
         outputs = [self._placeholder(name, results[0], ids, (args, kwargs))]
         outputs += [self._placeholder(name, example, None, (args, kwargs)) for example in results[1:]]
         if in_place:
