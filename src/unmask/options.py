@@ -136,7 +136,8 @@ class Options(Setup):
     size: int | Sequence[int] | None = option(
         None, DATA, "Resize and crop a folder's images to this height and width, or pad its sounds.", "sides")
     layout: str | None = option(None, DATA, "Move the rows' axes, such as to channels-first.")
-    weights: str | os.PathLike[str] | None = option(None, MODEL, "A safetensors file to load into the model.", "path")
+    weights: str | os.PathLike[str] | None = option(
+        None, MODEL, "A checkpoint to load into the model: a .pt, .pth, .ckpt or safetensors file.", "path")
     allow_pickle: bool = option(False, MODEL, "Load a model file that can run code.")
     attack: Attack | str | None = option(
         None, ATTACKER, "Take the figures from this attack, such as autoattack or pgd, and not the default searches.")

@@ -20,7 +20,7 @@ _OWN = {
         "file.py:factory, package.module:factory, a model file, timm:NAME, hf:NAME or an endpoint .toml.",
         "model",
     ),
-    "data": Option(COMMON, "An .npz, .npy or safetensors file, a folder of images or sounds, or a table.", "path"),
+    "data": Option(COMMON, "A file of arrays such as an .npz, a folder of images or sounds, or a table.", "path"),
     "threat": Option(
         COMMON, "linf (the default), l2, l1, l0, a distortion such as fog, or a table's threat file.", "threat"
     ),

@@ -43,7 +43,7 @@ def gate(
 def compare(
     folders: Annotated[list[Path], typer.Argument(help="Two or more audits of the same rows.", metavar="DIR...")],
     model: Annotated[list[str] | None, option("To replay examples: each audit's model, in order.", "MODEL")] = None,
-    weights: Annotated[list[str] | None, option("And its safetensors file, if they have them.", "FILE")] = None,
+    weights: Annotated[list[str] | None, option("And its checkpoint, if they have them.", "FILE")] = None,
     data: Annotated[str | None, option(f"To replay examples. {FLAGS['data'].help}", "DATA")] = None,
     out: Annotated[Path | None, option("The folder to write; by default a new unmask-comparison.", "DIR")] = None,
     **shared: Any,

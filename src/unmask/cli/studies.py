@@ -33,7 +33,7 @@ def train(
     beta: Annotated[float | None, option("The weight of TRADES's divergence; 6 by default.")] = None,
     random_targets: Annotated[bool | None, option("Aim each example at a random wrong class.")] = None,
     random_sizes: Annotated[bool | None, option("Scale each row's budget by a uniform draw.")] = None,
-    weights: Annotated[str | None, option("A safetensors file to start from.", "FILE")] = None,
+    weights: Annotated[str | None, option("A checkpoint to start from.", "FILE")] = None,
     config: Config = None,
     **shared: Any,
 ) -> None:
@@ -69,7 +69,7 @@ def uar(
     steps: Annotated[int | None, option("Of each attack; by default the table's, or 200.")] = None,
     allow_mismatch: Annotated[bool | None, option("Mark a table that does not fit, instead of refusing it.")] = None,
     trained_against: Annotated[str | None, option("For each model, such as nothing,linf,fog.")] = None,
-    weights: Annotated[list[str] | None, option("A safetensors file; repeat it for several models.", "FILE")] = None,
+    weights: Annotated[list[str] | None, option("A checkpoint; repeat it for several models.", "FILE")] = None,
     calibrate: Annotated[str | None, option("Train reference models on these data, and write a table.", "DATA")] = None,
     grid: Annotated[int | None, option("To calibrate: the number of doubling sizes; 8 by default.")] = None,
     smallest: Annotated[str | None, option("To calibrate: the first sizes, such as linf=2/255,fog=0.5.")] = None,

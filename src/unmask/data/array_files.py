@@ -1,8 +1,6 @@
 """Read rows and labels from .npz, .npy, safetensors and PyTorch files, under whatever names people give them."""
 
 import math
-import pickle
-import zipfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -10,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from unmask.data.dataset import Dataset, Extra, Rows, as_array, check_layout, choose_rows, plain_labels
-from unmask.data.npz import ALWAYS_UNPACKED, MOST_EXPANSION, READ_ERRORS, Archive, Array, Header
+from unmask.data.npz import READ_ERRORS, Archive, Array, Header
 from unmask.data.stored import StoredRows, rows_of
-from unmask.errors import InputError, first_line, imported, refuse_on_error, unknown
+from unmask.data.torch_files import NeedsUnpickling, read_torch_file
+from unmask.errors import InputError, first_line, refuse_on_error, unknown
 
 INPUTS = ("x", "images", "image", "inputs", "input", "data", "features", "pixel_values")
 LABELS = ("y", "labels", "label", "targets", "target")
@@ -118,18 +116,12 @@ def _stored(path: Path) -> Array | StoredRows:
 def _tensors(path: Path) -> Mapping[str, Any]:
     """The tensors of a safetensors or PyTorch file by name, read without running its code."""
     try:
-        if path.suffix.lower() == ".safetensors":
-            return dict(imported("safetensors.torch").load_file(path))
-        with zipfile.ZipFile(path) as archive:
-            unpacked = sum(member.file_size for member in archive.infolist())
-        if unpacked > max(ALWAYS_UNPACKED, MOST_EXPANSION * path.stat().st_size):
-            raise ValueError(f"it would unpack to {unpacked:,} bytes")
-        contents = torch.load(path, "cpu", weights_only=True)
+        contents = read_torch_file(path)
         pairs = zip("xy", contents, strict=True) if isinstance(contents, list | tuple) else contents.items()
         return {str(name): tensor for name, tensor in pairs}
-    except pickle.UnpicklingError as error:
+    except NeedsUnpickling as error:
         raise InputError(
-            f"{path} holds more than tensors, such as NumPy arrays: save x and y as tensors, or with numpy.savez"
+            f"{path} holds more than tensors ({error}): save x and y as tensors, or with numpy.savez"
         ) from error
     except Exception as error:  # each library has its own
         raise InputError(

@@ -52,9 +52,14 @@ def read_folder(folder: Path, labels: Any, rows: Rows, size: Sequence[int] | Non
     if sounds.pop():
         return Dataset(read_sounds(picked, size), y, chosen, bounds=(-1, 1), folders=classes, assumptions=notes)
     images, grey, dark = read_images(picked, size)
-    if dark:
-        notes.append(f"{len(dark)} files such as {dark[0]} use at most 12 of their 16 bits, so they are nearly black.")
-    return Dataset(images, y, chosen, folders=classes, grey=grey, assumptions=notes)
+    return Dataset(images, y, chosen, folders=classes, grey=grey, assumptions=notes + dark_note(dark))
+
+
+def dark_note(files: list[str]) -> list[str]:
+    return [
+        f"{len(files)} files such as {first} use at most 12 of their 16 bits, so they are nearly black."
+        for first in files[:1]
+    ]
 
 
 def _in_order(paths: Iterable[Path]) -> list[Path]:

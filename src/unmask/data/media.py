@@ -1,7 +1,8 @@
 """Read image and sound files as rows."""
 
+import io
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -19,42 +20,53 @@ MOST_PIXELS = 50_000_000
 LARGEST_SOUND = 200_000_000  # bytes
 
 
-def _same_shape(files: list[Path], rows: Iterator[Array]) -> Iterator[Array]:
+class Embedded(io.BytesIO):
+    """An image file that lies within another file."""
+
+    def __init__(self, contents: bytes, place: str) -> None:
+        super().__init__(contents)
+        self.place = place
+
+    def __str__(self) -> str:
+        return self.place
+
+
+def _same_shape(rows: Iterator[tuple[object, Array]]) -> Iterator[Array]:
     """Each file's row as a block of one, as long as it has the shape of the first."""
-    first = next(rows)
-    for path, row in zip(files, chain([first], rows), strict=True):
+    leader, first = next(rows)
+    for path, row in chain([(leader, first)], rows):
         if row.shape != first.shape:
             same_channels = row.shape[:-1][:1] == first.shape[:-1][:1]
             advice = "give the size that the model takes (--size)" if same_channels else "give all as many channels"
-            raise InputError(f"{path} has shape {row.shape} but {files[0]} has {first.shape}: {advice}")
+            raise InputError(f"{path} has shape {row.shape} but {leader} has {first.shape}: {advice}")
         yield row[None]
 
 
-def read_images(files: list[Path], size: Sequence[int] | None) -> tuple[Any, bool, list[Path]]:
+def read_images(files: Iterable[Path | Embedded], size: Sequence[int] | None) -> tuple[Any, bool, list[str]]:
     """The images as rows, whether their three channels are equal, and the 16-bit files that use few of their bits.
 
     Only grey files get one channel, since colour gives an attacker more room.
     """
     if size is not None and size[0] * size[-1] > MOST_PIXELS:
         raise InputError(f"a size of {size[0]} gives more than {MOST_PIXELS:,} pixels: choose a smaller one")
-    alike, stored_grey, dark = True, True, list[Path]()
+    alike, stored_grey, dark = True, True, list[str]()
 
-    def rows() -> Iterator[Array]:
+    def rows() -> Iterator[tuple[object, Array]]:
         nonlocal alike, stored_grey
         for path in files:
             pixels, mode = _pixels(path, size)
             is_deep = mode.startswith("I")
             is_grey = is_deep or mode in ("1", "L", "LA")
             if is_deep and pixels.max() <= 16:
-                dark.append(path)
+                dark.append(str(path))
             alike, stored_grey = alike and bool((pixels == pixels[:1]).all()), stored_grey and is_grey
-            yield pixels
+            yield path, pixels
 
-    stored = StoredRows.of(_same_shape(files, rows()))
+    stored = StoredRows.of(_same_shape(rows()))
     return (Rearranged(stored, "grey"), False, dark) if stored_grey else (stored, alike, dark)
 
 
-def _pixels(path: Path, size: Sequence[int] | None) -> tuple[Array, str]:
+def _pixels(path: Path | Embedded, size: Sequence[int] | None) -> tuple[Array, str]:
     """An image's pixels (upright, on white where transparent, three channels first), and its file's Pillow mode."""
     try:
         with warnings.catch_warnings(action="ignore"), Image.open(path, formats=FORMATS) as opened:
@@ -80,16 +92,16 @@ def _pixels(path: Path, size: Sequence[int] | None) -> tuple[Array, str]:
 def read_sounds(files: list[Path], size: Sequence[int] | None) -> StoredRows:
     first_rate = _samples(files[0])[0]
 
-    def rows() -> Iterator[Array]:
+    def rows() -> Iterator[tuple[object, Array]]:
         for path in files:
             rate, samples = _samples(path)
             if rate != first_rate:
                 raise InputError(f"{path} has {rate} samples a second but {files[0]} has {first_rate}: resample it")
             if size is not None:
                 samples = np.pad(samples[: size[-1]], ((0, max(0, size[-1] - len(samples))), (0, 0)))
-            yield samples[:, 0] if samples.shape[1] == 1 else samples.T
+            yield path, samples[:, 0] if samples.shape[1] == 1 else samples.T
 
-    return StoredRows.of(_same_shape(files, rows()))
+    return StoredRows.of(_same_shape(rows()))
 
 
 def _samples(path: Path) -> tuple[int, Array]:

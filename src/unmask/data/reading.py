@@ -12,9 +12,11 @@ import numpy as np
 from unmask.data.array_files import read_arrays
 from unmask.data.dataset import Dataset, Rows
 from unmask.data.folders import read_folder
+from unmask.data.idx import holds_idx, read_idx
 from unmask.data.layouts import laid_out
 from unmask.data.loaders import is_loader, read_loader
 from unmask.data.media import MOST_PIXELS
+from unmask.data.parquet_images import holds_parquet_images, read_parquet_images
 from unmask.data.table import INDEX_LEFT_OUT, Table
 from unmask.data.table_files import SUFFIXES, read_frame
 from unmask.errors import InputError, whole_number
@@ -34,14 +36,20 @@ def read_data(
     if isinstance(x, Dataset):
         return x
     path = Path(x) if isinstance(x, str | os.PathLike) else None
-    is_folder = path is not None and path.is_dir()
-    is_archive = path is not None and not is_folder and path.suffix.lower() not in (*SUFFIXES, ".npy")
-    if size is not None and not is_folder:
-        raise InputError("size is for a folder of images or sounds: leave it out")
+    is_folder, is_idx = path is not None and path.is_dir(), path is not None and holds_idx(path)
+    has_images = path is not None and holds_parquet_images(path)
+    is_archive = path is not None and not (is_folder or is_idx) and path.suffix.lower() not in (*SUFFIXES, ".npy")
+    if size is not None and (is_idx or not (is_folder or has_images)):
+        raise InputError("size is for a folder of images or sounds, or for images in Parquet: leave it out")
     if keys is not None and not is_archive and not is_loader(x):
         raise InputError("keys is for a file or a data set with several arrays: leave it out")
-    if path is not None and is_folder:
-        data = read_folder(path, y, rows, None if size is None else _sides(size))
+    sides = None if size is None else _sides(size)
+    if path is not None and is_idx:
+        data = read_idx(path, y, rows, split)
+    elif path is not None and has_images:
+        data = read_parquet_images(path, y, rows, sides, split)
+    elif path is not None and is_folder:
+        data = read_folder(path, y, rows, sides)
     elif path is not None and path.suffix.lower() not in SUFFIXES:
         data = read_arrays(path, y, rows, keys, split)
     elif path is not None or (hasattr(x, "columns") and isinstance(y, str)):

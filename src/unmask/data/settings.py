@@ -3,6 +3,7 @@
 import io
 import re
 import tomllib
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args
@@ -26,6 +27,7 @@ _STRING_OR_COMMENT = re.compile(
     r"|'''(?:[^']++|'(?!''))*+(?:'{3,5})?|'[^'\n]*+'?|#[^\n]*+",
     re.DOTALL,
 )
+_STRING_OR_SPACE = re.compile(rf"{_STRING_OR_COMMENT.pattern}|[\xa0\u2000-\u200b\u202f\u205f\u3000]", re.DOTALL)
 _NEXT_PART = r"\.[ \t]*+[\w-]++[ \t]*+"
 
 
@@ -38,16 +40,24 @@ def read_text(path: Path) -> str:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    _check_token_sizes(path, text := read_text(path))
+    _check_token_sizes(path, text := _with_plain_spaces(read_text(path)))
     try:
         entries = tomllib.loads(text)
     except RecursionError:
         raise InputError(f"{path} is nested deeper than {DEEPEST} levels: simplify it") from None
     except ValueError as error:
+        if odd := re.search(r"[^\x00-\x7f]", _STRING_OR_COMMENT.sub("", text)):
+            name = f"{unicodedata.name(odd[0], 'a character').lower()} (U+{ord(odd[0]):04X})"
+            raise InputError(f"{path} is not valid TOML ({error}): type it again without the {name}") from None
         raise InputError(
             f"{path} is not valid TOML ({error}): put fractions and ranges in quotes, and use / in paths"
         ) from None
     return unversioned(entries, path)
+
+
+def _with_plain_spaces(text: str) -> str:
+    """The text without the no-break and other special spaces that web pages put between words. Strings keep theirs."""
+    return _STRING_OR_SPACE.sub(lambda found: " " if len(found[0]) == 1 and found[0] not in "\"'#" else found[0], text)
 
 
 def _check_token_sizes(path: Path, text: str) -> None:

@@ -1,4 +1,4 @@
-"""Read a table to audit from a CSV, Parquet or XLSX file, as people save them."""
+"""Read a table to audit from a CSV, ARFF, Parquet or XLSX file, as people save them."""
 
 import csv
 import gzip
@@ -12,12 +12,13 @@ from typing import IO, Any
 import numpy as np
 
 from unmask.data import cells
+from unmask.data.arff import arff_lines, is_arff
 from unmask.data.cells import Line
 from unmask.data.text_files import as_text, delimiter_of
 from unmask.data.workbooks import has_uncomputed_formulas, read_workbook
 from unmask.errors import InputError, first_line, imported, refuse_on_error, unknown
 
-SUFFIXES = (".csv", ".tsv", ".txt", ".gz", ".parquet", ".pq", ".xlsx")
+SUFFIXES = (".csv", ".tsv", ".txt", ".arff", ".gz", ".parquet", ".pq", ".xlsx")
 LARGEST_TABLE = 1_000_000_000  # bytes of text, after unpacking
 LARGEST_WORKBOOK = 200_000_000
 MOST_CELLS = 200_000_000
@@ -106,6 +107,8 @@ def _read_csv(path: Path, raw: IO[bytes], text: Collection[str], decimal: str | 
             yield line
 
     head = list(itertools.islice(rest := lines(), HEAD_LINES))
+    if is_arff(head) or ".arff" in path.name.lower()[-8:]:  # its comments may be longer than the head
+        return _frame(path, arff_lines(path, itertools.chain(head, rest)), text, ",", ".")
     head = ["\n" if number == 0 and line.lower().startswith("sep=") else line for number, line in enumerate(head)]
     delimiter = delimiter_of(head)
     # Where the header has no space after its delimiters, a model may have learnt the cells with theirs.

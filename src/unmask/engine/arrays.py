@@ -106,7 +106,7 @@ class Arrays(Domain):
         stated, path = report.subject.reading, Path(x) if isinstance(x, str | os.PathLike) else None
         same_kind = is_loader(x) if path is None else path.suffix == Path(report.subject.data or "").suffix
         y = stated.get("labels") if y is None and same_kind else y
-        size = stated.get("size") if path is not None and path.is_dir() else None
+        size = stated.get("size") if path is not None and (path.is_dir() or same_kind) else None
         data = read_data(x, y, numbers, keys=stated.get("keys") if same_kind else None, size=size)
         if not (fitting := [own for own in arrangements(data) if own.x.shape[1:] == report.subject.shape]):
             raise DataMismatch(f"rows have shape {data.x.shape[1:]}, not {report.subject.shape}")

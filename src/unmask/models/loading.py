@@ -3,20 +3,24 @@
 import copy
 import os
 import tempfile
+import warnings
 import weakref
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
+from unmask.data.torch_files import read_torch_file
 from unmask.errors import InputError, imported, refuse_on_error
 from unmask.models import boosted, exported, hubs
 from unmask.models.factories import from_factory
+from unmask.models.weights import load_weights
 
 PICKLES = (".pkl", ".pickle", ".joblib", ".pt", ".pth")
-FILES = (".onnx", ".pt2", ".toml", ".json", ".ubj", ".txt", ".safetensors", *PICKLES)
+WEIGHTS = (".safetensors", ".ckpt", ".tar")
+FILES = (".onnx", ".pt2", ".toml", ".json", ".ubj", ".txt", *WEIGHTS, *PICKLES)
 _UNPICKLABLE = (".onnx", ".pt2", ".toml", ".pt", ".pth")
 _SOURCE_FILES: dict[int, Path] = {}
 
@@ -28,7 +32,8 @@ def names_a_file(spec: str) -> bool:
 def load_model(given: Any, *, weights: Any = None, allow_pickle: bool = False) -> Any:
     model = _load_by_name(os.fspath(given), allow_pickle) if isinstance(given, str | os.PathLike) else given
     if weights is not None:
-        model = _with_weights(copy.deepcopy(model) if model is given else model, Path(weights))
+        own = copy.deepcopy(model) if model is given else model
+        model = load_weights(own, os.fspath(weights), allow_pickle=allow_pickle)
     if isinstance(model, torch.export.ExportedProgram):
         model = exported.Exported(model)
     if isinstance(given, str | os.PathLike) and weights is None and Path(given).suffix.lower() in _UNPICKLABLE:
@@ -62,8 +67,8 @@ def _load_by_name(spec: str, allow_pickle: bool) -> Any:
     if not path.is_file():
         raise InputError(f"{path} does not exist: check the path")
     suffix = path.suffix.lower()
-    if suffix == ".safetensors":
-        raise InputError(f"{path} holds weights but no architecture: name a factory, and give this file with --weights")
+    if suffix in WEIGHTS or (suffix in (".pt", ".pth") and _holds_only_values(path)):
+        raise _only_weights(path)
     if suffix in PICKLES and not allow_pickle:
         raise InputError(f"{path} is a pickle, which runs code when it is loaded: add --allow-pickle if you trust it")
     with refuse_on_error(f"{path} cannot be loaded", "save the model again"):
@@ -87,23 +92,15 @@ def _unpickled(path: Path) -> Any:
         scripted = any(name.endswith("/constants.pkl") for name in archive.namelist())
     model = torch.jit.load(path, "cpu") if scripted else torch.load(path, "cpu", weights_only=False)
     if isinstance(model, dict):
-        raise InputError(
-            f"{path} holds weights but no architecture: name a factory that builds the model and loads them"
-        )
+        raise _only_weights(path)
     return model
 
 
-def _with_weights(model: Any, path: Path) -> nn.Module:
-    if not isinstance(model, nn.Module):
-        raise InputError(f"weights need a torch module, but the model is a {type(model).__name__}: leave them out")
-    try:
-        missing, extra = imported("safetensors.torch").load_model(model, path, strict=False)
-    except Exception as error:
-        detail = " ".join(str(error).split())[:300]
-        raise InputError(
-            f"{path} cannot be loaded ({detail}): give a safetensors file saved from this model"
-        ) from error
-    if missing or extra:
-        faults = [f"{what} {min(names)!r}" for what, names in (("lacks", missing), ("has a stray", extra)) if names]
-        raise InputError(f"{path} {' and '.join(faults)}: give weights saved from this model")
-    return model
+def _holds_only_values(path: Path) -> bool:
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        return isinstance(read_torch_file(path), dict)
+    return False
+
+
+def _only_weights(path: Path) -> InputError:
+    return InputError(f"{path} holds weights but no architecture: name a factory, and give this file with --weights")

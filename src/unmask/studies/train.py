@@ -58,7 +58,7 @@ def train(
 
     Args:
         threat, settings: those of `unmask.defenses.AdversarialTraining`. A chain that has such a stage needs neither.
-        weights: a safetensors file to start from.
+        weights: a checkpoint to start from.
         out: a `.safetensors` file, or a folder for `model.safetensors`. The same call goes on from the checkpoint
             beside it, or loads the finished file.
         progress: called with the batches finished, the batches in all, and the latest loss and accuracy.

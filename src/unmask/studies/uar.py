@@ -108,7 +108,7 @@ def uar(
         steps: of each attack; by default the table's.
         allow_mismatch: mark a table that does not fit the data or the steps, instead of refusing it.
         trained_against: for each model, a distortion's name or `"nothing"`. Weights from `train` say it themselves.
-        weights: a safetensors file for each model, or several for one architecture.
+        weights: a checkpoint for each model, or several for one architecture.
         out: save here. Each attack's outcome is kept as it ends, so the same call goes on after a break.
     """
     data = read_data(x, y, rows, keys=keys, size=size, layout=layout)
@@ -215,7 +215,7 @@ def _named_models(models: Any, weights: Any, trained_against: Any, allow_pickle:
 
 
 def _trained_against(weights: Path) -> str | None:
-    training = checkpoints.notes_of(weights).get("training")
+    training = checkpoints.notes_of(weights).get("training") if weights.suffix.lower() == ".safetensors" else None
     return training and (training["threat"] if training["eps"] else transfer.UNDEFENDED)
 
 
