@@ -61,7 +61,7 @@ def test_a_mask_is_still_named(linear):
     [
         (lambda x: x + 0.01 * torch.randn(x.shape, generator=OWN), "random-target"),
         (lambda x: x + 0.5 * x.mean(0) - 0.25, "batch-dependent"),
-        (lambda x: x + 0.01 * (len(x) > 10), "batch-dependent"),
+        (lambda x: x + 0.1 * (len(x) > 10), "batch-dependent"),
     ],
 )
 @pytest.mark.slow

@@ -40,7 +40,7 @@ class Forms(NamedTuple):
 
 
 class Sparse:
-    """A matrix by its non-zero entries. On a CPU, `embedding_bag` multiplies twice as fast as torch's sparse tensors."""
+    """A matrix by its non-zero entries. On a CPU, `embedding_bag` is twice as fast as a sparse tensor."""
 
     def __init__(self, matrix: Tensor) -> None:
         rows, self.columns = matrix.nonzero().T.contiguous()
