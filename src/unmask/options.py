@@ -129,7 +129,6 @@ class Options(Setup):
         MISSING, COMMON, "A norm such as `Linf`, a distortion such as `Fog` or a `TableThreat`, with its budget.", None)
     rows: Any = option(None, COMMON, "The rows to use: a range such as 0:500, or in Python a slice or list.", "range")
     effort: str = option("standard", COMMON, "How hard to search.", choices=("quick", "standard", "thorough"))
-    prove: bool = option(False, COMMON, "Also prove rows safe, which gives a floor under the robust accuracy.")
     out: str | os.PathLike[str] | None = option(
         None, COMMON, "The folder for the report. The same audit goes on there after a break.", "path")
     keys: Sequence[str] | None = option(None, DATA, "The arrays to read from a file, such as x_test,y_test.", "names")
@@ -145,6 +144,7 @@ class Options(Setup):
     adaptive: Adaptive | None = option(
         None, ATTACKER, "Your own loss, backward pass, reparameterisation or examples.", None)
     repair: bool = option(True, ATTACKER, "Repair a hidden gradient before attacking.")
+    prove: bool = option(False, ATTACKER, "Also prove rows safe, which gives a floor under the robust accuracy.")
     binarization: bool = option(False, ATTACKER, "Also check that the attack finds planted examples.")
     relax: bool = option(True, ATTACKER, "For a table, also give the rate with each constraint lifted.")
     served: Any = option(None, SERVICE, "The real service, which judges. The model is then its wrapper.", "model")

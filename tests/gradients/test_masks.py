@@ -285,6 +285,7 @@ def test_the_checklist_is_complete_on_an_honest_network(network, digits):
     report = unmask.audit(network, *digits, threat=unmask.Linf(0.1), surrogate=network)
     others = {check.name: check.status for check in report.checks if check.status != "passed"}
     assert others.pop("planted-example-found") == "not run"
+    assert others.pop("proofs-hold") == "not run"
     assert set(others.values()) == {"needs judgement"}
     assert (report.findings, report.repair) == ([], None)
 

@@ -1,4 +1,4 @@
-"""Read images and labels from a pair of idx files, the format of MNIST, plain or gzipped."""
+"""Read images and labels from a pair of idx files, plain or gzipped."""
 
 import math
 import re
