@@ -19,9 +19,9 @@ from torch import nn
 import unmask
 from unmask.core.effort import PRESETS
 from unmask.defenses import ConfidenceThreshold
-from unmask.provers.base import NoProof
+from unmask.provers.base import Disagreement, NoProof
 from unmask.provers.networks.estimators import logits
-from unmask.provers.networks.provers import LinearBounds, Outcome
+from unmask.provers.networks.provers import BranchAndBound, LinearBounds, Outcome
 
 
 def proved(model, eps=0.1, x=X, y=Y, **options):
@@ -203,3 +203,13 @@ def test_a_row_that_is_proved_and_broken_withdraws_every_proof(monkeypatch):
     monkeypatch.setattr("unmask.schedule.shard_run.ShardRun._finish", lambda self, runner: finish(runner))
     report = audit(Calls(needle), 0.1, x, [0, 0], prove=True)
     assert (report.verdict, report.counts.proved, "proof-refuted" in codes(report)) == ("inconclusive", 0, True)
+
+
+def test_rows_that_a_withdrawn_proof_spared_make_the_audit_inconclusive(monkeypatch):
+    def disagree(*_):
+        raise Disagreement("the graph differs")
+
+    monkeypatch.setattr(BranchAndBound, "run", disagree)
+    report = proved(line(0))
+    assert (report.verdict, report.counts.proved) == ("inconclusive", 0)
+    assert any("withdrawn proofs" in found.message for found in report.findings)

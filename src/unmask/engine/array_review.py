@@ -91,6 +91,9 @@ def _proofs(audit: Finished, checklist: Checklist) -> None:
         checklist.report(
             "no-proof", "Rows are left without a proof: a service or its stages judge, and not the network."
         )
+    if run.total.disagrees and run.total.solved:
+        spared = f"The withdrawn proofs of {listed(run.total.solved)} may have spared searches"
+        checklist.report("low-effort", f"{spared}, so audit again without --prove.")
     if run.total.refuted:
         detail = f"A search broke {listed(run.total.refuted)} in spite of a proof, so every proof is withdrawn."
         checklist.judge("proofs-hold", "proof-refuted", detail)
