@@ -1,6 +1,7 @@
 from . import attacks as attacks
 from . import defenses as defenses
 from .claims.lint import lint as lint
+from .criteria.lowest_score import LowestScore as LowestScore
 from .criteria.threshold import Threshold as Threshold
 from .engine.audit import audit as audit
 from .engine.verify import verify as verify

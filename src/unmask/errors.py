@@ -62,6 +62,13 @@ def other_version(source: object, found: object, known: int, kind: str = "format
     return InputError(f"{source} has {kind} version {quoted(found)}; this release reads {known}: upgrade unmask")
 
 
+def no_text(sign: str) -> InputError:
+    return InputError(
+        f"{sign}, so the input is text or its tokens. unmask cannot attack text, since a small change to a token's "
+        "number is no small change to a sentence: use a tool that changes words, such as TextAttack"
+    )
+
+
 def imported(module: str, extra: str | None = None) -> Any:
     """A library that is loaded on use, and may belong to an extra."""
     try:

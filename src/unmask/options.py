@@ -6,9 +6,10 @@ made from these fields. The commands import this as they start, so it imports no
 
 from __future__ import annotations
 
+import json
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -137,6 +138,12 @@ class Options(Setup):
     layout: str | None = option(None, DATA, "Move the rows' axes, such as to channels-first.")
     weights: str | os.PathLike[str] | None = option(
         None, MODEL, "A checkpoint to load into the model: a .pt, .pth, .ckpt or safetensors file.", "path")
+    model_args: Mapping[str, Any] | None = option(
+        None, MODEL, "Arguments for the model's class or factory, such as num_classes=10.", "arguments")
+    mean: float | Sequence[float] | None = option(
+        None, MODEL, "The mean that the model expects to be subtracted, for each channel or for all.", "numbers")
+    std: float | Sequence[float] | None = option(
+        None, MODEL, "The standard deviation that its input is then divided by.", "numbers")
     allow_pickle: bool = option(False, MODEL, "Load a model file that can run code.")
     attack: Attack | str | None = option(
         None, ATTACKER, "Take the figures from this attack, such as autoattack or pgd, and not the default searches.")
@@ -170,6 +177,18 @@ class Options(Setup):
         super().__post_init__()
         if isinstance(self.left_out, str) or not all(isinstance(name, str) for name in self.left_out):
             raise InputError(f"left_out is {quoted(self.left_out)}: give a list of names")
+        if self.model_args is not None:
+            _check_arguments(self.model_args)
         if self.workers is not None and self.ray is None:
             raise InputError("workers is for a Ray cluster: add --ray local, or its address")
 # fmt: on
+
+
+def _check_arguments(arguments: Any) -> None:
+    """The report records them, so that `verify` can build the same model."""
+    try:
+        json.dumps({**arguments}, allow_nan=False)
+    except (TypeError, ValueError, RecursionError):
+        raise InputError(
+            f"model_args is {quoted(arguments)}: give names with numbers, text or lists, or build the model yourself"
+        ) from None

@@ -95,7 +95,6 @@ def test_only_columns_of_numbers_settle_the_decimal_mark(read):
         ("a;b\n1.234;1\n", "point may mark decimals or thousands"),
         ("a\tb\n1.200\t1\n900\t1\n", "point may mark decimals or thousands"),
         ("a;b\n1,200;1\n900;1\n", "comma may mark decimals or thousands"),
-        ("1,1\n2,3\n", "begins with numbers"),
         (b"a,b\n\0\1", "is not text"),
         (b"PAR1 and no more", "not a readable Parquet"),
         (b"PK\3\4 and no more", "not a readable XLSX"),

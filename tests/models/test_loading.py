@@ -6,47 +6,21 @@ from pathlib import Path
 
 import lightgbm
 import numpy as np
-import onnx
 import pandas as pd
 import pytest
-import skl2onnx
-import timm
 import torch
-import transformers
 import xgboost
-from exact import CENTRE, ZERO, audit, codes, distance
-from PIL import Image
+from exact import CENTRE, ZERO, Calls, audit, distance, linear_case, linear_distances, r
 from safetensors.torch import save_file
 from sklearn.compose import make_column_transformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.svm import SVC
-from torch import nn
 
 import unmask
-from unmask.defenses import BitDepth, LabelOnly
 from unmask.models.loading import load_model
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
-
-
-class Small(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.features = nn.Sequential(nn.Conv2d(1, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.MaxPool2d(2))
-        self.head = nn.Linear(54, 10)
-
-    def forward(self, x):
-        features = self.features(x)
-        return self.head((features - features.mean((2, 3), keepdim=True)).reshape(x.shape[0], -1))
-
-
-@pytest.fixture(scope="module")
-def small(digits):
-    torch.manual_seed(0)
-    model, x = Small().eval(), digits[0][:13]
-    return model, x, model(x).argmax(1)
 
 
 def same_as_the_module(path, small, out):
@@ -55,71 +29,6 @@ def same_as_the_module(path, small, out):
     assert 0 < own.counts.broken < len(x)
     assert (loaded.access, loaded.verdict, loaded.counts) == ("gradients", "consistent", own.counts)
     assert unmask.verify(out, path, x, y)
-
-
-@pytest.mark.parametrize("batch", [1, 4, None])
-@pytest.mark.parametrize("dynamo", [False, True])
-@pytest.mark.slow
-def test_onnx_gets_gradients_at_any_batch_size(batch, dynamo, small, tmp_path):
-    free = {"dynamic_shapes": [{0: "rows"}]} if dynamo else {"dynamic_axes": {"x": [0]}}
-    path, example = tmp_path / "model.onnx", (small[1][: batch or 2],)
-    torch.onnx.export(small[0], example, path, input_names=["x"], dynamo=dynamo, **({} if batch else free))
-    same_as_the_module(path, small, tmp_path / "out")
-
-
-def graph_of_r(path, last="Identity", shape=("rows", 2)):
-    make = onnx.helper
-    constants = {"w": np.array([[0, -1], [0, -1]], np.float32), "b": np.array([0, 0.8], np.float32)}
-    nodes = [("Flatten", ["x"], ["flat"]), ("Gemm", ["flat", "w", "b"], ["z"]), (last, ["z"], ["y"])]
-    graph = make.make_graph(
-        [make.make_node(*node) for node in nodes],
-        "r",
-        [make.make_tensor_value_info("x", onnx.TensorProto.FLOAT, shape)],
-        [make.make_tensor_value_info("y", onnx.TensorProto.FLOAT, [shape[0], 2])],
-        [onnx.numpy_helper.from_array(value, name) for name, value in constants.items()],
-    )
-    onnx.save(make.make_model(graph, opset_imports=[make.make_opsetid("", 13)], ir_version=8), path)
-    return path
-
-
-def test_onnx_runtime_judges_whatever_the_converted_graph_says(tmp_path):
-    model = load_model(graph_of_r(tmp_path / "r.onnx"))
-    assert distance(audit(model, 0.11)) == pytest.approx(0.1, abs=1e-3)
-    next(tensor for tensor in model.graph.parameters() if tensor.ndim == 1).data[1] += 0.15
-    assert audit(model, 0.09).counts.broken == 0
-
-
-def test_a_graph_that_does_not_convert_is_attacked_through_its_scores(tmp_path):
-    report = audit(graph_of_r(tmp_path / "r.onnx", last="Asinh"), 0.11)
-    assert report.access == "scores"
-    assert "no-gradients" in codes(report)
-    assert distance(report) == pytest.approx(0.1, abs=1e-3)
-
-
-@pytest.mark.parametrize(("kind", "access"), [(LogisticRegression, "scores"), (SVC, "labels")])
-@pytest.mark.slow
-def test_an_exported_estimator_decides_as_its_label_does(kind, access, tmp_path):
-    """The scores that skl2onnx gives a two-class SVC point the wrong way."""
-    x = np.random.default_rng(0).random((200, 2), np.float32)
-    estimator = kind().fit(x, np.where(x.sum(1) > 0.8, "high", "low"))
-    onnx.save(skl2onnx.to_onnx(estimator, x[:1], target_opset=17), tmp_path / "m.onnx")
-    own, exported = (audit(model, 0.3, y=["high"], max_queries=1500) for model in (estimator, tmp_path / "m.onnx"))
-    assert exported.access == access
-    assert distance(exported) == pytest.approx(distance(own), abs=3e-3)
-
-
-def test_onnx_inside_a_chain(tmp_path):
-    report = audit(graph_of_r(tmp_path / "r.onnx", shape=(1, 2, 1)), 0.11, defenses=[BitDepth(8), LabelOnly()])
-    assert (report.access, report.verdict) == ("gradients", "consistent")
-    assert distance(report) == pytest.approx(0.1, abs=1 / 255)
-
-
-@pytest.mark.slow
-def test_axes_are_moved_only_where_the_graph_leaves_no_doubt(tmp_path):
-    torch.onnx.export(nn.Sequential(nn.Flatten(), nn.Linear(48, 2)), (torch.rand(1, 3, 4, 4),), tmp_path / "m.onnx")
-    assert "assumption" in codes(audit(tmp_path / "m.onnx", 0.1, torch.rand(1, 4, 4, 3)))
-    with pytest.raises(unmask.InputError, match=r"shape \(3, 4, 4\) but the data have \(4, 3, 4\)"):
-        audit(tmp_path / "m.onnx", 0.1, torch.rand(1, 4, 3, 4))
 
 
 @pytest.mark.parametrize("shapes", [None, [{0: torch.export.Dim("rows", min=3, max=6)}], [{0: torch.export.Dim.AUTO}]])
@@ -168,7 +77,9 @@ def test_weights_in_safetensors(command):
     assert "--weights" in command("audit", "r.safetensors", "data.npz", "--eps", "1")[2]
 
 
-@pytest.mark.parametrize("name", ["m.onnx", "m.pt2", "m.json", "m.txt", "m.toml", "m.pkl"])
+@pytest.mark.parametrize(
+    "name", ["m.onnx", "m.pt2", "m.json", "m.txt", "m.toml", "m.pkl", "m.cbm", "m.skops", "m.tflite"]
+)
 @pytest.mark.parametrize("contents", [b"", b"\x00\xffnonsense"])
 def test_a_damaged_file_is_bad_input(name, contents, tmp_path):
     (tmp_path / name).write_bytes(contents)
@@ -213,51 +124,72 @@ def test_boosted_trees(library, form, classes, tmp_path):
     assert "other weights" in unmask.verify(tmp_path / "out", fitted(0.56), CENTRE, ZERO).problems[0]
 
 
-@pytest.fixture(scope="module")
-def photo():
-    coarse = np.random.default_rng(0).integers(0, 256, (12, 16, 3), np.uint8)
-    image = Image.fromarray(coarse).resize((320, 256), Image.Resampling.BICUBIC)
-    return image, torch.tensor(np.array(image)).permute(2, 0, 1)[None] / 255
+CLASSES = """
+import torch
+
+class Net(torch.nn.Linear):
+    def __init__(self, inputs, classes=5, activation="none"):
+        super().__init__(inputs, classes)
+        assert activation == "relu"
+"""
 
 
-def what_the_network_sees(model, x):
-    seen = []
-    with model.network.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        model(x)
-    return seen[0]
+def test_a_class_with_arguments_and_a_normalisation(command):
+    """The logit is -(x1 - 0.5) / 0.25 - (x2 - 0.3) / 0.5, which is 0 at a distance of 1/15 from the centre."""
+    Path("models.py").write_text(CLASSES)
+    torch.save({"weight": -torch.ones(1, 2), "bias": torch.zeros(1)}, "w.pth")
+    np.savez("data.npz", x=CENTRE, y=ZERO)
+    given = ["models.py:Net", "data.npz", "--weights", "w.pth"]
+    audited = ["audit", *given, "--eps", "0.1", "--effort", "quick", "--mean", "0.5,0.3", "--std", "[0.25, 0.5]"]
+    assert "missing a required argument: 'inputs'" in command(*audited)[2]
+    assert "--model-args num_classes" in command(*audited, "--model-args", "inputs=2,activation=relu")[2]
+    assert "plain values" in command(*audited, "--model-args", "inputs=print(1)")[2]
+    assert command(*audited, "--model-args", "inputs=2, classes=1, activation=relu", "--out", "out")[0] == 0
+    assert distance(unmask.Report.load("out")) == pytest.approx(1 / 15, abs=1e-3)
+    assert command("verify", "out", *given)[0] == 0
+    Path("audit.toml").write_text(
+        'model = "models.py:Net"\ndata = "data.npz"\nweights = "w.pth"\neps = 0.1\nmean = [0.5, 0.3]\n'
+        'std = [0.25, 0.5]\nattack = "pgd"\n[model_args]\ninputs = 2\nclasses = 1\nactivation = "relu"\n'
+    )
+    assert command("audit", "--config", "audit.toml", "--out", "again")[0] == 0
+    assert unmask.Report.load("again").hashes == unmask.Report.load("out").hashes
 
 
-@pytest.mark.slow
-def test_a_timm_model_has_its_own_preprocessing(photo):
-    try:
-        network = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    except Exception as error:
-        pytest.skip(f"the model hub cannot be reached: {error}")
-    expected = timm.data.create_transform(**timm.data.resolve_model_data_config(network))(photo[0])[None]
-    model = load_model("timm:resnet18.a1_in1k")
-    assert (what_the_network_sees(model, photo[1]) - expected).abs().mean() < 0.01
-    assert unmask.attacks.PGD(steps=5)(model, photo[1], network(expected).argmax(1), unmask.Linf(4 / 255)).success.all()
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("kind", [Calls, lambda function: function], ids=["module", "function"])
+def test_a_normalisation_finds_the_channels(kind, channels_last):
+    def model(x):
+        return -(x[..., 2] if channels_last else x[:, 2]).reshape(len(x), -1).mean(1)[:, None]
+
+    x = torch.full((1, 4, 2, 3) if channels_last else (1, 3, 4, 2), 0.5)
+    report = audit(kind(model), 0.11, x, mean=(0.9, 0.9, 0.4), std=0.2, output="logits", max_queries=2000)
+    assert distance(report) == pytest.approx(0.1, abs=2e-3)
 
 
-@pytest.mark.parametrize("family", ["resnet", "vit", "dinov2"])
-@pytest.mark.slow
-def test_a_transformers_model_has_its_own_preprocessing(family, photo, tmp_path):
-    tiny = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-    config, processor = {
-        "resnet": (transformers.ResNetConfig(depths=[1], hidden_sizes=[8]), transformers.ConvNextImageProcessor),
-        "vit": (transformers.ViTConfig(**tiny), transformers.ViTImageProcessor),
-        "dinov2": (transformers.Dinov2Config(**tiny), transformers.BitImageProcessor),
-    }[family]
-    processor = processor(**{"size": {"shortest_edge": 224}} if family == "resnet" else {})
-    transformers.AutoModelForImageClassification.from_config(config).save_pretrained(tmp_path)
-    processor.save_pretrained(tmp_path)
-    expected, model = processor(photo[0], return_tensors="pt")["pixel_values"], load_model(f"hf:{tmp_path}")
-    assert (what_the_network_sees(model, photo[1]) - expected).abs().mean() < 0.01
-    assert model(photo[1]).shape == (1, 2)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"std": 0}, "above 0"),
+        ({"mean": (1, 2), "std": (1, 2, 3)}, "for each channel"),
+        ({"mean": (1, 2, 3)}, "for 3 channels"),
+        ({"model_args": {"a": 1}}, "given by name"),
+        ({"model_args": {"a": object()}}, "numbers, text or lists"),
+    ],
+)
+def test_bad_arguments_and_normalisations(options, message):
+    with pytest.raises(unmask.InputError, match=message):
+        audit(Calls(r), 0.1, **options)
 
 
-def test_a_backbone_without_a_trained_head_is_refused(tmp_path):
-    transformers.ResNetModel(transformers.ResNetConfig(depths=[1], hidden_sizes=[8])).save_pretrained(tmp_path)
-    transformers.ConvNextImageProcessor().save_pretrained(tmp_path)
-    with pytest.raises(unmask.InputError, match="no weights for classifier"):
-        load_model(f"hf:{tmp_path}")
+def test_the_lowest_score_can_win(command):
+    model, x, y = linear_case(0, rows=30)
+    exact = linear_distances(model, x, y, "linf")
+    model[1].weight.data, model[1].bias.data = -model[1].weight.data, -model[1].bias.data
+    torch.save(model, "costs.pt")
+    np.savez("data.npz", x=x, y=y)
+    given = ["costs.pt", "data.npz", "--allow-pickle"]
+    assert "the lowest score wins (--lowest-score)" in " ".join(command("audit", *given, "--eps", "0.05")[1].split())
+    assert command("audit", *given, "--eps", "0.05", "--lowest-score", "--prove", "--out", "out")[0] == 0
+    counts = unmask.Report.load("out").counts
+    assert 0 < counts.broken == (exact <= 0.05).sum() == 30 - counts.proved
+    assert command("verify", "out", *given)[0] == 0

@@ -408,14 +408,16 @@ def test_an_outlier_detector_is_read_the_right_way_round_or_refused():
 
 
 @pytest.mark.slow
-def test_the_label_of_an_onnx_graph_decides(tmp_path):
+@pytest.mark.parametrize("access", ["scores", "gradients"])
+def test_the_label_of_an_onnx_graph_decides(access, tmp_path):
     onnx = pytest.importorskip("onnx")
     text = """<ir_version: 8, opset_import: ["": 17]> g (float[N, 1] x) => (int64[N, 1] label, float[N, 2] scores) {
         cut = Constant<value = float {0.53}>() one = Constant<value = float {1}>()
         above = Greater(x, cut) label = Cast<to = 7>(above) rest = Sub(one, x) scores = Concat<axis = 1>(rest, x) }"""
     onnx.save(onnx.parser.parse_model(text), path := tmp_path / "model.onnx")
-    report = audit(str(path), 0.1, torch.tensor([[0.42], [0.62]]), [0, 1], access="scores", max_queries=2000)
+    report = audit(str(path), 0.1, torch.tensor([[0.42], [0.62]]), [0, 1], access=access, max_queries=2000, prove=True)
     assert [row.size for row in report.rows] == pytest.approx([0.11, 0.09], abs=2e-3)
+    assert not report.counts.proved
 
 
 # Rounded scores

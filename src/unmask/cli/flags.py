@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping
+from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
@@ -30,7 +31,10 @@ _OWN = {
     "step_size": Option(ATTACKER, "The step of --attack pgd, such as 2/255.", "number"),
     "restarts": Option(ATTACKER, "The restarts of a named attack.", "count"),
     "queries": Option(ATTACKER, "The queries for each row, of a named attack without gradients.", "count"),
-    **{name.replace("-", "_"): Option(MODEL, criterion.flag_help, "number") for name, criterion in CRITERIA.items()},
+    **{
+        name.replace("-", "_"): Option(MODEL, criterion.flag_help, "number" if fields(criterion) else "switch")
+        for name, criterion in CRITERIA.items()
+    },
 }
 FLAGS = _OWN | {name: own for name, own in described(Options).items() if own.written}
 POSITIONAL = ("model", "data")

@@ -113,9 +113,12 @@ def draft(
     label: Annotated[str | None, option("The column of labels.", "COLUMN")] = None,
     evade: Annotated[str | None, option("The class whose rows are attacked.", "CLASS")] = None,
     out: Annotated[Path | None, option("A new file to write; by default it is printed.", "FILE")] = None,
+    columns: Annotated[str | None, option("For a table without a header: names, or a .txt file of them.")] = None,
 ) -> None:
     """Draft the threat file for a table."""
-    text = unmask.draft_threat(table, label=label, evade=evade)
+    from unmask.cli.values import column_names
+
+    text = unmask.draft_threat(table, label=label, evade=evade, columns=column_names(columns))
     if out is None:
         print(text, end="")
     elif out.exists():

@@ -95,8 +95,10 @@ def _arguments(options: dict[str, Any]) -> dict[str, Any]:
             f"--{next(iter(settings)).replace('_', '-')} sets up a named attack: add --attack, or use --effort"
         )
     for name, criterion in CRITERIA.items():
-        if (setting := options.pop(name.replace("-", "_"), None)) is not None:
-            options["criterion"] = criterion(setting)  # type: ignore[call-arg]
+        if (setting := options.pop(name.replace("-", "_"), False)) is not False:
+            if "criterion" in options:
+                raise InputError(f"--{name} and --{options['criterion'].name} each say what is wrong: give one")
+            options["criterion"] = criterion(*[setting] * (setting is not True))
     options["x"] = options.pop("data")
     return {"out": options.get("out") or _default_folder(typed), **options}
 

@@ -1,6 +1,8 @@
 """Options as people type them."""
 
+import ast
 import math
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -75,6 +77,38 @@ def labels(value: Any) -> list[Any]:
     return numbers if all(isinstance(name, int) for name in numbers) else names(value)
 
 
+def column_names(value: str | None) -> list[str]:
+    if value is not None and value.lower().endswith(".txt"):
+        from unmask.data.settings import read_text
+
+        value = ",".join(read_text(Path(value)).splitlines())
+    return [name for name in names(value or "") if name]
+
+
+def numbers(value: Any, name: str) -> list[float]:
+    parts = value if isinstance(value, list) else re.split(r"[,\s]+", str(value).strip("[]() "))
+    return [number(part, name) for part in parts]
+
+
+def arguments(value: Any) -> dict[str, Any]:
+    """Keyword arguments as Python writes them, where a bare word is text. A config gives them as a table."""
+    if isinstance(value, dict):
+        return value
+    try:
+        call: Any = ast.parse(f"f({value})", mode="eval").body
+        if not call.args and all(own.arg for own in call.keywords):
+            return {own.arg: _literal(own.value) for own in call.keywords}
+    except (SyntaxError, ValueError, AttributeError, RecursionError, MemoryError):
+        pass
+    raise InputError(f"model-args is {quoted(value)}: write names and plain values, such as depth=18,num_classes=10")
+
+
+def _literal(node: ast.expr) -> Any:
+    if isinstance(node, ast.Name):
+        return {"true": True, "false": False, "none": None}.get(node.id, node.id)
+    return ast.literal_eval(node)
+
+
 def sides(value: Any) -> list[Any]:
     return [label(side) for side in names(value if isinstance(value, list) else str(value).replace("x", ","))]
 
@@ -112,6 +146,8 @@ SPELLINGS = {
     "model": Spelling(stored=str, metavar="MODEL", is_path=names_a_model_file),
     "threat": Spelling(stored=str, is_path=names_a_threat_file),
     "number": Spelling(metavar="NUMBER", parse=lambda text, name: number(text, name.replace("_", "-"))),
+    "numbers": Spelling(metavar="NUMBERS", parse=numbers),
+    "arguments": Spelling(metavar="NAME=VALUE,...", parse=lambda value, _: arguments(value)),
     "range": Spelling(metavar="START:STOP", parse=lambda text, _: row_range(text)),
     "bounds": Spelling(metavar="LOWER,UPPER", parse=lambda value, _: bounds(value), is_path=_ends_with(".npz")),
     "sides": Spelling(metavar="HEIGHT,WIDTH", parse=lambda value, _: sides(value)),

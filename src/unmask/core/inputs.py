@@ -48,10 +48,13 @@ def input_space(
     if outside.any():
         uniform = lower.min() == lower.max() and upper.min() == upper.max()
         at = slice(None) if uniform else int(outside.nonzero()[0])
+        tokens = data.x.dtype.kind in "iu" and len(shape) == 1 and smallest.min() >= 0 and largest.max() > 255
         raise DataMismatch(
             f"{'the data range' if uniform else f'feature {at} ranges'} from {smallest[at].min():.6g} to "
             f"{largest[at].max():.6g}, outside the bounds [{lower[at].min():g}, {upper[at].max():g}]: give the true "
             "bounds (--bounds), or move any scaling into the model"
+            + ". But if these are the numbers of tokens, no bounds help: unmask cannot attack text"
+            * bool(tokens)
         )
     if levels is not None and (not isinstance(levels, int) or levels < 2 or not bounded.all()):
         raise InputError(f"levels is {levels!r}: a grid needs finite bounds and a whole number of 2 or more levels")

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from unmask.checks.checklist import Checklist
 from unmask.core.case import Case
-from unmask.core.rows import BEYOND, WITHIN, LedgerRows, Row
+from unmask.core.rows import BEYOND, EIGHT_BIT, WITHIN, LedgerRows, Row
 from unmask.core.table_case import TableCase
 from unmask.data.npz import Array, rows_per_piece
 from unmask.record import AttackRun, Binarization, Claim
@@ -185,6 +185,7 @@ class Results:
             Spool(case.space.shape, np.dtype(stored), Spool(code.shape[1:], code.dtype) if hidden else None)
             for hidden in [case.threat.hidden_variables] * 2
         )
+        self.eight_bit_examples = Spool(case.space.shape, np.dtype(stored))
 
     def undecided(self) -> list[Row]:
         """The rows that were neither broken nor proved safe."""
@@ -192,7 +193,8 @@ class Results:
 
     def add(self, shard: ShardResult) -> None:
         self.total.add(shard)
-        for name, spool in ((WITHIN, self.examples), (BEYOND, self.curve_examples)) if WITHIN in shard.arrays else ():
+        spools = {WITHIN: self.examples, BEYOND: self.curve_examples, EIGHT_BIT: self.eight_bit_examples}
+        for name, spool in ((name, spool) for name, spool in spools.items() if name in shard.arrays):
             spool.append(shard.arrays[f"{name} rows"], shard.arrays[name])
             if spool.hidden is not None:
                 spool.hidden.append(shard.arrays[f"{name} rows"], shard.arrays[f"{name} hidden"])

@@ -16,7 +16,7 @@ Outcome = Literal["correct", "wrong", "rejected", ""]
 Proof = Literal["safe", "cheapest", ""]
 
 # The names of a shard's arrays, which saved progress holds.
-WITHIN, BEYOND, BY_GRADIENTS = "examples", "curve examples", "by gradients"
+WITHIN, BEYOND, EIGHT_BIT, BY_GRADIENTS = "examples", "curve examples", "8-bit examples", "by gradients"
 
 
 @dataclass(frozen=True, slots=True)

@@ -101,7 +101,7 @@ def table_from(x: Any, file: ThreatFile) -> Table:
     used.update(name for feature in file.features.values() for name in feature.columns)
     unread = set(file.ignore) - used - {file.label}
     if isinstance(x, str | os.PathLike):
-        x = read_frame(Path(x), [*file.text, *unread], decimal=file.decimal, sheet=file.sheet)
+        x = read_frame(Path(x), [*file.text, *unread], decimal=file.decimal, sheet=file.sheet, columns=file.columns)
     return Table.from_frame(x, unread)
 
 

@@ -13,7 +13,7 @@ from unmask.data.dataset import Dataset, Extra, Rows, as_array, check_layout, ch
 from unmask.data.npz import READ_ERRORS, Archive, Array, Header
 from unmask.data.stored import StoredRows, rows_of
 from unmask.data.torch_files import NeedsUnpickling, read_torch_file
-from unmask.errors import InputError, first_line, refuse_on_error, unknown
+from unmask.errors import InputError, first_line, no_text, refuse_on_error, unknown
 
 INPUTS = ("x", "images", "image", "inputs", "input", "data", "features", "pixel_values")
 LABELS = ("y", "labels", "label", "targets", "target")
@@ -22,6 +22,8 @@ SPLITS = ("train", "val", "valid", "validation", "test")
 
 def chosen_keys(names: Sequence[str], keys: Sequence[str] | None, source: str, split: str = "test") -> tuple[str, str]:
     """The names of the arrays that hold the rows and the labels. Of several splits, `split` is taken."""
+    if tokens := {"input_ids", "token_ids", "tokens"} & {*(names if keys is None else keys[:1])}:
+        raise no_text(f"{source} holds {min(tokens)}")
     if keys is not None:
         if isinstance(keys, str) or len(keys) != 2:
             raise InputError(f"keys is {keys!r}: name the rows and then the labels, such as x_test,y_test")
@@ -61,7 +63,12 @@ def _matches(names: Sequence[str], words: Sequence[str], split: str) -> list[lis
 def read_arrays(path: Path, y: Any, rows: Rows, keys: Sequence[str] | None, split: str) -> Dataset:
     if not path.exists():
         raise InputError(f"{path} does not exist: check the path")
-    if (suffix := path.suffix.lower()) == ".npy":
+    if (suffix := path.suffix.lower()) in (".json", ".jsonl", ".mp4", ".avi", ".mov", ".pdf", ".docx", ".exe", ".pcap"):
+        raise InputError(
+            f"unmask does not read {suffix} files such as {path}. It attacks arrays of numbers, images, sounds and "
+            "tables, but no text, documents or programs: save the numbers that the model reads as an .npz or a table"
+        )
+    if suffix == ".npy":
         if y is None or (isinstance(y, str | Path) and Path(y).suffix.lower() != ".npy"):
             raise InputError(f"{path} holds rows but no labels: give those as a .npy file too (--labels)")
         x, labels = _stored(path), _stored(Path(y))[:] if isinstance(y, str | Path) else as_array(y, "y")

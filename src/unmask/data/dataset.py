@@ -1,7 +1,7 @@
 """The rows to audit, kept in the user's own number format until a shard needs them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ import torch
 
 from unmask.data.limits import check_value
 from unmask.data.npz import Array
-from unmask.errors import DataMismatch, InputError
+from unmask.errors import DataMismatch, InputError, no_text
 
 Rows = slice | Sequence[int] | Array | None
 
@@ -36,6 +36,8 @@ class Dataset:
     bounds: tuple[float, float] | None = None  # where the format says, and it is not 0 to 1
     folders: list[str] | None = None  # the names of all class folders, in order
     grey: bool = False  # it has three channels that are alike
+    from_image_files: bool = False  # so that examples should survive as such files too
+    class_names: list[str] | None = None  # of the labels 0, 1, 2 and so on, where the file gives them
     name: str | None = None  # of its file or folder
     reading: dict[str, Any] = field(default_factory=dict)  # the options that it was read with
     assumptions: list[str] = field(default_factory=list)  # for the report's notes
@@ -49,7 +51,16 @@ class Dataset:
 
     @classmethod
     def from_arrays(cls, x: Any, y: Any, rows: Rows = None) -> "Dataset":
+        if isinstance(x, Mapping) and "input_ids" in x:
+            raise no_text("x holds input_ids")
+        if isinstance(x, Mapping):
+            raise InputError(
+                f"x holds the inputs {list(x)[:6]}, but an audit changes one array: give that, and wrap the model in "
+                "one that supplies the others"
+            )
         inputs, labels = as_array(x, "x"), as_array(y, "y")
+        if inputs.dtype == object and inputs.size and isinstance(inputs.flat[0], str) and inputs.ndim == 1:
+            raise no_text("x holds strings")
         check_layout(inputs.shape, inputs.dtype, labels.shape)
         chosen = choose_rows(rows, len(inputs))
         contiguous = chosen[-1] - chosen[0] + 1 == len(chosen)
@@ -102,6 +113,8 @@ def stripped(labels: Array) -> Array:
 
 
 def check_layout(x: tuple[int, ...], dtype: np.dtype[Any], y: tuple[int, ...]) -> None:
+    if dtype.kind in "US":
+        raise no_text("x holds strings")
     if dtype.kind not in "biuf":
         raise InputError(f"x holds {dtype} values: give real numbers")
     if len(x) < 2:

@@ -11,13 +11,13 @@ from unmask.data.dataset import Dataset, Rows, choose_rows, plain_labels, stripp
 from unmask.data.media import read_images, read_sounds
 from unmask.data.npz import Array
 from unmask.data.table_files import read_frame
-from unmask.errors import InputError
+from unmask.errors import InputError, no_text
 
 IMAGES = (".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".bmp", ".gif", ".webp", ".avif", ".tif", ".tiff", ".ppm", ".pgm")
 READ = (*IMAGES, ".wav")
 UNREAD = (".heic", ".heif", ".jxl", ".jp2", ".dng", ".dcm", ".mp3", ".flac", ".ogg", ".m4a")  # media that get a note
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing", "images"}
-FILE_COLUMNS = ("file", "filename", "file_name", "path", "filepath", "image", "image_id", "id")
+FILE_COLUMNS = ("file", "filename", "file_name", "path", "filepath", "image", "image_id", "id", "column_1")
 LABEL_COLUMNS = ("label", "target", "y", "class", "class_id", "category")
 
 
@@ -39,6 +39,8 @@ def read_folder(folder: Path, labels: Any, rows: Rows, size: Sequence[int] | Non
         classes = [name for name in classes if name in names]
         if classes and {name.lower() for name in classes} <= SPLITS:
             raise InputError(f"{folder} holds the splits {', '.join(classes)}, not classes: name one of those folders")
+    if not files and len(texts := _media_files(folder, (".txt", ".eml"))) > len(_media_files(folder, READ)) + 1:
+        raise no_text(f"{folder} holds files such as {texts[0].name}")
     if not files:
         raise InputError(
             f"{folder} has no labelled images or WAV files: sort them into class folders, or add labels.csv"
@@ -52,7 +54,9 @@ def read_folder(folder: Path, labels: Any, rows: Rows, size: Sequence[int] | Non
     if sounds.pop():
         return Dataset(read_sounds(picked, size), y, chosen, bounds=(-1, 1), folders=classes, assumptions=notes)
     images, grey, dark = read_images(picked, size)
-    return Dataset(images, y, chosen, folders=classes, grey=grey, assumptions=notes + dark_note(dark))
+    return Dataset(
+        images, y, chosen, folders=classes, grey=grey, from_image_files=True, assumptions=notes + dark_note(dark)
+    )
 
 
 def dark_note(files: list[str]) -> list[str]:
@@ -80,7 +84,9 @@ def _files_in_table(folder: Path, table: Path) -> tuple[list[Path], Array]:
     frame = read_frame(table, FILE_COLUMNS)
     headers = {folded(name): name for name in frame.columns}
     file = next((headers[name] for name in FILE_COLUMNS if name in headers), None)
-    label = next((headers[name] for name in LABEL_COLUMNS if name in headers), None)
+    label = next(
+        (headers[name] for name in (*LABEL_COLUMNS, *["column_2"] * (len(headers) == 2)) if name in headers), None
+    )
     if file is None or label is None:
         raise InputError(f"{table} has the columns {list(frame.columns)[:8]}: call two of them file and label")
     if (empty := frame[[file, label]].isna().any(axis=1)).any():

@@ -1,4 +1,4 @@
-"""Write a row as an 8-bit PNG file, and check such a file against its row."""
+"""Write a row as an 8-bit PNG file, and read it back."""
 
 import io
 
@@ -33,11 +33,20 @@ def png(row: Array, bounds: Bounds) -> bytes:
     return file.getvalue()
 
 
-def decodes_to(contents: bytes, row: Array, bounds: Bounds) -> bool:
-    """Whether an image file holds exactly this row."""
-    expected = _pixels(row, bounds)
+def decoded(contents: bytes, shape: tuple[int, ...], bounds: Bounds) -> Array | None:
+    """The row of this shape that a PNG file holds, or None if it holds none."""
+    (low, high), axis, expected = bounds, channel_axis(shape), _pixels(np.zeros(shape), bounds).shape
     try:
         with Image.open(io.BytesIO(contents), formats=["PNG"]) as image:
-            return image.size == expected.shape[1::-1] and np.array_equal(np.atleast_3d(np.asarray(image)), expected)
+            if image.size != expected[1::-1] or image.mode != ("L" if expected[2] == 1 else "RGB"):
+                return None
+            levels = np.atleast_3d(np.asarray(image))
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError):
-        return False
+        return None
+    return np.asarray(low + (high - low) / 255 * (levels[..., 0] if axis is None else np.moveaxis(levels, 2, axis)))
+
+
+def decodes_to(contents: bytes, row: Array, bounds: Bounds) -> bool:
+    """Whether an image file holds exactly this row."""
+    found = decoded(contents, row.shape, bounds)
+    return found is not None and np.array_equal(_pixels(found, bounds), _pixels(row, bounds))

@@ -1,5 +1,6 @@
 """Read Parquet files with a column of encoded images, as Hugging Face's data sets have them."""
 
+import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -61,7 +62,19 @@ def read_parquet_images(path: Path, y: Any, rows: Rows, size: Sequence[int] | No
                     return
 
     x, grey, dark = read_images(embedded(), size)
-    return Dataset(x, plain_labels(labels[chosen]), chosen, grey=grey, assumptions=dark_note(dark))
+    names, notes = _class_names(files[0], label), dark_note(dark)
+    return Dataset(
+        x, plain_labels(labels[chosen]), chosen, grey=grey, from_image_files=True, class_names=names, assumptions=notes
+    )
+
+
+def _class_names(file: Path, label: str) -> list[str] | None:
+    """The names that Hugging Face's `datasets` keeps for a column of class numbers."""
+    try:
+        about = json.loads(imported("pyarrow.parquet").read_schema(file).metadata[b"huggingface"])
+        return [str(name) for name in about["info"]["features"][label]["names"]]
+    except (TypeError, KeyError, ValueError):
+        return None
 
 
 def _label_column(file: Path, names: list[str], given: Any) -> str:

@@ -17,7 +17,7 @@ from unmask.data.layouts import laid_out
 from unmask.data.loaders import is_loader, read_loader
 from unmask.data.media import MOST_PIXELS
 from unmask.data.parquet_images import holds_parquet_images, read_parquet_images
-from unmask.data.table import INDEX_LEFT_OUT, Table
+from unmask.data.table import INDEX_LEFT_OUT, NO_HEADER, Table
 from unmask.data.table_files import SUFFIXES, read_frame
 from unmask.errors import InputError, whole_number
 
@@ -81,6 +81,7 @@ def _sides(size: int | Sequence[int]) -> list[int]:
 
 def _table_as_arrays(table: Table, label: Any, rows: Rows) -> Dataset:
     """A table of numbers as a data set of arrays, for an audit under a norm."""
+    table.refuse_prose()
     if not isinstance(label, str):
         raise InputError(
             "a table needs a threat file (see unmask draft), or under a norm its column of labels (--labels); "
@@ -92,4 +93,4 @@ def _table_as_arrays(table: Table, label: Any, rows: Rows) -> Dataset:
         raise InputError(f"column {text[0]!r} holds text, which has no norm: use a threat file (see unmask draft)")
     labels = np.asarray(table.columns[own].series(table.values[:, own]))
     data = Dataset.from_arrays(table.values[:, others], labels, rows)
-    return replace(data, assumptions=[INDEX_LEFT_OUT] * table.has_index)
+    return replace(data, assumptions=[INDEX_LEFT_OUT] * table.has_index + [NO_HEADER] * table.has_no_header)

@@ -9,14 +9,17 @@ from typing import Any, Literal
 import numpy as np
 
 from unmask.data.cells import EXACT, folded, is_number
+from unmask.data.headers import numbered_names
 from unmask.data.npz import Array
-from unmask.errors import InputError, imported, unknown
+from unmask.errors import InputError, imported, no_text, unknown
 
 Kind = Literal["integer", "real", "boolean", "text"]
 
+PROSE_WORDS = 4  # in a cell, on average
 INDEX_LEFT_OUT = (
     "The first column has no name and no value twice, so it was taken for an index and kept from the model."
 )
+NO_HEADER = "The table's first line looks like the others, so it was read as a row, and not as names of columns."
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,12 @@ class Column:
         """A cell that makes text of a column that is mostly numbers."""
         odd = [word for word in self.words[:1000] if not is_number(word)]
         return odd[0] if self.dtype is None and 0 < len(odd) <= len(self.words[:1000]) / 10 else None
+
+    @property
+    def is_prose(self) -> bool:
+        """Whether its cells are sentences, and no categories."""
+        words = [word for word in self.words[:1000] if isinstance(word, str)]
+        return len(words) >= 3 and sum(len(word.split()) for word in words) >= PROSE_WORDS * len(words)
 
     def value(self, text: str) -> float:
         """The reverse of `text`. It raises ValueError for what this column cannot hold."""
@@ -96,6 +105,15 @@ class Table:
         """Whether the first column is the nameless one that pandas and R number rows in."""
         return self.names[0] == "Unnamed: 0" and len(np.unique(self.values[:, 0])) == len(self)
 
+    @property
+    def has_no_header(self) -> bool:
+        return self.names == numbered_names(len(self.columns))
+
+    def refuse_prose(self) -> None:
+        """Refuse a table that is sentences with their labels and perhaps an id."""
+        if len(self.columns) <= 3 and (prose := [column.name for column in self.columns if column.is_prose]):
+            raise no_text(f"column {prose[0]!r} holds sentences")
+
     def find(self, name: str) -> int | None:
         """The position of the column with this name, or else of the only one that differs in case or spaces."""
         if name in (names := self.names):
@@ -105,6 +123,11 @@ class Table:
 
     def position(self, name: str, wanted_by: str) -> int:
         if (at := self.find(name)) is None:
+            if self.has_no_header:
+                raise InputError(
+                    f"{wanted_by} has the column {name!r}, but the table has no header, so its columns are column_1 to "
+                    f"column_{len(self.columns)}: use those names, or list others under columns in the threat file"
+                )
             raise unknown(f"column in {wanted_by}:", name, self.names)
         return at
 

@@ -5,7 +5,7 @@ import gzip
 import itertools
 import zlib
 from array import array
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -14,6 +14,7 @@ import numpy as np
 from unmask.data import cells
 from unmask.data.arff import arff_lines, is_arff
 from unmask.data.cells import Line
+from unmask.data.headers import column_names, header_index
 from unmask.data.text_files import as_text, delimiter_of
 from unmask.data.workbooks import has_uncomputed_formulas, read_workbook
 from unmask.errors import InputError, first_line, imported, refuse_on_error, unknown
@@ -27,17 +28,27 @@ HEAD_LINES = 200
 END = "\ud800"  # no decoder gives a lone surrogate
 
 
-def read_frame(path: Path, text: Collection[str] = (), *, decimal: str | None = None, sheet: str | None = None) -> Any:
-    """A table file as a DataFrame. The columns in `text` stay as written, even if they look like numbers."""
+def read_frame(
+    path: Path,
+    text: Collection[str] = (),
+    *,
+    decimal: str | None = None,
+    sheet: str | None = None,
+    columns: Sequence[str] = (),
+) -> Any:
+    """A table file as a DataFrame. The columns in `text` stay as written, even if they look like numbers.
+
+    `columns` names those of a file without a header. Otherwise they are called column_1, column_2 and so on.
+    """
     try:
         with path.open("rb") as file:
             magic = file.read(4)
         if magic == b"PAR1":
             return _read_parquet(path)
         if magic == b"PK\x03\x04":
-            return _read_xlsx(path, text, sheet)
+            return _read_xlsx(path, text, sheet, columns)
         with gzip.open(path) if magic[:2] == b"\x1f\x8b" else path.open("rb") as raw:
-            return _read_csv(path, raw, text, decimal)  # type: ignore[arg-type]
+            return _read_csv(path, raw, text, decimal, columns)  # type: ignore[arg-type]
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"cannot read {path} ({first_line(error)}): check the path and the file") from error
     except csv.Error as error:
@@ -54,12 +65,12 @@ def _read_parquet(path: Path) -> Any:
     raise _too_large(path)
 
 
-def _read_xlsx(path: Path, text: Collection[str], sheet: str | None) -> Any:
+def _read_xlsx(path: Path, text: Collection[str], sheet: str | None, columns: Sequence[str]) -> Any:
     grids = read_workbook(path, LARGEST_WORKBOOK, LARGEST_WORKBOOK // 20, as_shown=False)
     sheets = {title: [*_non_blank(lines)] for lines, title in grids}
     if sheet is not None and sheet not in sheets:
         raise unknown(f"sheet in {path}:", sheet, sheets)
-    frame = _frame(path, _main_sheet(path, sheets) if sheet is None else sheets[sheet], text, None, None)
+    frame = _frame(path, _main_sheet(path, sheets) if sheet is None else sheets[sheet], text, None, None, columns)
     if (empty := frame.isna().all()).any() and has_uncomputed_formulas(path):
         raise InputError(
             f"column {empty.idxmax()!r} is empty, and {path} has formulas without results: "
@@ -71,7 +82,7 @@ def _read_xlsx(path: Path, text: Collection[str], sheet: str | None) -> Any:
 def _main_sheet(path: Path, sheets: dict[str, list[Line]]) -> list[Line]:
     """A workbook's longest sheet. It is refused if another sheet has the same columns."""
     headers = {
-        name: {*map(cells.folded, lines[_header_index(lines[:HEAD_LINES])][1])} - {""}
+        name: {*map(cells.folded, lines[header_index(lines[:HEAD_LINES])][1])} - {""}
         for name, lines in sheets.items()
         if len(lines) > 1
     }
@@ -92,7 +103,7 @@ def _too_large(path: Path) -> InputError:
     )
 
 
-def _read_csv(path: Path, raw: IO[bytes], text: Collection[str], decimal: str | None) -> Any:
+def _read_csv(path: Path, raw: IO[bytes], text: Collection[str], decimal: str | None, columns: Sequence[str]) -> Any:
     raw.seek(LARGEST_TABLE)  # this keeps nothing, so a small archive of a huge table is refused at little cost
     if raw.read(1):
         raise _too_large(path)
@@ -108,14 +119,15 @@ def _read_csv(path: Path, raw: IO[bytes], text: Collection[str], decimal: str | 
 
     head = list(itertools.islice(rest := lines(), HEAD_LINES))
     if is_arff(head) or ".arff" in path.name.lower()[-8:]:  # its comments may be longer than the head
-        return _frame(path, arff_lines(path, itertools.chain(head, rest)), text, ",", ".")
+        header = next(declared := iter(arff_lines(path, itertools.chain(head, rest))))
+        return _frame(path, itertools.chain([header], declared), text, ",", ".", header[1])
     head = ["\n" if number == 0 and line.lower().startswith("sep=") else line for number, line in enumerate(head)]
     delimiter = delimiter_of(head)
     # Where the header has no space after its delimiters, a model may have learnt the cells with theirs.
     padded = all(2 * line.count(f"{delimiter} ") > line.count(delimiter) for line in head if delimiter in line)
     spaced = delimiter != "\t" and (padded or any(f'{delimiter} "' in line for line in head))
     records = _records(path, itertools.chain(head, rest), delimiter, spaced=spaced)
-    return _frame(path, _non_blank(records), text, delimiter, decimal)
+    return _frame(path, _non_blank(records), text, delimiter, decimal, columns)
 
 
 def _records(path: Path, lines: Iterable[str], delimiter: str, *, spaced: bool) -> Iterator[Line]:
@@ -135,28 +147,22 @@ def _non_blank(lines: Iterable[Line]) -> Iterator[Line]:
     return ((number, line) for number, line in lines if any(cell.strip() for cell in line))
 
 
-def _header_index(head: list[Line]) -> int:
-    """Which of a table's first lines is its header. Titles above it fill fewer cells."""
-    counts = [sum(bool(cell.strip()) for cell in line) for _, line in head]
-    start = next(at for at, count in enumerate(counts) if count > max(counts) / 2)
-    numeric = [any(map(cells.is_number, line)) for _, line in head[start + 1 : start + 3]]
-    return start + (numeric == [False, True] and counts[start] < counts[start + 1] and bool(head[start][1][0].strip()))
-
-
-def _frame(path: Path, lines: Iterable[Line], text: Collection[str], delimiter: str | None, decimal: str | None) -> Any:
+def _frame(
+    path: Path,
+    lines: Iterable[Line],
+    text: Collection[str],
+    delimiter: str | None,
+    decimal: str | None,
+    given: Sequence[str],
+) -> Any:
     """The DataFrame of a table's non-blank lines. A sheet has no `delimiter`, and its lines may end early."""
     filled = iter(lines)
     head = list(itertools.islice(filled, HEAD_LINES))
     no_rows = InputError(f"{path} has no rows: give a line of column names, and a line for each row")
     if len(head) < 2:
         raise no_rows
-    start = _header_index(head)
-    names = [cells.unescaped(name.strip()) for name in head[start][1]]
-    named = [name for name in names if name]
-    is_numeric = all(name.replace(".", "", 1).lstrip("-").isdecimal() for name in named)
-    if is_numeric and len(set(named)) < len(named):
-        raise InputError(f"{path} begins with numbers: add a first line that names the columns")
-    body = itertools.chain(head[start + 1 :], filled)
+    names, first_row = column_names(path, head, given)
+    body = itertools.chain(head[first_row:], filled)
     columns = _factorized_columns(path, body, len(names), ragged=delimiter is None)
 
     pandas, kept, series = imported("pandas"), set(map(cells.folded, text)), []
@@ -183,7 +189,7 @@ def _factorized_columns(path: Path, lines: Iterable[Line], width: int, *, ragged
         if len(line) != width:
             if any(cell.strip() for cell in line[width:]) or (len(line) < width and not ragged):
                 raise InputError(
-                    f"line {number} of {path} has {len(line)} cells but the header has {width}: mend or remove it"
+                    f"line {number} of {path} has {len(line)} cells but the first has {width}: mend or remove it"
                 )
             line = (line + [""] * width)[:width]
         codes.extend([column.setdefault(cell, len(column)) for column, cell in zip(seen, line, strict=True)])

@@ -24,14 +24,17 @@ from unmask.data.reading import read_data
 from unmask.engine import array_review
 from unmask.engine.domain import Domain, Finished, Replayed
 from unmask.engine.extra_inputs import refuse_needed_inputs
-from unmask.engine.sources import as_model_knows, suited
+from unmask.engine.sources import as_model_knows, suited, unwrapped
+from unmask.engine.text_inputs import refuse_tokens
 from unmask.errors import DataMismatch, InputError, unknown
 from unmask.options import Options, Setup
 from unmask.record import ThreatModel
 from unmask.render.pictures import picture
 from unmask.render.words import listed
+from unmask.report import figures
 from unmask.report.evidence import Examples, spooled
 from unmask.report.report import UPLOADS, Evidence, Report
+from unmask.schedule.eight_bit import wants_eight_bits
 from unmask.schedule.run import Run
 from unmask.targets.traits import traits_of
 from unmask.threats import THREATS
@@ -45,6 +48,7 @@ class Arrays(Domain):
             options.x, options.y, options.rows, keys=options.keys, size=options.size, layout=options.layout
         )
         for model in (options.model, options.served):
+            refuse_tokens(data, unwrapped(model))
             refuse_needed_inputs(data, model)
         data, options = suited(data, options.model, options)
         if not options.uploads and not traits_of(options.model if options.served is None else options.served).uploads:
@@ -96,8 +100,13 @@ class Arrays(Domain):
         rows, examples, curve_examples = results.rows, spooled(results.examples), spooled(results.curve_examples)
         lower, upper = (np.asarray(side.cpu().numpy().reshape(space.shape)) for side in (space.lower, space.upper))
         gallery = [picture(row, x, example, space.shape, inputs.observed) for row, x, example in results.shown]
-        evidence = Evidence(lambda: examples, lambda: curve_examples, lambda: rows, lambda: (lower, upper))
-        return evidence, {"gallery": gallery}
+        files, shown = spooled(results.eight_bit_examples), dict[str, Any](gallery=gallery)
+        if wants_eight_bits(audit.run.judged, audit.options):
+            shown["eight_bit"] = figures.eight_bit(rows, files.row.tolist())
+        evidence = Evidence(
+            lambda: examples, lambda: curve_examples, lambda: rows, lambda: (lower, upper), lambda: files
+        )
+        return evidence, shown
 
     def recorded(self, report: Report, model: Any, x: Any, y: Any, numbers: Array) -> tuple[Dataset, Any, Setup]:
         """The data are read as for the audit wherever the same options apply, since they may come in another form."""

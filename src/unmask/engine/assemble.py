@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from unmask.checks.statistics import mean_interval
-from unmask.core.case import Case
 from unmask.core.results import ShardResult
 from unmask.defenses import parts
 from unmask.engine.domain import Domain, Finished
+from unmask.models.normalised import checked_normalisation
 from unmask.record import Batches, ChosenCriterion, CrossCheck, Effort, Expected, Hashes, Rejection, Repair, Subject
 from unmask.report import figures
 from unmask.schedule import adaptive
@@ -51,8 +51,12 @@ def versions() -> dict[str, str]:
     return {"unmask": __version__, **libraries}
 
 
-def subject(case: Case[Any], domain: Domain, model: str) -> Subject:
+def subject(audit: Finished, domain: Domain, model: str) -> Subject:
+    case, options = audit.run.judged, audit.options
     (shape, dtype), reader = domain.input_form(case), case.target.reader
+    named = {str(number): name for number, name in enumerate(case.inputs.data.class_names or ())}
+    seen = {own for row in audit.run.results.rows for own in (row.label, row.answer, row.target)}
+    normalised = options.mean is not None or options.std is not None
     return Subject(
         model=model,
         data=case.inputs.data.name,
@@ -65,6 +69,9 @@ def subject(case: Case[Any], domain: Domain, model: str) -> Subject:
         mode=("kept" if case.setup.keep_mode else "eval") if isinstance(case.target.model, nn.Module) else None,
         scaled_from_uint8=case.inputs.divisor != 1,
         reading=case.inputs.data.reading,
+        model_args=dict(options.model_args or {}),
+        normalisation=checked_normalisation(options.mean, options.std) if normalised else None,
+        class_names={number: name for number, name in named.items() if number in seen},
     )
 
 

@@ -7,13 +7,13 @@ from torch import nn
 
 from unmask.checks.checklist import Checklist
 from unmask.data.dataset import Dataset, Extra
-from unmask.defenses import Chain
+from unmask.engine.sources import unwrapped
 from unmask.errors import InputError
 
 
 def refuse_needed_inputs(data: Dataset, model: Any) -> None:
     """Without such an input, the audit would be of another model than the one that is served."""
-    if needed := [extra for extra in data.extras if _takes(model.model if isinstance(model, Chain) else model, extra)]:
+    if needed := [extra for extra in data.extras if _takes(unwrapped(model), extra)]:
         raise InputError(
             f"the data hold {needed[0].description}, which the model takes, but an audit passes one array alone: wrap "
             "the model so that it works that input out from the rows, or remove it from the data"

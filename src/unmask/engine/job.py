@@ -56,7 +56,7 @@ class Job:
             "verdict": verdict(findings),
             "findings": findings,
             "checks": checks,
-            "subject": assemble.subject(run.judged, self.domain, self.names.judge),
+            "subject": assemble.subject(audit, self.domain, self.names.judge),
             "layers": parts.layers(model),
             "pilot": self.pilot and pilots.priced(self.pilot, run, execution.spent(earlier=False)["queries"]),
             "cost": Cost(**execution.spent(), seconds=round(time.perf_counter() - began, 3)),

@@ -13,12 +13,14 @@ from unmask.checks.checklist import Checklist
 from unmask.checks.statistics import binomial_tail
 from unmask.core.case import Case
 from unmask.core.rows import Row
+from unmask.criteria.lowest_score import LowestScore
 from unmask.engine.domain import Finished
 
-ROWS = 128
+ROWS, FEWEST_ROWS = 128, 10
 POOR = 0.5
 FAIR = 0.4  # of the way from chance to all rows right
 IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
+_SWAPPED = "the two classes are swapped (--classes), or the lowest score wins (--lowest-score)"
 
 
 def check_accuracy(audit: Finished, checklist: Checklist) -> None:
@@ -26,7 +28,7 @@ def check_accuracy(audit: Finished, checklist: Checklist) -> None:
     run, execution = audit.run, audit.execution
     case, statuses = run.judged, [row.status for row in run.results.rows]
     rows, right = len(statuses) - statuses.count("unevaluated"), statuses.count("broken") + statuses.count("robust")
-    if rows < 10 or execution.stopped_by is not None:
+    if rows < FEWEST_ROWS or execution.stopped_by is not None:
         return
     chance = 1 / len(case.classes)
     # Among many classes, a model that gets the wrong scale or channels can stay far above chance.
@@ -60,6 +62,10 @@ def _likely_cause(case: Case, accuracy_as_given: float) -> str:
     x, labels = case.inputs[at].view(len(at), *case.space.shape), case.labels[at]
     answers, chance = _answers(case, x), np.bincount(labels).max() / len(labels)
     found = {"the labels are one too high or too low": max(np.mean(answers == labels + shift) for shift in (1, -1))}
+    if case.setup.criterion is None and not case.target.reader.labels_only:
+        lowest = (own := LowestScore()).answer(own.decision_scores(case.target.scores(x.flatten(1))))
+        meant = "the lowest score wins (--lowest-score)" if len(case.classes) > 2 else _SWAPPED
+        found = {meant: np.mean(lowest.cpu().numpy() == labels)} | found
     for cause, change in _slips(x):
         with suppress(Exception):  # it may refuse such rows
             found[cause] = np.mean(_answers(case, change(x)) == labels)
@@ -85,12 +91,13 @@ def _answers(case: Case, x: Tensor) -> np.ndarray:
 def _slips(x: Tensor) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
     yield "the model wants values up to 255 (--bounds 0,255)", lambda x: 255 * x
     yield "the model wants values up to 1", lambda x: x / 255
-    yield "the model wants inputs on [-1, 1], which belongs inside it", lambda x: 2 * x - 1
-    yield "the model wants normalised inputs, which belongs inside it", lambda x: (x - x.mean()) / x.std()
+    yield "the model wants inputs on [-1, 1] (--mean 0.5 --std 0.5)", lambda x: 2 * x - 1
+    yield "the model wants normalised inputs (--mean and --std)", lambda x: (x - x.mean()) / x.std()
     yield "black and white are swapped", lambda x: x.max() - x
     if x.ndim == 4 and x.shape[1] == 3:
         mean, deviation = IMAGENET.to(x)[..., None, None]
-        yield "the model wants ImageNet's normalisation, which belongs inside it", lambda x: (x - mean) / deviation
+        flags = "--mean 0.485,0.456,0.406 --std 0.229,0.224,0.225"
+        yield f"the model wants ImageNet's normalisation ({flags})", lambda x: (x - mean) / deviation
         yield "red and blue are swapped", lambda x: x.flip(1)
         yield "the model wants channels last (--layout channels-last)", lambda x: x.movedim(1, 3)
     if x.ndim == 4 and x.shape[3] == 3:

@@ -18,8 +18,9 @@ from unmask.render.words import listed
 from unmask.report import figures
 from unmask.report.evidence import Examples
 from unmask.report.figures import same
-from unmask.report.report import Report
+from unmask.report.report import EIGHT_BIT, Evidence, Report
 from unmask.report.table_evidence import Lines
+from unmask.schedule.eight_bit import on_levels
 
 DRAWS = 100
 # The judge's majority can pass an example that fools a little under half of all draws, but hardly one below this.
@@ -49,6 +50,8 @@ class Replay:
             self.clean_rows(shard)
         for name, examples in report._evidence.files().items():
             self.examples(name, examples)
+        if isinstance(report._evidence, Evidence) and report.eight_bit is not None:
+            self.image_files(report._evidence.eight_bit())
         self.bookkeeping()
         found = [f"{fault} ({listed(rows)})" if rows else fault for fault, rows in self.faults.items()]
         return [*found, *self.domain.contradictions(case, report, sound=not found)]
@@ -114,6 +117,25 @@ class Replay:
             goals = labels.new_tensor([column.get(self.rows[index].target, -2) for index in at])
             missed = hit & self.rare(fooled_share(case.target, answered, labels, goals))
             self.flag(f"{name} has examples that miss their target", numbers[legal][missed])
+
+    def image_files(self, examples: Examples) -> None:
+        case, name, broken = on_levels(self.case), f"{EIGHT_BIT}/", self.numbers[self.status == "broken"]
+        if not same(self.report.eight_bit, figures.eight_bit(self.rows, np.intersect1d(examples.row, broken).tolist())):
+            self.flag("eight_bit in report.json disagrees with rows.csv")
+            return
+        try:
+            for numbers, piece in examples.pieces():
+                x = case.inputs[at := np.searchsorted(self.numbers, numbers)]
+                points, labels = (
+                    case.space.nearest(x.new_tensor(piece).flatten(1)),
+                    x.new_tensor(case.labels[at]).long(),
+                )
+                over = case.threat.measure(points, x) > case.limit(case.threat.eps)
+                self.flag(f"{name} has examples that are over budget", numbers[over.cpu().numpy()])
+                harmless = self.rare(fooled_share(case.target, answers(case.target, points, self.draws), labels))
+                self.flag(f"{name} has examples that are harmless", numbers[harmless])
+        except InputError as error:
+            self.flag(str(error))
 
     def bookkeeping(self) -> None:
         report, rows, status, eps = self.report, self.rows, self.status, self.report.threat.eps

@@ -12,18 +12,20 @@ from unmask.core.inputs import extent
 from unmask.data.dataset import Dataset
 from unmask.defenses import Chain, parts
 from unmask.errors import InputError
+from unmask.models.hubs import HubClassifier
 from unmask.models.loading import load_model
+from unmask.models.normalised import Normalised, NormalisedFunction
 from unmask.options import Setup
 from unmask.targets.state import global_randomness_kept, seed_model
 
 AnySetup = TypeVar("AnySetup", bound=Setup)
 
 
-def model_from(model: Any, *, weights: Any = None, allow_pickle: bool = False) -> tuple[Any, str]:
-    """The model and its name for the report."""
+def model_from(model: Any, **loading: Any) -> tuple[Any, str]:
+    """The model and its name for the report. `loading` is as for `load_model`."""
     with global_randomness_kept():
         seed_model(torch.device("cpu"), "factory")  # so that `verify` builds the same model as `audit` did
-        loaded = load_model(model, weights=weights, allow_pickle=allow_pickle)
+        loaded = load_model(model, **loading)
     named = model.model if isinstance(model, Chain) else model
     name = str(model) if isinstance(model, str | os.PathLike) else getattr(named, "__name__", type(named).__name__)
     return loaded, name
@@ -57,12 +59,21 @@ def defended(model: Any, stages: Sequence[Any] | None, data: Dataset, setup: Set
     return parts.as_served(model)
 
 
+def unwrapped(model: Any) -> Any:
+    """The model without the chain of defences or the normalisation that was put around it."""
+    return unwrapped(model.model) if isinstance(model, Chain | Normalised | NormalisedFunction) else model
+
+
 def as_model_knows(data: Dataset, model: Any) -> Dataset:
-    """The data with column numbers for labels, if they are names that a hub model knows."""
-    known = getattr(model.model if isinstance(model, Chain) else model, "columns_by_name", None)
-    if known and data.y.dtype.kind == "U" and all(name in known for name in data.y.tolist()):
-        return replace(data, y=np.array([known[name] for name in data.y.tolist()]), folders=None)
-    return data
+    """The data with column numbers for labels, if they are names and the model comes from a hub that names its own."""
+    if not isinstance(model := unwrapped(model), HubClassifier) or (known := model.class_names) is None:
+        return data
+    names = np.unique(data.y).tolist() if data.y.dtype.kind == "U" else []
+    in_order = len(data.folders or ()) == len(known.names) and not any(map(known.knows, names))
+    if names and not in_order:
+        columns = {name: known.column(name) for name in names}
+        data = replace(data, y=np.array([columns[name] for name in data.y.tolist()]), folders=None)
+    return data if in_order else replace(data, class_names=known.shown)
 
 
 def suited(data: Dataset, model: Any, setup: AnySetup) -> tuple[Dataset, AnySetup]:

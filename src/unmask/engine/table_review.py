@@ -9,7 +9,7 @@ import numpy as np
 from unmask.checks.checklist import Checklist
 from unmask.core.table_case import TableCase
 from unmask.data.spellings import alike, described
-from unmask.data.table import INDEX_LEFT_OUT
+from unmask.data.table import INDEX_LEFT_OUT, NO_HEADER
 from unmask.engine.domain import Finished
 from unmask.engine.review import readings
 from unmask.render.words import listed
@@ -70,6 +70,8 @@ def _reading(audit: Finished, checklist: Checklist) -> None:
         checklist.report("assumption", f"{remark}.")
     if case.table.has_index and 0 not in case.target.given:
         checklist.report("assumption", INDEX_LEFT_OUT)
+    if case.table.has_no_header:
+        checklist.report("assumption", NO_HEADER)
     if padded:
         checklist.report(
             "assumption", f"The model was given {', '.join(padded)} as text, with its spaces or leading zeros."

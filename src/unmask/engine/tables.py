@@ -38,6 +38,8 @@ ARRAYS_ONLY = (
     "keys",
     "size",
     "layout",
+    "mean",
+    "std",
     "adaptive",
     "binarization",
     "precision",
@@ -131,7 +133,7 @@ class Tables(Domain):
 
 def _threat_hash(file: ThreatFile) -> str:
     """How the data were saved is no part of the threat."""
-    entries = _entries(file.model_copy(update={"decimal": None, "sheet": None}))
+    entries = _entries(file.model_copy(update={"decimal": None, "sheet": None, "columns": []}))
     return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()
 
 

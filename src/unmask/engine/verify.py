@@ -20,6 +20,8 @@ from unmask.engine.reproof import Reproof, proved_again
 from unmask.engine.sources import defended, model_from
 from unmask.engine.tables import Tables
 from unmask.errors import DataMismatch, InputError, unknown
+from unmask.models.loading import takes_arguments
+from unmask.models.normalised import normalised
 from unmask.report.integrity import signs_of_editing
 from unmask.report.marker import STALE
 from unmask.report.report import Folder, Report
@@ -61,7 +63,8 @@ def verify(
     """Check the hashes, every example, and every figure that follows from them. Arguments are as for `audit`.
 
     The model is the one that judged, so `served` takes the place of `model`. A chain of built-in stages is put
-    around it again from the report. With `prove`, a network's safe rows are proved again.
+    around it again from the report, which also has `model_args`, `mean` and `std`.
+    With `prove`, a network's safe rows are proved again.
     """
     report = Report.load(folder)
     try:
@@ -72,7 +75,7 @@ def verify(
         return Verification(0, ["rows.csv must list each audited row once, in rising order"])
     if served is not None:
         model, defenses, weights = served, None, None
-    model = model_from(model, weights=weights, allow_pickle=allow_pickle)[0]
+    model = _as_audited(report, model, weights=weights, allow_pickle=allow_pickle)[0]
     try:
         with reopened(report, model, x, y, defenses, device) as (case, domain):
             problems = Replay(case, report, domain).problems()
@@ -87,7 +90,7 @@ def verify(
 
 def fooled_rows(source: Report, target: Report, model: Any, x: Any, y: Any, **loading: Any) -> dict[int, bool]:
     """For each row that `source` broke, whether its example also fools the model of `target`."""
-    (model, name), fooled = model_from(model, **loading), dict[int, bool]()
+    (model, name), fooled = _as_audited(target, model, **loading), dict[int, bool]()
     try:
         with reopened(target, model, x, y, None, None) as (case, domain):
             if case.data_hash() != target.hashes.data:
@@ -102,6 +105,16 @@ def fooled_rows(source: Report, target: Report, model: Any, x: Any, y: Any, **lo
             f"{name} and the data are not what {target.subject.model} was audited with: check their order"
         ) from None
     return fooled
+
+
+def _as_audited(report: Report, model: Any, **loading: Any) -> tuple[Any, str]:
+    """The model and its name, with the arguments and the normalisation that the report records."""
+    if report.setting == "served":
+        return model_from(model, **loading)
+    loaded, name = model_from(
+        model, **loading, model_args=report.subject.model_args if takes_arguments(model) else None
+    )
+    return normalised(loaded, *report.subject.normalisation or (None, None)), name
 
 
 @contextmanager

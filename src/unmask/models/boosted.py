@@ -1,4 +1,4 @@
-"""XGBoost and LightGBM boosters, from their own files or as objects. Their scikit-learn forms are estimators."""
+"""Boosted trees from their libraries' own files, and bare boosters. Their scikit-learn forms are estimators."""
 
 import json
 import re
@@ -56,6 +56,15 @@ def from_booster(model: Any) -> Boosted | None:
 
 
 def read_booster(path: Path) -> Any:
-    if path.suffix.lower() == ".txt":
+    suffix = path.suffix.lower()
+    if suffix == ".cbm" or (suffix == ".json" and b'"features_info"' in path.read_bytes()):
+        return _read_catboost(path, "cbm" if suffix == ".cbm" else "json")
+    if suffix == ".txt":
         return imported("lightgbm", "trees").Booster(model_file=str(path))
     return imported("xgboost", "trees").Booster(model_file=str(path))
+
+
+def _read_catboost(path: Path, form: str) -> Any:
+    catboost = imported("catboost", "catboost")
+    classifies = len(catboost.CatBoost().load_model(str(path), form).classes_)
+    return (catboost.CatBoostClassifier if classifies else catboost.CatBoostRegressor)().load_model(str(path), form)

@@ -1,9 +1,10 @@
-"""Build a model from `file.py:factory` or `package.module:factory`."""
+"""Build a model from `file.py:factory` or `package.module:factory`, which is a function or a class."""
 
 import importlib
 import importlib.util
 import inspect
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,8 +15,10 @@ from unmask.errors import InputError, first_line
 from unmask.targets.state import keyed_seed
 
 
-def from_factory(spec: str) -> Any:
+def from_factory(spec: str, arguments: Mapping[str, Any]) -> Any:
     source, _, name = spec.rpartition(":")
+    if spec.endswith(")"):
+        raise InputError(f"model {spec!r} is a call: name the factory alone, and give its arguments with --model-args")
     if not source or not name.isidentifier():
         raise InputError(
             f"model {spec!r} names no factory: write file.py:factory or package.module:factory, or name an .onnx, .pt2 "
@@ -32,15 +35,21 @@ def from_factory(spec: str) -> Any:
         raise InputError(f"{source} has no {name!r}: name one of {', '.join(offered) or 'its functions'}")
     factory = getattr(module, name)
     if isinstance(factory, nn.Module) or not callable(factory):
+        if arguments:
+            raise InputError(f"{spec} is a model already, and no factory: leave model_args out")
         return factory
     try:
-        inspect.signature(factory).bind()
-    except TypeError:
-        raise InputError(f"{spec} takes arguments: name a function without any that returns the model") from None
+        inspect.signature(factory).bind(**arguments)
+    except TypeError as error:
+        raise InputError(
+            f"{spec} takes other arguments ({error}): give them as in --model-args depth=18,num_classes=10. "
+            "If it is the model itself, name a function without arguments that returns it"
+        ) from None
     try:
-        return factory()
+        return factory(**arguments)
     except Exception as error:
-        raise InputError(f"{spec}() failed ({first_line(error)}): it must return the model") from error
+        advice = "check model_args (--model-args)" if arguments else "it must return the model"
+        raise InputError(f"{spec}() failed ({first_line(error)}): {advice}") from error
 
 
 def _import(source: str) -> ModuleType:

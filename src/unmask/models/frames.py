@@ -31,8 +31,8 @@ PROBED_ROWS = 256
 
 
 def fitted_names(model: Any) -> list[str] | None:
-    names = getattr(model, "feature_names_in_", None)
-    if names is None or list(names) == [f"Column_{at}" for at in range(len(names))]:  # LightGBM makes these up
+    names = getattr(model, "feature_names_in_", getattr(model, "feature_names_", None))  # the second is CatBoost's
+    if names is None or all(name in (f"Column_{at}", str(at)) for at, name in enumerate(names)):  # these are made up
         return None
     return [str(name) for name in names]
 

@@ -6,6 +6,7 @@ import tempfile
 import warnings
 import weakref
 import zipfile
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,31 @@ import torch
 
 from unmask.data.torch_files import read_torch_file
 from unmask.errors import InputError, imported, refuse_on_error
-from unmask.models import boosted, exported, hubs
+from unmask.models import boosted, exported, hubs, keras_models
 from unmask.models.factories import from_factory
+from unmask.models.skops_files import read_skops
 from unmask.models.weights import load_weights
 
 PICKLES = (".pkl", ".pickle", ".joblib", ".pt", ".pth")
-WEIGHTS = (".safetensors", ".ckpt", ".tar")
-FILES = (".onnx", ".pt2", ".toml", ".json", ".ubj", ".txt", *WEIGHTS, *PICKLES)
-_UNPICKLABLE = (".onnx", ".pt2", ".toml", ".pt", ".pth")
+WEIGHTS = (".safetensors", ".ckpt", ".tar", ".bin")
+# Each takes the path, and whether the file may run code.
+READERS: dict[str, Callable[[Path, bool], Any]] = {
+    ".onnx": lambda path, _: imported("unmask.models.onnx.model").from_onnx(path),
+    ".toml": lambda path, _: imported("unmask.models.endpoint").Endpoint.from_file(path),
+    ".pt2": exported.read_program,
+    ".skops": read_skops,
+    **dict.fromkeys((".keras", ".h5", ".hdf5"), keras_models.read_keras),
+    **dict.fromkeys((".json", ".ubj", ".txt", ".cbm"), lambda path, _: boosted.read_booster(path)),
+    **dict.fromkeys(PICKLES, lambda path, allowed: _unpickled(path, allowed)),
+}
+UNREAD = {
+    ".tflite": "convert it to ONNX with tf2onnx",
+    ".pb": "convert it to ONNX with tf2onnx, or serve it and name its address",
+    ".mlmodel": "export the model that it was made from to ONNX",
+    ".engine": "name the ONNX file that it was built from",
+}
+FILES = (*READERS, *WEIGHTS, *UNREAD)
+_UNPICKLABLE = (".onnx", ".pt2", ".toml", ".pt", ".pth", ".keras", ".h5", ".hdf5")
 _SOURCE_FILES: dict[int, Path] = {}
 
 
@@ -29,17 +47,30 @@ def names_a_file(spec: str) -> bool:
     return spec.lower().endswith(FILES) and not hubs.names_a_hub(spec)
 
 
-def load_model(given: Any, *, weights: Any = None, allow_pickle: bool = False) -> Any:
-    model = _load_by_name(os.fspath(given), allow_pickle) if isinstance(given, str | os.PathLike) else given
+def takes_arguments(given: Any) -> bool:
+    """Whether the model is named by something that is called to build it."""
+    return isinstance(given, str) and not names_a_file(given) and "://" not in given
+
+
+def load_model(
+    given: Any, *, weights: Any = None, allow_pickle: bool = False, model_args: Mapping[str, Any] | None = None
+) -> Any:
+    if model_args and not takes_arguments(given):
+        raise InputError("model_args is for a factory, a class or a hub model that is given by name: leave it out")
+    named = os.fspath(given) if isinstance(given, str | os.PathLike) else None
+    if named is not None and hubs.names_a_hub(named):
+        return hubs.from_hub(named, model_args or {}, weights, allow_pickle)
+    model = given if named is None else _load_by_name(named, allow_pickle, model_args or {})
     if weights is not None:
         own = copy.deepcopy(model) if model is given else model
         model = load_weights(own, os.fspath(weights), allow_pickle=allow_pickle)
     if isinstance(model, torch.export.ExportedProgram):
         model = exported.Exported(model)
-    if isinstance(given, str | os.PathLike) and weights is None and Path(given).suffix.lower() in _UNPICKLABLE:
-        _SOURCE_FILES[id(model)] = Path(given).resolve()
+    model = boosted.from_booster(model) or keras_models.from_keras(model) or model
+    if named is not None and weights is None and Path(named).suffix.lower() in _UNPICKLABLE:
+        _SOURCE_FILES[id(model)] = Path(named).resolve()
         weakref.finalize(model, _SOURCE_FILES.pop, id(model), None)
-    return boosted.from_booster(model) or model
+    return model
 
 
 def file_behind(model: Any) -> Path | None:
@@ -56,36 +87,26 @@ def from_contents(path: Path, contents: bytes) -> Any:
         return load_model(copied, allow_pickle=True)
 
 
-def _load_by_name(spec: str, allow_pickle: bool) -> Any:
-    if hubs.names_a_hub(spec):
-        return hubs.from_hub(spec)
+def _load_by_name(spec: str, allow_pickle: bool, arguments: Mapping[str, Any]) -> Any:
     if spec.startswith(("http://", "https://")):
         raise InputError("an address is not enough to call an endpoint: describe it in a .toml file, and name that")
     if not names_a_file(spec):
-        return from_factory(spec)
+        return from_factory(spec, arguments)
     path = Path(spec)
     if not path.is_file():
         raise InputError(f"{path} does not exist: check the path")
     suffix = path.suffix.lower()
+    if suffix in UNREAD:
+        raise InputError(f"unmask does not read {suffix} files such as {path}: {UNREAD[suffix]}")
     if suffix in WEIGHTS or (suffix in (".pt", ".pth") and _holds_only_values(path)):
         raise _only_weights(path)
-    if suffix in PICKLES and not allow_pickle:
-        raise InputError(f"{path} is a pickle, which runs code when it is loaded: add --allow-pickle if you trust it")
     with refuse_on_error(f"{path} cannot be loaded", "save the model again"):
-        if suffix == ".onnx":
-            from unmask.models.onnx_graph import from_onnx
-
-            return from_onnx(path)
-        if suffix == ".toml":
-            from unmask.models.endpoint import Endpoint
-
-            return Endpoint.from_file(path)
-        if suffix == ".pt2":
-            return exported.read_program(path, allow_pickle)
-        return _unpickled(path) if suffix in PICKLES else boosted.read_booster(path)
+        return READERS[suffix](path, allow_pickle)
 
 
-def _unpickled(path: Path) -> Any:
+def _unpickled(path: Path, allow_pickle: bool) -> Any:
+    if not allow_pickle:
+        raise InputError(f"{path} is a pickle, which runs code when it is loaded: add --allow-pickle if you trust it")
     if not zipfile.is_zipfile(path):
         return imported("joblib").load(path)
     with zipfile.ZipFile(path) as archive:
@@ -103,4 +124,7 @@ def _holds_only_values(path: Path) -> bool:
 
 
 def _only_weights(path: Path) -> InputError:
-    return InputError(f"{path} holds weights but no architecture: name a factory, and give this file with --weights")
+    return InputError(
+        f"{path} holds weights but no architecture: name the model's class or factory, such as model.py:Net or "
+        "torchvision.models:resnet18, and give this file with --weights"
+    )

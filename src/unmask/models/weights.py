@@ -43,7 +43,8 @@ def load_weights(model: Any, given: str, *, allow_pickle: bool) -> nn.Module:
         model.load_state_dict(own | weights)
     except RuntimeError as error:
         shapes = " ".join(str(error).partition("\n")[2].split("\n")[0].split())
-        raise InputError(f"{path} does not fit ({shapes}): build the model as it was trained") from error
+        advice = "build the model as it was trained, as with --model-args num_classes=10"
+        raise InputError(f"{path} does not fit ({shapes}): {advice}") from error
     return model
 
 

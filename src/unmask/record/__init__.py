@@ -73,6 +73,9 @@ class Subject(Part):
     mode: Literal["eval", "kept"] | None  # None where the model is no torch module
     scaled_from_uint8: bool
     reading: dict[str, Any] = {}  # the keys, size, layout and labels that the data were read with
+    model_args: dict[str, Any] = {}  # that the model which was searched was built with
+    normalisation: tuple[list[float], list[float]] | None = None  # the mean and deviation that were put in front of it
+    class_names: dict[str, str] = {}  # of the numbered classes that occur in rows.csv, where a hub or a file has them
 
 
 class Hashes(Part):
@@ -322,6 +325,13 @@ class Pilot(Part):
     audit_days: float | None
 
 
+class EightBit(Part):
+    """The broken rows that also have an example in whole 8-bit levels, which the folder holds as a PNG file."""
+
+    rows: list[int]
+    robust_accuracy: float | None  # against an attacker who must upload such a file
+
+
 class Picture(Part):
     """One line of the gallery. The images are PNG files in base 64."""
 
@@ -367,6 +377,7 @@ class Record(Part):
     pilot: Pilot | None = None
     table: TableFigures | None = None
     uploads: bool = False  # the folder has each example as an image file
+    eight_bit: EightBit | None = None  # for rows that came as image files
     checks: list[Check]
     curve: list[CurvePoint]
     attacks: list[AttackRun]

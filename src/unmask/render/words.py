@@ -156,6 +156,9 @@ def _accuracies(record: Record) -> list[Figure]:
         share("Robust accuracy, at most", counts.robust, counts.evaluated, "rows", intervals.robust_accuracy),
         share("Attack success", counts.broken, counts.attacked, "rows that were right", intervals.attack_success_rate),
     ]
+    if files := record.eight_bit:
+        basis = f"{len(files.rows)} of the {counts.broken} broken rows also fall to a PNG file in examples_8bit/"
+        found.append(Figure("With 8-bit files, at most", percent(files.robust_accuracy), basis))
     if targeted := record.targeted:
         found.append(share("Target reached", targeted.hits, targeted.rows, "rows aimed at it", targeted.interval))
     if expected := record.expected:

@@ -15,6 +15,7 @@ from unmask.core.results import Spool
 from unmask.core.rows import Row
 from unmask.data import npz
 from unmask.data.cells import escaped, unescaped
+from unmask.data.images import Bounds, decoded, png
 from unmask.data.npz import Archive, Array, Stream
 from unmask.errors import InputError, first_line
 
@@ -79,6 +80,24 @@ def read_examples(path: Path) -> Examples:
     examples = stream("x_adv")
     examples._hidden = stream("hidden") if "hidden" in archive.names else None
     return examples
+
+
+def read_images(folder: Path, rows: list[int], shape: tuple[int, ...], bounds: Bounds) -> Examples:
+    """The examples of these rows, each in a PNG file that is named for it."""
+
+    def pieces() -> Iterator[Array]:
+        for path in (folder / f"{row}.png" for row in rows):
+            if not path.is_file() or (example := decoded(path.read_bytes(), shape, bounds)) is None:
+                raise InputError(f"{path} is missing, or not as the audit wrote it: restore the file")
+            yield example[None]
+
+    return Examples(np.array(rows, np.int64), shape, np.dtype(np.float64), pieces)
+
+
+def write_images(folder: Path, examples: Examples, bounds: Bounds) -> None:
+    folder.mkdir()
+    for row, example in examples:
+        (folder / f"{row}.png").write_bytes(png(example, bounds))
 
 
 def write_examples(path: Path, examples: Examples) -> None:

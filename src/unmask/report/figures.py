@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from unmask.checks.statistics import share, wilson
 from unmask.core.rows import Row, RowStatus
-from unmask.record import Counts, CurvePoint, Intervals, Outcomes, Sizes, Targeted
+from unmask.record import Counts, CurvePoint, EightBit, Intervals, Outcomes, Sizes, Targeted
 
 CURVE_POINTS = 100
 
@@ -51,6 +51,15 @@ def rejections(rows: list[Row]) -> dict[str, Any]:
         "false_positive_rate": share(clean.rejected, clean.correct + clean.wrong + clean.rejected),
         "detection_rate": share(moved.rejected, moved.rejected + moved.wrong),
     }
+
+
+def eight_bit(rows: list[Row], fallen: list[int]) -> EightBit:
+    """The figure for an attacker who is held to 8-bit files, given the rows that have such an example."""
+    right, evaluated = (
+        sum(row.status in ("broken", "robust") for row in rows),
+        sum(row.status != "unevaluated" for row in rows),
+    )
+    return EightBit(rows=fallen, robust_accuracy=share(right - len(fallen), evaluated))
 
 
 def accuracy_at(rows: list[Row], limits: list[float]) -> list[float]:

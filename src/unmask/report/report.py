@@ -14,7 +14,6 @@ from pydantic import BaseModel, PrivateAttr, ValidationError
 from unmask.core.rows import Row
 from unmask.data import npz
 from unmask.data.files import make_folder, on_disk
-from unmask.data.images import png
 from unmask.data.npz import Array, Stream
 from unmask.errors import InputError, first_line, other_version
 from unmask.execution.store import is_unfinished, locked
@@ -22,14 +21,23 @@ from unmask.record import SCHEMA_VERSION, Record
 from unmask.record.recipes import current
 from unmask.render.html import page
 from unmask.render.terminal import as_plain_text, summary
-from unmask.report.evidence import Examples, read_bounds, read_examples, read_rows, write_examples, write_rows
+from unmask.report.evidence import (
+    Examples,
+    read_bounds,
+    read_examples,
+    read_images,
+    read_rows,
+    write_examples,
+    write_images,
+    write_rows,
+)
 from unmask.report.marker import MARKER
 from unmask.report.table_evidence import Lines
 
 ARRAY_FILES = ("examples.npz", "curve_examples.npz", "bounds.npz")
 TABLE_FILES = ("examples.csv", "curve_examples.csv")
 FILES = (*ARRAY_FILES, *TABLE_FILES, "rows.csv", "report.html", "report.json")
-UPLOADS = "uploaded"
+UPLOADS, EIGHT_BIT = IMAGE_FOLDERS = "uploaded", "examples_8bit"
 IDENTITY = ("threat", "criterion", "access", "setting", "recipe", "hashes", "seed", "adaptive")
 
 Folder = str | os.PathLike[str]
@@ -44,6 +52,7 @@ class Evidence:
     curve_examples: Callable[[], Examples]
     rows: Callable[[], list[Row]]
     bounds: Callable[[], tuple[Array, Array]]
+    eight_bit: Callable[[], Examples]
 
     def extent(self) -> tuple[float, float]:
         lower, upper = self.bounds()
@@ -57,16 +66,13 @@ class Evidence:
         self.bounds()
         return sum(map(len, self.files().values()))
 
-    def write(self, folder: Path, *, uploads: bool) -> None:
+    def write(self, folder: Path, images: str | None) -> None:
         for name, examples in self.files().items():
             write_examples(folder / name, examples)
         lower, upper = self.bounds()
         npz.write(folder / "bounds.npz", {"lower": Stream.of(lower), "upper": Stream.of(upper)})
-        if uploads:
-            (folder / UPLOADS).mkdir()
-            extent = self.extent()
-            for row, example in self.examples():
-                (folder / UPLOADS / f"{row}.png").write_bytes(png(example, extent))
+        if images is not None:
+            write_images(folder / images, self.examples() if images == UPLOADS else self.eight_bit(), self.extent())
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,7 @@ class TableEvidence:
     def count(self) -> int:
         return sum(map(len, self.files().values()))
 
-    def write(self, folder: Path, *, uploads: bool) -> None:
+    def write(self, folder: Path, images: str | None) -> None:
         for name, lines in self.files().items():
             lines.write(folder / name)
 
@@ -140,15 +146,16 @@ class Report(Record):
             raise InputError(f"{folder} holds this audit in full, which was kept: save the partial one elsewhere")
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
             draft = Path(name)
-            self._evidence.write(draft, uploads=self.uploads)
+            self._evidence.write(draft, _image_folder(self))
             write_rows(draft / "rows.csv", self.rows)
             (draft / "report.html").write_text(page(self), encoding="utf-8")
             (draft / "report.json").write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
             # Nothing is replaced until everything is written, and report.json comes last.
             stale = _evidence_files(folder)
-            if (folder / UPLOADS).exists() and (self.uploads or UPLOADS in stale):
-                (folder / UPLOADS).replace(draft / "replaced")
-            for file in (UPLOADS, *FILES):
+            for images in {*IMAGE_FOLDERS} & {_image_folder(self), *stale}:
+                if (folder / images).exists():
+                    (folder / images).replace(draft / f"replaced {images}")
+            for file in (*IMAGE_FOLDERS, *FILES):
                 if (draft / file).exists():
                     on_disk(draft / file)
                     (draft / file).replace(folder / file)
@@ -174,7 +181,17 @@ def _evidence_in(home: Path, record: Record) -> Evidence | TableEvidence:
         lines, curve_lines = (cache(partial(Lines.read, home / name, record.table.columns)) for name in TABLE_FILES)
         return TableEvidence(lines, curve_lines, rows)
     examples, curve_examples = (cache(partial(read_examples, home / name)) for name in ARRAY_FILES[:2])
-    return Evidence(examples, curve_examples, rows, cache(partial(read_bounds, home / "bounds.npz")))
+
+    def eight_bit() -> Examples:
+        listed = record.eight_bit.rows if record.eight_bit else []
+        return read_images(home / EIGHT_BIT, listed, record.subject.shape, evidence.extent())
+
+    evidence = Evidence(examples, curve_examples, rows, cache(partial(read_bounds, home / "bounds.npz")), eight_bit)
+    return evidence
+
+
+def _image_folder(record: Record) -> str | None:
+    return UPLOADS if record.uploads else EIGHT_BIT if record.eight_bit else None
 
 
 def _completeness(report: Report) -> tuple[bool, bool]:
@@ -187,7 +204,7 @@ def _evidence_files(folder: Path) -> list[str]:
         earlier = Report.load(folder)
     except InputError:
         return []
-    return [*(TABLE_FILES if earlier.table else ARRAY_FILES), *[UPLOADS] * earlier.uploads]
+    return [*(TABLE_FILES if earlier.table else ARRAY_FILES), *filter(None, [_image_folder(earlier)])]
 
 
 def read_record(kind: type[Stored], folder: Path, name: str) -> Stored:
@@ -212,7 +229,7 @@ def read_record(kind: type[Stored], folder: Path, name: str) -> Stored:
 def claim_folder(folder: Path, identity: Mapping[str, Any], model: str, *, overwrite: bool) -> Report | None:
     """Make sure that the audit can be saved here. Returns any earlier run of the same audit that is to be kept."""
     make_folder(folder)
-    present = [name for name in (*FILES, UPLOADS) if (folder / name).exists()]
+    present = [name for name in (*FILES, *IMAGE_FOLDERS) if (folder / name).exists()]
     if overwrite or not present:
         return None
     mend = "choose another folder, or replace it with overwrite (--overwrite)"

@@ -17,6 +17,7 @@ from unmask.schedule import adaptive
 from unmask.schedule.adversary import Adversary
 from unmask.schedule.base import Schedule
 from unmask.schedule.deployment import Deployment
+from unmask.schedule.eight_bit import find_eight_bit_examples, wants_eight_bits
 from unmask.schedule.expectation import expected_accuracy
 from unmask.schedule.proving import prove
 from unmask.schedule.transfer import Transfer, pass_on
@@ -63,7 +64,7 @@ class ShardRun:
                 self.result.keep_doubts(earlier)
             self.result.count("refused examples", adaptive.offer_examples(own.ledger, self.numbers, *given))
             if self.deployment is not None:
-                self._through_deployment(self.deployment, own, ceiling)
+                runner = self._through_deployment(self.deployment, own, ceiling)
             else:
                 self._beyond_budget(runner := self._at_budget(own, ceiling), own)
                 own.strongest = expected_accuracy(runner, self.adversary, self.result)
@@ -71,6 +72,8 @@ class ShardRun:
                     self.adversary.cross_check(runner, self.numbers, self.result)
             with suppress(OutOfQueries):
                 own.ledger.send_again(self.adversary.recipe.sent_alone)
+            if wants_eight_bits(self.judged, self.adversary.options):
+                find_eight_bit_examples(self.adversary, runner, own.ledger, self.numbers, self.result)
         finally:
             self.record(own, earlier)
 
@@ -127,8 +130,8 @@ class ShardRun:
             if cheap and self.adversary.options.prove:
                 self.log.announce("attack")
 
-    def _through_deployment(self, deployment: Deployment, own: Attempt, ceiling: float) -> None:
-        """Attack the local model, and have the service judge after each stage."""
+    def _through_deployment(self, deployment: Deployment, own: Attempt, ceiling: float) -> Runner:
+        """Attack the local model, and have the service judge after each stage. Returns the local runner."""
         local, meter, adversary = Attempt(Ledger.opened(self.case, self.rows)), self.case.target.meter, self.adversary
         try:
             with meter.reserving(RESERVED * self.judged.target.rows_sent(len(local.ledger.x))):
@@ -155,6 +158,7 @@ class ShardRun:
         finally:
             if own.finished:
                 transfer.record(self.result)
+        return runner
 
     def _finish(self, runner: Runner) -> None:
         adversary, judges = self.adversary, runner.ledger.case is self.judged

@@ -1,6 +1,8 @@
 """A first threat file for a table, for a person to finish."""
 
 import re
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,8 @@ from unmask.data.cells import folded
 from unmask.data.settings import toml_lines
 from unmask.data.table import Table
 from unmask.errors import InputError, unknown
+from unmask.studies.leaks import gives_away, separates
+from unmask.text import printable
 from unmask.threats.tables.constraints import deviation
 from unmask.threats.tables.threat_file import ThreatFile
 
@@ -23,12 +27,18 @@ PREFACE = """\
 # ("increase" or "decrease"), and add the rules and derived columns."""
 
 
-def draft_threat(table: Any, *, label: str | None = None, evade: Any = None) -> str:
-    """The text of a threat file for a DataFrame or a table file. `evade` is the class whose rows are attacked."""
-    data = table_from(table, ThreatFile())
+def draft_threat(table: Any, *, label: str | None = None, evade: Any = None, columns: Sequence[str] = ()) -> str:
+    """The text of a threat file for a DataFrame or a table file. `evade` is the class whose rows are attacked.
+
+    `columns` names those of a file without a header. A column that gives the label away is ignored, with a warning.
+    """
+    (data := table_from(table, ThreatFile(columns=list(columns)))).refuse_prose()
     label = label or next((name for known in LABEL_NAMES for name in data.names if folded(name) == known), None)
     if label is None:
-        raise InputError(f"no column is called {' or '.join(LABEL_NAMES)}: name the one with the labels (--label)")
+        why = f"no column is called {' or '.join(LABEL_NAMES)}"
+        if data.has_no_header:
+            why = f"without a header or --columns, the columns are column_1 to {data.names[-1]}"
+        raise InputError(f"{why}: name the one with the labels (--label)")
     labels, own = table_labels(data, ThreatFile(label=label), None), data.position(label, "label")
     classes = {str(name): name for name in np.unique(labels).tolist()}
     if data.columns[own].kind == "boolean":
@@ -38,6 +48,17 @@ def draft_threat(table: Any, *, label: str | None = None, evade: Any = None) -> 
     ignored = [at for at in range(len(data.columns)) if at != own and _is_identifier(data, at)]
     rest = [at for at in range(len(data.columns)) if at != own and at not in ignored]
     groups = _one_hot_groups(data, rest)
+    alone = {data.names[at]: [at] for at in rest if not any(at in members for members in groups.values())}
+    remarks = []
+    for name, members in (groups | alone).items():
+        if gives_away(data.values[:, members], labels):
+            remarks.append(f"{name} gives the label away, so it is ignored. Undo that if the model reads it.")
+            ignored, rest = ignored + members, [at for at in rest if at not in members]
+            groups.pop(name, None)
+        elif data.columns[members[0]].kind != "text" and separates(data.values[:, members[0]], labels):
+            remarks.append(f"A cut in {name} alone gives the label. If it was worked out from the label, ignore it.")
+    for remark in remarks:
+        warnings.warn(printable(remark), stacklevel=2)
     features = [
         _inline_table(name, type="one-hot", columns=[data.names[at] for at in columns], cost=1.0)
         for name, columns in groups.items()
@@ -46,6 +67,8 @@ def draft_threat(table: Any, *, label: str | None = None, evade: Any = None) -> 
     evaded = classes[str(evade)] if evade is not None else list(classes.values())[-1]
     lines = [
         PREFACE,
+        *(f"# {printable(remark)}" for remark in remarks),
+        *[_one_line(columns=list(columns))] * bool(columns),
         _one_line(label=data.names[own]),
         f"{'# ' * (evade is None)}{_one_line(evade=evaded)}    # only rows of this class are attacked",
         f"{_one_line(ignore=[data.names[at] for at in ignored])}    # not given to the model",

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from unmask.criteria.base import Criterion
 from unmask.data.cells import composed
@@ -21,13 +21,13 @@ from unmask.errors import (
     RequestRefused,
     ServiceError,
     ServiceInterrupted,
-    ShapeRefused,
-    first_line,
 )
 from unmask.options import Setup
 from unmask.targets.assumptions import Probes, check_answers, check_calls
 from unmask.targets.base import Access, grants, out_of_memory
 from unmask.targets.estimators import finds_outliers
+from unmask.targets.first_call import first_answer
+from unmask.targets.jax_functions import JaxFunction, is_jax_array
 from unmask.targets.model import ModelTarget
 from unmask.targets.outputs import Form, Reader, Screened, choose_entry, entry_values, guess_form, unscreened
 from unmask.targets.quantised import why_no_gradients
@@ -87,7 +87,7 @@ def connect(target: ModelTarget, probes: Probes, y: Array, setup: Setup, folders
         with torch.no_grad():
             return entry_values(unscreened(target.call(target.shaped(far))), entry, len(far))
 
-    target, output = _first_answer(target, x)
+    target, output = first_answer(target, x)
     target = replace(target, traits=_traits(target.model, setup))  # a chain has now learnt how to call its model
     if setup.reject_label is not None and target.calls == 1:  # an estimator with two calls finds its own rejections
         if _is_labels(unscreened(output), len(x)):
@@ -111,6 +111,9 @@ def connect(target: ModelTarget, probes: Probes, y: Array, setup: Setup, folders
         raise InputError(reason)
     if target.supplied_gradient is not None and (form == "labels" or entry is not None):
         raise InputError("a gradient function needs a model that returns one array of scores: return only those")
+    jax = is_jax_array(output) and form != "labels" and target.supplied_gradient is None
+    if jax and setup.access in (None, "gradients"):
+        target = _with_jax_gradient(target, x, output)
     access = _access(target, form, setup, screened=screened)
     hidden = access == "labels" and form != "labels"
     reader = Reader(form, entry, tuple(classes.tolist()), hidden, values.shape[1], criterion)
@@ -122,11 +125,22 @@ def connect(target: ModelTarget, probes: Probes, y: Array, setup: Setup, folders
         target, access=access, reader=reader, criterion=criterion, reject_column=rejection, harmless_column=harmless
     )
     try:
-        return check_answers(target, probes, scores)
+        target = check_answers(target, probes, scores)
     except ServiceError as error:
         if isinstance(error, RequestRefused) or not target.traits.remote:
             raise
         raise ServiceInterrupted(str(error)) from None
+    if jax and target.batching.is_plain and not target.remarks:  # other rows in its batch make no difference to a row
+        padding = JaxFunction(target.function, pads=True)
+        target = replace(target, function=padding, supplied_gradient=target.supplied_gradient and padding.gradient)
+    return target
+
+
+def _with_jax_gradient(target: ModelTarget, x: Tensor, output: Any) -> ModelTarget:
+    function = JaxFunction(target.function, pads=False)
+    if why := function.obstacle(target.shaped(x).cpu().numpy(), output):
+        return replace(target, traits=replace(target.traits, no_gradients=why))
+    return replace(target, supplied_gradient=function.gradient)
 
 
 def _listed_classes(model: Any, setup: Setup, y: Array) -> Array | None:
@@ -192,30 +206,6 @@ def _access(target: ModelTarget, form: Form, setup: Setup, *, screened: bool) ->
     if not grants(own, setup.access) or (setup.access == "scores" and form == "labels"):
         raise InputError(f"access is {setup.access}, which the model does not give: leave it out, or ask for less")
     return setup.access
-
-
-def _first_answer(target: ModelTarget, x: Tensor) -> tuple[ModelTarget, Any]:
-    """Call the model in each way that it might expect, the usual one first. Returns the way that worked."""
-    is_module = isinstance(target.model, nn.Module)
-    ways = [(True, False), (True, True)] if is_module else [(False, False)]
-    if not is_module and target.function is target.model:
-        ways.append((True, False))
-    errors = []
-    for takes_tensors, needs_autograd in ways:
-        target = replace(target, takes_tensors=takes_tensors, needs_autograd=needs_autograd)
-        try:
-            with torch.no_grad():
-                return target, target.call(target.shaped(x))
-        except (InputError, ServiceError):
-            raise
-        except Exception as error:
-            if out_of_memory(error) and len(x) > 1:
-                raise
-            errors.append(error)
-    raise ShapeRefused(
-        f"the model fails on a {str(target.dtype).removeprefix('torch.')} batch of shape {(len(x), *target.shape)} "
-        f"({first_line(errors[0])}): check that the data have the shape and axis order that it expects"
-    ) from errors[0]
 
 
 def _score_classes(values: Array, classes: Array | None) -> Array:

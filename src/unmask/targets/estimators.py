@@ -18,7 +18,7 @@ SCORING = ("decision_function", "predict_proba")
 BY_TOP_SCORE = (
     *("sklearn.linear_model.", "sklearn.tree.", "sklearn.neural_network.", "sklearn.naive_bayes"),
     *("sklearn.ensemble._forest", "sklearn.ensemble._gb", "sklearn.ensemble._hist", "sklearn.discriminant_analysis"),
-    *("xgboost.sklearn", "lightgbm.sklearn"),
+    *("xgboost.sklearn", "lightgbm.sklearn", "catboost.core"),
 )
 # Under any other objective, LightGBM's raw scores are not cut at 0.
 LIGHTGBM_OBJECTIVES = ("binary", "cross_entropy", "xentropy", "multiclass", "softmax", "multiclassova")
@@ -125,6 +125,12 @@ def _scores_mislead(estimator: Any) -> bool:
     return thresholded or getattr(estimator, "decision_function_shape", None) == "ovo"
 
 
+def has_own_threshold(estimator: Any) -> bool:
+    """Whether a binary CatBoost classifier has been set to change its answer elsewhere than at one half."""
+    binary = hasattr(estimator, "get_probability_threshold") and len(estimator.classes_) == 2
+    return binary and estimator.get_probability_threshold() != 0.5
+
+
 def _predicts_top_score(estimator: Any) -> bool:
     *outer, final = parts = _nested(estimator)
     return (
@@ -132,5 +138,6 @@ def _predicts_top_score(estimator: Any) -> bool:
         and type(final).__module__.startswith(BY_TOP_SCORE)
         and not finds_outliers(final)
         and getattr(final, "objective_", "binary") in LIGHTGBM_OBJECTIVES
+        and not has_own_threshold(final)
         and not any(vars(part).keys() & {"predict", *SCORING} for part in parts)
     )

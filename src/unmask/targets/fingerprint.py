@@ -57,6 +57,9 @@ def _arrays(value: Any, seen: set[int], depth: int = 0) -> Iterator[bytes]:
         yield bytes(value.save_raw())
     elif hasattr(value, "model_to_string"):
         yield value.model_to_string().partition("end of trees")[0].encode()
+    elif hasattr(value, "get_leaf_values") and value.is_fitted():
+        yield value.get_leaf_values().tobytes()
+        yield repr((value.get_borders(), value.get_scale_and_bias())).encode()
     elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
         # The padding between the fields of a record is arbitrary.
         for field in [value[name] for name in value.dtype.names] if value.dtype.names else [value]:

@@ -12,6 +12,7 @@ from unmask.models.boosted import Boosted, rounds_used
 from unmask.models.nesting import derives_from
 from unmask.provers.base import NoProof
 from unmask.provers.trees import supported
+from unmask.provers.trees.catboost_trees import read_catboost
 from unmask.provers.trees.ensemble import Ensemble, Nodes
 
 CATEGORICAL = "its trees split on sets of categories, or on their codes; put an encoder before them"
@@ -37,6 +38,8 @@ def read_trees(model: Any) -> Ensemble:
     if isinstance(model, Boosted):
         read = _xgboost if derives_from(model.booster, "xgboost", "Booster") else _lightgbm
         return read(model.booster, model.predict)
+    if derives_from(model, "catboost", "CatBoostClassifier"):
+        return read_catboost(model)
     if callable(getattr(model, "objective", None)):
         raise NoProof("its objective is a function of its own")
     if derives_from(model, "xgboost", "XGBModel"):

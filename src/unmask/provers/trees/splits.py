@@ -12,6 +12,7 @@ import numpy as np
 import scipy
 
 from unmask.core.table_case import TableCase
+from unmask.criteria.base import Criterion
 from unmask.data.npz import Array
 from unmask.errors import first_line, imported
 from unmask.models.categories import booster_of
@@ -32,6 +33,8 @@ class Splits:
             raise NoProof("")
         if case.target.random:
             raise NoProof("its answers vary from call to call")
+        if type(criterion := case.target.criterion) is not Criterion and not criterion.reads_probabilities:
+            raise NoProof(f"the solver knows the largest sum of leaves and thresholds, but not {criterion.name}")
         try:
             self._unpack_pipeline(model)
             self.ensemble = read_trees(self.last)

@@ -23,6 +23,7 @@ MODELS: Classes = {
     ),
     "xgboost": ("XGBClassifier", "XGBRFClassifier"),
     "lightgbm": ("LGBMClassifier",),
+    "catboost": ("CatBoostClassifier",),
     "unmask.models.boosted": ("Boosted",),
 }
 PIPELINES: Classes = {"sklearn.pipeline": ("Pipeline",)}

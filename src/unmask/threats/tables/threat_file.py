@@ -57,6 +57,7 @@ class ThreatFile(Section):
     text: list[str] = []
     decimal: Literal[".", ","] | None = None
     sheet: str | None = None
+    columns: list[str] = []
     rules: list[str] = []
     default_cost: float = Field(default=1.0, ge=0, allow_inf_nan=False)
     feature_space: float = Field(default=0.5, gt=0, allow_inf_nan=False)

@@ -1,0 +1,60 @@
+"""Keras 3 models. On Keras's torch backend, which files are loaded on, a model is a torch module like any other."""
+
+import hashlib
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from unmask.errors import InputError, imported, no_text
+from unmask.models.nesting import derives_from
+from unmask.targets.traits import Traits
+
+NO_GRADIENTS = "Keras runs on {} here; save the model as a .keras file and name that, with KERAS_BACKEND=torch"
+
+
+class KerasFunction:
+    """A Keras model on another backend, as a function. On JAX it gets gradients as any JAX function does."""
+
+    def __init__(self, model: Any, backend: str) -> None:
+        self.model, self.__name__ = model, model.name
+        digest = hashlib.sha256(b"".join(weights.tobytes() for weights in model.get_weights())).hexdigest()
+        why = None if backend == "jax" else NO_GRADIENTS.format(backend)
+        self.traits = Traits(digest=partial(str, digest), no_gradients=why)
+
+    def __call__(self, x: Any) -> Any:
+        return self.model(x, training=False)
+
+
+def read_keras(path: Path, allow_pickle: bool) -> Any:
+    if path.name.lower().endswith(".weights.h5"):
+        raise InputError(f"{path} holds weights but no architecture: save the whole model, with model.save('m.keras')")
+    os.environ.setdefault("KERAS_BACKEND", "torch")  # Keras reads it once, when it is imported
+    try:
+        return imported("keras", "keras").saving.load_model(path, compile=False, safe_mode=not allow_pickle)
+    except (TypeError, ValueError) as error:
+        if "safe_mode" in str(error):
+            raise InputError(f"{path} has a Lambda, which runs code: add --allow-pickle if you trust it") from None
+        if "Could not locate" in str(error) or "Unknown layer" in str(error):
+            raise InputError(
+                f"{path} has a layer or function of your own: name a factory (file.py:build) that defines it and "
+                "loads the file, and set KERAS_BACKEND=torch"
+            ) from error
+        raise
+
+
+def from_keras(model: Any) -> Any:
+    """A Keras model as it is to be audited, or None for any other model."""
+    if not derives_from(model, "keras", "Model"):
+        return None
+    inputs = getattr(model, "inputs", None) or []
+    if any(own.dtype == "string" for own in inputs):
+        raise no_text("the Keras model takes strings")
+    if len(inputs) > 1:
+        raise InputError(
+            f"the Keras model has {len(inputs)} inputs ({', '.join(own.name for own in inputs)}), but an audit changes "
+            "one array: wrap it in a model with one input, which supplies the others"
+        )
+    return model if isinstance(model, nn.Module) else KerasFunction(model, imported("keras").backend.backend())

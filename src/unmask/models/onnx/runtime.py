@@ -1,0 +1,107 @@
+"""An ONNX model as ONNX Runtime runs it."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from unmask.data.npz import Array
+from unmask.errors import InputError, no_text
+from unmask.models.exported import in_batches, reshaped
+from unmask.models.onnx.nodes import open_session
+from unmask.targets.estimators import with_top_class
+from unmask.targets.traits import Traits
+
+_TYPES = {"tensor(float)": torch.float32, "tensor(double)": torch.float64, "tensor(float16)": torch.float16}
+
+
+class Runtime:
+    """An ONNX model, run by ONNX Runtime on the CPU."""
+
+    def __init__(self, path: Path, digest: str) -> None:
+        self.session = open_session(str(path))
+        _check_inputs(path, inputs := self.session.get_inputs())
+        self.input, self.dtype = inputs[0].name, _TYPES[inputs[0].type]
+        self.outputs = [entry.name for entry in self.session.get_outputs()]
+        self.batch, *self.shape = (size if isinstance(size, int) and size > 0 else None for size in inputs[0].shape)
+        self.traits = Traits(digest=partial(str, digest))
+        self.classes_: list[Any] | None = None
+        self.label: str | None = None  # the output that decides, where the scores only guide
+        self._read_as_estimator()
+
+    def without_gradients(self, reason: str) -> "Runtime":
+        """Record in its traits why the graph gives no gradients."""
+        self.traits = replace(self.traits, no_gradients=reason)
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Runtime":
+        return self
+
+    def predict(self, x: Array) -> Any:
+        return self.answer(torch.from_numpy(x))
+
+    def answer(self, x: Tensor) -> Any:
+        inputs = reshaped(x.detach().to("cpu", self.dtype), self.shape)
+        return self.named(in_batches(self._run, inputs, self.batch or 1, self.batch))
+
+    def named(self, outputs: Any) -> Any:
+        outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
+        return outputs[0] if len(outputs) == 1 else dict(zip(self.outputs, outputs, strict=True))
+
+    def probe(self, rows: int) -> Tensor:
+        return torch.rand(rows, *(size or 64 for size in self.shape), generator=torch.Generator().manual_seed(0))
+
+    def _run(self, x: Tensor) -> list[Any]:
+        feed = {self.input: x.contiguous().numpy()}
+        if self.label is None:
+            return [_as_values(output) for output in self.session.run(self.outputs, feed)]
+        answer, *outputs = self.session.run([self.label, *self.outputs], feed)
+        labels, scores = np.ravel(answer).tolist(), np.asarray(_as_values(outputs[0]))
+        known = {str(name): at for at, name in enumerate(self.classes_ or range(max(2, scores[0].size)))}
+        if unscored := [label for label in labels if str(label) not in known]:
+            raise InputError(f"the graph's label {unscored[0]!r} has no score: audit a function that returns labels")
+        columns = np.array([known[str(label)] for label in labels])
+        sum_to_one = bool((scores >= 0).all() and np.allclose(scores.reshape(len(x), -1).sum(1), 1, atol=1e-2))
+        return [torch.from_numpy(with_top_class(scores, columns, probabilities=sum_to_one))]
+
+    def _read_as_estimator(self) -> None:
+        """Recognise a graph that gives a label and scores. The label decides; the scores guide if they mostly agree."""
+        if len(self.outputs) != 2 or "label" not in self.outputs[0]:
+            return
+        labels, scores = self.session.run(None, {self.input: self.probe(self.batch or 32).to(self.dtype).numpy()})
+        self.classes_ = list(scores[0]) if isinstance(scores, list) else None
+        columns = np.asarray(_as_values(scores)).reshape(len(labels), -1).argmax(1)
+        decided = np.array(self.classes_)[columns] if self.classes_ else columns
+        agree = np.mean(decided.astype(str) == np.ravel(labels).astype(str)) >= 0.9
+        self.label, self.outputs = (self.outputs[0], self.outputs[1:]) if agree else (None, self.outputs[:1])
+
+
+def _check_inputs(path: Path, inputs: list[Any]) -> None:
+    found = ", ".join(f"{own.name} ({own.type.removeprefix('tensor(').rstrip(')')}, {own.shape})" for own in inputs[:6])
+    if any("input_ids" in own.name or "token" in own.name for own in inputs) or [own.type for own in inputs] == [
+        "tensor(string)"
+    ]:
+        raise no_text(f"{path} takes {found}")
+    wrapper = "name a factory (file.py:build) whose function of one float array calls ONNX Runtime"
+    if len(inputs) != 1:
+        raise InputError(
+            f"{path} has {len(inputs)} inputs, {found}, but an audit changes one array: export the model with one "
+            f"input, or {wrapper} and supplies the others; for a table, that function is given the DataFrame"
+        )
+    if inputs[0].type not in _TYPES:
+        raise InputError(
+            f"{path} takes {found}, but an attack needs floats: export the model with a float input, or {wrapper}; "
+            "if that rounds to 8-bit pixels, add --bounds 0,255 --levels 256"
+        )
+    if len(inputs[0].shape) < 2:
+        raise InputError(f"{path} takes {found}, which has no axis for a batch: export it with one, or {wrapper}")
+
+
+def _as_values(output: Any) -> Any:
+    """A graph's output as a tensor, also from the dict of probabilities a row that scikit-learn's converter gives."""
+    values = np.array([[*row.values()] for row in output], np.float32) if isinstance(output, list) else output
+    return torch.from_numpy(values) if values.dtype.kind in "biuf" else values
