@@ -9,6 +9,7 @@ from __future__ import annotations
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -25,8 +26,10 @@ if TYPE_CHECKING:
     from unmask.threats import ArrayThreat
 
 COMMON, DATA, MODEL = "Options that most audits need", "Reading the data", "Reading the model"
-ATTACKER, SERVICE, RUNNING = "The attacker and the searches", "Defences and services", "Running"
-GROUPS = (COMMON, DATA, MODEL, ATTACKER, SERVICE, RUNNING)
+ATTACKER, SERVICE = "The attacker and the searches", "Defences and services"
+REPORT, RUNNING = "The report", "Running"
+GROUPS = (COMMON, DATA, MODEL, ATTACKER, SERVICE, REPORT, RUNNING)
+LONGEST_TEXTS = {"title": 200, "client": 200, "note": 2000}
 
 
 class Option(NamedTuple):
@@ -162,6 +165,13 @@ class Options(Setup):
     pilot: int | None = option(None, SERVICE, "Audit this many random rows, and price a full audit.", least=1)
     daily_cap: int | None = option(
         None, SERVICE, "Stop after this many queries to an endpoint, to go on later. A pilot is priced by it.", least=1)
+    title: str | None = option(None, REPORT, "The title of the page.")
+    client: str | None = option(None, REPORT, "Whom the report is for.")
+    note: str | None = option(None, REPORT, "A note on the scope, for the top of the page.")
+    class_names: Sequence[str] | None = option(
+        None, REPORT, "What to call the classes 0, 1, 2 and so on, such as cat,dog; or a .txt file.", "classes")
+    sample_rate: int | None = option(
+        None, REPORT, "The rows are sounds with this many samples a second, so that the page can play them.", least=1)
     overwrite: bool = option(False, RUNNING, "Replace a different result in the output folder.")
     ray: str | None = option(None, RUNNING, "Run the shards on the Ray cluster at this address, or on a local one.")
     workers: int | None = option(None, RUNNING, "The most shards that run on the cluster at once.", least=1)
@@ -177,11 +187,24 @@ class Options(Setup):
         super().__post_init__()
         if isinstance(self.left_out, str) or not all(isinstance(name, str) for name in self.left_out):
             raise InputError(f"left_out is {quoted(self.left_out)}: give a list of names")
+        check_cover(**{name: getattr(self, name) for name in (*LONGEST_TEXTS, "class_names")})
         if self.model_args is not None:
             _check_arguments(self.model_args)
         if self.workers is not None and self.ray is None:
             raise InputError("workers is for a Ray cluster: add --ray local, or its address")
 # fmt: on
+
+
+def check_cover(class_names: Any = None, **texts: Any) -> None:
+    from unmask.data.classes import check_classes
+
+    if class_names is not None:
+        check_classes(class_names)
+    for name, text in texts.items():
+        if text is not None and (not isinstance(text, str) or len(text) > LONGEST_TEXTS[name]):
+            raise InputError(f"{name} is {quoted(text)}: give text of at most {LONGEST_TEXTS[name]:,} characters")
+        if text is not None and re.search("[\ud800-\udfff]", text):
+            raise InputError(f"{name} has bytes that are no text in this terminal's encoding: give it in a config file")
 
 
 def _check_arguments(arguments: Any) -> None:

@@ -22,6 +22,7 @@ FLOWS = "0,tcp,private,0,neptune,21\n2,tcp,ftp,491,normal,20\n0,udp,private,9,no
         "p,x,s\ne,x,s\np,b,y\n",
         "0,5;1,25;0\n0,7;2,5;1\n",
         "1,1\n2,3\n",
+        FLOWS.replace(",21", ",#DIV/0!").replace("\n", ",\n"),
     ],
 )
 def test_a_first_line_like_the_others_is_a_row(text, tmp_path):

@@ -138,7 +138,7 @@ def demo(
     raise typer.Exit(0 if (run_table_demo if table else run_demo)(out) else STOPPED_EARLY)
 
 
-for command in (pipeline.gate, pipeline.compare, pipeline.plan, studies.train, studies.uar):
+for command in (pipeline.report, pipeline.gate, pipeline.compare, pipeline.plan, studies.train, studies.uar):
     app.command()(command)
 
 

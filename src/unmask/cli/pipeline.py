@@ -8,7 +8,9 @@ import typer
 import unmask
 from unmask.cli import values
 from unmask.cli.flags import FAILED, FLAGS, option, parsed, with_flags
+from unmask.cli.output import say
 from unmask.data.files import make_folder, write_whole
+from unmask.errors import InputError, unknown
 
 
 def gate(
@@ -37,6 +39,29 @@ def gate(
             make_folder(path.parent)
             write_whole(path, contents())
     raise typer.Exit(0 if decision else FAILED)
+
+
+@with_flags("title", "client", "note", "class_names")
+def report(
+    folders: Annotated[list[Path], typer.Argument(help="Folders that unmask wrote.", metavar="DIR...")],
+    table: Annotated[
+        str | None, option("Print their figures as one table for a paper: markdown or latex.", "FORMAT")
+    ] = None,
+    **cover: Any,
+) -> None:
+    """Draw the pages of stored audits again, or print a table of their figures."""
+    from unmask.render.paper_table import FORMATS
+    from unmask.studies.redraw import redraw, unedited
+
+    if table is None:
+        for path in (path for folder in folders for path in redraw(folder, **parsed(cover))):
+            say(f"Wrote {path}")
+    elif table.lower() not in FORMATS:
+        raise unknown("table", table, FORMATS)
+    elif parsed(cover):
+        raise InputError("a title, a client, a note and class names are for the pages: leave them out, or --table")
+    else:
+        print(FORMATS[table.lower()]([*map(unedited, folders)]))
 
 
 @with_flags("allow_pickle")

@@ -13,7 +13,7 @@ from unmask.data.dataset import Dataset, Extra, Rows, as_array, check_layout, ch
 from unmask.data.npz import READ_ERRORS, Archive, Array, Header
 from unmask.data.stored import StoredRows, rows_of
 from unmask.data.torch_files import NeedsUnpickling, read_torch_file
-from unmask.errors import InputError, first_line, no_text, refuse_on_error, unknown
+from unmask.errors import InputError, as_float, first_line, no_text, refuse_on_error, unknown
 
 INPUTS = ("x", "images", "image", "inputs", "input", "data", "features", "pixel_values")
 LABELS = ("y", "labels", "label", "targets", "target")
@@ -93,7 +93,16 @@ def read_arrays(path: Path, y: Any, rows: Rows, keys: Sequence[str] | None, spli
         with suppress(InputError):  # an array that cannot be read is no input
             shapes[name] = archive.header(name).shape
     labels = plain_labels(archive.read(y_key, chosen))
-    return Dataset(rows_of(archive, x_key, chosen), labels, chosen, extras=_extras(shapes, x_key, y_key))
+    x, extras = rows_of(archive, x_key, chosen), _extras(shapes, x_key, y_key)
+    return Dataset(x, labels, chosen, sample_rate=_sample_rate(path, shapes), extras=extras)
+
+
+def _sample_rate(path: Path, shapes: Mapping[str, tuple[int, ...]]) -> int | None:
+    for name in ("sample_rate", "sampling_rate"):
+        with suppress(*READ_ERRORS, OverflowError), np.load(path) as arrays:
+            if shapes.get(name) in ((), (1,)) and (rate := round(as_float(arrays[name].item()))) > 0:
+                return rate
+    return None
 
 
 def _extras(shapes: Mapping[str, tuple[int, ...]], x_key: str, y_key: str) -> list[Extra]:

@@ -38,6 +38,7 @@ class Dataset:
     grey: bool = False  # it has three channels that are alike
     from_image_files: bool = False  # so that examples should survive as such files too
     class_names: list[str] | None = None  # of the labels 0, 1, 2 and so on, where the file gives them
+    sample_rate: int | None = None  # of sound files
     name: str | None = None  # of its file or folder
     reading: dict[str, Any] = field(default_factory=dict)  # the options that it was read with
     assumptions: list[str] = field(default_factory=list)  # for the report's notes

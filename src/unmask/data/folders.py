@@ -52,7 +52,8 @@ def read_folder(folder: Path, labels: Any, rows: Rows, size: Sequence[int] | Non
         raise InputError(f"{folder} has both images and WAV files: list those to audit in labels.csv")
     picked, y = [files[row] for row in chosen], plain_labels(names[chosen])
     if sounds.pop():
-        return Dataset(read_sounds(picked, size), y, chosen, bounds=(-1, 1), folders=classes, assumptions=notes)
+        x, rate = read_sounds(picked, size)
+        return Dataset(x, y, chosen, bounds=(-1, 1), folders=classes, sample_rate=rate, assumptions=notes)
     images, grey, dark = read_images(picked, size)
     return Dataset(
         images, y, chosen, folders=classes, grey=grey, from_image_files=True, assumptions=notes + dark_note(dark)

@@ -33,29 +33,36 @@ def column_names(path: Path, head: list[Line], given: Sequence[str]) -> tuple[li
         raise InputError(f"columns lists {len(given)} names, but {path} has {len(names)} columns: name each one")
     if given and [*map(cells.folded, given)] != [*map(cells.folded, first)]:
         return list(given), start
-    return (numbered_names(len(names)), start) if not given and _is_a_row(first, others) else (names, start + 1)
+    if given or not _is_a_row(first, others):
+        return names, start + 1
+    trailing = not any(line[-1].strip() for line in (first, *others))  # each line ends in a delimiter
+    return numbered_names(len(names) - trailing) + [""] * trailing, start
 
 
 def _is_a_row(first: list[str], others: list[list[str]]) -> bool:
     """Whether the first line holds values like the others, and so names nothing.
 
-    A header has a word above some column of numbers. Where it numbers those columns, as by year or wavelength, the
+    A header has words above the columns of numbers. Where it numbers those columns, as by year or wavelength, the
     numbers run in order, and evenly if they are few. Above a column of categories, it has a word that is none of them.
     """
-    numbers, recurring, rows = list[float](), list[bool](), [line for line in others if line != first]
+    words, numbers, recurring, rows = 0, list[float](), list[bool](), [line for line in others if line != first]
     for at, cell in enumerate(map(str.strip, first)):
         below = [line[at].strip() for line in rows if at < len(line) and line[at].strip().lower() not in MISSING]
         if 2 * sum(not math.isnan(_number(own)) for own in below) <= len(below):
             recurring += [cell in below] * (cell in below or 0 < 2 * len(set(below)) <= len(below))
         elif not math.isnan(_number(cell)):
             numbers.append(_number(cell))
-        elif cell.lower() not in MISSING or (at == 0 and not cell):  # pandas leaves its index without a name
+        elif at == 0 and not cell and len(set(below)) == len(below):  # pandas leaves its index without a name
             return False
+        else:
+            words += cell.lower() not in MISSING
+    if 2 * words > len(numbers):  # fewer may be slips in a row
+        return False
     if recurring:
         return any(recurring) if numbers else 2 * sum(recurring) > len(recurring)
     steps = [after - before for before, after in pairwise(numbers)]
     in_order = all(step > 0 for step in steps) or all(step < 0 for step in steps)
-    return bool(numbers) and not (in_order and steps and (len(steps) > 8 or max(steps) - min(steps) < 1e-9))
+    return bool(numbers) and not (in_order and steps and (words or len(steps) > 8 or max(steps) - min(steps) < 1e-9))
 
 
 def _number(cell: str) -> float:

@@ -89,7 +89,8 @@ def _pixels(path: Path | Embedded, size: Sequence[int] | None) -> tuple[Array, s
     return np.asarray(image).transpose(2, 0, 1), opened.mode
 
 
-def read_sounds(files: list[Path], size: Sequence[int] | None) -> StoredRows:
+def read_sounds(files: list[Path], size: Sequence[int] | None) -> tuple[StoredRows, int]:
+    """The sounds as rows, and their samples a second."""
     first_rate = _samples(files[0])[0]
 
     def rows() -> Iterator[tuple[object, Array]]:
@@ -101,7 +102,7 @@ def read_sounds(files: list[Path], size: Sequence[int] | None) -> StoredRows:
                 samples = np.pad(samples[: size[-1]], ((0, max(0, size[-1] - len(samples))), (0, 0)))
             yield path, samples[:, 0] if samples.shape[1] == 1 else samples.T
 
-    return StoredRows.of(_same_shape(rows()))
+    return StoredRows.of(_same_shape(rows())), first_rate
 
 
 def _samples(path: Path) -> tuple[int, Array]:

@@ -99,7 +99,8 @@ class Arrays(Domain):
         # The evidence must hold on to neither the model nor the data.
         rows, examples, curve_examples = results.rows, spooled(results.examples), spooled(results.curve_examples)
         lower, upper = (np.asarray(side.cpu().numpy().reshape(space.shape)) for side in (space.lower, space.upper))
-        gallery = [picture(row, x, example, space.shape, inputs.observed) for row, x, example in results.shown]
+        rate = audit.options.sample_rate or inputs.data.sample_rate
+        gallery = [picture(row, x, example, space.shape, inputs.observed, rate) for row, x, example in results.shown]
         files, shown = spooled(results.eight_bit_examples), dict[str, Any](gallery=gallery)
         if wants_eight_bits(audit.run.judged, audit.options):
             shown["eight_bit"] = figures.eight_bit(rows, files.row.tolist())

@@ -3,6 +3,7 @@
 import platform
 import statistics
 from dataclasses import asdict
+from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,18 @@ from unmask.core.results import ShardResult
 from unmask.defenses import parts
 from unmask.engine.domain import Domain, Finished
 from unmask.models.normalised import checked_normalisation
-from unmask.record import Batches, ChosenCriterion, CrossCheck, Effort, Expected, Hashes, Rejection, Repair, Subject
+from unmask.record import (
+    Batches,
+    ChosenCriterion,
+    Cover,
+    CrossCheck,
+    Effort,
+    Expected,
+    Hashes,
+    Rejection,
+    Repair,
+    Subject,
+)
 from unmask.report import figures
 from unmask.schedule import adaptive
 from unmask.schedule.expectation import scoring_draws
@@ -54,7 +66,8 @@ def versions() -> dict[str, str]:
 def subject(audit: Finished, domain: Domain, model: str) -> Subject:
     case, options = audit.run.judged, audit.options
     (shape, dtype), reader = domain.input_form(case), case.target.reader
-    named = {str(number): name for number, name in enumerate(case.inputs.data.class_names or ())}
+    names = (case.inputs.data.class_names or ()) if options.class_names is None else options.class_names
+    named = {str(number): name for number, name in enumerate(map(str, names))}
     seen = {own for row in audit.run.results.rows for own in (row.label, row.answer, row.target)}
     normalised = options.mean is not None or options.std is not None
     return Subject(
@@ -106,6 +119,9 @@ def outcome(audit: Finished, wrapper: str | None) -> dict[str, Any]:
         else Batches(least_rows=batching.least, most_rows=batching.most, company=company),
         "arithmetic": run.adversary.arithmetic,
         "versions": versions(),
+        "cover": Cover(
+            date=f"{datetime.now(UTC):%Y-%m-%d}", title=options.title, client=options.client, note=options.note
+        ),
     }
 
 
@@ -131,6 +147,7 @@ def _effort(run: Run) -> Effort:
         broken_in_last_round=counts.late,
         sampled=counts.sampled,
         sample_broken=counts.sample_fell,
+        median_to_break=statistics.median(run.total.queries_to_break) if run.total.queries_to_break else None,
     )
 
 

@@ -40,6 +40,7 @@ ARRAYS_ONLY = (
     "layout",
     "mean",
     "std",
+    "sample_rate",
     "adaptive",
     "binarization",
     "precision",

@@ -75,7 +75,7 @@ class Subject(Part):
     reading: dict[str, Any] = {}  # the keys, size, layout and labels that the data were read with
     model_args: dict[str, Any] = {}  # that the model which was searched was built with
     normalisation: tuple[list[float], list[float]] | None = None  # the mean and deviation that were put in front of it
-    class_names: dict[str, str] = {}  # of the numbered classes that occur in rows.csv, where a hub or a file has them
+    class_names: dict[str, str] = {}  # of the numbered classes that occur in rows.csv, where they are known
 
 
 class Hashes(Part):
@@ -149,7 +149,7 @@ class Cost(Part):
 
 
 class Effort(Part):
-    """Passes spent on each row that was not broken."""
+    """Passes spent on each row that was not broken, and on one that was."""
 
     level: str
     least_forward: int | None
@@ -159,6 +159,7 @@ class Effort(Part):
     broken_in_last_round: int  # above 0, new breaks were still arriving when the search ended
     sampled: int  # rows far from breaking that were drawn for the full search
     sample_broken: int
+    median_to_break: float | None = None  # forward passes of a broken row, until the searches at the budget ended
 
 
 class Arithmetic(Part):
@@ -343,6 +344,16 @@ class Picture(Part):
     input: str
     example: str
     difference: str
+    sounds: tuple[str, str, str] | None = None  # the same three as WAV files in base 64
+
+
+class Cover(Part):
+    """What the top of the page says about the audit. None of it is a result."""
+
+    date: str | None = None  # of the day on which the audit ended, in UTC
+    title: str | None = None
+    client: str | None = None
+    note: str | None = None
 
 
 class Record(Part):
@@ -392,4 +403,5 @@ class Record(Part):
     arithmetic: Arithmetic = Arithmetic()
     versions: dict[str, str]
     gallery: list[Picture] = []
+    cover: Cover = Cover()
     checksums: Checksums | None = None  # None in the reports of unmask 0.1

@@ -1,13 +1,16 @@
 """Render self-contained HTML pages from the templates."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from pydantic import BaseModel
 
 from unmask.checks.codes import CODES
+from unmask.core.rows import Row
 from unmask.record import Record
-from unmask.render import brief, charts, table_words, words
+from unmask.render import advice, answer, attacker, charts, classes, standards, table_words, trust, words
 from unmask.render.findings import place
 
 _TEMPLATES = Environment(
@@ -24,5 +27,17 @@ def rendered(name: str, record: BaseModel, **values: Any) -> str:
     return template.render(record=record, codes=CODES, place=place, charts=charts, words=words, **values)
 
 
-def page(record: Record) -> str:
-    return rendered("report", record, brief=brief.of_audit(record), cell=table_words.cell)
+def page(record: Record, rows: Sequence[Row], doubts: Sequence[str] = ()) -> str:
+    """`doubts` are signs that a stored report is not as the audit left it."""
+    top = answer.of_audit(record, doubts)
+    parts = {
+        "answer": top,
+        "noun": attacker.noun(record),
+        "facts": attacker.facts(record),
+        "trust": trust.of_audit(record, doubts),
+        "weakest": classes.weakest(record, rows),
+        "terms": standards.terms(record),
+        "steps": advice.next_steps(record, top),
+        "not_tested": advice.not_tested(record),
+    }
+    return rendered("report", record, cell=table_words.cell, named=partial(classes.class_name, record), **parts)

@@ -31,6 +31,10 @@ def percent(share: float | None) -> str:
     return "undefined" if share is None else f"{share:.1%}"
 
 
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def number(value: float | None) -> str:
     if value is None:
         return "undefined"

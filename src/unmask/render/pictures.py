@@ -2,6 +2,8 @@
 
 import base64
 import io
+import wave
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -11,13 +13,19 @@ from unmask.data.npz import Array
 from unmask.record import Picture
 
 LARGEST_SIDE = 224
+MOST_SAMPLES = 160_000
 PLOT = (480, 160)
 
 
-def picture(row: Row, x: Array, example: Array, shape: tuple[int, ...], observed: tuple[float, float]) -> Picture:
+def picture(
+    row: Row, x: Array, example: Array, shape: tuple[int, ...], observed: tuple[float, float], rate: int | None
+) -> Picture:
+    """`rate` is the number of samples a second, if the rows are sounds."""
     low, high = min(observed[0], example.min()), max(observed[1], example.max())
     width, change = (high - low) or 1.0, example - x
     magnification = float(width / 2 / (np.abs(change).max() or width))
+    loudest, parts = max(-low, high) or 1.0, (x, example, magnification * change)
+    sounds: Any = rate and tuple(_wav_of(part.reshape(shape) / loudest, rate) for part in parts)
     return Picture(
         row=row.row,
         label=row.label,
@@ -27,7 +35,17 @@ def picture(row: Row, x: Array, example: Array, shape: tuple[int, ...], observed
         input=png_of((x - low) / width, shape),
         example=png_of((example - low) / width, shape),
         difference=png_of(0.5 + magnification * change / width, shape),
+        sounds=sounds,
     )
+
+
+def _wav_of(samples: Array, rate: int) -> str:
+    """The start of a sound on [-1, 1] as a WAV file in base 64, in one channel. Time is the longest axis."""
+    mono = np.moveaxis(samples, np.argmax(samples.shape), 0).reshape(max(samples.shape), -1).mean(1)[:MOST_SAMPLES]
+    with wave.open(encoded := io.BytesIO(), "wb") as file:
+        file.setparams((1, 2, min(rate, 2**24), len(mono), "NONE", ""))
+        file.writeframes((32767 * mono.clip(-1, 1)).round().astype("<i2").tobytes())
+    return base64.b64encode(encoded.getvalue()).decode()
 
 
 def png_of(values: Array, shape: tuple[int, ...]) -> str:

@@ -1,38 +1,72 @@
 """The summary of an audit in the terminal, and the tables that all summaries use."""
 
 import io
+from collections.abc import Iterable
 
-from rich.console import Console, Group, RenderableType
+from rich.console import Console, Group, JustifyMethod, RenderableType
 from rich.padding import Padding, PaddingDimensions
 from rich.table import Table
 from rich.text import Text
 
 from unmask.record import Record
-from unmask.render import phrases, words
+from unmask.render import answer, attacker, phrases, trust, words
 from unmask.render.findings import finding_text
 from unmask.render.phrases import styled
 
-_COLOURS = {"consistent": "green", "masked": "red", "inconclusive": "yellow"}
+_COLOURS = {"fails": "red", "weak": "yellow", "unknown": "yellow", "stands": "default", "proved": "green"}
+_BLOCKS = {
+    "broken": ("#", "red"),
+    "open": ("=", "yellow"),
+    "proved": ("+", "green"),
+    "wrong": (".", "dim"),
+    "untested": ("?", "dim"),
+}
+BAR_WIDTH = 50
 
 
 def summary(record: Record) -> RenderableType:
-    table = Table.grid(padding=(0, 2))
-    for justify in ("left", "right", "left"):
-        table.add_column(justify=justify, no_wrap=len(table.columns) < 2)
-    for figure in words.figures(record):
-        table.add_row(styled(figure.name), styled(figure.value, "bold"), styled(figure.basis, "dim"))
-    verdict, cost = styled(record.verdict.upper(), f"bold {_COLOURS[record.verdict]}"), record.cost
+    top, audit, cost = answer.of_audit(record, ()), trust.of_audit(record, ()), record.cost
+    figures = ([styled(own.name), styled(own.value, "bold"), styled(own.basis, "dim")] for own in words.figures(record))
     return Group(
-        Text.assemble(verdict, "  ", styled(words.meaning(record))),
-        styled(words.threat_model(record), "dim"),
-        *(styled(line, "dim") for line in words.scope(record)),
-        Padding(table, (1, 0), expand=False),
+        styled(top.headline, f"bold {_COLOURS[top.outcome]}"),
+        styled(top.sentence),
+        Padding(_bar(top), (1, 0), expand=False),
+        _aligned(
+            ([styled(name, "dim"), styled(fact)] for name, fact in attacker.facts(record).items()), "left", "left"
+        ),
+        Padding(styled(top.decision, "bold"), (1, 0), expand=False),
+        Text.assemble(f"How far to trust the audit ({record.verdict.upper()}): ", styled(audit.headline, "bold")),
+        styled(audit.why),
+        Padding(_aligned(figures, "left", "right", "left"), (1, 0), expand=False),
         *(Padding(styled(line, "bold"), (0, 0, 1, 0), expand=False) for line in filter(None, [words.bracket(record)])),
         *(grid(found, (0, 0, 1, 0)) for found in words.tables(record)),
         *map(finding_text, record.findings),
-        styled(words.caveat(record), "dim"),
+        *(
+            styled(line, "dim")
+            for line in (f"{words.threat_model(record)}.", *words.scope(record), words.caveat(record))
+        ),
         styled(f"{cost.forward:,} forward and {cost.backward:,} backward passes in {cost.seconds:.1f} s.", "dim"),
     )
+
+
+def _bar(top: answer.Answer) -> Text:
+    """The rows by outcome, in characters that any terminal has and that differ without colour."""
+    total, bar, keys = sum(count for _, count in top.rows.values()), Text(), Text()
+    for style, (name, count) in top.rows.items():
+        block, colour = _BLOCKS[style]
+        bar.append(block * max(1, round(BAR_WIDTH * count / total)), colour)
+        keys.append(block, colour).append(f" {count} {name}   ")
+    keys.rstrip()
+    return Text.assemble("[", bar, "]\n", keys)
+
+
+def _aligned(rows: Iterable[list[Text]], *sides: JustifyMethod) -> Table:
+    table = Table.grid(padding=(0, 2))
+    for side in sides:
+        table.add_column(justify=side, no_wrap=len(table.columns) < len(sides) - 1)
+    for row in rows:
+        table.add_row(*row)
+    return table
 
 
 def grid(content: phrases.Table, padding: PaddingDimensions) -> Padding:

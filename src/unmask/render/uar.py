@@ -3,12 +3,13 @@
 import base64
 import io
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from PIL import Image, ImageDraw
 from rich.console import Group, RenderableType
 
+from unmask.checks.codes import CODES
 from unmask.record.uar import UarRecord
-from unmask.render.brief import of_uar
 from unmask.render.findings import finding_text
 from unmask.render.html import rendered
 from unmask.render.phrases import Table, number, styled
@@ -61,8 +62,31 @@ def summary(record: UarRecord) -> RenderableType:
     )
 
 
+class Brief(NamedTuple):
+    """The top of the page."""
+
+    claim: str
+    holds: str
+    why: str
+    next: str
+
+
+def _brief(record: UarRecord) -> Brief:
+    best = max(record.models, key=lambda model: model.mean_uar)
+    ranked = sorted(best.scores, key=lambda name: best.scores[name].uar)
+    weakest, strongest = (f"{record.scales[at].symbol} ({best.scores[at].uar:.1f})" for at in (ranked[0], ranked[-1]))
+    who = f"The best of {len(record.models)} models, {best.name}," if len(record.models) > 1 else best.name
+    holds = f"{who} has a mean UAR of {best.mean_uar:.1f}, where 100 matches a model trained against each distortion."
+    why = f"It is weakest under {weakest}" + f", and strongest under {strongest}" * (len(ranked) > 1) + "."
+    step = f"Audit it under {ranked[0]} for a figure to quote, and train against that if it matters to you."
+    if problem := next((found for found in record.findings if found.severity != "note"), None):
+        why, step = f"{why} {problem.message}", CODES[problem.code].mend if problem.code in CODES else step
+    claim = "Robustness carries over to distortions that a model was not trained against."
+    return Brief(claim, holds if record.comparable else f"Nothing is established. {holds}", why, step)
+
+
 def page(record: UarRecord) -> str:
-    return rendered("uar", record, brief=of_uar(record), about=about, tables=tables, caveat=CAVEAT, heat=_heat)
+    return rendered("uar", record, brief=_brief(record), about=about, tables=tables, caveat=CAVEAT, heat=_heat)
 
 
 def _heat(uar: float) -> str:

@@ -86,34 +86,16 @@ def tables(record: Record) -> list[Table]:
     return found
 
 
-def meaning(record: Record) -> str:
-    if record.verdict == "masked" and not any(found.code == "masked-gradient" for found in record.findings):
-        return "The scores mislead attacks. The figures come from searches that allow for that."
-    if record.verdict == "masked":
-        return "The gradient was hidden. It was repaired, and the figures come from the repaired attack."
-    if record.verdict == "inconclusive":
-        return "The attacks cannot be trusted here, so the model may be much weaker than these figures."
-    return "The checks found no sign that the attacks were broken."
-
-
 def bracket(record: Record) -> str:
     """Where the robust accuracy lies, if the provers ran on arrays."""
     counts, most = record.counts, percent(record.robust_accuracy)
     if counts.proved is None or not counts.evaluated or record.table:
         return ""
     where = f"between {percent(record.proved_accuracy)} and {most}" if counts.open else f"exactly {most}"
-    parts = ", ".join(f"{count} {name}" for name, count in standings(record).items())
+    parts = (
+        f"{counts.proved} proved safe, {counts.open} open, {counts.broken} broken, {counts.clean_wrong} wrong untouched"
+    )
     return f"Robust accuracy is {where}. Of {counts.evaluated} rows: {parts}."
-
-
-def standings(record: Record) -> dict[str, int]:
-    counts = record.counts
-    return {
-        "proved safe": counts.proved or 0,
-        "open": counts.open,
-        "broken": counts.broken,
-        "wrong untouched": counts.clean_wrong,
-    }
 
 
 def caveat(record: Record) -> str:

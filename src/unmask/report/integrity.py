@@ -15,7 +15,7 @@ from unmask.record import Checksums, Record
 
 WITHOUT_CHECKSUMS = "0.1.0"
 # How a run went and what things are called are no results. They differ between two runs of one audit.
-_CIRCUMSTANCES = {"cost", "versions", "device", "attacks", "gallery", "checksums"}
+_CIRCUMSTANCES = {"cost", "versions", "device", "attacks", "gallery", "cover", "checksums"}
 _ABOUT_THE_RUN = ("resumed", "batch-halved")
 
 
@@ -43,6 +43,7 @@ def _record_checksum(record: Record) -> str:
     stored.findings = [found for found in stored.findings if found.code not in _ABOUT_THE_RUN]
     fields = stored.model_dump(mode="json", exclude=_CIRCUMSTANCES, exclude_defaults=True)
     fields["subject"] |= {"model": None, "data": None}
+    fields["subject"].pop("class_names", None)
     return _digest(fields)
 
 

@@ -20,6 +20,7 @@ from unmask.execution.store import is_unfinished, locked
 from unmask.record import SCHEMA_VERSION, Record
 from unmask.record.recipes import current
 from unmask.render.html import page
+from unmask.render.sarif import sarif
 from unmask.render.terminal import as_plain_text, summary
 from unmask.report.evidence import (
     Examples,
@@ -31,12 +32,13 @@ from unmask.report.evidence import (
     write_images,
     write_rows,
 )
-from unmask.report.marker import MARKER
+from unmask.report.integrity import signs_of_editing
+from unmask.report.marker import MARKER, STALE
 from unmask.report.table_evidence import Lines
 
 ARRAY_FILES = ("examples.npz", "curve_examples.npz", "bounds.npz")
 TABLE_FILES = ("examples.csv", "curve_examples.csv")
-FILES = (*ARRAY_FILES, *TABLE_FILES, "rows.csv", "report.html", "report.json")
+FILES = (*ARRAY_FILES, *TABLE_FILES, "rows.csv", "report.sarif", "report.html", "report.json")
 UPLOADS, EIGHT_BIT = IMAGE_FOLDERS = "uploaded", "examples_8bit"
 IDENTITY = ("threat", "criterion", "access", "setting", "recipe", "hashes", "seed", "adaptive")
 
@@ -133,6 +135,11 @@ class Report(Record):
                 raise InputError(f"{folder} holds an unfinished audit: choose another folder, or use overwrite")
             self._save(Path(folder), overwrite=overwrite)
 
+    def _pages(self) -> dict[str, str]:
+        """The files that are drawn from the record. A stored report that was edited is not drawn as if it were not."""
+        doubts = [*signs_of_editing(self, self.rows), *[STALE] * self._stale] if self._home else []
+        return {"report.html": page(self, self.rows, doubts), "report.sarif": sarif(self.findings)}
+
     def _save(self, folder: Path, *, overwrite: bool, own: bool = False, further: bool = False) -> None:
         """Write the files. With `own` the folder has this audit's progress, and with `further` its earlier rounds."""
         identity = {name: getattr(self, name) for name in IDENTITY}
@@ -148,7 +155,8 @@ class Report(Record):
             draft = Path(name)
             self._evidence.write(draft, _image_folder(self))
             write_rows(draft / "rows.csv", self.rows)
-            (draft / "report.html").write_text(page(self), encoding="utf-8")
+            for file, contents in self._pages().items():
+                (draft / file).write_text(contents, encoding="utf-8")
             (draft / "report.json").write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
             # Nothing is replaced until everything is written, and report.json comes last.
             stale = _evidence_files(folder)

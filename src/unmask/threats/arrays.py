@@ -15,6 +15,7 @@ from torch import Tensor
 from unmask.threats.base import Threat
 from unmask.threats.solvers import greedy_share, row_sum
 from unmask.threats.space import Region, Space
+from unmask.threats.units import Units
 
 PULL_BACK = 1e-4  # without a margin to go by, an example must still work this much closer to its row
 ILLEGAL = "examples that are out of bounds, off the grid or not finite"
@@ -61,6 +62,11 @@ class ArrayThreat(Threat):
     @abstractmethod
     def render(self, delta: Tensor, region: Region, *, within_budget: bool = True) -> Tensor:
         """The input that `delta` stands for."""
+
+    def in_words(self, units: Units) -> str:
+        """What the attacker may do, as a sentence for a reader who knows no norms."""
+        strength = f"{self.eps:.3g} ({self.unit})" if self.unit else units.amount(self.eps)
+        return f"The image is distorted by {self.symbol}, at a strength of up to {strength}."
 
     def check(self, space: Space) -> None:
         """Refuse inputs that the threat does not apply to."""

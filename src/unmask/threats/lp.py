@@ -9,6 +9,7 @@ from torch import Tensor
 from unmask.threats.arrays import Norm
 from unmask.threats.solvers import TINY, greedy_share, largest, rescaled, row_sum, soft_threshold, water_level
 from unmask.threats.space import Region, Space
+from unmask.threats.units import Units
 
 
 def unit(values: Tensor) -> Tensor:
@@ -29,6 +30,9 @@ class Linf(Norm):
     """No feature changes by more than `eps`."""
 
     name, symbol, order = "linf", "L∞", math.inf
+
+    def in_words(self, units: Units) -> str:
+        return f"No {units.part} changes by more than {units.amount(self.eps)}."
 
     def size(self, delta: Tensor) -> Tensor:
         return delta.abs().amax(1)
@@ -62,6 +66,10 @@ class L2(Norm):
 
     name, symbol, order = "l2", "L2", 2
 
+    def in_words(self, units: Units) -> str:
+        each = units.amount(self.eps / math.sqrt(units.features))
+        return f"Spread evenly, the change moves each {units.part} by {each}. It may also be put on a few."
+
     def size(self, delta: Tensor) -> Tensor:
         sizes: Tensor = torch.linalg.vector_norm(delta, dim=1)
         return sizes
@@ -92,6 +100,12 @@ class L1(Norm):
     """The changes of all features sum to at most `eps`."""
 
     name, symbol, order = "l1", "L1", 1
+
+    def in_words(self, units: Units) -> str:
+        if units.span is None:
+            return f"The changes to all {units.features:,} values add up to at most {self.eps:.3g}."
+        ends = "from black to white" if units.image else "across the whole range"
+        return f"In total, as much as turning {self.eps / units.span:.3g} of the {units.features:,} values {ends}."
 
     def size(self, delta: Tensor) -> Tensor:
         return delta.abs().sum(1)
@@ -134,6 +148,9 @@ class L0(Norm):
 
     name, symbol, order = "l0", "L0", 0
     unit = "changed features"
+
+    def in_words(self, units: Units) -> str:
+        return f"At most {math.floor(self.eps)} of the {units.features:,} values change, each by any amount."
 
     def size(self, delta: Tensor) -> Tensor:
         return delta.sign().abs_().sum(1)

@@ -1,0 +1,73 @@
+"""The attacker of an audit in plain words: what they change, what they need, and what it costs them."""
+
+from unmask.record import Record
+from unmask.record.tables import TableFigures
+from unmask.render.phrases import number, plural
+from unmask.threats import THREATS
+from unmask.threats.units import Units
+
+ACCESS = {
+    "gradients": "In this test, a copy of the model. Attacks without one may work too.",
+    "scores": "No copy of the model: only sending it inputs, and seeing its confidence scores.",
+    "labels": "No copy of the model: only sending it inputs, and seeing its answers.",
+}
+MOST_COLUMNS = 4
+
+
+def units(record: Record) -> Units:
+    shape, (low, high) = record.subject.shape, record.threat.bounds
+    span = None if low is None or high is None or record.threat.per_feature_bounds else high - low
+    coloured = len(shape) == 3 and (shape[0] in (1, 3) or shape[2] in (1, 3)) and sorted(shape)[1] >= 4
+    grey = len(shape) == 2 and min(shape) >= 4 and (record.subject.scaled_from_uint8 or span == 255)
+    return Units(shape, span, (coloured or grey) and span is not None)
+
+
+def noun(record: Record) -> str:
+    """What a row is to the reader."""
+    if record.table:
+        return "row"
+    return "sound" if any(shown.sounds for shown in record.gallery) else "image" if units(record).image else "input"
+
+
+def facts(record: Record) -> dict[str, str]:
+    return {"The change": _change(record), "The attacker needs": _access(record), "The effort": _effort(record)}
+
+
+def _change(record: Record) -> str:
+    if record.table:
+        return _table_change(record, record.table)
+    threat, median = record.threat, record.sizes.median_within_budget
+    words = THREATS[threat.name](threat.eps).in_words(units(record)) if threat.name in THREATS else f"{threat.name}."
+    if median and median < 0.9 * threat.eps:
+        words += f" Half of the successful attacks need at most {100 * median / threat.eps:.2g}% of that."
+    if (files := record.eight_bit) and len(files.rows) < record.counts.broken:
+        words += f" Only {len(files.rows)} of them also work as a saved image file."
+    return words
+
+
+def _table_change(record: Record, table: TableFigures) -> str:
+    features = list(table.threat["features"])
+    more = f" and {len(features) - MOST_COLUMNS} more" * (len(features) > MOST_COLUMNS)
+    words = (
+        f"Only {', '.join(features[:MOST_COLUMNS])}{more} may change, at a stated cost of up to {record.threat.eps:g}."
+    )
+    if used := table.features_used[:2]:
+        moves = (own.name + ("" if own.median_change is None else f" by {own.median_change:+.4g}") for own in used)
+        words += f" Successful attacks typically change {' or '.join(moves)}."
+    return words
+
+
+def _access(record: Record) -> str:
+    if "surrogate" in record.adaptive and record.access != "gradients":
+        return "A similar model of their own, and sending this one inputs."
+    if record.table and any(run.name == "exact" and run.broke for run in record.attacks):
+        return f"{ACCESS[record.access]} Some attacks were found by reading its trees."
+    return ACCESS[record.access]
+
+
+def _effort(record: Record) -> str:
+    seconds, each = record.cost.seconds, record.effort.median_to_break
+    time = f"{seconds / 60:.0f} minutes" if seconds > 120 else plural(max(1, round(seconds)), "second")
+    if each is not None:
+        return f"About {number(max(1, round(each)))} tries for each success. The whole audit took {time}."
+    return f"The whole audit took {record.cost.queries:,} tries and {time}."
