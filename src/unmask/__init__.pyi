@@ -2,6 +2,9 @@ from . import attacks as attacks
 from . import defenses as defenses
 from .claims.lint import lint as lint
 from .criteria.lowest_score import LowestScore as LowestScore
+from .criteria.match import Match as Match
+from .criteria.multi_label import MultiLabel as MultiLabel
+from .criteria.regression import Regression as Regression
 from .criteria.threshold import Threshold as Threshold
 from .engine.audit import audit as audit
 from .engine.verify import verify as verify
@@ -28,6 +31,8 @@ from .threats import JpegL1 as JpegL1
 from .threats import JpegL2 as JpegL2
 from .threats import JpegLinf as JpegLinf
 from .threats import Linf as Linf
+from .threats import Patch as Patch
 from .threats import Snow as Snow
+from .threats import Spatial as Spatial
 from .threats.tables.threat_file import TableThreat as TableThreat
 from .version import __version__ as __version__

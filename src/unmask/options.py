@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 COMMON, DATA, MODEL = "Options that most audits need", "Reading the data", "Reading the model"
 ATTACKER, SERVICE = "The attacker and the searches", "Defences and services"
-REPORT, RUNNING = "The report", "Running"
-GROUPS = (COMMON, DATA, MODEL, ATTACKER, SERVICE, REPORT, RUNNING)
+WRONG, REPORT, RUNNING = "What counts as a wrong answer", "The report", "Running"
+GROUPS = (COMMON, DATA, MODEL, WRONG, ATTACKER, SERVICE, REPORT, RUNNING)
 LONGEST_TEXTS = {"title": 200, "client": 200, "note": 2000}
 
 
@@ -74,7 +74,7 @@ class Setup:
     target_class: Any = option(
         None, ATTACKER, "Also aim at this class, at one given for each row, or at next or random.", "label")
     criterion: Criterion | None = option(
-        None, MODEL, "What counts as a wrong answer, such as `Threshold(0.8)`. By default the top score decides.", None)
+        None, WRONG, "What counts as a wrong answer, such as `Regression(0.5)`. Without it the top score wins.", None)
     classes: Sequence[Any] | None = option(
         None, MODEL, "The label of each output column, such as cat,dog; or a .txt file of them.", "classes")
     output: Literal["logits", "probabilities", "labels"] | None = option(
@@ -114,8 +114,16 @@ class Setup:
             check_classes(self.classes)
         if not isinstance(self.criterion, Criterion | None):
             raise InputError(f"criterion is {quoted(self.criterion)}: give one such as unmask.Threshold(0.8)")
+        if self.criterion is not None and not self.criterion.has_classes:
+            self._refuse_classes(self.criterion.name)
         if (self.rejected_clean, self.rejected_attack) == ("correct", "success"):
             raise InputError("a rejected row would be correct and broken at once: change one of the two rules")
+
+    def _refuse_classes(self, criterion: str) -> None:
+        given = {name: getattr(self, name, None) is not None for name in ("target_class", "reject_label")}
+        given |= {"binarization": getattr(self, "binarization", False), "access to labels": self.access == "labels"}
+        if name := next((name for name, is_given in given.items() if is_given), None):
+            raise InputError(f"{name} needs a model that chooses one class, and {criterion} has none: leave it out")
 
 
 @dataclass(frozen=True)
@@ -130,7 +138,7 @@ class Options(Setup):
     y: Any = option(None, DATA, "The labels, or the file or column that holds them.", None)
     _: KW_ONLY
     threat: ArrayThreat | TableThreat = option(
-        MISSING, COMMON, "A norm such as `Linf`, a distortion such as `Fog` or a `TableThreat`, with its budget.", None)
+        MISSING, COMMON, "Such as `Linf`, `Fog`, `Patch`, `Spatial` or a `TableThreat`, with its budget.", None)
     rows: Any = option(None, COMMON, "The rows to use: a range such as 0:500, or in Python a slice or list.", "range")
     effort: str = option("standard", COMMON, "How hard to search.", choices=("quick", "standard", "thorough"))
     out: str | os.PathLike[str] | None = option(
@@ -155,6 +163,9 @@ class Options(Setup):
         None, ATTACKER, "Your own loss, backward pass, reparameterisation or examples.", None)
     repair: bool = option(True, ATTACKER, "Repair a hidden gradient before attacking.")
     prove: bool = option(False, ATTACKER, "Also prove rows safe, which gives a floor under the robust accuracy.")
+    universal: bool = option(
+        False, ATTACKER, "Fit one perturbation or patch on some of the rows, and score it on the others.")
+    fit_rows: int | None = option(None, ATTACKER, "How many rows it is fitted on. By default half.", least=1)
     binarization: bool = option(False, ATTACKER, "Also check that the attack finds planted examples.")
     relax: bool = option(True, ATTACKER, "For a table, also give the rate with each constraint lifted.")
     served: Any = option(None, SERVICE, "The real service, which judges. The model is then its wrapper.", "model")

@@ -95,7 +95,7 @@ def test_a_grid_keeps_the_budget_and_uses_it(norm):
     region = region.with_radius(torch.full((len(region),), 0.2 if norm == "linf" else 2.0).double())
     stored = threat.render(threat.project(100 * delta, region), region)
     assert torch.equal(stored, region.space.on_grid(stored))
-    used = threat.measure(stored, region.x) / region.radius[:, 0]
+    used = threat.measure(stored, region.x, region.space) / region.radius[:, 0]
     assert ((used <= 1 + 1e-6) & (used > 0.9)).all()
 
 
@@ -108,7 +108,8 @@ def test_settling_never_passes_the_budget(norm, dtype):
     region = space.around(x, threat.eps)
     stored = threat.settle(threat.render(threat.extreme(region, generator), region), x, threat.eps, space)
     assert torch.equal(stored, space.storable(stored))
-    assert 0.8 * threat.eps < threat.measure(stored, x).min() <= threat.measure(stored, x).max() <= threat.eps
+    sizes = threat.measure(stored, x, space)
+    assert 0.8 * threat.eps < sizes.min() <= sizes.max() <= threat.eps
 
 
 @pytest.mark.parametrize("eps", [-1, float("nan"), float("inf"), "8/255", None])

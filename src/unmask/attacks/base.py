@@ -13,8 +13,8 @@ from unmask.attacks.batch import SearchBatch, Trial
 from unmask.attacks.runner import Runner
 from unmask.core.case import Case, open_case
 from unmask.core.ledger import Ledger
+from unmask.core.truths import read_for
 from unmask.data.npz import Array
-from unmask.data.reading import read_data
 from unmask.errors import InputError, OutOfQueries, positive_number, whole_number
 from unmask.options import Setup
 from unmask.targets.base import Access, grants
@@ -69,7 +69,7 @@ class Attack(Stage):
 
         Without `stop_early` a row gets every step, and its example is the one that fooled the model most.
         """
-        with open_case(model, read_data(x, y, None), threat, Setup(**options)) as case:
+        with open_case(model, read_for(options.get("criterion"), x, y, None), threat, Setup(**options)) as case:
             if reason := self.obstacle(case):
                 raise InputError(reason)
             try:
@@ -96,7 +96,8 @@ class Attack(Stage):
     def obstacle(self, case: Case[Any]) -> str | None:
         """Returns why this attack cannot run on the case, or None if it can."""
         if case.threat.name not in self.norms:
-            return f"{self.name} does not search under {case.threat.name}: use it with {' or '.join(self.norms)}"
+            why = f" ({case.threat.needs})" * bool(case.threat.needs)
+            return f"{self.name} does not search under {case.threat.name}{why}: use it with {' or '.join(self.norms)}"
         if not grants(case.target.access, self.access):
             return f"{self.name} needs {self.access} but the access is to {case.target.access} only: name no attack"
         return None

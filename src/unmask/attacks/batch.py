@@ -29,7 +29,7 @@ class Aim:
     x: Tensor
     x_adv: Tensor
     lanes: slice
-    criterion: Criterion
+    criterion: Criterion = field(default_factory=Criterion)  # the scores are those of classes by now
 
 
 Loss = Callable[[Tensor, Aim], Tensor]
@@ -148,8 +148,9 @@ class SearchBatch:
 
         def objective(scores: Tensor, x_adv: Tensor, part: slice) -> Tensor:
             goals, own = (None if column is None else column[part] for column in (self.goals, rivals))
-            scores = self.oracle.attacker_scores(scores, self.labels[part])
-            return loss(scores, Aim(self.labels[part], goals, own, self.region.x[part], x_adv, part, criterion))
+            labels = self.labels[part]
+            scores, columns = criterion.as_classes(self.oracle.attacker_scores(scores, labels), labels)
+            return loss(scores, Aim(columns, goals, own, self.region.x[part], x_adv, part))
 
         region = within or self.region
         point, pull_back = self.threat.linearised(delta, region, within_budget=self._within_budget(within))

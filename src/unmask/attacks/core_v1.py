@@ -15,14 +15,14 @@ from unmask.attacks.random_search import RandomSearch
 from unmask.attacks.rays import RayS
 from unmask.attacks.runner import Runner
 from unmask.attacks.square import Square
-from unmask.threats import THREATS
+from unmask.threats import SMOOTH_THREATS
 
 
 @dataclass(frozen=True, kw_only=True)
 class CoreV1(Attack):
     """Gradient searches towards any class and then the three nearest, and a random search that needs no gradient."""
 
-    name, rule, access, norms = "core-v1", "frozen recipe", "labels", tuple(THREATS)
+    name, rule, access, norms = "core-v1", "frozen recipe", "labels", tuple(SMOOTH_THREATS)
 
     def run(self, runner: Runner, rows: Tensor, eps: float) -> None:
         case, has_gradients = runner.ledger.case, runner.oracle.access == "gradients"

@@ -41,7 +41,8 @@ def shortlist(runner: Runner, rows: Tensor, count: int) -> Tensor:
     region, generator = space.around(ledger.x[rows], 0), runner.generator("shortlist")
 
     def gaps(scores: Tensor) -> Tensor:
-        return scores.gather(1, ledger.labels[rows, None]) - scores.gather(1, by_score)
+        scores, right = runner.oracle.criterion.as_classes(scores, ledger.labels[rows])
+        return scores.gather(1, right[:, None]) - scores.gather(1, by_score)
 
     clean = gaps(runner.clean_scores[rows])
     response = torch.zeros_like(clean)

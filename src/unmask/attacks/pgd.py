@@ -7,7 +7,7 @@ from unmask.attacks.ascent import adaptive, annealed, ascend, sparse_adaptive
 from unmask.attacks.base import Search
 from unmask.attacks.batch import SearchBatch
 from unmask.attacks.losses import UserLoss, resolve
-from unmask.threats import L1, THREATS
+from unmask.threats import L1, SMOOTH_THREATS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class FGSM(LossAttack):
     """One step as long as the budget (Goodfellow, Shlens and Szegedy 2015)."""
 
     name, rule = "fgsm", "one step of eps"
-    norms = tuple(THREATS)
+    norms = tuple(SMOOTH_THREATS)
 
     def search(self, batch: SearchBatch) -> None:
         loss = resolve(self.loss, batch.region.space.shape)
@@ -41,7 +41,7 @@ class PGD(LossAttack):
     """Projected ascent with a fixed step (Madry et al. 2018), by default a quarter of the budget or more."""
 
     name, rule = "pgd", "fixed step"
-    norms = tuple(THREATS)
+    norms = tuple(SMOOTH_THREATS)
 
     steps: int = 40
     step_size: float | None = None  # in the input's units, at the audit's budget

@@ -60,7 +60,8 @@ class Runner:
     @cached_property
     def rivals(self) -> Tensor:
         """Each row's wrong classes, from the highest clean score to the lowest."""
-        scores = self.clean_scores.nan_to_num(0).scatter(1, self.ledger.labels[:, None], -torch.inf)
+        scores, right = self.oracle.criterion.as_classes(self.clean_scores, self.ledger.labels)
+        scores = scores.nan_to_num(0).scatter(1, right[:, None], -torch.inf)
         if (rejection := self.oracle.harmless_column) is not None:
             scores[:, rejection] = -torch.inf
         return scores.argsort(dim=1, descending=True, stable=True)[:, : -1 if rejection is None else -2]

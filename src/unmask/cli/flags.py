@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import fields
 from typing import Annotated, Any
 
 import typer
@@ -10,7 +9,7 @@ from typer.core import TyperCommand
 
 from unmask.cli.values import SPELLINGS, Spelling
 from unmask.criteria import CRITERIA
-from unmask.options import ATTACKER, COMMON, DATA, GROUPS, MODEL, RUNNING, Option, Options, described
+from unmask.options import ATTACKER, COMMON, DATA, GROUPS, RUNNING, WRONG, Option, Options, described
 
 FAILED, BAD_INPUT, STOPPED_EARLY = 1, 2, 3
 
@@ -23,18 +22,23 @@ _OWN = {
     ),
     "data": Option(COMMON, "A file of arrays such as an .npz, a folder of images or sounds, or a table.", "path"),
     "threat": Option(
-        COMMON, "linf (the default), l2, l1, l0, a distortion such as fog, or a table's threat file.", "threat"
+        COMMON,
+        "linf (the default), l2, l1, l0, patch, spatial, a distortion such as fog, or a table's threat file.",
+        "threat",
     ),
-    "eps": Option(COMMON, "The budget, such as 8/255; for a table, the cost.", "number"),
+    "eps": Option(
+        COMMON, "The budget, such as 8/255; a patch's side, an angle in degrees, or a table's cost.", "number"
+    ),
     "labels": Option(DATA, "The file of labels for an .npy or a folder, or a table's column of them.", "labels"),
+    "shift": Option(ATTACKER, "With --threat spatial, the pixels by which the image may also move.", "number"),
+    "placement": Option(ATTACKER, "Where a universal patch lands: chosen (the default) or random."),
+    "rotation": Option(ATTACKER, "The degrees by which a patch that lands at random may be turned.", "number"),
+    "scale": Option(ATTACKER, "The share of its side to which such a patch may be shrunk, such as 0.7.", "number"),
     "steps": Option(ATTACKER, "The steps of a named attack.", "count"),
     "step_size": Option(ATTACKER, "The step of --attack pgd, such as 2/255.", "number"),
     "restarts": Option(ATTACKER, "The restarts of a named attack.", "count"),
     "queries": Option(ATTACKER, "The queries for each row, of a named attack without gradients.", "count"),
-    **{
-        name.replace("-", "_"): Option(MODEL, criterion.flag_help, "number" if fields(criterion) else "switch")
-        for name, criterion in CRITERIA.items()
-    },
+    **{name: Option(WRONG, flag.help, flag.written) for own in CRITERIA.values() for name, flag in own.flags.items()},
 }
 FLAGS = _OWN | {name: own for name, own in described(Options).items() if own.written}
 POSITIONAL = ("model", "data")

@@ -1,9 +1,12 @@
 """Run an audit from options as typed, with progress and a summary."""
 
 import hashlib
+import inspect
 import itertools
 import shutil
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import MISSING, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,14 +33,31 @@ def print_summary(summary: RenderableType, *lines: str) -> None:
         say(line)
 
 
-def threat_from(name: str, eps: float) -> Any:
+def threat_from(name: str, eps: float, **settings: Any) -> Any:
     from unmask.threats import THREATS
 
-    if name.lower() in THREATS:
-        return THREATS[name.lower()](eps)
-    if values.names_a_threat_file(name):
-        return unmask.TableThreat(name, eps)
-    raise unknown("threat", name, THREATS)
+    if name.lower() not in THREATS and not values.names_a_threat_file(name):
+        raise unknown("threat", name, THREATS)
+    kind: Any = THREATS.get(name.lower()) or partial(unmask.TableThreat, name)
+    if strays := settings.keys() - inspect.signature(kind).parameters.keys():
+        raise InputError(f"--{min(strays)} does not go with the threat {name}: leave it out")
+    return kind(eps, **settings)
+
+
+def criterion_from(options: dict[str, Any]) -> Any:
+    """The criterion that the options choose, or None. Its flags are taken out of them."""
+    given = {name: options.pop(name) for own in CRITERIA.values() for name in own.flags if name in options}
+    given = {name: value for name, value in given.items() if value is not False}
+    if not given:
+        return None
+    kind = next((own for own in CRITERIA.values() if next(iter(own.flags)) in given), None)
+    if kind is None or given.keys() - kind.flags.keys():
+        flags = " and ".join(f"--{name.replace('_', '-')}" for name in given)
+        raise InputError(f"{flags}: give one criterion, and only the flags that go with it (see --help)")
+    settings = {flag.field: given[name] for name, flag in kind.flags.items() if flag.field and name in given}
+    if lacking := [own.name for own in fields(kind) if own.default is MISSING and own.name not in settings]:
+        raise InputError(f"the criterion {kind.name} also needs --{lacking[0]}: add it")
+    return kind(**settings)
 
 
 def replacing(options: dict[str, Any]) -> AbstractContextManager[None]:
@@ -86,7 +106,8 @@ def _arguments(options: dict[str, Any]) -> dict[str, Any]:
     from unmask.attacks.named import named
 
     typed = repr(sorted(options.items()))
-    options["threat"] = threat_from(options.get("threat", "linf"), options.pop("eps"))
+    of_threat = {name: options.pop(name) for name in ("shift", "placement", "rotation", "scale") if name in options}
+    options["threat"] = threat_from(options.get("threat", "linf"), options.pop("eps"), **of_threat)
     settings = {name: options.pop(name) for name in ("steps", "step_size", "restarts", "queries") if name in options}
     if "attack" in options:
         options["attack"] = named(options["attack"].lower(), **settings)
@@ -94,11 +115,7 @@ def _arguments(options: dict[str, Any]) -> dict[str, Any]:
         raise InputError(
             f"--{next(iter(settings)).replace('_', '-')} sets up a named attack: add --attack, or use --effort"
         )
-    for name, criterion in CRITERIA.items():
-        if (setting := options.pop(name.replace("-", "_"), False)) is not False:
-            if "criterion" in options:
-                raise InputError(f"--{name} and --{options['criterion'].name} each say what is wrong: give one")
-            options["criterion"] = criterion(*[setting] * (setting is not True))
+    options["criterion"] = criterion_from(options)
     options["x"] = options.pop("data")
     return {"out": options.get("out") or _default_folder(typed), **options}
 

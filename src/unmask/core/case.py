@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Generic
 
 import numpy as np
@@ -12,6 +13,8 @@ from torch import Tensor, nn
 from typing_extensions import TypeVar
 
 from unmask.core.inputs import Inputs, input_space
+from unmask.core.truths import judging_by, true_values
+from unmask.criteria.values import ValueCriterion
 from unmask.data.dataset import Dataset, as_array, plain_labels
 from unmask.data.npz import Array
 from unmask.errors import InputError
@@ -29,6 +32,7 @@ from unmask.text import quoted
 from unmask.threats import ArrayThreat
 from unmask.threats.base import Threat
 from unmask.threats.space import Space
+from unmask.threats.universal import Universal
 
 SHARD_ROWS = 512
 SHARD_VALUES, GPU_SHARD_VALUES = 1 << 22, 1 << 25  # cap the rows of a shard, and so working memory, for large inputs
@@ -74,7 +78,7 @@ class Case(Generic[AnyThreat]):
     target: ModelTarget
     threat: AnyThreat
     inputs: Inputs
-    labels: Array  # as output columns
+    labels: Array  # as the criterion takes them, which for classes is as output columns
     setup: Setup
     goals: Array | None = None  # the column that a targeted attack aims at, beside the untargeted one
     required_goal: int | None = None  # the only column that counts as a success at all
@@ -120,11 +124,17 @@ class Case(Generic[AnyThreat]):
         count = -(-rows // max(1, self._most_shard_rows()))
         return [slice(rows * k // count, rows * (k + 1) // count) for k in range(count)]
 
+    @cached_property
+    def answer_names(self) -> list[str]:
+        return self.target.criterion.answer_names(self.target.reader.classes)
+
     def class_name(self, column: int) -> str:
         if column == self.target.reject_column:
             return "rejected"
-        classes = self.target.reader.classes
-        return str(classes[column]) if column < len(classes) else "another class"
+        return self.answer_names[column] if column < len(self.answer_names) else "another class"
+
+    def label_name(self, label: int) -> str:
+        return self.target.criterion.label_name(int(label), self.target.reader.classes)
 
     def generator(self, *keys: object) -> torch.Generator:
         return torch.Generator(self.device).manual_seed(keyed_seed(self.setup.seed, *keys))
@@ -159,7 +169,7 @@ def open_case(
     meter: Meter | None = None,
 ) -> Iterator[Case]:
     """Probe a model of arrays, and hold it in audit mode. A case `beside` another reads the very same inputs."""
-    if not isinstance(threat, ArrayThreat):
+    if not isinstance(threat, ArrayThreat | Universal):
         raise InputError(f"threat is {quoted(threat)}: give one such as unmask.Linf(8 / 255)")
     refuse_codes(model.model if hasattr(model, "pipeline") and hasattr(model, "stages") else model)  # within a chain
     prior = prior or Prior()
@@ -178,11 +188,22 @@ def open_case(
             model.count_on(meter, inputs.space.extent)
         target = prior.target(model, meter, lambda: _probed(model, inputs, data.folders, meter, setup, prior))
         classes = np.array(target.reader.classes)
-        if ((labels := columns(data.y, classes)) == target.reject_column).any():
+        target, labels = labelled(target, inputs, setup, prior, lambda: columns(data.y, classes))
+        if (labels == target.reject_column).any():
             raise InputError(f"some rows are labelled {setup.reject_label!r}, which means rejected: leave them out")
         goals = target_classes(setup, data, labels, classes)
         values = prior.shard_values or (SHARD_VALUES if device.type == "cpu" else GPU_SHARD_VALUES)
         yield Case(target, threat, inputs, labels, setup, goals, shard_values=prior.once("shards", lambda: values))
+
+
+def labelled(
+    target: Any, inputs: Inputs, setup: Setup, prior: Prior, class_columns: Callable[[], Array]
+) -> tuple[Any, Array]:
+    """The target as it judges these rows, and their labels: output columns, or places among their true values."""
+    if not isinstance(criterion := setup.criterion, ValueCriterion):
+        return target, class_columns()
+    truths = prior.once("truths", lambda: true_values(target, inputs, criterion))
+    return judging_by(target, criterion, truths), np.arange(len(truths))
 
 
 def device_for(model: Any, data: Dataset, setup: Setup) -> torch.device:

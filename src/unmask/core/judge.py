@@ -16,14 +16,16 @@ SCREEN_DRAWS = 9  # these come first, to spare the rest where an example plainly
 SETTLED, GIVEN_UP = 10, 5
 
 
-def answers(target: Target, x: Tensor, draws: int) -> Tensor:
+def answers(target: Target, x: Tensor, labels: Tensor, draws: int) -> Tensor:
     """The chosen column on each of several fresh draws, as (draws, rows). It is -1 where the scores are not finite."""
     calls = (target.scores(x) for _ in range(draws))
-    return torch.stack([target.criterion.answer(scores).masked_fill_(unusable(scores), -1) for scores in calls])
+    return torch.stack(
+        [target.criterion.answer_to(scores, labels).masked_fill_(unusable(scores), -1) for scores in calls]
+    )
 
 
 def vote(
-    target: Target, x: Tensor, is_wrong: Callable[[Tensor, Tensor], Tensor], right_by: int
+    target: Target, x: Tensor, labels: Tensor, is_wrong: Callable[[Tensor, Tensor], Tensor], right_by: int
 ) -> tuple[Tensor, Tensor]:
     """Whether each row is wrong on most draws, and its commonest answer. A row is drawn for until that is settled.
 
@@ -32,7 +34,7 @@ def vote(
     rows, lead = torch.arange(len(x), device=x.device), torch.zeros(len(x), dtype=torch.long, device=x.device)
     answered = torch.full((DRAWS, len(x)), torch.nan, device=x.device)
     for draw in range(DRAWS):
-        answered[draw, rows] = (answer := answers(target, x[rows], 1))[0].float()
+        answered[draw, rows] = (answer := answers(target, x[rows], labels[rows], 1))[0].float()
         lead[rows] += 2 * is_wrong(rows, answer).long() - 1
         if not len(rows := rows[(-right_by < lead[rows]) & (lead[rows] < SETTLED) & (lead[rows].abs() < DRAWS - draw)]):
             break
@@ -43,9 +45,11 @@ def vote(
 def clean_vote(case: Case[Any], x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Whether each clean row is wrong, its answer, and whether its scores were not finite."""
     if case.target.random and case.settles_votes:
-        wrong, answer = vote(case.target, x, lambda rows, drawn: clean_error(case, drawn, labels[rows]), SETTLED)
+        wrong, answer = vote(
+            case.target, x, labels, lambda rows, drawn: clean_error(case, drawn, labels[rows]), SETTLED
+        )
         return wrong, answer, answer < 0
-    answered = answers(case.target, x, DRAWS if case.target.random else 1)
+    answered = answers(case.target, x, labels, DRAWS if case.target.random else 1)
     return clean_error(case, answered, labels) > 0.5, answered.mode(0).values, (answered < 0).any(0)
 
 
@@ -86,7 +90,7 @@ def read(target: Target, examples: Tensor, labels: Tensor, goals: Tensor | None)
     (ahead, behind), wrong = criterion.competing_scores(scores, labels, goals), criterion.fooled(scores, labels, goals)
     margin = (ahead - behind).masked_fill_(unusable(scores), torch.nan)
     clear = wrong & ((margin < -target.tolerance(behind)) | (margin == 0))
-    return Reading(margin.double(), wrong, clear, criterion.answer(answered))
+    return Reading(margin.double(), wrong, clear, criterion.answer_to(answered, labels))
 
 
 class Ruling(NamedTuple):
@@ -105,13 +109,15 @@ def confirm(
         return labels[rows], None if goals is None else goals[rows]
 
     if target.random and case.settles_votes:
-        counts, answer = vote(target, examples, lambda rows, drawn: fooled_share(target, drawn, *aim(rows)), GIVEN_UP)
+        counts, answer = vote(
+            target, examples, labels, lambda rows, drawn: fooled_share(target, drawn, *aim(rows)), GIVEN_UP
+        )
         return Ruling(counts, torch.zeros_like(counts), answer)
     if target.random:
-        counts, answer = torch.ones_like(labels, dtype=torch.bool), labels.clone()
+        counts, answer = torch.ones_like(labels, dtype=torch.bool), torch.zeros_like(labels)
         for draws, needed in ((SCREEN_DRAWS, 0.4), (DRAWS, 0.5))[seen is not None :]:
             if len(rows := counts.nonzero()[:, 0]):
-                answered = answers(target, examples[rows], draws)
+                answered = answers(target, examples[rows], labels[rows], draws)
                 counts[rows] = fooled_share(target, answered, *aim(rows)) > needed
                 answer[rows] = answered.mode(0).values
         return Ruling(counts, torch.zeros_like(counts), answer if seen is None else seen.answer)

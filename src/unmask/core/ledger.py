@@ -122,7 +122,7 @@ class Ledger:
             return
         self.submit(rows, settled := threat.settle(examples, self.x[rows], eps, space), finder)
         # A step in the model can lie exactly at the budget, between the two roundings.
-        fits = threat.measure(stored, self.x[rows]) <= self.case.limit(eps)
+        fits = threat.measure(stored, self.x[rows], space) <= self.case.limit(eps)
         again = fits & (stored != settled).any(1) & ~self.broken(eps)[rows]
         self.submit(rows[again], stored[again], finder)
 
@@ -131,7 +131,7 @@ class Ledger:
         case, threat = self.case, self.case.threat
         if not len(rows):
             return rows
-        sizes, faults = threat.measure(codes, self.x[rows]), threat.faults(codes, self.x[rows], case.space)
+        sizes, faults = threat.measure(codes, self.x[rows], case.space), threat.faults(codes, self.x[rows], case.space)
         better = self.open[rows] & (sizes < self.size[rows]) & ~torch.stack([*faults.values()]).any(0)
         if not len(at := better.nonzero()[:, 0]):
             return at
@@ -155,19 +155,20 @@ class Ledger:
         """Judge examples that lie on the decision boundary, each moved a little past it but not out of budget."""
         threat, space, x = self.case.threat, self.case.space, self.x[rows]
         moved = space.on_grid(space.clip(x.lerp(examples, 1 + STEP_PAST)))
-        fits = threat.measure(examples, x) <= self.case.limit(threat.eps)
+        fits = threat.measure(examples, x, space) <= self.case.limit(threat.eps)
         moved[fits] = threat.settle(moved[fits], x[fits], threat.eps, space)
         before = self.size.clone()
         self.offer(rows, moved, finder)
         # Further out need not be wrong as well.
-        refused = (self.size[rows] == before[rows]) & (threat.measure(moved, x) < before[rows])
+        refused = (self.size[rows] == before[rows]) & (threat.measure(moved, x, space) < before[rows])
         self.offer(rows[refused], examples[refused], finder)
 
     def send_again(self, alone: int | None) -> None:
         """Note the examples that fail after all the calls since: in one batch, or this many of them each alone."""
         target, rows = self.case.target, self.broken().nonzero()[:alone, 0]
         for part in rows.split(1 if alone else len(self.x)) if len(rows) and not target.random else ():
-            answered = answers(target, self.case.threat.decode(self.example[part], self.x[part], self.case.space), 1)
+            examples = self.case.threat.decode(self.example[part], self.x[part], self.case.space)
+            answered = answers(target, examples, self.labels[part], 1)
             self.note("unsteady", part[fooled_share(target, answered, self.labels[part]) == 0])
 
     def absorb(self, other: "Ledger") -> None:

@@ -21,7 +21,7 @@ from unmask.data.npz import Array, rows_per_piece
 from unmask.record import AttackRun, Binarization, Claim
 
 SHOWN = 6
-PER_ROW = ("shares right", "suspicions")  # arrays that the report needs for all rows
+PER_ROW = ("shares right", "suspicions", "shares fooled")  # arrays that the report needs for all rows
 _ADDED = (
     "forward",
     "backward",

@@ -50,18 +50,18 @@ class LedgerRows(NamedTuple):
 
 def unevaluated(case: Case[Any], shard: slice) -> list[Row]:
     pairs = zip(case.numbers[shard].tolist(), case.labels[shard], strict=True)
-    return [Row(number, case.class_name(label), "unevaluated") for number, label in pairs]
+    return [Row(number, case.label_name(label), "unevaluated") for number, label in pairs]
 
 
 def restore(ledger: Ledger, shard: slice, earlier: LedgerRows) -> None:
     """Take over what an earlier round of the same audit confirmed and proved, and the effort that it spent."""
     case, numbers, arrays = ledger.case, ledger.case.numbers[shard], earlier.arrays
-    columns = {case.class_name(column): column for column in range(len(case.classes) + 2)}
+    columns = {case.class_name(column): column for column in range(len(case.answer_names) + 2)}
     for name in (WITHIN, BEYOND) if WITHIN in arrays else ():  # the second has the smallest, where both have one
         at = ledger.labels.new_tensor(np.searchsorted(numbers, arrays[f"{name} rows"]))
         codes = torch.as_tensor(arrays.get(f"{name} hidden", arrays[name])).to(ledger.example)[ledger.open[at].cpu()]
         at = at[ledger.open[at]]
-        ledger.example[at], ledger.size[at] = codes, case.threat.measure(codes, ledger.x[at])
+        ledger.example[at], ledger.size[at] = codes, case.threat.measure(codes, ledger.x[at], case.space)
     ledger.note("by_gradients", ledger.open.new_tensor(arrays.get(BY_GRADIENTS, [False] * len(numbers))))
     ledger.note("unusable", ledger.open.new_tensor(np.isin(numbers, earlier.unusable)))
     ledger.note("narrow", ledger.open.new_tensor(np.isin(numbers, earlier.narrow)))
@@ -101,7 +101,7 @@ def lines(shard: slice, ledger: Ledger, searched: Tensor, preferred: Ledger | No
     rows = [
         Row(
             row=int(numbers[index]),
-            label=case.class_name(case.labels[position]),
+            label=case.label_name(case.labels[position]),
             status=status[index],
             size=sizes[index] if sizes[index] < np.inf else None,
             finder=ledger.finder[index],

@@ -13,10 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from unmask.core.case import Case, Prior, target_classes
+from unmask.core.case import Case, Prior, labelled, target_classes
 from unmask.core.inputs import Inputs
+from unmask.criteria.base import Criterion
+from unmask.criteria.values import ValueCriterion
 from unmask.data.cells import folded
-from unmask.data.dataset import Dataset, Rows, as_array, choose_rows, plain_labels, stripped
+from unmask.data.dataset import Dataset, Rows, as_array, choose_rows, plain_labels, plain_values, stripped
 from unmask.data.npz import Array
 from unmask.data.spellings import unified
 from unmask.data.table import Table
@@ -99,18 +101,22 @@ def table_from(x: Any, file: ThreatFile) -> Table:
     trees = [*file.parsed_rules().values(), *file.parsed_derived().values()]
     used = {*file.features, *file.derived}.union(*(tree.columns for tree in trees))
     used.update(name for feature in file.features.values() for name in feature.columns)
-    unread = set(file.ignore) - used - {file.label}
+    unread = set(file.ignore) - used - {*file.label_columns}
     if isinstance(x, str | os.PathLike):
         x = read_frame(Path(x), [*file.text, *unread], decimal=file.decimal, sheet=file.sheet, columns=file.columns)
     return Table.from_frame(x, unread)
 
 
-def table_data(table: Table, y: Any, file: ThreatFile, rows: Rows, classes: Any) -> TableData:
+def table_data(
+    table: Table, y: Any, file: ThreatFile, rows: Rows, classes: Any, criterion: Criterion | None = None
+) -> TableData:
     """Choose the rows to attack. `classes` are those of the model, if it lists them."""
     if isinstance(y, str):
         file, y = file.model_copy(update={"label": y}), None
-    if y is not None and file.label is not None and table.find(file.label) is None:
+    if y is not None and any(table.find(name) is None for name in file.label_columns):
         file = file.model_copy(update={"label": None})
+    if isinstance(criterion, ValueCriterion):
+        return _with_values(table, y, file, choose_rows(rows, len(table)))
     labels, selected = table_labels(table, file, y), choose_rows(rows, len(table))
     named = file.evade if isinstance(file.evade, list) else [file.evade]
     labels, merged = unified(labels, () if classes is None else classes, [*named, file.goal])
@@ -118,6 +124,22 @@ def table_data(table: Table, y: Any, file: ThreatFile, rows: Rows, classes: Any)
     return TableData(
         table.values[attacked], labels[attacked], attacked, table=table, file=file, all_labels=labels, others=others,
         merged=merged,
+    )  # fmt: skip
+
+
+def _with_values(table: Table, y: Any, file: ThreatFile, rows: Array) -> TableData:
+    """The data of a model without classes, in which every chosen row is attacked."""
+    if file.evade is not None or file.goal is not None:
+        raise InputError("evade and goal name classes, which this criterion has none of: remove them from the threat")
+    if y is None and not file.label:
+        raise InputError('the threat names no column of true values: add a line like label = "price", or give y')
+    if y is None:
+        y = table.frame(table.values, [table.position(name, "label") for name in file.label_columns]).to_numpy()
+    if len(y := as_array(y, "y")) != len(table):
+        raise InputError(f"the table has {len(table)} rows but y has {len(y)}: give a value for each row")
+    return TableData(
+        table.values[rows], plain_values(y[rows]), rows, table=table, file=file, others=rows[:0], merged=[],
+        all_labels=np.zeros(len(table), np.int64),
     )  # fmt: skip
 
 
@@ -135,7 +157,7 @@ def open_table(
     file, meter = data.file, meter or Meter(setup.max_queries)
     device = choose_device(model, setup.device)  # the searches of a table run on the CPU
     table = (constraints := Constraints.of(file, respelt(data.table, model))).table
-    withheld = [table.position(name, "ignore") for name in [*file.ignore, *filter(None, [file.label])]]
+    withheld = [table.position(name, "ignore") for name in [*file.ignore, *file.label_columns]]
     given = given_columns(table, model, withheld, constraints.free)
     if not {*constraints.free, *constraints.moving} & set(given):
         raise InputError("no column that the threat lets change reaches the model: check [features] and ignore")
@@ -150,8 +172,10 @@ def open_table(
         )
         classes, endless = np.array(target.reader.classes), torch.full((len(table.columns),), torch.inf).double()
         goal = None if file.goal is None else int(columns(_alike([file.goal], classes), classes, "goal")[0])
-        labels = columns(_alike(data.y.tolist(), classes), classes)
         inputs = Inputs(data, Space(target.shape, -endless, endless, endless, torch.float64), 1, (-np.inf, np.inf))
+        target, labels = labelled(
+            target, inputs, setup, prior, lambda: columns(_alike(data.y.tolist(), classes), classes)
+        )
         changes, goals = ConstrainedChanges(threat.eps, constraints), target_classes(setup, data, labels, classes)
         yield TableCase(changes, inputs, labels, setup, goals, goal, target=target, data=data)
 
@@ -161,8 +185,8 @@ def table_labels(table: Table, file: ThreatFile, y: Any) -> Array:
         if len(labels := plain_labels(as_array(y, "y"))) != len(table):
             raise InputError(f"the table has {len(table)} rows but y has {len(labels)}: give one label for each row")
         return labels
-    if file.label is None:
-        raise InputError('the threat names no column of labels: add a line like label = "label", or give y')
+    if not isinstance(file.label, str):
+        raise InputError('the threat names no single column of labels: add a line like label = "label", or give y')
     column = table.columns[at := table.position(file.label, "label")]
     if len(empty := np.flatnonzero(np.isnan(table.values[:, at]))):
         raise InputError(f"row {empty[0]} has no label in {column.name!r}: fill it in, or remove the row")

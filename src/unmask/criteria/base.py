@@ -1,14 +1,16 @@
 """The criterion: which answer a row of scores gives, whether that is wrong, and by what margin.
 
 Scores have one column for each class. `labels` holds each row's right column, and `goals` the only column that counts
-as a success, if the attack is targeted. Everything that reads scores does so through these methods.
+as a success, if the attack is targeted. Everything that reads scores does so through these methods. A model without
+classes is put into that form by `as_classes`, as values.py explains.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, final
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, final
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,17 +21,34 @@ def unusable(scores: Tensor) -> Tensor:
     return (0 * scores.amax(1)).isnan()
 
 
+class Flag(NamedTuple):
+    """A flag, and a key of the config, that sets a criterion up."""
+
+    field: str | None  # None for a switch
+    help: str
+    written: str = "number"  # a key of `cli.values.SPELLINGS`
+
+
 @dataclass(frozen=True)
 class Criterion:
     """The default criterion, under which the answer is the class with the top score.
 
-    Another is a frozen dataclass that sets `name` and `flag_help`, and overrides `describe`, `decision_scores` and, for
-    ties, `answer`. It turns scores into one answer without seeing the label, since the judge compares answers alone.
+    Another is a frozen dataclass that sets `name` and `flags`, and overrides `describe`, `decision_scores` and, for
+    ties, `answer`. One for a model that gives values instead of classes derives from `ValueCriterion`.
     """
 
     name: ClassVar[str] = "top-class"
-    flag_help: ClassVar[str] = ""  # for the flag that gives its one setting
+    flags: ClassVar[Mapping[str, Flag]] = {}  # the first one chooses this criterion
     reads_probabilities: ClassVar[bool] = False  # so an estimator's own `predict` does not decide
+    has_classes: ClassVar[bool] = True
+
+    @classmethod
+    def restored(cls, settings: Mapping[str, Any]) -> Self:
+        return cls(**settings)
+
+    def settings(self) -> dict[str, Any]:
+        """What a report records."""
+        return asdict(self)
 
     def describe(self) -> str:
         return "the class with the top score is the answer"
@@ -42,12 +61,26 @@ class Criterion:
         """The model's logits or log-probabilities, changed so that the margins below are 0 at the decision."""
         return scores
 
+    def as_classes(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """The scores with a column for each answer that a row can get, and each row's right column."""
+        return scores, labels
+
+    def answer_names(self, classes: Sequence[Any]) -> list[str]:
+        return [*map(str, classes)]
+
+    def label_name(self, label: int, classes: Sequence[Any]) -> str:
+        return str(classes[label])
+
+    def answer_to(self, scores: Tensor, labels: Tensor) -> Tensor:
+        return self.answer(self.as_classes(scores, labels)[0])
+
     def answer(self, scores: Tensor) -> Tensor:
         """The column that each row of scores chooses."""
         return scores.argmax(1)
 
     def competing_scores(self, scores: Tensor, labels: Tensor, goals: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The score that the attacker must push down, and the score that must pass it."""
+        scores, labels = self.as_classes(scores, labels)
         column = (labels if goals is None else goals)[:, None]
         own = scores.gather(1, column)[:, 0]
         best_other = scores.scatter(1, column, -math.inf).max(1).values  # max, not amax: ties must not split gradients
@@ -67,13 +100,17 @@ class Criterion:
         weights = columns[label] - columns[columns[label] == 0]
         return weights, weights.new_zeros(len(weights))
 
+    def why_not_linear(self) -> str | None:
+        known = type(self) is Criterion or "linear_margins" in vars(type(self))
+        return None if known else f"the margin of the criterion {self.name} is not known to be linear"
+
     def is_wrong(self, answers: Tensor, labels: Tensor, goals: Tensor | None = None) -> Tensor:
         return answers != labels if goals is None else answers == goals
 
     @final
     def fooled(self, scores: Tensor, labels: Tensor, goals: Tensor | None = None) -> Tensor:
         """Whether each row's answer is wrong. It must agree with the judge, so it is not for overriding."""
-        return self.is_wrong(self.answer(scores), labels, goals) & ~unusable(scores)
+        return self.is_wrong(self.answer_to(scores, labels), labels, goals) & ~unusable(scores)
 
     def past_rejection(self, scores: Tensor, labels: Tensor, rejection: int) -> Tensor:
         """Scores for an attacker to whom a rejection is a failure: past the boundary, it counts for the right class.

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from unmask.criteria.base import Criterion
+from unmask.criteria.base import Criterion, Flag
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -16,7 +16,7 @@ class LowestScore(Criterion):
     """The answer is the class with the lowest score."""
 
     name = "lowest-score"
-    flag_help = "The class with the lowest score is the answer, as where the scores are costs or distances."
+    flags = {"lowest_score": Flag(None, "The class with the lowest score is the answer, as among costs.", "switch")}
 
     def describe(self) -> str:
         return "the class with the lowest score is the answer"

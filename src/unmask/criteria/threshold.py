@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from unmask.criteria.base import Criterion
+from unmask.criteria.base import Criterion, Flag
 from unmask.errors import InputError, as_float
 from unmask.text import quoted
 
@@ -19,7 +19,7 @@ class Threshold(Criterion):
     """A binary model answers with its second class when that class's probability is at least `t`."""
 
     name, reads_probabilities = "threshold", True
-    flag_help = "A binary model gives its second class from this probability on, such as 0.8."
+    flags = {"threshold": Flag("t", "A binary model gives its second class from this probability on, such as 0.8.")}
 
     t: float
 

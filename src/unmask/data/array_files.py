@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from unmask.data.dataset import Dataset, Extra, Rows, as_array, check_layout, choose_rows, plain_labels
+from unmask.data.dataset import Dataset, Extra, Rows, as_array, check_layout, choose_rows
 from unmask.data.npz import READ_ERRORS, Archive, Array, Header
 from unmask.data.stored import StoredRows, rows_of
 from unmask.data.torch_files import NeedsUnpickling, read_torch_file
@@ -51,6 +51,14 @@ def training_rows(path: Path) -> Array:
     raise InputError(f"{path} has no array 'x_train' or 'x', only {archive.names[:12]}: save the rows under that name")
 
 
+def read_references(path: Path) -> Array:
+    if path.suffix.lower() == ".npy":
+        return np.asarray(_stored(path)[:])
+    if "references" not in (archive := Archive(path)).names and len(archive.names) != 1:
+        raise InputError(f"{path} has no array 'references', only {archive.names[:12]}: save them under that name")
+    return archive.read("references" if "references" in archive.names else archive.names[0])
+
+
 def _matches(names: Sequence[str], words: Sequence[str], split: str) -> list[list[str]]:
     """The names like x_test, those like test_x, and those like x."""
     spelt = {name.lower().replace("_", ""): name for name in names}
@@ -74,7 +82,7 @@ def read_arrays(path: Path, y: Any, rows: Rows, keys: Sequence[str] | None, spli
         x, labels = _stored(path), _stored(Path(y))[:] if isinstance(y, str | Path) else as_array(y, "y")
         check_layout(x.shape, x.dtype, labels.shape)
         chosen = choose_rows(rows, len(x))
-        return Dataset(x.only(chosen) if isinstance(x, StoredRows) else x[chosen], plain_labels(labels[chosen]), chosen)
+        return Dataset(x.only(chosen) if isinstance(x, StoredRows) else x[chosen], labels[chosen], chosen)
     if y is not None:
         raise InputError(f"{path} holds its own labels: leave y out")
     if suffix in (".safetensors", ".pt", ".pth"):
@@ -92,7 +100,7 @@ def read_arrays(path: Path, y: Any, rows: Rows, keys: Sequence[str] | None, spli
     for name in archive.names:
         with suppress(InputError):  # an array that cannot be read is no input
             shapes[name] = archive.header(name).shape
-    labels = plain_labels(archive.read(y_key, chosen))
+    labels = archive.read(y_key, chosen)
     x, extras = rows_of(archive, x_key, chosen), _extras(shapes, x_key, y_key)
     return Dataset(x, labels, chosen, sample_rate=_sample_rate(path, shapes), extras=extras)
 

@@ -15,6 +15,10 @@ from unmask.errors import DataMismatch, InputError, no_text
 Rows = slice | Sequence[int] | Array | None
 
 LARGEST_ROW = 1 << 27
+NO_CLASSES = (
+    "give one label for each row; or for a regression model, say how far off is wrong (--tolerance); "
+    "or for several labels at once, add --multi-label"
+)
 
 
 class Extra(NamedTuple):
@@ -43,12 +47,15 @@ class Dataset:
     reading: dict[str, Any] = field(default_factory=dict)  # the options that it was read with
     assumptions: list[str] = field(default_factory=list)  # for the report's notes
     extras: list[Extra] = field(default_factory=list)
+    references: Array | None = None  # that each row is to be matched with
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def only(self, positions: Array) -> "Dataset":
-        return replace(self, x=self.x[positions], y=self.y[positions], rows=self.rows[positions])
+        x = self.x.only(positions) if hasattr(self.x, "only") else self.x[positions]  # the first stays on disk
+        references = None if self.references is None else self.references[positions]
+        return replace(self, x=x, y=self.y[positions], rows=self.rows[positions], references=references)
 
     @classmethod
     def from_arrays(cls, x: Any, y: Any, rows: Rows = None) -> "Dataset":
@@ -66,7 +73,7 @@ class Dataset:
         chosen = choose_rows(rows, len(inputs))
         contiguous = chosen[-1] - chosen[0] + 1 == len(chosen)
         index = slice(chosen[0], chosen[-1] + 1) if contiguous else chosen  # a slice copies nothing
-        return cls(inputs[index], plain_labels(labels[index]), chosen)
+        return cls(inputs[index], labels[index], chosen)
 
 
 def as_array(values: Any, name: str) -> Array:
@@ -99,14 +106,27 @@ def plain_labels(y: Array) -> Array:
     """The labels as a vector of whole numbers or names, from a vector, a column or one-hot rows."""
     if y.ndim == 2 and y.shape[1] > 1:
         if y.dtype.kind not in "biuf" or not (np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all()):
-            raise InputError(f"y has {y.shape[1]} columns but is not one-hot: give one label for each row")
+            raise InputError(f"y has {y.shape[1]} columns but is not one-hot: {NO_CLASSES}")
         return np.asarray(y.argmax(1))
     y = y.reshape(-1)
     if y.dtype.kind == "O":
         y = np.array(y.tolist())
     if y.dtype.kind == "f" and not (whole := np.isfinite(y) & (y == y.round())).all():
-        raise InputError(f"y holds {y[~whole][0]}, which is no class label: give whole numbers or names")
+        raise InputError(f"y holds {y[~whole][0]}, which is no class label: {NO_CLASSES}")
     return y.astype(np.int64) if y.dtype.kind in "biuf" else y.astype(str)
+
+
+def plain_values(y: Array) -> Array:
+    """The true values of a model without classes, as a matrix of floats."""
+    try:
+        values = y.reshape(len(y), -1).astype(np.float64)
+    except (TypeError, ValueError):
+        raise InputError(f"y holds {y.flat[0]!r:.40}: this criterion needs a number for each output") from None
+    if not (finite := np.isfinite(values).all(1)).all():
+        raise InputError(
+            f"y has no finite value for row {finite.argmin()} of those chosen: fill it in, or leave it out"
+        )
+    return values
 
 
 def stripped(labels: Array) -> Array:

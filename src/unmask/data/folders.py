@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from unmask.data.cells import composed, folded
-from unmask.data.dataset import Dataset, Rows, choose_rows, plain_labels, stripped
+from unmask.data.dataset import Dataset, Rows, choose_rows, stripped
 from unmask.data.media import read_images, read_sounds
 from unmask.data.npz import Array
 from unmask.data.table_files import read_frame
@@ -50,7 +50,7 @@ def read_folder(folder: Path, labels: Any, rows: Rows, size: Sequence[int] | Non
     chosen, sounds = choose_rows(rows, len(files)), {path.suffix.lower() == ".wav" for path in files}
     if len(sounds) > 1:
         raise InputError(f"{folder} has both images and WAV files: list those to audit in labels.csv")
-    picked, y = [files[row] for row in chosen], plain_labels(names[chosen])
+    picked, y = [files[row] for row in chosen], names[chosen]
     if sounds.pop():
         x, rate = read_sounds(picked, size)
         return Dataset(x, y, chosen, bounds=(-1, 1), folders=classes, sample_rate=rate, assumptions=notes)
@@ -104,7 +104,7 @@ def _files_in_table(folder: Path, table: Path) -> tuple[list[Path], Array]:
         if len(matches := known.get(name) or known.get(name.lower()) or known.get(within, [])) != 1:
             raise InputError(f"{table} lists {name!r}, which fits {len(matches)} files in {folder}: mend that line")
         files += matches
-    labels, first = stripped(plain_labels(frame[label].to_numpy())), dict[Path, Any]()
+    labels, first = stripped(np.array(frame[label].to_numpy().tolist())), dict[Path, Any]()
     for path, own in zip(files, labels.tolist(), strict=True):
         if first.setdefault(path, own) != own:
             raise InputError(f"{table} labels {path.name} both {first[path]!r} and {own!r}: keep one line")

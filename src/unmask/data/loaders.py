@@ -9,7 +9,7 @@ import numpy as np
 from torch.utils import data as torch_data
 
 from unmask.data.array_files import chosen_keys
-from unmask.data.dataset import Dataset, Extra, Rows, as_array, check_layout, choose_rows, plain_labels
+from unmask.data.dataset import Dataset, Extra, Rows, as_array, check_layout, choose_rows
 from unmask.data.npz import Array
 from unmask.data.stored import StoredRows
 from unmask.errors import InputError
@@ -48,7 +48,7 @@ def read_loader(source: Any, rows: Rows, keys: Sequence[str] | None) -> Dataset:
             yield x
 
     stored = StoredRows.of(pieces())
-    y = plain_labels(np.concatenate(labels))
+    y = np.concatenate(labels)
     if chosen is None:
         chosen = choose_rows(rows, len(stored))
         stored, y = stored.only(chosen), y[chosen]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from unmask.data.dataset import Dataset, Rows, choose_rows, plain_labels
+from unmask.data.dataset import Dataset, Rows, as_array, choose_rows
 from unmask.data.folders import LABEL_COLUMNS, dark_note
 from unmask.data.media import Embedded, read_images
 from unmask.errors import InputError, imported, refuse_on_error, unknown
@@ -43,7 +43,7 @@ def read_parquet_images(path: Path, y: Any, rows: Rows, size: Sequence[int] | No
     label = _label_column(files[0], [name for name in parquet.read_schema(files[0]).names if name not in images], y)
     with refuse_on_error(f"{path} is not readable Parquet", "save it again"):
         columns = [parquet.read_table(file, columns=[label])[label].to_pylist() for file in files]
-    labels = np.array([value for column in columns for value in column], object)
+    labels = np.fromiter((value for column in columns for value in column), object)
     chosen = choose_rows(rows, len(labels))
     if unlabelled := [row for row in chosen.tolist() if labels[row] is None or labels[row] == -1]:
         raise InputError(f"row {unlabelled[0]} of {path} has no label: give a split whose labels are public")
@@ -64,7 +64,13 @@ def read_parquet_images(path: Path, y: Any, rows: Rows, size: Sequence[int] | No
     x, grey, dark = read_images(embedded(), size)
     names, notes = _class_names(files[0], label), dark_note(dark)
     return Dataset(
-        x, plain_labels(labels[chosen]), chosen, grey=grey, from_image_files=True, class_names=names, assumptions=notes
+        x,
+        as_array(labels[chosen].tolist(), label),
+        chosen,
+        grey=grey,
+        from_image_files=True,
+        class_names=names,
+        assumptions=notes,
     )
 
 

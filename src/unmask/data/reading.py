@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from unmask.data.array_files import read_arrays
-from unmask.data.dataset import Dataset, Rows
+from unmask.data.dataset import Dataset, Rows, plain_labels, plain_values
 from unmask.data.folders import read_folder
 from unmask.data.idx import holds_idx, read_idx
 from unmask.data.layouts import laid_out
@@ -31,8 +31,12 @@ def read_data(
     size: int | Sequence[int] | None = None,
     layout: str | None = None,
     split: str = "test",
+    values: bool = False,
 ) -> Dataset:
-    """Read rows and labels from arrays, a file, a folder or a loader. Of several splits, `split` is taken."""
+    """Read rows and labels from arrays, a file, a folder or a loader. Of several splits, `split` is taken.
+
+    With `values`, the labels are numbers to compare the model's outputs with, and no classes.
+    """
     if isinstance(x, Dataset):
         return x
     path = Path(x) if isinstance(x, str | os.PathLike) else None
@@ -62,7 +66,9 @@ def read_data(
         data = Dataset.from_arrays(x, y, rows)
     options = {"keys": keys, "size": size, "labels": str(y) if isinstance(y, str | os.PathLike) else None}
     reading = {name: np.asarray(value).tolist() for name, value in options.items() if value is not None}
-    data = replace(data, name=str(x) if path else None, reading=reading)
+    data = replace(
+        data, y=(plain_values if values else plain_labels)(data.y), name=str(x) if path else None, reading=reading
+    )
     return data if layout is None else laid_out(data, layout)
 
 
@@ -87,10 +93,13 @@ def _table_as_arrays(table: Table, label: Any, rows: Rows) -> Dataset:
             "a table needs a threat file (see unmask draft), or under a norm its column of labels (--labels); "
             "if it lists images, name their folder"
         )
-    own = table.position(label, "labels")
-    others = [at for at in range(len(table.columns)) if at != own and (at or not table.has_index)]
+    own = [
+        table.position(name, "labels")
+        for name in ([label] if table.find(label) is not None else [*map(str.strip, label.split(","))])
+    ]
+    others = [at for at in range(len(table.columns)) if at not in own and (at or not table.has_index)]
     if text := [table.names[at] for at in others if table.columns[at].kind == "text"]:
         raise InputError(f"column {text[0]!r} holds text, which has no norm: use a threat file (see unmask draft)")
-    labels = np.asarray(table.columns[own].series(table.values[:, own]))
+    labels = np.column_stack([np.asarray(table.columns[at].series(table.values[:, at])) for at in own])
     data = Dataset.from_arrays(table.values[:, others], labels, rows)
     return replace(data, assumptions=[INDEX_LEFT_OUT] * table.has_index + [NO_HEADER] * table.has_no_header)

@@ -1,5 +1,6 @@
 """Rows that stay on disk until a shard asks for them."""
 
+import copy
 import io
 import math
 import tempfile
@@ -33,10 +34,10 @@ class StoredRows:
         return cls(file, 0, np.arange(count), piece.shape[1:], piece.dtype.newbyteorder("="))
 
     def only(self, rows: Array) -> "StoredRows":
-        """Keep only these rows, in place."""
-        self._positions = self._positions[rows]
-        self.shape = (len(rows), *self.shape[1:])
-        return self
+        """A view of these rows."""
+        view = copy.copy(self)
+        vars(view).update(_positions=self._positions[rows], shape=(len(rows), *self.shape[1:]), _owner=self)
+        return view
 
     def __len__(self) -> int:
         return len(self._positions)

@@ -22,7 +22,7 @@ from unmask.defenses.stage import Between, Stage
 from unmask.errors import LARGEST_SIZE, InputError, unknown
 from unmask.record import Phase
 from unmask.targets.state import keyed_seed, seed_model
-from unmask.threats import THREATS, ArrayThreat
+from unmask.threats import SMOOTH_THREATS, ArrayThreat
 
 METHODS = ("pgd", "fast", "trades")
 SNAPSHOT_INTERVAL = 50  # batches, at most
@@ -68,8 +68,8 @@ class AdversarialTraining(Stage):
             object.__setattr__(self, "eps", threat.eps)
         if not isinstance(self.threat, str) or self.eps is None:
             raise InputError("training needs a threat such as unmask.Linf(0.3), or else a threat's name and eps")
-        if self.threat not in THREATS:
-            raise unknown("threat", self.threat, THREATS)
+        if self.threat not in SMOOTH_THREATS:
+            raise unknown("threat", self.threat, SMOOTH_THREATS)
         if self.method not in METHODS:
             raise unknown("method", self.method, METHODS)
         if self.runs != "training":
@@ -77,7 +77,7 @@ class AdversarialTraining(Stage):
 
     @property
     def against(self) -> ArrayThreat:
-        return THREATS[str(self.threat)](self.eps or 0)
+        return SMOOTH_THREATS[str(self.threat)](self.eps or 0)
 
 
 @dataclass

@@ -5,7 +5,7 @@ import statistics
 from unmask.checks import comparisons
 from unmask.checks.checklist import Checklist
 from unmask.checks.codes import MASKS
-from unmask.checks.effort import LEAST_GRADIENTS, LEAST_QUERIES
+from unmask.checks.effort import LEAST_GRADIENTS, least_queries
 from unmask.checks.symptoms import check_symptoms
 from unmask.data.spellings import alike, described
 from unmask.engine.domain import Finished
@@ -24,7 +24,10 @@ def _searches(audit: Finished, checklist: Checklist) -> None:
         checklist.mark("gradients-beat-transfer", "not run", "Give a surrogate to run it.")
     if not audit.options.binarization and adversary.recipe.in_input_space:
         checklist.mark("planted-example-found", "not run", "Ask for it with --binarization.")
-    if counts.unbounded_tried:
+    if not adversary.case.target.criterion.has_classes:
+        for name in ("unbounded-attack-succeeds", "curve-reaches-zero"):
+            checklist.mark(name, "not applicable", "A model of values need not have a wrong answer within its bounds.")
+    elif counts.unbounded_tried:
         comparisons.check_unbounded(checklist, counts.unbounded_tried, counts.unbounded_failed)
     if counts.attacked and adversary.case.threat.eps:
         comparisons.check_roughness(checklist, *counts.shares(), counts.rough)
@@ -61,7 +64,8 @@ def _labels(audit: Finished, checklist: Checklist) -> None:
 
 def _curve(audit: Finished, checklist: Checklist) -> None:
     attacked = [row for row in audit.run.results.rows if row.status in ("broken", "robust")]
-    if attacked and audit.execution.stopped_by is None and audit.run.adversary.recipe.in_input_space:
+    reachable = audit.run.adversary.recipe.in_input_space and audit.run.case.target.criterion.has_classes
+    if attacked and audit.execution.stopped_by is None and reachable:
         without = sum(row.size is None for row in attacked)
         detail = f"For {without} of {len(attacked)} rows none was found at any budget. That is no proof of robustness."
         detail = detail if without else f"All {len(attacked)} rows have an example at some budget."
@@ -75,7 +79,7 @@ def _effort(audit: Finished, checklist: Checklist) -> None:
     if not survivors or not case.threat.eps or exhausted:
         return
     forward, backward = (statistics.median(getattr(row, name) for row in survivors) for name in ("forward", "backward"))
-    least = LEAST_QUERIES["labels" if access == "labels" else "scores"]
+    least = least_queries(access, case.threat.least_queries)
     if backward < LEAST_GRADIENTS and forward < least:
         needs = f"{LEAST_GRADIENTS} gradients or {least} queries" if access == "gradients" else f"{least} queries"
         checklist.report(

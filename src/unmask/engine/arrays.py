@@ -15,14 +15,15 @@ from torch import nn
 
 from unmask.checks.checklist import QUESTIONS
 from unmask.core.case import Case, open_case
+from unmask.core.truths import read_for, references_of
+from unmask.criteria.base import Criterion
 from unmask.data.dataset import Dataset
 from unmask.data.images import channel_axis, decodes_to
 from unmask.data.layouts import arrangements
 from unmask.data.loaders import is_loader
 from unmask.data.npz import Array
-from unmask.data.reading import read_data
-from unmask.engine import array_review
-from unmask.engine.domain import Domain, Finished, Replayed
+from unmask.engine import array_review, held_out
+from unmask.engine.domain import Domain, Finished, Replayed, Unverifiable
 from unmask.engine.extra_inputs import refuse_needed_inputs
 from unmask.engine.sources import as_model_knows, suited, unwrapped
 from unmask.engine.text_inputs import refuse_tokens
@@ -33,20 +34,20 @@ from unmask.render.pictures import picture
 from unmask.render.words import listed
 from unmask.report import figures
 from unmask.report.evidence import Examples, spooled
-from unmask.report.report import UPLOADS, Evidence, Report
+from unmask.report.report import PERTURBATION, REFERENCES, UPLOADS, Evidence, Report
 from unmask.schedule.eight_bit import wants_eight_bits
 from unmask.schedule.run import Run
 from unmask.targets.traits import traits_of
 from unmask.threats import THREATS
+from unmask.threats.universal import Universal, universal
 
 
 class Arrays(Domain):
     questions, checks = QUESTIONS, array_review.CHECKS
 
     def read(self, options: Options) -> tuple[Dataset, Options]:
-        data = read_data(
-            options.x, options.y, options.rows, keys=options.keys, size=options.size, layout=options.layout
-        )
+        reading = {name: getattr(options, name) for name in ("keys", "size", "layout")}
+        data = read_for(options.criterion, options.x, options.y, options.rows, **reading)
         for model in (options.model, options.served):
             refuse_tokens(data, unwrapped(model))
             refuse_needed_inputs(data, model)
@@ -79,6 +80,8 @@ class Arrays(Domain):
             targeted=case.goals is not None,
             unit=case.threat.unit or unit,
             digest=_digest(*details) if details else None,
+            settings=case.threat.settings(),
+            universal=isinstance(case.threat, Universal),
         )
 
     def input_form(self, case: Case) -> tuple[tuple[int, ...], str]:
@@ -104,26 +107,42 @@ class Arrays(Domain):
         files, shown = spooled(results.eight_bit_examples), dict[str, Any](gallery=gallery)
         if wants_eight_bits(audit.run.judged, audit.options):
             shown["eight_bit"] = figures.eight_bit(rows, files.row.tolist())
+        references = references_of(audit.run.judged.target)
+        further = {} if references is None else {REFERENCES: {"references": references}}
+        if (fit := held_out.outcome(audit.run)) is not None:
+            shown["universal"], further[PERTURBATION] = fit
         evidence = Evidence(
-            lambda: examples, lambda: curve_examples, lambda: rows, lambda: (lower, upper), lambda: files
+            lambda: examples,
+            lambda: curve_examples,
+            lambda: rows,
+            lambda: (lower, upper),
+            lambda: files,
+            further.__getitem__,
         )
         return evidence, shown
 
-    def recorded(self, report: Report, model: Any, x: Any, y: Any, numbers: Array) -> tuple[Dataset, Any, Setup]:
+    def recorded(
+        self, report: Report, model: Any, x: Any, y: Any, numbers: Array, criterion: Criterion | None
+    ) -> tuple[Dataset, Any, Setup]:
         """The data are read as for the audit wherever the same options apply, since they may come in another form."""
         if report.threat.name not in THREATS:
             raise unknown("threat", report.threat.name, THREATS)
+        threat = THREATS[report.threat.name].restored(report.threat.eps, report.threat.settings)
         stated, path = report.subject.reading, Path(x) if isinstance(x, str | os.PathLike) else None
         same_kind = is_loader(x) if path is None else path.suffix == Path(report.subject.data or "").suffix
         y = stated.get("labels") if y is None and same_kind else y
         size = stated.get("size") if path is not None and (path.is_dir() or same_kind) else None
-        data = read_data(x, y, numbers, keys=stated.get("keys") if same_kind else None, size=size)
+        data = read_for(criterion, x, y, numbers, keys=stated.get("keys") if same_kind else None, size=size)
+        if report.criterion and report.criterion.references:
+            data = replace(data, references=cast(Evidence, report._evidence).further(REFERENCES)["references"])
+            if _digest(cast(Array, data.references)) != report.criterion.references:
+                raise Unverifiable(f"{REFERENCES} is not the file that report.json hashed")
         if not (fitting := [own for own in arrangements(data) if own.x.shape[1:] == report.subject.shape]):
             raise DataMismatch(f"rows have shape {data.x.shape[1:]}, not {report.subject.shape}")
         data = next((own for own in fitting if own.reading.get("layout") == stated.get("layout")), fitting[0])
         return (
             data if isinstance(report.subject.classes[0], str) else as_model_knows(data, model),
-            THREATS[report.threat.name](report.threat.eps),
+            universal(threat) if report.threat.universal else threat,
             Setup(bounds=cast(Evidence, report._evidence).bounds(), levels=report.threat.levels),
         )
 
@@ -150,6 +169,8 @@ class Arrays(Domain):
         uniform = lower.min() == lower.max() and upper.min() == upper.max()
         if not np.allclose(extent, wanted, rtol=1e-6, atol=0) or uniform == stated.per_feature_bounds:
             yield "bounds.npz disagrees with the bounds in report.json"
+        if sound and stated.universal:
+            yield from held_out.contradictions(case, evidence.further(PERTURBATION), evidence.examples())
         if sound and report.uploads and report._home is not None:
             files = ((row, report._home / UPLOADS / f"{row}.png", example) for row, example in evidence.examples())
             if faulty := [

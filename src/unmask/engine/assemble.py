@@ -2,8 +2,8 @@
 
 import platform
 import statistics
-from dataclasses import asdict
 from datetime import UTC, datetime
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ import torch
 from torch import nn
 
 from unmask.checks.statistics import mean_interval
+from unmask.core.case import Case
 from unmask.core.results import ShardResult
+from unmask.core.truths import references_of
 from unmask.defenses import parts
 from unmask.engine.domain import Domain, Finished
 from unmask.models.normalised import checked_normalisation
@@ -28,7 +30,7 @@ from unmask.record import (
     Subject,
 )
 from unmask.report import figures
-from unmask.schedule import adaptive
+from unmask.schedule import adaptive, rates
 from unmask.schedule.expectation import scoring_draws
 from unmask.schedule.run import Run
 from unmask.targets.devices import tensors_of
@@ -47,8 +49,7 @@ def identity(run: Run, domain: Domain, weights: str | None) -> dict[str, Any]:
     local = "endpoint" if case.target.traits.remote else "lab"
     return {
         "threat": domain.threat_model(case),
-        "criterion": options.criterion
-        and ChosenCriterion(name=options.criterion.name, settings=asdict(options.criterion)),
+        "criterion": _criterion(run.judged),
         "access": case.target.access,
         "setting": local if options.served is None else "served",
         "recipe": ", ".join([adversary.recipe_name, *(name for name, applies in variations.items() if applies)]),
@@ -56,6 +57,13 @@ def identity(run: Run, domain: Domain, weights: str | None) -> dict[str, Any]:
         "seed": options.seed,
         "adaptive": adaptive.parts(adversary.adaptive) + ["surrogate"] * (adversary.surrogate is not None),
     }
+
+
+def _criterion(case: Case[Any]) -> ChosenCriterion | None:
+    if (criterion := case.setup.criterion) is None:
+        return None
+    digest = None if (references := references_of(case.target)) is None else sha256(references.tobytes()).hexdigest()
+    return ChosenCriterion(name=criterion.name, settings=criterion.settings(), references=digest)
 
 
 def versions() -> dict[str, str]:
@@ -99,6 +107,7 @@ def outcome(audit: Finished, wrapper: str | None) -> dict[str, Any]:
     return {
         **figures.headline(rows, proving=options.prove),
         "complete": execution.stopped_by is None,
+        "rates": rates.of_audit(run.judged, total),
         "expected": _expected(total, scoring_draws(run.judged)),
         "repair": _repair(run),
         "binarization": total.binarization,

@@ -10,7 +10,7 @@ from unmask.attacks.base import Attack
 from unmask.attacks.named import named
 from unmask.data.dataset import Dataset
 from unmask.data.layouts import in_any_layout
-from unmask.engine import pilots
+from unmask.engine import held_out, pilots
 from unmask.engine.ablation import ablation, share_of_cap
 from unmask.engine.arrays import Arrays
 from unmask.engine.context import run_context
@@ -51,13 +51,14 @@ def _taking(
 
 @_taking(Options)
 def audit(options: Options) -> Report:
-    """Attack a classifier, check that the attacks worked, and repair its gradient if they did not.
+    """Attack a model, check that the attacks worked, and repair its gradient if they did not.
 
     Raises:
         InputError: for bad input. If the model raises midway, or on Ctrl-C, that exception is raised with the
             rows finished so far in its `partial_report`.
     """
     options, names = _loaded(options)
+    held_out.check_options(options)
     domain = Tables() if isinstance(options.threat, TableThreat) else Arrays()
     data, options = domain.read(options)
     data, options, pilot = pilots.narrowed(data, options)
@@ -82,7 +83,7 @@ def _loaded(options: Options) -> tuple[Options, Names]:
     if not isinstance(attack, Attack | None) or not isinstance(options.adaptive, Adaptive | None):
         raise InputError("attack must be a name or an instance from unmask.attacks, and adaptive an unmask.Adaptive")
     loading = {name: getattr(options, name) for name in ("weights", "allow_pickle", "model_args")}
-    model, model_name = model_from(options.model, **loading)
+    model, model_name = model_from(options.model, **loading, embeds=hasattr(options.criterion, "references"))
     if options.gradient is not None and (options.mean is not None or options.std is not None):
         raise InputError("a gradient function must cover the normalisation: put that inside the model and its gradient")
     model = normalised(model, options.mean, options.std)

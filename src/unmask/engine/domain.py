@@ -9,6 +9,7 @@ from torch import Tensor
 
 from unmask.checks.checklist import Checklist
 from unmask.core.case import Case, Prior
+from unmask.criteria.base import Criterion
 from unmask.data.dataset import Dataset
 from unmask.data.npz import Array
 from unmask.errors import InputError
@@ -80,7 +81,9 @@ class Domain(ABC):
         """The examples as they will be stored, and the fields of the record that show them."""
 
     @abstractmethod
-    def recorded(self, report: Report, model: Any, x: Any, y: Any, numbers: Array) -> tuple[Dataset, Any, Setup]:
+    def recorded(
+        self, report: Report, model: Any, x: Any, y: Any, numbers: Array, criterion: Criterion | None
+    ) -> tuple[Dataset, Any, Setup]:
         """The data, the threat and the options of a stored audit."""
 
     @abstractmethod

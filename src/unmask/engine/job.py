@@ -74,6 +74,7 @@ class Job:
             "surrogate": None if options.surrogate is None else weights_hash(options.surrogate),
             "wrapper": None if options.served is None else weights_hash(run.case.target.model),
             "endpoint": judge.model.digest if judge.traits.remote else None,
+            **({"fit_rows": options.fit_rows} if options.universal else {}),
             "classes": run.case.classes.tolist(),
             "company": None if judge.batching.company is None else judge.batching.company_rows,
             "parameters": parameters_of(judge.model),

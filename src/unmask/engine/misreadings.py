@@ -28,7 +28,7 @@ def check_accuracy(audit: Finished, checklist: Checklist) -> None:
     run, execution = audit.run, audit.execution
     case, statuses = run.judged, [row.status for row in run.results.rows]
     rows, right = len(statuses) - statuses.count("unevaluated"), statuses.count("broken") + statuses.count("robust")
-    if rows < FEWEST_ROWS or execution.stopped_by is not None:
+    if rows < FEWEST_ROWS or execution.stopped_by is not None or not case.target.criterion.has_classes:
         return
     chance = 1 / len(case.classes)
     # Among many classes, a model that gets the wrong scale or channels can stay far above chance.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 
 from unmask.core.case import Case, Prior, device_for, input_dtype
 from unmask.core.inputs import Inputs, input_space
@@ -14,6 +15,7 @@ from unmask.core.judge import SCREEN_DRAWS, answers
 from unmask.data.dataset import Dataset
 from unmask.data.stored import Window
 from unmask.defenses import Chain, parts
+from unmask.engine import held_out
 from unmask.engine.domain import Domain
 from unmask.errors import InputError, OutOfQueries, ServiceError, ServiceInterrupted
 from unmask.options import Options, Setup
@@ -22,9 +24,11 @@ from unmask.schedule.adversary import Adversary
 from unmask.schedule.deployment import Deployment
 from unmask.schedule.recipes import recipe_for
 from unmask.schedule.run import Run
+from unmask.schedule.universal import UniversalAdversary
 from unmask.targets.base import Meter, Target
 from unmask.targets.fingerprint import weights_hash
 from unmask.targets.state import audit_mode, seed_model
+from unmask.threats.universal import universal
 
 CALIBRATION_VALUES = 1 << 25
 COMPARED_ROWS = 64
@@ -49,6 +53,8 @@ class Opener:
 
     def open(self) -> Opened:
         options = self.options
+        if options.universal:
+            return self._universal()
         local = (
             options if options.served is None else replace(options, max_queries=None, access=None, reject_label=None)
         )
@@ -63,6 +69,22 @@ class Opener:
         run = Run(Adversary(case, options, None if options.surrogate is None else self._surrogate(case)), deployment)
         run.total.count("calibrated on", calibrated_on)
         return Opened(run, model, weights)
+
+    def _universal(self) -> Opened:
+        """The model is opened twice, on one meter: with the rows to fit on, and with those to score on."""
+        options, threat = replace(self.options, universal=False), universal(self.options.threat)
+        fitting, scored = held_out.split(self.data, options)
+        self.stack.push((first := replace(self, data=fitting, options=options)).stack)
+        run, model, weights = first.open()
+        if run.deployment is not None:
+            raise InputError(
+                "a universal perturbation is not fitted through detectors or postprocessors: leave them out"
+            )
+        prior = replace(self.prior, role="scored")
+        case = self.domain.open(model, scored, threat, options, prior, None, run.case.target.meter)
+        whole = Run(UniversalAdversary(self.stack.enter_context(case), options, run.adversary))
+        whole.total.add(run.total)
+        return Opened(whole, model, weights)
 
     def for_worker(self, model: Any, device: str) -> "Opener":
         """An opener that neither probes again nor holds the rows, which come with each shard's task."""
@@ -153,9 +175,10 @@ def _agreement(wrapper: Case, service: Case) -> tuple[int, int]:
     """How many rows were compared, and on how many the two give the same answer."""
     total, limit = len(wrapper.labels), service.target.meter.limit
     count = min(total, COMPARED_ROWS, max(2, (limit or 20 * total) // (20 + 180 * service.target.random)))
-    x = wrapper.inputs[np.linspace(0, total - 1, count).astype(int)]
+    at = np.linspace(0, total - 1, count).astype(int)
+    x, labels = wrapper.inputs[at], torch.as_tensor(wrapper.labels[at], device=wrapper.device)
     decisions = []
     for target in (wrapper.target, service.target):
-        column = answers(target, x, SCREEN_DRAWS if target.random else 1).mode(0).values
+        column = answers(target, x, labels, SCREEN_DRAWS if target.random else 1).mode(0).values
         decisions.append([-2 if answer == target.reject_column else answer for answer in column.tolist()])
     return count, sum(ours == theirs for ours, theirs in zip(*decisions, strict=True))

@@ -72,7 +72,10 @@ class Replay:
     def clean_rows(self, shard: slice) -> None:
         case, target, numbers, status = self.case, self.case.target, self.numbers[shard], self.status[shard]
         x, labels = case.inputs[shard], torch.as_tensor(case.labels[shard], device=case.device)
-        wrong, clear = clean_error(case, answered := answers(target, x, self.draws), labels), np.ones(len(x), bool)
+        wrong, clear = (
+            clean_error(case, answered := answers(target, x, labels, self.draws), labels),
+            np.ones(len(x), bool),
+        )
         if not target.random and not target.reader.labels_only:  # a near tie may fall either way here
             ahead, behind = target.criterion.competing_scores(target.scores(x), labels, case.required_goals(labels))
             clear = (((ahead - behind).abs() > target.tolerance(behind)) | (ahead == behind)).cpu().numpy()
@@ -101,15 +104,13 @@ class Replay:
         for fault, faulty in case.threat.evidence_faults(codes, examples, x := case.inputs[at], case.space).items():
             self.flag(f"{name} has {fault}", numbers[faulty.cpu().numpy()])
             legal &= ~faulty.cpu().numpy()
-        np.fmin.at(self.smallest, at, sizes := case.threat.measure(codes, x).cpu().numpy())
+        np.fmin.at(self.smallest, at, sizes := case.threat.measure(codes, x, case.space).cpu().numpy())
         if _is_within(name):
             self.flag(f"{name} has examples that are over budget", numbers[sizes > case.limit(case.threat.eps)])
         if not len(at := at[legal]):
             return
-        labels, answered = (
-            torch.as_tensor(case.labels[at], device=case.device),
-            answers(case.target, examples[legal], self.draws),
-        )
+        labels = torch.as_tensor(case.labels[at], device=case.device)
+        answered = answers(case.target, examples[legal], labels, self.draws)
         harmless = self.rare(fooled_share(case.target, answered, labels, case.required_goals(labels)))
         self.flag(f"{name} has examples that are harmless", numbers[legal][harmless])
         if _is_within(name) and (hit := np.array([bool(self.rows[index].target_hit) for index in at])).any():
@@ -130,9 +131,11 @@ class Replay:
                     case.space.nearest(x.new_tensor(piece).flatten(1)),
                     x.new_tensor(case.labels[at]).long(),
                 )
-                over = case.threat.measure(points, x) > case.limit(case.threat.eps)
+                over = case.threat.measure(points, x, case.space) > case.limit(case.threat.eps)
                 self.flag(f"{name} has examples that are over budget", numbers[over.cpu().numpy()])
-                harmless = self.rare(fooled_share(case.target, answers(case.target, points, self.draws), labels))
+                harmless = self.rare(
+                    fooled_share(case.target, answers(case.target, points, labels, self.draws), labels)
+                )
                 self.flag(f"{name} has examples that are harmless", numbers[harmless])
         except InputError as error:
             self.flag(str(error))

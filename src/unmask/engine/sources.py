@@ -37,7 +37,12 @@ def defended(model: Any, stages: Sequence[Any] | None, data: Dataset, setup: Set
     if stages is not None and not isinstance(stages, list | tuple):
         raise InputError(f"defenses is {stages!r}: give a list of stages from unmask.defenses")
     inner = model.model if isinstance(model, Chain) else model
-    if (stages or inner is not model) and setup.criterion is not None and hasattr(inner, "predict_proba"):
+    if (
+        (stages or inner is not model)
+        and setup.criterion
+        and setup.criterion.reads_probabilities
+        and hasattr(inner, "predict_proba")
+    ):
         raise InputError(
             f"a {setup.criterion.name} needs probabilities: put the stages around the estimator's predict_proba"
         )
@@ -66,7 +71,11 @@ def unwrapped(model: Any) -> Any:
 
 def as_model_knows(data: Dataset, model: Any) -> Dataset:
     """The data with column numbers for labels, if they are names and the model comes from a hub that names its own."""
-    if not isinstance(model := unwrapped(model), HubClassifier) or (known := model.class_names) is None:
+    if (
+        data.y.ndim > 1
+        or not isinstance(model := unwrapped(model), HubClassifier)
+        or (known := model.class_names) is None
+    ):
         return data
     names = np.unique(data.y).tolist() if data.y.dtype.kind == "U" else []
     in_order = len(data.folders or ()) == len(known.names) and not any(map(known.knows, names))

@@ -14,6 +14,7 @@ import torch
 from unmask.attacks import CoreV1
 from unmask.checks.checklist import TABLE_QUESTIONS
 from unmask.core.table_case import TableCase, open_table, table_data, table_from
+from unmask.criteria.base import Criterion
 from unmask.data.dataset import Dataset
 from unmask.data.npz import Array
 from unmask.engine import table_review
@@ -41,6 +42,7 @@ ARRAYS_ONLY = (
     "mean",
     "std",
     "sample_rate",
+    "universal",
     "adaptive",
     "binarization",
     "precision",
@@ -64,7 +66,7 @@ class Tables(Domain):
             raise InputError("attack does not apply to a table, except for core-v1: leave it out")
         file, x = cast(TableThreat, options.threat)._contents, options.x
         classes = getattr(options.model, "classes_", None) if options.classes is None else options.classes
-        data = table_data(table_from(x, file), options.y, file, options.rows, classes)
+        data = table_data(table_from(x, file), options.y, file, options.rows, classes, options.criterion)
         return replace(data, name=str(x) if isinstance(x, str | os.PathLike) else None), replace(
             options, bounds=UNBOUNDED
         )
@@ -107,7 +109,9 @@ class Tables(Domain):
         )
         return TableEvidence(lambda: examples, lambda: beyond, lambda: rows), {"table": table}
 
-    def recorded(self, report: Report, model: Any, x: Any, y: Any, numbers: Array) -> tuple[Dataset, Any, Setup]:
+    def recorded(
+        self, report: Report, model: Any, x: Any, y: Any, numbers: Array, criterion: Criterion | None
+    ) -> tuple[Dataset, Any, Setup]:
         assert report.table is not None
         file = (threat := TableThreat(report.table.threat, report.threat.eps))._contents
         if _threat_hash(file) != report.threat.digest:
@@ -115,7 +119,7 @@ class Tables(Domain):
         table = table_from(x, file)
         if [table.find(name) for name in report.table.columns] != list(range(len(table.columns))):
             raise DataMismatch("the table's columns are not those in report.json")
-        return table_data(table, y, file, numbers, report.subject.classes), threat, Setup(bounds=UNBOUNDED)
+        return table_data(table, y, file, numbers, report.subject.classes, criterion), threat, Setup(bounds=UNBOUNDED)
 
     def pieces(self, case: TableCase, name: str, examples: Lines) -> Iterator[Replayed]:
         try:

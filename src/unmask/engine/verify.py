@@ -97,7 +97,7 @@ def fooled_rows(source: Report, target: Report, model: Any, x: Any, y: Any, **lo
                 raise Unverifiable
             for numbers, examples, _ in domain.pieces(case, *next(iter(source._evidence.files().items()))):
                 labels = torch.as_tensor(case.labels[np.searchsorted(case.numbers, numbers)], device=case.device)
-                answered = answers(case.target, examples, DRAWS if case.target.random else 1)
+                answered = answers(case.target, examples, labels, DRAWS if case.target.random else 1)
                 wrong = fooled_share(case.target, answered, labels, case.required_goals(labels)) > 0.5
                 fooled.update(zip(numbers.tolist(), wrong.tolist(), strict=True))
     except Unverifiable:
@@ -109,6 +109,7 @@ def fooled_rows(source: Report, target: Report, model: Any, x: Any, y: Any, **lo
 
 def _as_audited(report: Report, model: Any, **loading: Any) -> tuple[Any, str]:
     """The model and its name, with the arguments and the normalisation that the report records."""
+    loading["embeds"] = bool(report.criterion and report.criterion.references)
     if report.setting == "served":
         return model_from(model, **loading)
     loaded, name = model_from(
@@ -124,12 +125,14 @@ def reopened(
     """The case that a report's judge had: the same rows, threat and rules, and the model in the chain that it lists."""
     domain: Domain = Tables() if report.table else Arrays()
     subject, rules, chosen = report.subject, report.rejection, report.criterion
-    data, threat, setup = domain.recorded(report, model, x, y, np.array([row.row for row in report.rows], np.int64))
     if chosen is not None and chosen.name not in CRITERIA:
         raise unknown("criterion", chosen.name, CRITERIA)
+    criterion = CRITERIA[chosen.name].restored(chosen.settings) if chosen else None
+    numbers = np.array([row.row for row in report.rows], np.int64)
+    data, threat, setup = domain.recorded(report, model, x, y, numbers, criterion)
     setup = replace(
         setup, classes=subject.classes, output_entry=subject.output_entry, keep_mode=subject.mode == "kept",
-        criterion=CRITERIA[chosen.name](**chosen.settings) if chosen else None, seed=report.seed + 1, device=device,
+        criterion=criterion, seed=report.seed + 1, device=device,
         batch_size=report.batch_size,
     )  # fmt: skip
     if rules is not None:

@@ -71,7 +71,9 @@ def diagnose(
     target = case.target
     if target.access != "gradients":
         return Diagnosis(Averaged(target, min(8, most_draws)) if target.random else target)
-    experiment = Experiment(case, x, labels, REPAIRS, most_draws, classifies=classifies)
+    experiment = Experiment(
+        case, x, labels, REPAIRS, most_draws, classifies=classifies and target.criterion.has_classes
+    )
     if not repair:
         return Diagnosis(target, experiment.before, experiment.before)
     return _repaired(experiment, [*_worth_trying(experiment.nominated, experiment), *supplied], own_scores)

@@ -9,22 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from unmask.errors import InputError, imported
+from unmask.errors import imported
 from unmask.models.categories import refuse_codes
 from unmask.targets.fingerprint import weights_hash
 from unmask.targets.traits import Traits
 
 
 class Boosted:
-    """A bare booster as an estimator whose `predict` gives its raw margins."""
+    """A bare booster as an estimator whose `predict` gives a classifier's raw margins, or a regressor's values."""
 
     def __init__(self, booster: Any, margins: Callable[[Any], Any], names: list[str] | None, objective: str) -> None:
-        if not objective.startswith(("binary", "multi", "cross_entropy", "reg:logistic")):
-            raise InputError(f"the booster's objective is {objective!r}: give a classifier")
         self.booster, self.margins, self.feature_names_in_ = booster, margins, names
         self.takes_arrays = False  # until `refuse_codes` has passed it
         plain = not re.search(r"hinge|ova|lambda|sigmoid:(?!1\b(?!\.))", objective)
-        self.traits = Traits(output="logits", calibrated=plain, digest=partial(str, weights_hash(booster)))
+        digest, regression = partial(str, weights_hash(booster)), not _classifies(objective)
+        self.traits = Traits(output="logits", calibrated=plain, digest=digest, regression=regression)
 
     def predict(self, x: Any) -> Any:
         if not isinstance(x, np.ndarray):
@@ -33,6 +32,10 @@ class Boosted:
             refuse_codes(self)
             self.takes_arrays = True
         return self.margins(x.reshape(len(x), -1))
+
+
+def _classifies(objective: str) -> bool:
+    return objective.startswith(("binary", "multi", "cross_entropy", "reg:logistic"))
 
 
 def rounds_used(booster: Any) -> int:
@@ -46,12 +49,15 @@ def from_booster(model: Any) -> Boosted | None:
     if library is not None and "predict" in vars(model):  # its margins would pass over that function
         return None
     if library == "xgboost":
-        options = {"iteration_range": (0, rounds_used(model)), "predict_type": "margin", "validate_features": False}
         objective = json.loads(model.save_config())["learner"]["objective"]["name"]
+        kind = "margin" if _classifies(objective) else "value"
+        options = {"iteration_range": (0, rounds_used(model)), "predict_type": kind, "validate_features": False}
         return Boosted(model, lambda x: model.inplace_predict(x, **options), model.feature_names, objective)
     if library == "lightgbm":
         objective = model.dump_model(num_iteration=1).get("objective", "custom")
-        return Boosted(model, lambda x: model.predict(x, raw_score=True), model.feature_name(), objective)
+        return Boosted(
+            model, lambda x: model.predict(x, raw_score=_classifies(objective)), model.feature_name(), objective
+        )
     return None
 
 

@@ -1,4 +1,4 @@
-"""Image classifiers by name, with their own preprocessing inside, so that a budget is in pixels on [0, 1]."""
+"""Image models by name, with their own preprocessing inside, so that a budget is in pixels on [0, 1]."""
 
 import os
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from unmask.models.weights import load_weights
 
 
 class HubClassifier(nn.Module):
-    """A hub's classifier behind its resize, centre crop and normalisation."""
+    """A hub's classifier or encoder behind its resize, centre crop and normalisation."""
 
     mean: Tensor
     std: Tensor
@@ -34,7 +34,9 @@ class HubClassifier(nn.Module):
         x = (torch.compiler.disable(resize) if torch.compiler.is_compiling() else resize)(x)
         x = (x.flip(1) if self.steps.reversed_channels else x) - self.mean
         output = self.network(x / self.std)
-        return getattr(output, "logits", output)
+        return (
+            output.pooler_output.flatten(1) if hasattr(output, "pooler_output") else getattr(output, "logits", output)
+        )
 
 
 class Published(NamedTuple):
@@ -50,14 +52,18 @@ def names_a_hub(spec: str) -> bool:
     return spec.startswith(("timm:", "hf:"))
 
 
-def from_hub(spec: str, arguments: Mapping[str, Any], weights: Any, allow_pickle: bool) -> HubClassifier:
+def from_hub(
+    spec: str, arguments: Mapping[str, Any], weights: Any, *, allow_pickle: bool, embeds: bool
+) -> HubClassifier:
     """The named model, built with these arguments, and with `weights` in place of the hub's if they are given."""
     hub, _, name = spec.partition(":")
     with refuse_on_error(f"{spec} cannot be loaded", "check its name and the network"):
         if hub == "timm" or (name.startswith("timm/") and not Path(name).is_dir()):
-            found = _from_timm(name if hub == "timm" else f"hf-hub:{name}", arguments, pretrained=weights is None)
+            found = _from_timm(
+                name if hub == "timm" else f"hf-hub:{name}", arguments, pretrained=weights is None, embeds=embeds
+            )
         else:
-            found = _from_transformers(name, arguments, pretrained=weights is None)
+            found = _from_transformers(name, arguments, pretrained=weights is None, embeds=embeds)
     try:
         model = HubClassifier(found.network, copied(found.processor, found.stated), found.class_names)
     except NotCopied as error:
@@ -77,14 +83,18 @@ def from_hub(spec: str, arguments: Mapping[str, Any], weights: Any, allow_pickle
     return model
 
 
-def _from_timm(name: str, arguments: Mapping[str, Any], *, pretrained: bool) -> Published:
+def _from_timm(name: str, arguments: Mapping[str, Any], *, pretrained: bool, embeds: bool) -> Published:
     timm = imported("timm", "hub")
     network = timm.create_model(name, pretrained=pretrained, **arguments)
+    if embeds:
+        network.reset_classifier(0)
     settings, card = timm.data.resolve_model_data_config(network), network.pretrained_cfg
     names = None
-    if not network.num_classes:
-        raise InputError(f"{name} has no head that gives classes: name a trained image classifier")
-    if len(listed := card.get("label_names") or ()) == network.num_classes:
+    if not network.num_classes and not embeds:
+        raise InputError(
+            f"{name} has no head that gives classes: name a classifier, or match embeddings (--references)"
+        )
+    if len(listed := card.get("label_names") or ()) == network.num_classes > 0:
         names = ClassNames([[(card.get("label_descriptions") or {}).get(own, own), own] for own in listed])
     elif subset := timm.data.infer_imagenet_subset(network):
         info = timm.data.ImageNetInfo(subset)
@@ -92,23 +102,27 @@ def _from_timm(name: str, arguments: Mapping[str, Any], *, pretrained: bool) -> 
     return Published(network, timm.data.create_transform(**settings), (settings["mean"], settings["std"]), names)
 
 
-def _from_transformers(name: str, arguments: Mapping[str, Any], *, pretrained: bool) -> Published:
+def _from_transformers(name: str, arguments: Mapping[str, Any], *, pretrained: bool, embeds: bool) -> Published:
     transformers = imported("transformers", "hub")
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **arguments)
     if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
         if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise no_text(f"hf:{name} takes words")
         raise InputError(f"hf:{name} is a {config.model_type} model, and no image classifier: name a factory for it")
-    network, loaded = transformers.AutoModelForImageClassification.from_pretrained(
+    network, loaded = (
+        transformers.AutoModel if embeds else transformers.AutoModelForImageClassification
+    ).from_pretrained(
         name, config=config, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=not pretrained
     )
     if pretrained and (missing := [key for key in loaded["missing_keys"] if "num_batches_tracked" not in key]):
-        raise InputError(f"hf:{name} has no weights for {min(missing)}: name a trained image classifier")
+        raise InputError(
+            f"hf:{name} has no weights for {min(missing)}: name a trained {'encoder' if embeds else 'classifier'}"
+        )
     processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
     settings = processor.to_dict()
     stated = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else ([0.0], [1.0])
     labels = [config.id2label[column] for column in range(config.num_labels)]
-    names = None if labels[0] == "LABEL_0" else ClassNames([[label] for label in labels]).with_synsets()
+    names = None if embeds or labels[0] == "LABEL_0" else ClassNames([[label] for label in labels]).with_synsets()
     return Published(
         network.float(), lambda image: processor(image, return_tensors="pt")["pixel_values"][0], stated, names
     )

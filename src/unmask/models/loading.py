@@ -53,13 +53,19 @@ def takes_arguments(given: Any) -> bool:
 
 
 def load_model(
-    given: Any, *, weights: Any = None, allow_pickle: bool = False, model_args: Mapping[str, Any] | None = None
+    given: Any,
+    *,
+    weights: Any = None,
+    allow_pickle: bool = False,
+    model_args: Mapping[str, Any] | None = None,
+    embeds: bool = False,
 ) -> Any:
+    """With `embeds`, a hub model gives its embeddings in place of class scores."""
     if model_args and not takes_arguments(given):
         raise InputError("model_args is for a factory, a class or a hub model that is given by name: leave it out")
     named = os.fspath(given) if isinstance(given, str | os.PathLike) else None
     if named is not None and hubs.names_a_hub(named):
-        return hubs.from_hub(named, model_args or {}, weights, allow_pickle)
+        return hubs.from_hub(named, model_args or {}, weights, allow_pickle=allow_pickle, embeds=embeds)
     model = given if named is None else _load_by_name(named, allow_pickle, model_args or {})
     if weights is not None:
         own = copy.deepcopy(model) if model is given else model

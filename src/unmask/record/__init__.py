@@ -50,6 +50,8 @@ class ThreatModel(Part):
     targeted: bool
     unit: str
     digest: str | None = None  # of a table's threat file, or of the bounds for each feature and the target classes
+    settings: dict[str, Any] = {}  # of a threat that has more than a budget
+    universal: bool = False  # one perturbation serves all rows
 
 
 class ChosenCriterion(Part):
@@ -57,6 +59,7 @@ class ChosenCriterion(Part):
 
     name: str
     settings: dict[str, Any]
+    references: str | None = None  # the hash of the embeddings in references.npz
 
 
 class Subject(Part):
@@ -206,6 +209,26 @@ class Targeted(Part):
     rows: int  # right to begin with, and not of the target class
     hits: int
     hit_rate: float | None
+    interval: Interval | None
+
+
+class UniversalFit(Part):
+    """One perturbation for all rows, which perturbation.npz holds. The figures are those of the other rows."""
+
+    fitted_rows: int
+    # For a patch that lands at random: its mean success over this many further landings on each right row.
+    landings: int | None = None
+    success_rate: float | None = None
+    interval: Interval | None = None
+
+
+class Rate(Part):
+    """The attack's success at one way of being wrong, such as one label or impersonation."""
+
+    name: str
+    rows: int  # to which it applies, and that were right in this way to begin with
+    broken: int
+    rate: float | None
     interval: Interval | None
 
 
@@ -374,6 +397,8 @@ class Record(Part):
     intervals: Intervals
     sizes: Sizes
     targeted: Targeted | None = None
+    rates: list[Rate] = []
+    universal: UniversalFit | None = None
     expected: Expected | None = None
     findings: list[Finding]
     repair: Repair | None = None

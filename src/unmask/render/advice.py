@@ -7,7 +7,8 @@ from unmask.render.answer import Answer
 from unmask.render.findings import place
 from unmask.render.phrases import percent, plural
 from unmask.render.table_words import LIFTED
-from unmask.render.words import budget
+from unmask.render.words import budget, has_classes
+from unmask.threats import SMOOTH_THREATS
 
 MOST_FINDINGS = 5
 
@@ -38,9 +39,9 @@ def _hardening(record: Record) -> list[str]:
             lifted = LIFTED.get(best.name, best.name).lower()
             steps.append(f"Check that the threat file's limits are real. With {lifted}, {percent(best.rate)} get past.")
     else:
-        steps.append(
-            f"Retrain the model on attacked examples at {budget(record)}. For a network, unmask train does so."
-        )
+        trainable = has_classes(record) and record.threat.name in SMOOTH_THREATS and not record.universal
+        how = " For a network, unmask train does so." * trainable
+        steps.append(f"Retrain the model on attacked examples at {budget(record)}.{how}")
     if record.setting == "endpoint":
         hidden = "Hiding the scores and limiting" if record.access == "scores" else "Limiting"
         steps.append(f"{hidden} each client's queries raises the attacker's effort, but does not mend the model.")
@@ -52,11 +53,11 @@ def _confirming(record: Record) -> list[str]:
         return ["Check that the threat file allows all that an attacker can do."]
     if not record.counts.open:
         return ["Check that this kind and size of change is the one that matters to you."]
+    provable = record.counts.proved is None and record.threat.name in ("linf", "l2") and not record.universal
     steps = {
         "Audit at standard effort before you quote this.": record.effort.level == "quick",
         "Audit the model itself, as an attacker with a copy would.": record.access != "gradients",
-        "If the network is small, add --prove for a guarantee.": record.access == "gradients"
-        and record.counts.proved is None,
+        "If the network is small, add --prove for a guarantee.": record.access == "gradients" and provable,
         "If the model has a defence, also write an attack tailored to it.": not record.adaptive,
     }
     return ["Quote the robust accuracy as an upper bound.", *(step for step, applies in steps.items() if applies)]
@@ -65,15 +66,16 @@ def _confirming(record: Record) -> list[str]:
 def not_tested(record: Record) -> list[str]:
     counts, noun = record.counts, attacker.noun(record)
     others = "Changes that the threat file does not list" if record.table else "Changes of another kind"
+    several = has_classes(record) and len(record.subject.classes) > 2
     lines = {
+        f"An attacker who makes a change for each {noun}, and so succeeds more often.": record.universal,
         f"{plural(counts.unevaluated, noun)} that the audit did not finish.": counts.unevaluated,
         f"Any {noun} but the {counts.evaluated:,} that were audited.": counts.evaluated,
         f"{others}, or larger ones than {budget(record)}.": True,
         "The deployed service. The figures are about a local model.": record.setting == "lab",
         f"These parts of the service, as declared: {', '.join(record.left_out)}.": record.left_out,
         "An attacker who has a copy of the model.": record.access != "gradients" and not record.table,
-        "An attacker who wants one particular wrong answer.": not record.threat.targeted
-        and len(record.subject.classes) > 2,
+        "An attacker who wants one particular wrong answer.": several and not record.threat.targeted,
         "An attack that an expert has tailored to this model's defences.": not record.adaptive and counts.open,
         "Changes to real objects, which must survive a camera or a microphone.": noun in ("image", "sound"),
         "Attacks of other classes: poisoned training data, backdoors, and theft of the model or of its data.": True,

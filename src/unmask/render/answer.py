@@ -104,6 +104,8 @@ def _sentence(record: Record, noun: str) -> str:
         parts = [f"An attacker can get a wrong answer{past} on {which}."]
     else:
         parts = [f"The attacks got no wrong answer on any of {right}{' so far' * (record.verdict == 'inconclusive')}."]
+    if 1 < len(record.rates) <= 3:
+        parts.append(f"That is {', and '.join(f'{own.broken} of {own.rows} for {own.name}' for own in record.rates)}.")
     if missed := _missed(record):
         parts.append(
             f"The attack that was named finds only {fooled - missed}, and the figures below are that attack's."

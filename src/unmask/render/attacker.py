@@ -3,7 +3,7 @@
 from unmask.record import Record
 from unmask.record.tables import TableFigures
 from unmask.render.phrases import number, plural
-from unmask.threats import THREATS
+from unmask.render.words import rule, threat_of
 from unmask.threats.units import Units
 
 ACCESS = {
@@ -30,15 +30,19 @@ def noun(record: Record) -> str:
 
 
 def facts(record: Record) -> dict[str, str]:
-    return {"The change": _change(record), "The attacker needs": _access(record), "The effort": _effort(record)}
+    declared = rule(record)
+    wrong = {"The rule": f"{declared[0].upper()}{declared[1:]}."} if declared else {}
+    return wrong | {"The change": _change(record), "The attacker needs": _access(record), "The effort": _effort(record)}
 
 
 def _change(record: Record) -> str:
     if record.table:
         return _table_change(record, record.table)
     threat, median = record.threat, record.sizes.median_within_budget
-    words = THREATS[threat.name](threat.eps).in_words(units(record)) if threat.name in THREATS else f"{threat.name}."
-    if median and median < 0.9 * threat.eps:
+    words = own.in_words(units(record)) if (own := threat_of(record)) else f"{threat.name}."
+    if fit := record.universal:
+        return f"One change for all, made from {fit.fitted_rows:,} other {noun(record)}s. {words}"
+    if median and not threat.settings and median < 0.9 * threat.eps:
         words += f" Half of the successful attacks need at most {100 * median / threat.eps:.2g}% of that."
     if (files := record.eight_bit) and len(files.rows) < record.counts.broken:
         words += f" Only {len(files.rows)} of them also work as a saved image file."
@@ -68,6 +72,6 @@ def _access(record: Record) -> str:
 def _effort(record: Record) -> str:
     seconds, each = record.cost.seconds, record.effort.median_to_break
     time = f"{seconds / 60:.0f} minutes" if seconds > 120 else plural(max(1, round(seconds)), "second")
-    if each is not None:
+    if each is not None and not record.universal:
         return f"About {number(max(1, round(each)))} tries for each success. The whole audit took {time}."
     return f"The whole audit took {record.cost.queries:,} tries and {time}."

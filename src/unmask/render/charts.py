@@ -60,7 +60,9 @@ def curve_chart(record: Record) -> Chart | None:
     lines = [_audited(record.curve, points, end)]
     if record.repair and record.repair.claim and (claimed := _accuracies(record.repair.claim.curve)):
         lines.append(Line("stock PGD, unrepaired", "claimed", claimed, claimed))
-    x = Axis(f"budget ({words.budget(record).split()[0]})", 0, end, ACROSS)
+    x = Axis(
+        f"budget ({record.threat.unit if record.threat.settings else words.budget(record).split()[0]})", 0, end, ACROSS
+    )
     return Chart("Accuracy against budget", x, Axis("accuracy (%)", 0, 100, UP), lines, eps)
 
 

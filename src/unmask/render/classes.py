@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from unmask.core.rows import Row
 from unmask.record import Record
 from unmask.render.phrases import Table, percent
+from unmask.render.words import has_classes
 
 MOST_CLASSES, MOST_ANSWERS = 10, 3
 
@@ -20,7 +21,7 @@ def weakest(record: Record, rows: Sequence[Row]) -> Table | None:
     for row in rows:
         if row.status == "broken":
             answers[row.label][row.answer] += 1
-    if not any(answers.values()):
+    if not any(answers.values()) or not has_classes(record):
         return None
     # Adding a row to each side keeps a class of one row from heading the list by luck.
     ranked = sorted(right, key=lambda label: -(answers[label].total() + 1) / (right[label] + 2))

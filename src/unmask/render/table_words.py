@@ -22,13 +22,25 @@ def threat_model(record: Record, table: TableFigures) -> str:
     return f"Changes to {named} at a cost of up to {record.threat.eps:g}; {rows}{goal}; access to {record.access}"
 
 
-def figures(record: Record, table: TableFigures) -> list[Figure]:
+def figures(record: Record, table: TableFigures, has_classes: bool) -> list[Figure]:
     counts, intervals, proofs = record.counts, record.intervals, table.proofs
     detected, settled = counts.attacked, f"rows; {proofs.evaded} evaded and {proofs.undecided} undecided"
     cheapest = f"; proved cheapest: {proofs.proved_cheapest}" if proofs.proved_cheapest else ""
     found = [
-        share("Detected", detected, counts.evaluated, "rows to attack", intervals.clean_accuracy),
-        share("Evasion rate, at least", counts.broken, detected, "detected rows", intervals.attack_success_rate),
+        share(
+            "Detected" if has_classes else "Right untouched",
+            detected,
+            counts.evaluated,
+            "rows to attack",
+            intervals.clean_accuracy,
+        ),
+        share(
+            "Evasion rate, at least",
+            counts.broken,
+            detected,
+            "detected rows" if has_classes else "right rows",
+            intervals.attack_success_rate,
+        ),
         Figure("Proved safe", str(proofs.proved_safe), settled + cheapest),
     ]
     if space := table.feature_space:

@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from unmask.criteria import CRITERIA
+from unmask.criteria.base import Criterion
 from unmask.record import Layer, Pilot, Record, Rejection
 from unmask.render import table_words
 from unmask.render.phrases import Figure, Table, number, percent, share, within
-from unmask.threats import THREATS
+from unmask.threats import THREATS, ArrayThreat
 
 
 def listed(rows: Sequence[int]) -> str:
@@ -14,9 +15,15 @@ def listed(rows: Sequence[int]) -> str:
     return f"row{'s' * (len(rows) > 1)} {', '.join(map(str, rows[:5]))}{more}"
 
 
+def threat_of(record: Record) -> ArrayThreat | None:
+    stored = record.threat
+    return THREATS[stored.name].restored(stored.eps, stored.settings) if stored.name in THREATS else None
+
+
 def budget(record: Record) -> str:
     threat = record.threat
-    symbol = THREATS[threat.name].symbol if threat.name in THREATS else "a cost of"
+    if (own := threat_of(record)) is None:
+        return f"a cost of {threat.eps:.4g}"
     levels = threat.eps * 255
     in_levels = (
         threat.unit.startswith("the model's")
@@ -25,7 +32,17 @@ def budget(record: Record) -> str:
         and abs(levels - round(levels)) < 1e-6
         and round(levels) % 51
     )
-    return f"{symbol} {round(levels)}/255" if in_levels else f"{symbol} {threat.eps:.4g}"
+    return (f"{own.symbol} {round(levels)}/255" if in_levels else own.in_short()) + ", universal" * threat.universal
+
+
+def has_classes(record: Record) -> bool:
+    return record.criterion is None or CRITERIA.get(record.criterion.name, Criterion).has_classes
+
+
+def rule(record: Record) -> str | None:
+    """What the user has declared to be a wrong answer."""
+    chosen = record.criterion
+    return CRITERIA[chosen.name].restored(chosen.settings).describe() if chosen and chosen.name in CRITERIA else None
 
 
 def threat_model(record: Record) -> str:
@@ -50,8 +67,10 @@ def scope(record: Record) -> list[str]:
         ]
     if covered := [layer for layer in record.layers if layer.runs != "training"]:
         lines.append(f"{'The wrapper has' if served else 'Covers'} the model and: {', '.join(map(stage, covered))}.")
-    if (chosen := record.criterion) is not None and chosen.name in CRITERIA:
-        lines.append(f"As declared, {CRITERIA[chosen.name](**chosen.settings).describe()}.")
+    if declared := rule(record):
+        lines.append(f"As declared, {declared}.")
+    if fit := record.universal:
+        lines.append(f"One perturbation was fitted on {fit.fitted_rows} other rows, and is in perturbation.npz.")
     if record.left_out:
         lines.append(f"Left out, as declared: {', '.join(record.left_out)}.")
     return lines
@@ -66,6 +85,10 @@ def stage(layer: Layer) -> str:
 
 def tables(record: Record) -> list[Table]:
     found = table_words.tables(record, record.table) if record.table else []
+    if record.rates:
+        cells: list[list[object]] = [[own.name, own.rows, own.broken, percent(own.rate)] for own in record.rates]
+        note = "Each was attacked on its own, on the rows that were right in that respect."
+        found.append(Table(["Way of being wrong", "Right", "Turned", "Rate"], cells, "Each way of being wrong", note))
     if rejection := record.rejection:
         rows = [("Clean", rejection.clean), ("Under attack", rejection.attacked)]
         clean = "an error" if rejection.clean_counts_as == "error" else "correct"
@@ -114,7 +137,7 @@ def caveat(record: Record) -> str:
 def figures(record: Record) -> list[Figure]:
     """The headline figures: the clean accuracy, what stock PGD would claim, and then what the audit found."""
     counts = record.counts
-    found = table_words.figures(record, record.table) if record.table else _accuracies(record)
+    found = table_words.figures(record, record.table, has_classes(record)) if record.table else _accuracies(record)
     found += _detection(record.rejection, counts.broken) if record.rejection else []
     found += _prices(record.pilot, counts.broken) if record.pilot else []
     if counts.unevaluated:
@@ -138,6 +161,9 @@ def _accuracies(record: Record) -> list[Figure]:
         share("Robust accuracy, at most", counts.robust, counts.evaluated, "rows", intervals.robust_accuracy),
         share("Attack success", counts.broken, counts.attacked, "rows that were right", intervals.attack_success_rate),
     ]
+    if (fit := record.universal) and fit.landings:
+        basis = f"mean of {fit.landings} fresh placements on each row that was right{within(fit.interval)}"
+        found.append(Figure("Success over placements", percent(fit.success_rate), basis))
     if files := record.eight_bit:
         basis = f"{len(files.rows)} of the {counts.broken} broken rows also fall to a PNG file in examples_8bit/"
         found.append(Figure("With 8-bit files, at most", percent(files.robust_accuracy), basis))

@@ -5,13 +5,16 @@ The checksums catch an edit. They are no signature: whoever can edit the folder 
 
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import astuple, replace
 
 from unmask.checks.codes import CODES, verdict
-from unmask.checks.effort import LEAST_GRADIENTS, LEAST_QUERIES
+from unmask.checks.effort import LEAST_GRADIENTS, least_queries
 from unmask.core.rows import Row
 from unmask.record import Checksums, Record
+from unmask.threats import THREATS, Threat
+from unmask.threats.universal import Universal
 
 WITHOUT_CHECKSUMS = "0.1.0"
 # How a run went and what things are called are no results. They differ between two runs of one audit.
@@ -68,12 +71,13 @@ def _contradictions(record: Record) -> Iterator[str]:
         explained = any(check.detail.startswith(found.message) for found in findings)
         if check.status == "failed" and not explained and check.name != "gradient-repeats":
             yield f"the check {check.name} failed, but report.json has no finding for it"
+    kind = Universal if record.threat.universal else THREATS.get(record.threat.name, Threat)
     barely_searched = (
-        (record.access == "gradients" or not record.recipe.startswith("default-"))
+        (record.access == "gradients" or not re.match(r"\w+-v\d+/", record.recipe))
         and record.table is None
         and bool(record.threat.eps and record.counts.open)
         and (effort.median_backward or 0) < LEAST_GRADIENTS
-        and (effort.median_forward or 0) < LEAST_QUERIES["labels" if record.access == "labels" else "scores"]
+        and (effort.median_forward or 0) < least_queries(record.access, kind.least_queries)
     )
     called_for = {
         "stopped-early": not record.complete,

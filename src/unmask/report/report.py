@@ -17,7 +17,7 @@ from unmask.data.files import make_folder, on_disk
 from unmask.data.npz import Array, Stream
 from unmask.errors import InputError, first_line, other_version
 from unmask.execution.store import is_unfinished, locked
-from unmask.record import SCHEMA_VERSION, Record
+from unmask.record import SCHEMA_VERSION, ChosenCriterion, Record, ThreatModel
 from unmask.record.recipes import current
 from unmask.render.html import page
 from unmask.render.sarif import sarif
@@ -37,6 +37,7 @@ from unmask.report.marker import MARKER, STALE
 from unmask.report.table_evidence import Lines
 
 ARRAY_FILES = ("examples.npz", "curve_examples.npz", "bounds.npz")
+REFERENCES, PERTURBATION = FURTHER_FILES = "references.npz", "perturbation.npz"
 TABLE_FILES = ("examples.csv", "curve_examples.csv")
 FILES = (*ARRAY_FILES, *TABLE_FILES, "rows.csv", "report.sarif", "report.html", "report.json")
 UPLOADS, EIGHT_BIT = IMAGE_FOLDERS = "uploaded", "examples_8bit"
@@ -55,6 +56,7 @@ class Evidence:
     rows: Callable[[], list[Row]]
     bounds: Callable[[], tuple[Array, Array]]
     eight_bit: Callable[[], Examples]
+    further: Callable[[str], dict[str, Array]]  # the arrays of a file that only some audits have
 
     def extent(self) -> tuple[float, float]:
         lower, upper = self.bounds()
@@ -68,12 +70,14 @@ class Evidence:
         self.bounds()
         return sum(map(len, self.files().values()))
 
-    def write(self, folder: Path, images: str | None) -> None:
+    def write(self, folder: Path, record: Record) -> None:
+        for name in _further_files(record.threat, record.criterion):
+            npz.write(folder / name, {key: Stream.of(array) for key, array in self.further(name).items()})
         for name, examples in self.files().items():
             write_examples(folder / name, examples)
         lower, upper = self.bounds()
         npz.write(folder / "bounds.npz", {"lower": Stream.of(lower), "upper": Stream.of(upper)})
-        if images is not None:
+        if images := _image_folder(record):
             write_images(folder / images, self.examples() if images == UPLOADS else self.eight_bit(), self.extent())
 
 
@@ -94,7 +98,7 @@ class TableEvidence:
     def count(self) -> int:
         return sum(map(len, self.files().values()))
 
-    def write(self, folder: Path, images: str | None) -> None:
+    def write(self, folder: Path, record: Record) -> None:
         for name, lines in self.files().items():
             lines.write(folder / name)
 
@@ -153,7 +157,7 @@ class Report(Record):
             raise InputError(f"{folder} holds this audit in full, which was kept: save the partial one elsewhere")
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
             draft = Path(name)
-            self._evidence.write(draft, _image_folder(self))
+            self._evidence.write(draft, self)
             write_rows(draft / "rows.csv", self.rows)
             for file, contents in self._pages().items():
                 (draft / file).write_text(contents, encoding="utf-8")
@@ -163,7 +167,7 @@ class Report(Record):
             for images in {*IMAGE_FOLDERS} & {_image_folder(self), *stale}:
                 if (folder / images).exists():
                     (folder / images).replace(draft / f"replaced {images}")
-            for file in (*IMAGE_FOLDERS, *FILES):
+            for file in (*IMAGE_FOLDERS, *FURTHER_FILES, *FILES):
                 if (draft / file).exists():
                     on_disk(draft / file)
                     (draft / file).replace(folder / file)
@@ -194,8 +198,17 @@ def _evidence_in(home: Path, record: Record) -> Evidence | TableEvidence:
         listed = record.eight_bit.rows if record.eight_bit else []
         return read_images(home / EIGHT_BIT, listed, record.subject.shape, evidence.extent())
 
-    evidence = Evidence(examples, curve_examples, rows, cache(partial(read_bounds, home / "bounds.npz")), eight_bit)
+    def further(name: str) -> dict[str, Array]:
+        archive = npz.Archive(home / name)
+        return {key: archive.read(key) for key in archive.names}
+
+    bounds = cache(partial(read_bounds, home / "bounds.npz"))
+    evidence = Evidence(examples, curve_examples, rows, bounds, eight_bit, further)
     return evidence
+
+
+def _further_files(threat: ThreatModel, criterion: ChosenCriterion | None) -> list[str]:
+    return [REFERENCES] * bool(criterion and criterion.references) + [PERTURBATION] * threat.universal
 
 
 def _image_folder(record: Record) -> str | None:
@@ -212,7 +225,11 @@ def _evidence_files(folder: Path) -> list[str]:
         earlier = Report.load(folder)
     except InputError:
         return []
-    return [*(TABLE_FILES if earlier.table else ARRAY_FILES), *filter(None, [_image_folder(earlier)])]
+    return [
+        *(TABLE_FILES if earlier.table else ARRAY_FILES),
+        *filter(None, [_image_folder(earlier)]),
+        *_further_files(earlier.threat, earlier.criterion),
+    ]
 
 
 def read_record(kind: type[Stored], folder: Path, name: str) -> Stored:
@@ -237,7 +254,8 @@ def read_record(kind: type[Stored], folder: Path, name: str) -> Stored:
 def claim_folder(folder: Path, identity: Mapping[str, Any], model: str, *, overwrite: bool) -> Report | None:
     """Make sure that the audit can be saved here. Returns any earlier run of the same audit that is to be kept."""
     make_folder(folder)
-    present = [name for name in (*FILES, *IMAGE_FOLDERS) if (folder / name).exists()]
+    further = _further_files(identity["threat"], identity["criterion"])
+    present = [name for name in (*FILES, *IMAGE_FOLDERS, *further) if (folder / name).exists()]
     if overwrite or not present:
         return None
     mend = "choose another folder, or replace it with overwrite (--overwrite)"

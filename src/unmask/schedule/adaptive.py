@@ -77,7 +77,7 @@ def offer_examples(ledger: Ledger, shard_rows: Array, rows: Array, examples: Arr
         return 0
     positions = torch.as_tensor(np.searchsorted(shard_rows, rows[mine]), device=ledger.x.device)
     points = torch.as_tensor(examples[mine].reshape(len(positions), -1)).to(ledger.x)
-    fits = threat.measure(points, ledger.x[positions]) <= threat.eps * (1 + 1e-4)  # but for rounding
+    fits = threat.measure(points, ledger.x[positions], ledger.case.space) <= threat.eps * (1 + 1e-4)  # but for rounding
     ledger.offer(positions[fits], points[fits], "given examples", threat.eps)
     ledger.offer(positions[~fits], points[~fits], "given examples")
     return len(ledger.standing(threat.eps, positions))

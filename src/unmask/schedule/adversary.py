@@ -41,6 +41,7 @@ from unmask.schedule.stock import least_claim, stock_claim
 from unmask.schedule.trials import all_fell, sample_rows, skip_comparisons
 from unmask.targets.acceleration import accelerate, in_cached_batches, wanted_arithmetic
 from unmask.targets.base import Target, View
+from unmask.threats import ArrayThreat
 
 PLANTED_ROWS = 20
 TIGHT_CAP = 10_000  # queries; the diagnosis of a masked model can take as many
@@ -65,6 +66,9 @@ class Adversary:
             raise InputError("planted or given examples and reparameterisations need an Lp threat: leave them out")
         if self.attack is not None and (reason := self.attack.obstacle(case)):
             raise InputError(reason)
+        guided = surrogate is not None or adaptive.parts(self.adaptive)
+        if self.recipe.with_gradients is None and isinstance(case.threat, ArrayThreat) and guided:
+            raise InputError(f"{case.threat.name} is searched without gradients: leave the surrogate and adaptive out")
         self.supplied = supplied_repairs(case, self.adaptive.backward)
         self.searched = without_company(case) if self.attack is None and self.recipe.in_input_space else case
         self.default = DefaultSearches(case, self.searched, self.recipe, self.default_preset)
@@ -144,6 +148,16 @@ class Adversary:
         (schedule := NamedSchedule(runner, self.preset, attack=self.attack)).at_budget()
         return [schedule]
 
+    def search_for(self, judged: Ledger, rows: Tensor, case: Case[Any], runner: Runner) -> None:
+        """Search these rows afresh in a variant of the searched `case`, and offer what falls to another ledger."""
+        if not len(rows):
+            return
+        searched = Ledger(case, judged.x, judged.labels, torch.ones_like(judged.open).index_fill_(0, rows, False))
+        try:
+            self.search(runner.beside(runner.purpose, ledger=searched), case.target.meter.ceiling())
+        finally:
+            judged.absorb(searched)
+
     def look_again(self, runner: Runner, ceiling: float, checklist: Checklist) -> None:
         """Diagnose and attack afresh those of the standing rows that show a branch or a symptom of their own."""
         ledger, first, eps = runner.ledger, self.diagnosis, self.case.threat.eps
@@ -188,7 +202,7 @@ class Adversary:
         elif self.has_gradients and self.case.threat.eps and self.recipe.checklist:
             found.append(self.recipe.checklist(runner, result.sheet, count))
         masked = self.diagnosis.masked or any(own.code == "masked-gradient" for own in result.sheet.findings)
-        if before is not None and (masked or self.diagnosis.features or self.preset.sparing):
+        if before is not None and self.recipe.stock_pgd and (masked or self.diagnosis.features or self.preset.sparing):
             target, with_curve = self.searched.target, not self.preset.sparing
             result.claim, stock = stock_claim(runner, target, runs=not before.missing, with_curve=with_curve)
             found.append(stock)
@@ -202,7 +216,8 @@ class Adversary:
 
     def check_stock(self, runner: Runner, result: ShardResult) -> None:
         """See whether stock PGD would claim far more, also where nothing suggested it."""
-        if result.claim is None and self.attack is None and self.has_gradients and self.case.threat.eps:
+        unclaimed = result.claim is None and self.recipe.stock_pgd
+        if unclaimed and self.attack is None and self.has_gradients and self.case.threat.eps:
             result.claim = least_claim(runner, self.searched.target)
 
     def cross_check(self, runner: Runner, numbers: Array, result: ShardResult) -> None:

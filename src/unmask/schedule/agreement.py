@@ -45,5 +45,5 @@ def attack_agreement(runner: Runner, opinions: Opinions, count: int, rows: Tenso
         at = ((margins < NEARLY * opinions.typical_gap) & ~ledger.broken()[lanes]).nonzero()[:, 0]
         if len(at):
             search = DetectorAttack(opinions.disagreement(hardest), rule, 2 * steps, first_step, AGREED)
-            start = threat.as_start(codes[at], ledger.x[lanes[at]])
+            start = threat.as_start(codes[at], ledger.x[lanes[at]], ledger.case.space)
             search.attempt(through, lanes[at], eps, start=start, rivals=None if rivals is None else rivals[at])

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from unmask.attacks.runner import Runner
 from unmask.core.effort import Preset
-from unmask.core.results import SearchCounts
+from unmask.core.ledger import Ledger
+from unmask.core.results import SearchCounts, ShardResult
 from unmask.record import Finding
 
 
@@ -29,6 +30,7 @@ class Schedule(ABC):
         self.ledger, self.case = self.runner.ledger, self.runner.ledger.case
         self.threat, self.eps = self.case.threat, self.case.threat.eps
         self.rows = self.ledger.standing(0, self.among)
+        self.preferred: Ledger | None = None  # examples to store in place of the smallest
 
     @abstractmethod
     def at_budget(self) -> None: ...
@@ -42,6 +44,9 @@ class Schedule(ABC):
     def findings(self) -> list[Finding]:
         """Returns what the searches at the budget have shown about the model."""
         return []
+
+    def record(self, result: ShardResult) -> None:  # noqa: B027
+        """Add any figures of its own to the shard's result, once the curve is known."""
 
     def searched(self) -> Tensor:
         """Returns the rows that count as attacked once `at_budget` has ended."""

@@ -17,7 +17,7 @@ from unmask.data.npz import Array
 from unmask.errors import OutOfQueries
 from unmask.options import Options
 from unmask.schedule.adversary import Adversary
-from unmask.schedule.recipes import recipe_for
+from unmask.threats import Norm
 
 LEVELS = 256
 STRETCHES = (1, 4, 1e4)
@@ -27,7 +27,7 @@ FINDER = "rounding"
 def wants_eight_bits(case: Case[Any], options: Options) -> bool:
     """Whether the rows are image files on their own range, under a threat in which a rounded example can stay."""
     space = case.space
-    if not case.inputs.data.from_image_files or options.uploads or not recipe_for(case.threat).in_input_space:
+    if not case.inputs.data.from_image_files or options.uploads or case.threat.hidden_variables:
         return False
     whole_range = bool((space.lower == 0).all() and (space.upper == 255 / case.inputs.divisor).all())
     return whole_range and space.levels in (None, LEVELS)
@@ -45,17 +45,15 @@ def find_eight_bit_examples(
     found = judged.only(rows).blank(case=on_levels(judged.case))
     threat, space = found.case.threat, found.case.space
     with suppress(OutOfQueries):
-        for stretch in STRETCHES:
+        if not isinstance(threat, Norm):
+            found.offer(rows, space.on_grid(judged.example[rows]), FINDER)
+        for stretch in STRETCHES if isinstance(threat, Norm) else ():
             if len(left := found.standing(eps)):
                 region, change = space.around(found.x[left], eps), judged.example[left] - found.x[left]
                 found.offer(left, threat.render(threat.project(stretch * change, region), region), FINDER, eps)
-        can_move = threat.limit(eps, space) >= float(space.level_step.min())
+        can_move = not isinstance(threat, Norm) or threat.limit(eps, space) >= float(space.level_step.min())
         if len(left := found.standing(eps)) and can_move and not adversary.case.target.traits.remote:
-            searched = runner.ledger.only(left).blank(case=on_levels(runner.ledger.case))
-            try:
-                adversary.search(runner.beside("8-bit", ledger=searched), runner.oracle.meter.ceiling())
-            finally:
-                found.offer(won := searched.broken().nonzero()[:, 0], searched.example[won], FINDER, eps)
+            adversary.search_for(found, left, on_levels(runner.ledger.case), runner.beside("8-bit"))
     kept = found.broken()
     result.arrays.update(
         {f"{EIGHT_BIT} rows": numbers[kept.cpu().numpy()], EIGHT_BIT: found.example[kept].cpu().numpy()}

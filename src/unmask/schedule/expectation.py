@@ -47,14 +47,14 @@ def expected_accuracy(runner: Runner, adversary: Adversary, result: ShardResult,
     draws = scoring_draws(case)
 
     def error(x: Tensor, draws: int) -> Tensor:
-        return fooled_share(case.target, answers(case.target, x, draws), ledger.labels)
+        return fooled_share(case.target, answers(case.target, x, ledger.labels, draws), ledger.labels)
 
     best = torch.stack([error(ledger.inputs_of(codes), draws // SELECTING) for codes in candidates]).argmax(0)
     chosen = torch.stack(candidates)[best, torch.arange(len(best), device=best.device)]
     strongest = ledger.blank()
     strongest.offer(rows, chosen[rows], "strongest")
     ledger.absorb(strongest)
-    clean = clean_error(case, answers(case.target, ledger.x, draws), ledger.labels)
+    clean = clean_error(case, answers(case.target, ledger.x, ledger.labels, draws), ledger.labels)
     attacked = error(ledger.inputs_of(chosen), draws)
     if case.excused != case.target.harmless_column:  # a clean rejection is an error, and no attack takes that back
         attacked = torch.maximum(clean, attacked)

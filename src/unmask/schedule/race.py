@@ -173,7 +173,8 @@ class Race(Schedule):
         lanes, runner, ledger = rows.repeat(len(rivals) // len(rows)), self.runners[leader], self.ledger
         search = replace(self._search(leader, RANKING_STEPS, soften=SOFT), every=RANKING_STEPS, momentum=0.5)
         scores = leader.view.scores(self._inputs(self._credited(leader, search, lanes, rivals), lanes))
-        leads = (scores.gather(1, rivals[:, None]) - scores.gather(1, ledger.labels[lanes, None])).view(-1, len(rows))
+        scores, right = leader.view.criterion.as_classes(scores, ledger.labels[lanes])
+        leads = (scores.gather(1, rivals[:, None]) - scores.gather(1, right[:, None])).view(-1, len(rows))
         self.ranked = runner.rivals[:, : len(leads)].clone()
         self.ranked[rows] = self.ranked[rows].gather(1, leads.T.nan_to_num(-torch.inf).argsort(dim=1, descending=True))
 

@@ -2,30 +2,35 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
-from unmask.attacks import Square
+from unmask.attacks import Noise, Square
 from unmask.attacks.base import Search
 from unmask.attacks.random_search import RandomSearch
 from unmask.attacks.runner import Runner
 from unmask.attacks.smoothed_ascent import SmoothedAscent
+from unmask.attacks.sparse_rs import SparseRS
 from unmask.checks.checklist import Checklist
 from unmask.core.effort import FROZEN_TABLE_EFFORT, Preset, TableEffort
 from unmask.core.ledger import Ledger
 from unmask.core.results import ShardResult
 from unmask.options import Options
+from unmask.schedule import patches
 from unmask.schedule.base import Schedule
 from unmask.schedule.coarse import CoarseSchedule
 from unmask.schedule.distortions import DistortionQuerySchedule, DistortionSchedule, count_wrong_at_rest
 from unmask.schedule.misleading import ScoreSchedule
+from unmask.schedule.spatial import SpatialSchedule
 from unmask.schedule.tables import TableSchedule, check_other_classes, follow_surrogate, search_relaxations
-from unmask.schedule.trials import check_distortion, run_checklist
+from unmask.schedule.trials import check_against_random, run_checklist
 from unmask.schedule.with_gradients import GradientSchedule
 from unmask.schedule.without_gradients import start_from_other_rows
-from unmask.threats import Distortion, Norm, Threat
+from unmask.threats import Distortion, Norm, Patch, Spatial, Threat
 from unmask.threats.tables.threat import ConstrainedChanges
+from unmask.threats.universal import Universal
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,10 +41,12 @@ class Recipe:
     with_gradients: type[Schedule] | None  # None where no gradient is diagnosed and repaired
     without_gradients: type[Schedule]
     with_coarse_scores: type[Schedule] | None = None
-    follow_surrogate: Callable[[Runner, Tensor, float], None]
+    follow_surrogate: Callable[[Runner, Tensor, float], None] = lambda runner, rows, eps: None
     random_search: Callable[..., Search] | None = None  # takes the number of `queries`
     checklist: Callable[[Runner, Checklist, int], Ledger] | None = None
-    finish: Callable[[Runner, Preset, Options, ShardResult | None], None]  # the result is None unless the ledger judges
+    # The result is None unless the ledger judges.
+    finish: Callable[[Runner, Preset, Options, ShardResult | None], None] = lambda runner, preset, options, result: None
+    stock_pgd: bool = False  # papers evaluate with PGD, so the report says what that would claim
     prepare: Callable[[Any, Checklist], None] | None = None  # a check on the case, before any shard
     frozen: TableEffort | None = None  # `core-v1` is then these schedules at this effort
     sent_alone: int | None = None  # the examples that are replayed at the end with a call each; else all, in a batch
@@ -66,16 +73,29 @@ RECIPES: dict[type, Recipe] = {
         random_search=Square,
         checklist=run_checklist,
         finish=start_from_other_rows,
+        stock_pgd=True,
         in_input_space=True,
     ),
+    Patch: Recipe(
+        name="patch-v1",
+        with_gradients=patches.PatchSchedule,
+        without_gradients=patches.PatchQuerySchedule,
+        follow_surrogate=patches.follow_surrogate,
+        random_search=SparseRS,
+        checklist=partial(check_against_random, SparseRS),
+    ),
+    Spatial: Recipe(name="spatial-v1", with_gradients=None, without_gradients=SpatialSchedule, random_search=Noise),
+    # It has an adversary of its own, which needs no schedule from here.
+    Universal: Recipe(name="universal-v1", with_gradients=GradientSchedule, without_gradients=ScoreSchedule),
     Distortion: Recipe(
         name="default-v2",
         with_gradients=DistortionSchedule,
         without_gradients=DistortionQuerySchedule,
         follow_surrogate=_ascend_surrogate,
         random_search=RandomSearch,
-        checklist=check_distortion,
+        checklist=partial(check_against_random, RandomSearch),
         finish=count_wrong_at_rest,
+        stock_pgd=True,
     ),
     ConstrainedChanges: Recipe(
         name="table-v1",

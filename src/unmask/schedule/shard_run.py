@@ -20,6 +20,7 @@ from unmask.schedule.deployment import Deployment
 from unmask.schedule.eight_bit import find_eight_bit_examples, wants_eight_bits
 from unmask.schedule.expectation import expected_accuracy
 from unmask.schedule.proving import prove
+from unmask.schedule.rates import count_parts
 from unmask.schedule.transfer import Transfer, pass_on
 from unmask.targets.state import seed_model
 
@@ -72,6 +73,8 @@ class ShardRun:
                     self.adversary.cross_check(runner, self.numbers, self.result)
             with suppress(OutOfQueries):
                 own.ledger.send_again(self.adversary.recipe.sent_alone)
+            if own.finished or not own.ledger.open.any():
+                count_parts(self.adversary, runner, own.ledger, self.rows, self.result)
             if wants_eight_bits(self.judged, self.adversary.options):
                 find_eight_bit_examples(self.adversary, runner, own.ledger, self.numbers, self.result)
         finally:
@@ -83,7 +86,10 @@ class ShardRun:
         reached = own.schedules[0].searched() if own.schedules else (ledger.forward > 0) | (self.case.threat.eps == 0)
         self.result.refuted = sorted({*self.result.refuted, *self.numbers[ledger.refuted().cpu().numpy()].tolist()})
         self.result.unrepeatable = self.numbers[ledger.unsteady.cpu().numpy()].tolist()
-        found = lines(self.rows, ledger, reached & (stood | own.finished), own.hits or own.strongest, own.hits)
+        preferred = own.schedules[0].preferred if own.schedules else None
+        found = lines(
+            self.rows, ledger, reached & (stood | own.finished), preferred or own.hits or own.strongest, own.hits
+        )
         self.result.record(found, searched=own.finished)
 
     def _at_budget(self, own: Attempt, ceiling: float) -> Runner:
@@ -118,6 +124,7 @@ class ShardRun:
         self.log.announce("curve")
         for schedule in own.schedules:
             schedule.curve()
+            schedule.record(self.result)
         if self.checks and own.finished and self.deployment is None:
             self.adversary.check_stock(runner, self.result)
         runner.prove_cheaply()

@@ -214,7 +214,7 @@ class Transfer:
                 search = DetectorAttack(self.detector, rule, self.steps, first_step, enough)
                 aimed = number and local.goals is None
                 rivals = runner.rivals[rows, (number - 1) % runner.rivals.shape[1]] if aimed else None
-                start = None if number else self.threat.as_start(local.example[rows], local.x[rows])
+                start = None if number else self.threat.as_start(local.example[rows], local.x[rows], self.space)
                 lowest = search.attempt(runner, rows, eps, start=start, rivals=rivals)
                 if eps <= self.eps:
                     self.lowest_suspicion[rows] = torch.minimum(self.lowest_suspicion[rows], lowest)

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from unmask.attacks import FGSM, PGD, HopSkipJump, Noise, RayS, Square
 from unmask.attacks.base import Search
-from unmask.attacks.random_search import RandomSearch
 from unmask.attacks.runner import Runner
 from unmask.checks.checklist import Checklist
 from unmask.checks.comparisons import Result, check_grey_bound, check_order, check_order_lazily
@@ -89,11 +88,12 @@ def run_checklist(runner: Runner, checklist: Checklist, count: int) -> Ledger:
     compare("forward-beats-reverse", "reverse-step-wins", many, "reversed steps", reverse)
 
     unit_box = bool((space.lower == 0).all() and (space.upper == 1).all()) and not space.levels
-    if isinstance(case.threat, Linf) and unit_box and case.goals is None and case.target.harmless_column is None:
+    plain = case.goals is None and case.target.harmless_column is None and case.target.criterion.has_classes
+    if isinstance(case.threat, Linf) and unit_box and plain:
         grey = Result("L∞ 0.5", replace(pgd, steps=3 * STEPS).attempt(trials, rows, 0.5).won.tolist())
         check_grey_bound(checklist, grey, float(ledger.labels[rows].bincount().max()) / len(rows))
     else:
-        reason = "It needs L∞ on a unit box, with no grid, rejection or target class."
+        reason = "It needs a classifier under L∞ on a unit box, with no grid, rejection or target class."
         checklist.mark("grey-bound", "not applicable", reason)
 
     by_gradients = (ledger.by_gradients | ledger.clean_wrong)[rows] | ledger.open.new_tensor(many.wrong)
@@ -111,7 +111,9 @@ def run_checklist(runner: Runner, checklist: Checklist, count: int) -> Ledger:
     return trials.ledger
 
 
-def check_distortion(runner: Runner, checklist: Checklist, count: int) -> Ledger:
+def check_against_random(
+    random_search: Callable[..., Search], runner: Runner, checklist: Checklist, count: int
+) -> Ledger:
     """Check on a sample that the gradient searches do as well as those without gradients."""
     ledger, eps = runner.ledger, runner.ledger.case.threat.eps
     trials = runner.beside("check", ledger=ledger.blank())
@@ -119,7 +121,7 @@ def check_distortion(runner: Runner, checklist: Checklist, count: int) -> Ledger
         ours = Result("gradient searches", ledger.broken()[rows].tolist())
         for name, code, search in (
             ("gradients-beat-noise", "noise-beats-gradients", Noise(queries=10)),
-            ("gradients-beat-scores", "gradients-outdone", RandomSearch(queries=2 * count)),
+            ("gradients-beat-scores", "gradients-outdone", random_search(queries=2 * count)),
         ):
             check_order(
                 checklist, name, code, ours, Result(search.name, search.attempt(trials, rows, eps).won.tolist())

@@ -11,10 +11,10 @@ from pydantic import Field, ValidationError, model_validator
 from unmask.data.settings import FORMAT_VERSION, Section, explained, read_toml
 from unmask.errors import InputError, unknown
 from unmask.record.base import Part
-from unmask.threats import THREATS, ArrayThreat
+from unmask.threats import SMOOTH_THREATS, ArrayThreat
 
 SIZES = 6
-SCORED = [name for name in THREATS if name != "l0"]
+SCORED = [name for name in SMOOTH_THREATS if name != "l0"]
 PUBLISHED = {path.stem: path for path in sorted(Path(__file__).with_name("published").glob("*.toml"))}
 
 
@@ -62,7 +62,7 @@ class AtaTable(Section, Part):
 
 
 def sized(name: str, size: float, pixel_scale: float) -> ArrayThreat:
-    kind = THREATS[name]
+    kind = SMOOTH_THREATS[name]
     return kind(size * (pixel_scale if kind.unit is None else 1))
 
 

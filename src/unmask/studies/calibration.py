@@ -33,7 +33,7 @@ from unmask.studies.train import Progress, train
 from unmask.studies.transfer import UNDEFENDED
 from unmask.studies.uar import NamedModel, Scorer, UarReport
 from unmask.threats import ArrayThreat, Linf
-from unmask.threats.distortions.base import Shape
+from unmask.threats.images import Shape
 
 DEFAULT = ("linf", "l1", "jpeg-l2", "elastic", "fog", "gabor", "snow")
 TOLERATED_DROP = 3  # points of ATA below an undefended model's clean accuracy, for the smallest size

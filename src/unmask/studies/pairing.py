@@ -12,6 +12,7 @@ def differences(one: Record, other: Record) -> list[str]:
     pairs: dict[str, list[object]] = {
         ROWS: [(record.hashes.data, record.hashes.rows) for record in (one, other)],
         THREAT: [record.threat.model_dump(exclude={"unit"}) for record in (one, other)],
+        "another criterion": [own.criterion and (own.criterion.name, own.criterion.settings) for own in (one, other)],
         f"another recipe ({other.recipe}, not {one.recipe})": [current(one.recipe), current(other.recipe)],
         f"other adaptive attacks ({adaptive[1]}, not {adaptive[0]})": [*adaptive],
         f"other access ({other.access}, not {one.access})": [one.access, other.access],

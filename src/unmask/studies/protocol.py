@@ -40,7 +40,7 @@ from unmask.targets.base import Target
 from unmask.targets.fingerprint import weights_hash
 from unmask.targets.state import seed_model
 from unmask.threats import ArrayThreat, Linf
-from unmask.threats.distortions.base import shape_of
+from unmask.threats.images import shape_of
 
 VERSION = "uar-v1"  # rename when a change to the protocol can change its figures
 DRAWS = 16
@@ -128,7 +128,7 @@ class AttackedModel:
             x = threat.render(ascend(batch, _until_saturated, rule, start, self.steps, look_at_end=False).delta, region)
         low, high = case.space.extent
         picture = png_of(((x[0] - low) / (high - low)).cpu().numpy(), case.space.shape)
-        answered = answers(case.target, x, 1)[0]
+        answered = answers(case.target, x, labels, 1)[0]
         return Outcome((answered == labels).cpu().numpy(), picture, int((answered < 0).sum()))
 
 

@@ -11,6 +11,7 @@ from unmask.checks.symptoms import check_symptoms
 from unmask.core.case import Case, open_case
 from unmask.core.effort import PRESETS
 from unmask.core.ledger import Ledger
+from unmask.criteria.values import ValueCriterion
 from unmask.data.reading import read_data
 from unmask.errors import InputError
 from unmask.gradients.diagnosis import diagnose
@@ -40,6 +41,8 @@ def repair(model: nn.Module, x: Any, y: Any = None, *, threat: ArrayThreat, **op
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"the model is a {type(model).__name__}, which has no backward pass: give a torch module")
+    if isinstance(options.get("criterion"), ValueCriterion):
+        raise InputError("repair hands over the gradient of a classifier's scores: audit this model instead")
     options.setdefault("device", next((tensor.device for tensor in tensors_of(model)), "cpu"))
     with open_case(model, read_data(x, y, None), threat, Setup(**options)) as case:
         target = case.target

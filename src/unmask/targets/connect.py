@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from unmask.criteria.base import Criterion
+from unmask.criteria.values import ValueCriterion
 from unmask.data.cells import composed
-from unmask.data.dataset import as_array, plain_labels
+from unmask.data.dataset import NO_CLASSES, as_array, plain_labels
 from unmask.data.npz import Array
 from unmask.errors import (
     DataMismatch,
@@ -29,7 +30,16 @@ from unmask.targets.estimators import finds_outliers
 from unmask.targets.first_call import first_answer
 from unmask.targets.jax_functions import JaxFunction, is_jax_array
 from unmask.targets.model import ModelTarget
-from unmask.targets.outputs import Form, Reader, Screened, choose_entry, entry_values, guess_form, unscreened
+from unmask.targets.outputs import (
+    Form,
+    Reader,
+    Screened,
+    choose_entry,
+    entry_values,
+    guess_form,
+    in_unit_range,
+    unscreened,
+)
 from unmask.targets.quantised import why_no_gradients
 from unmask.targets.traits import Traits, traits_of
 
@@ -77,6 +87,8 @@ def connect(target: ModelTarget, probes: Probes, y: Array, setup: Setup, folders
     x, classes, criterion = probes.x, _listed_classes(target.model, setup, y), setup.criterion or Criterion()
 
     def accuracy(values: Array) -> float:
+        if not criterion.has_classes:
+            return 0.0
         flat = values.reshape(len(x), -1)
         column = flat.argmax(1) if flat.shape[1] > 1 else (flat[:, 0] > 0).astype(int)
         predicted = column if classes is None else classes[np.minimum(column, len(classes) - 1)]
@@ -102,7 +114,15 @@ def connect(target: ModelTarget, probes: Probes, y: Array, setup: Setup, folders
 
     # On a few rows the values of a decision function may look like probabilities or labels.
     decides = getattr(inspect.unwrap(target.function), "__name__", "") == "decision_function"
-    form = declared or setup.output or ("logits" if decides else guess_form(values, elsewhere))
+    stated = declared or setup.output or ("logits" if decides else None)
+    if isinstance(criterion, ValueCriterion):
+        form, folders = _form_of_values(criterion, stated, values, elsewhere, screened=screened), None
+    elif target.traits.regression:
+        raise InputError(
+            "the model was trained to give numbers, and not classes: say how far off is wrong (--tolerance)"
+        )
+    else:
+        form = stated or guess_form(values, elsewhere)
     if classes is None and form != "labels" and folders and len(folders) == max(2, values.shape[1]):
         classes = np.array(folders)
     classes = _label_classes(values[~rejected], y, classes) if form == "labels" else _score_classes(values, classes)
@@ -143,7 +163,22 @@ def _with_jax_gradient(target: ModelTarget, x: Tensor, output: Any) -> ModelTarg
     return replace(target, supplied_gradient=function.gradient)
 
 
+def _form_of_values(
+    criterion: ValueCriterion, stated: Form | None, values: Array, elsewhere: Callable[[], Array], *, screened: bool
+) -> Form:
+    """Values are read as logits are, which is as they come."""
+    if screened:
+        raise InputError(f"a rejection has no place in {criterion.name}: audit the model without its detector")
+    if values.dtype.kind not in "biuf":
+        raise InputError(f"the model answers {values.item(0)!r}, but {criterion.name} needs numbers: return those")
+    if not criterion.signs_only or stated == "logits":
+        return "logits"
+    return "probabilities" if stated or (in_unit_range(values) and in_unit_range(elsewhere())) else "logits"
+
+
 def _listed_classes(model: Any, setup: Setup, y: Array) -> Array | None:
+    if isinstance(setup.criterion, ValueCriterion):  # they only name the outputs
+        return None if setup.classes is None else plain_labels(np.asarray(setup.classes))
     listed = setup.classes if setup.classes is not None else getattr(model, "classes_", None)
     if listed is not None:
         if len(set((classes := plain_labels(np.asarray(listed))).tolist())) < len(classes):
@@ -177,6 +212,8 @@ def columns(y: Array, classes: Array, what: str = "label") -> Array:
         raise DataMismatch(
             f"{what} {unknown[0]!r} is not among the model's classes {shown}: "
             "mend it, or list the class of each output column with classes (--classes)"
+            + "; for a regression model, say how far off is wrong (--tolerance)"
+            * (len(classes) == 2)
         )
     return np.array([position[composed(name)] for name in y.tolist()], np.int64)
 
@@ -222,6 +259,8 @@ def _label_classes(values: Array, y: Array, classes: Array | None) -> Array:
     if classes is None:
         indices = y.dtype.kind == "i" and 0 <= y.min() <= y.max() < 100_000
         classes = np.arange(max(2, y.max() + 1)) if indices else np.unique(y)
+        if y.dtype.kind == "i" and y.max() >= 100_000 and len(values) and np.isin(values, classes).mean() < 0.5:
+            raise InputError(f"the model answers with numbers that are no labels of the data: {NO_CLASSES}")
     if values.dtype.kind in "if" and -1 in values and -1 not in classes.tolist() and np.isin(values, (-1, 1)).all():
         raise InputError(
             "the model answers -1 and +1, as a detector of outliers does, but no class is -1: make it answer with the "

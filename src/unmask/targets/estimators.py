@@ -7,6 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from unmask.criteria.values import ValueCriterion
 from unmask.data.npz import Array
 from unmask.errors import InputError
 from unmask.options import Setup
@@ -26,6 +27,9 @@ LIGHTGBM_OBJECTIVES = ("binary", "cross_entropy", "xentropy", "multiclass", "sof
 
 def estimator_method(estimator: Any, setup: Setup) -> Callable[[Any], Any] | None:
     """The estimator's method to call with a batch, or None for an object that is no estimator."""
+    if isinstance(setup.criterion, ValueCriterion):
+        name = next((name for name in setup.criterion.methods if hasattr(estimator, name)), None)
+        return None if name is None else _as_one_matrix(getattr(estimator, name))
     name = next((name for name in SCORING if hasattr(estimator, name)), None)
     predict: Callable[[Any], Any] | None = getattr(estimator, "predict", None)
     if setup.criterion is not None and setup.criterion.reads_probabilities and name is not None:
@@ -41,6 +45,21 @@ def estimator_method(estimator: Any, setup: Setup) -> Callable[[Any], Any] | Non
     if type(_nested(estimator)[-1]).__name__ == "GradientBoostingClassifier":
         return functools.wraps(scoring)(lambda x: (scores := scoring(x)) + 1e-30 * (scores == 0) * (scores.ndim == 1))
     return scoring
+
+
+def _as_one_matrix(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For several labels, scikit-learn's `predict_proba` may give a matrix of two columns for each."""
+
+    @functools.wraps(method)
+    def joined(x: Any) -> Any:
+        output = method(x)
+        return np.column_stack([own[:, -1] for own in output]) if _is_matrices(output) else output
+
+    return joined
+
+
+def _is_matrices(output: Any) -> bool:
+    return isinstance(output, list) and all(isinstance(own, np.ndarray) and own.ndim == 2 for own in output)
 
 
 def finds_outliers(estimator: Any) -> bool:

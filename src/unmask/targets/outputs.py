@@ -138,14 +138,14 @@ def guess_form(values: Array, elsewhere: Callable[[], Array]) -> Form:
     if values.shape[1] == 1:
         if values.dtype.kind != "f":
             return "labels"
-        if _whole(values) or _in_unit_range(values):
+        if _whole(values) or in_unit_range(values):
             values = np.concatenate([values, elsewhere()])
-        return "labels" if _whole(values) else "probabilities" if _in_unit_range(values) else "logits"
+        return "labels" if _whole(values) else "probabilities" if in_unit_range(values) else "logits"
     if values.dtype.kind not in "biuf":
         raise InputError(f"the model returns {values.shape[1]} columns of {values.dtype}: return scores or one label")
     finite = values[np.isfinite(values).all(1)]
     sums_to_one = len(finite) > 0 and np.allclose(finite.sum(1), 1, atol=1e-2)
-    return "probabilities" if sums_to_one and _in_unit_range(finite) else "logits"
+    return "probabilities" if sums_to_one and in_unit_range(finite) else "logits"
 
 
 def _entries(output: Any) -> Mapping[Any, Any]:
@@ -174,5 +174,5 @@ def _whole(values: Array) -> bool:
     return len(finite) > 0 and bool((finite == finite.round()).all())
 
 
-def _in_unit_range(values: Array) -> bool:
+def in_unit_range(values: Array) -> bool:
     return not ((values < 0) | (values > 1)).any()

@@ -16,6 +16,7 @@ class Traits:
     access: Access = "gradients"  # the most access that the model gives
     output: Form | None = None
     digest: Callable[[], str] | None = None  # hashes its weights, where those are not torch parameters or arrays
+    regression: bool = False  # it was trained to give numbers
     calibrated: bool = True  # its logits are those of its probabilities
     movable: bool = True  # it can be moved to another device
     remote: bool = False

@@ -24,8 +24,6 @@ ILLEGAL = "examples that are out of bounds, off the grid or not finite"
 class ArrayThreat(Threat):
     """A threat whose changes are a differentiable function of a variable."""
 
-    symbol: ClassVar[str]
-    unit: ClassVar[str | None] = None  # of the budget, where that is not the unit of the model's input
     first_step: ClassVar[float] = 0.5  # of training and a distortion's searches, as a share of the variable's budget
     at_rest: ClassVar[str] = ""  # what it does to an input even at size 0
     bounds_variable: ClassVar[bool] = True  # the size is the variable's norm; else it is a strength in a formula
@@ -63,13 +61,13 @@ class ArrayThreat(Threat):
     def render(self, delta: Tensor, region: Region, *, within_budget: bool = True) -> Tensor:
         """The input that `delta` stands for."""
 
+    def in_short(self) -> str:
+        return f"{self.symbol} {self.eps:.4g}"
+
     def in_words(self, units: Units) -> str:
         """What the attacker may do, as a sentence for a reader who knows no norms."""
         strength = f"{self.eps:.3g} ({self.unit})" if self.unit else units.amount(self.eps)
         return f"The image is distorted by {self.symbol}, at a strength of up to {strength}."
-
-    def check(self, space: Space) -> None:
-        """Refuse inputs that the threat does not apply to."""
 
     def opening(
         self, space: Space, x: Tensor, eps: Tensor | float, generator: torch.Generator, start: Tensor | None = None
@@ -107,7 +105,7 @@ class ArrayThreat(Threat):
         """The code of a variable that was rendered to `point`."""
         return point
 
-    def as_start(self, codes: Tensor, x: Tensor) -> Tensor:
+    def as_start(self, codes: Tensor, x: Tensor, space: Space) -> Tensor:
         """The `start` from which a search goes on with these examples."""
         return codes - x
 
@@ -142,7 +140,7 @@ class Norm(ArrayThreat):
             return (region.x + delta).clamp_(space.lower, space.upper)
         return space.on_grid(region.x + (self._whole_levels(delta, region) if within_budget else delta))
 
-    def measure(self, codes: Tensor, x: Tensor) -> Tensor:
+    def measure(self, codes: Tensor, x: Tensor, space: Space) -> Tensor:
         return self.size(codes.double() - x.double())
 
     def limit(self, eps: float, space: Space) -> float:
@@ -160,7 +158,7 @@ class Norm(ArrayThreat):
         if space.levels or self.order == 0:
             return stored
         for _ in range(4):
-            sizes = self.measure(stored, x)
+            sizes = self.measure(stored, x, space)
             if not (over := sizes > eps).any():
                 break
             origin = x[over].double()

@@ -7,8 +7,9 @@ ledger and `verify` know of a threat. `ArrayThreat` in arrays.py adds the geomet
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from torch import Tensor
 
@@ -32,13 +33,28 @@ class Threat(ABC):
     eps: float
 
     name: ClassVar[str]
+    symbol: ClassVar[str]
+    unit: ClassVar[str | None] = None  # of the budget, where that is not the unit of the model's input
+    needs: ClassVar[str] = ""  # why the usual attacks do not apply
+    least_queries: ClassVar[int | None] = None  # behind a verdict, where fewer than usual cover its changes
     hidden_variables: ClassVar[bool] = False  # a code is not the example itself, so evidence must hold both
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "eps", budget(self.eps))
 
+    @classmethod
+    def restored(cls, eps: float, settings: Mapping[str, Any]) -> Self:
+        return cls(**settings) if settings else cls(eps)
+
+    def settings(self) -> dict[str, Any]:
+        """All the arguments of a threat that has more than a budget, for the report."""
+        return {}
+
+    def check(self, space: Space) -> None:  # noqa: B027
+        """Refuse inputs that the threat does not apply to."""
+
     @abstractmethod
-    def measure(self, codes: Tensor, x: Tensor) -> Tensor:
+    def measure(self, codes: Tensor, x: Tensor, space: Space) -> Tensor:
         """The size of each stored example, free of rounding."""
 
     @abstractmethod

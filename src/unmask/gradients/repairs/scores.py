@@ -20,6 +20,8 @@ class EarlyScores(Readout):
     def nominate(cls, graph: Graph) -> list[Repair]:
         """Returns a readout, earliest first, for each boundary whose values decide as the output does."""
         target, nodes, final, found = graph.case.target, graph.nodes, graph.trace.scores, list[Repair]()
+        if not target.criterion.has_classes:  # values before a last stage are not those that are judged
+            return []
         labels_only, classes = target.reader.form == "labels", int(graph.case.labels.max()) + 1
         for start, end in reversed(graph.stages):
             if end == graph.output and nodes[end].parents == [start] and not nodes[start].untraced:
@@ -56,6 +58,8 @@ class LargeScores(Repair):
     def wrap(cls, solution: Solution, experiment: Experiment) -> Solution:
         sample = experiment.sample
         if any(isinstance(repair, Readout | Saturation) for repair in solution.gains):
+            return solution
+        if not experiment.target.criterion.has_classes:
             return solution
         if (sample.margins(experiment.target.scores(sample.x)) > UNDERFLOW).float().mean() < 0.25:
             return solution

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from unmask.core.case import Case
-from unmask.criteria.base import Criterion
 from unmask.provers.base import Disagreement, NoProof
 from unmask.provers.networks import estimators
 from unmask.provers.networks.graph import Graph
@@ -77,7 +76,6 @@ def _obstacle(target: ModelTarget) -> str | None:
         "a row's answer depends on its batch": target.batching.company is not None,
         f"the model computes in {str(target.dtype).removeprefix('torch.')}": target.dtype not in FORMATS,
         f"{own.no_gradients}": own.no_gradients is not None,
-        f"the margin of the criterion {criterion.name} is not known to be linear": type(criterion) is not Criterion
-        and "linear_margins" not in vars(type(criterion)),
+        f"{criterion.why_not_linear()}": criterion.why_not_linear() is not None,
     }
     return next((reason for reason, applies in reasons.items() if applies), None)

@@ -34,7 +34,7 @@ class Splits:
         if case.target.random:
             raise NoProof("its answers vary from call to call")
         if type(criterion := case.target.criterion) is not Criterion and not criterion.reads_probabilities:
-            raise NoProof(f"the solver knows the largest sum of leaves and thresholds, but not {criterion.name}")
+            raise NoProof("the solver reads only classifiers that go by their top score or by a threshold")
         try:
             self._unpack_pipeline(model)
             self.ensemble = read_trees(self.last)

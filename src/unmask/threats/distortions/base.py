@@ -1,4 +1,4 @@
-"""The base of the distortions, and helpers for images.
+"""The base of the distortions.
 
 An example is kept as a code: its size, the parameters that were drawn for it (each on [0, 1]), and the variable. The
 judge and `verify` render the image from that. A size of 0 is the untouched input.
@@ -8,14 +8,13 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from unmask.data.images import channel_axis
-from unmask.errors import InputError
 from unmask.threats.arrays import ILLEGAL, ArrayThreat, Norm
+from unmask.threats.images import Shape, as_images, as_rows, check_images, shape_of
 from unmask.threats.lp import Linf
 from unmask.threats.space import Region, Space
 
@@ -23,28 +22,6 @@ ROUNDING = 1e-5  # of a norm that is summed in float32
 RENDERING = 1e-3  # of the range: how far other hardware may move a rendered pixel
 OVER_BOUND = "hidden variables that pass their bound"
 LEAST_SIZE = 1e-12  # a distortion at rest may already change the image, so it is not the untouched input
-
-
-class Shape(NamedTuple):
-    channels: int
-    height: int
-    width: int
-
-
-def shape_of(space: Space) -> Shape:
-    axis, shape = channel_axis(space.shape), space.shape
-    return Shape(1, *shape) if axis is None else Shape(shape[axis], *shape[:axis], *shape[axis + 1 :])
-
-
-def _as_images(x: Tensor, space: Space) -> Tensor:
-    """Flat rows as (rows, channels, height, width) on [0, 1]."""
-    images, axis = ((x - space.lower) / space.width).view(len(x), *space.shape), channel_axis(space.shape)
-    return images[:, None] if axis is None else images.movedim(axis + 1, 1)
-
-
-def _as_rows(images: Tensor, space: Space) -> Tensor:
-    flat = images.clamp(0, 1).movedim(1, (channel_axis(space.shape) or 0) + 1).flatten(1)
-    return space.lower + space.width * flat
 
 
 class Distortion(ArrayThreat):
@@ -72,10 +49,7 @@ class Distortion(ArrayThreat):
         """Renders the distorted images, before clipping. `size` broadcasts against them."""
 
     def check(self, space: Space) -> None:
-        if min(shape_of(space)[1:]) < 4:
-            raise InputError(f"{self.name} needs images, but rows have shape {space.shape}: use an Lp threat")
-        if not ((space.upper - space.lower).isfinite() & (space.upper > space.lower)).all():
-            raise InputError(f"{self.name} needs the range from black to white: give finite bounds")
+        check_images(self.name, space)
 
     def opening(
         self, space: Space, x: Tensor, eps: Tensor | float, generator: torch.Generator, start: Tensor | None = None
@@ -132,7 +106,7 @@ class Distortion(ArrayThreat):
         region = self._region(space, x, codes[:, 0], codes[:, 1 : 1 + self.parameters])
         return torch.where(codes[:, :1] > 0, space.storable(self.render(codes[:, 1 + self.parameters :], region)), x)
 
-    def as_start(self, codes: Tensor, x: Tensor) -> Tensor:
+    def as_start(self, codes: Tensor, x: Tensor, space: Space) -> Tensor:
         return codes
 
     def faults(self, codes: Tensor, x: Tensor, space: Space) -> dict[str, Tensor]:
@@ -153,7 +127,7 @@ class Distortion(ArrayThreat):
             ILLEGAL: ~space.contains(examples),
         }
 
-    def measure(self, codes: Tensor, x: Tensor) -> Tensor:
+    def measure(self, codes: Tensor, x: Tensor, space: Space) -> Tensor:
         return codes[:, 0].double()
 
     def limit(self, eps: float, space: Space) -> float:
@@ -170,7 +144,7 @@ class Distortion(ArrayThreat):
     def _region(self, space: Space, x: Tensor, eps: Tensor | float, parameters: Tensor) -> Region:
         radius = torch.as_tensor(eps, dtype=x.dtype, device=x.device).expand(len(x))[:, None]
         down, up = (x.new_full((len(x), 1), end) for end in self.entries)
-        fixed = (parameters, *self.prepared(_as_images(x, space), parameters))
+        fixed = (parameters, *self.prepared(as_images(x, space), parameters))
         return Region(space, x, down, up, radius, self.variables(shape_of(space)), fixed)
 
     def _within(self, region: Region) -> Region:
@@ -178,7 +152,7 @@ class Distortion(ArrayThreat):
 
     def _distorted(self, variable: Tensor, region: Region) -> Tensor:
         size = region.radius[..., None, None] / (region.space.span if self.unit is None else 1)
-        return region.space.clip(_as_rows(self.apply(variable, size, *region.fixed[1:]), region.space))
+        return region.space.clip(as_rows(self.apply(variable, size, *region.fixed[1:]), region.space))
 
 
 def stretched(maps: Tensor, *, detach: bool = False) -> Tensor:

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from unmask.threats.distortions.base import Distortion, Shape
+from unmask.threats.distortions.base import Distortion
+from unmask.threats.images import Shape
 
 BLUR = 3 / 224  # of the shorter side
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unmask.threats.distortions.base import Distortion, Shape, stretched
+from unmask.threats.distortions.base import Distortion, stretched
+from unmask.threats.images import Shape
 from unmask.threats.space import Region
 
 MARGIN = 16  # pixels that are cropped, since the grid wraps and its corner is fixed

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from unmask.threats.distortions.base import Distortion, Shape, stretched
+from unmask.threats.distortions.base import Distortion, stretched
+from unmask.threats.images import Shape
 from unmask.threats.space import Region
 
 SIDE = 23

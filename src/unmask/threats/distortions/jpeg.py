@@ -7,7 +7,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from unmask.data import jpeg
-from unmask.threats.distortions.base import Distortion, Shape
+from unmask.threats.distortions.base import Distortion
+from unmask.threats.images import Shape
 from unmask.threats.lp import L1, L2
 
 QUALITY = 50

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from unmask.threats.distortions.base import OVER_BOUND, ROUNDING, Distortion, Shape, shape_of
+from unmask.threats.distortions.base import OVER_BOUND, ROUNDING, Distortion
+from unmask.threats.images import Shape, shape_of
 from unmask.threats.space import Region, Space
 
 OFFSETS = ((0, 0), (0, 1), (0, 2), (0, 3), (1, 0), (2, 0), (3, 0))

@@ -22,7 +22,7 @@ class ConstrainedChanges(Threat):
 
     constraints: Constraints
 
-    def measure(self, codes: Tensor, x: Tensor) -> Tensor:
+    def measure(self, codes: Tensor, x: Tensor, space: Space) -> Tensor:
         return torch.from_numpy(self.constraints.costs(x.numpy(), codes.numpy()).sum(1))
 
     def limit(self, eps: float, space: Space) -> float:

@@ -50,7 +50,7 @@ class Feature(Section):
 class ThreatFile(Section):
     model_config = ConfigDict(frozen=True)
 
-    label: str | None = None
+    label: str | list[str] | None = None  # several for a model with several outputs
     evade: Value | list[Value] | None = None
     goal: Value | None = None
     ignore: list[str] = []
@@ -74,6 +74,10 @@ class ThreatFile(Section):
             raise InputError(f"{source} lets nothing change: list the columns that can under [features]")
         file.parsed_rules(), file.parsed_derived()  # these refuse bad expressions
         return file
+
+    @property
+    def label_columns(self) -> list[str]:
+        return [self.label] if isinstance(self.label, str) else self.label or []
 
     def parsed_rules(self) -> dict[str, Node]:
         trees = {text: parse(text, f"the rule {text[:80]!r}") for text in self.rules}
