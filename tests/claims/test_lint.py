@@ -1,28 +1,15 @@
 """`unmask lint`: each rule, and the same table in each layout and format."""
 
-import json
-import subprocess
-import sys
-
 import openpyxl
 import pytest
 from scipy import stats
 
 import unmask
 from unmask.checks.statistics import exceeds
-from unmask.data.grids import markdown_tables
 from unmask.data.latex import latex_tables
+from unmask.data.markdown import markdown_tables
 
 HEAD = "defense,dataset,attack,steps,norm,eps,accuracy"
-
-
-@pytest.fixture
-def lint(tmp_path):
-    def run(text, name="table.csv", encoding="utf-8", **options):
-        (tmp_path / name).write_bytes(text.encode(encoding))
-        return unmask.lint(tmp_path / name, **options)
-
-    return run
 
 
 def long(*rows, defence="Ours", dataset="CIFAR-10"):
@@ -251,8 +238,7 @@ def test_a_workbook(tmp_path):
     [
         ("", "no accuracies"),
         ("a,b\n1,2", "no accuracies"),
-        ("model,attack,success rate\nOurs,PGD,12", "Success and error rates are not read"),
-        ("Attack success rate (%)\nMethod,FGSM,PGD\nOurs,40,55", "Success and error rates are not read"),
+        ("Detection rate (%)\nMethod,FGSM,PGD\nOurs,40,55", "names another measure"),
         ("attack,accuracy\nPGD,high", "line 2 has 'high'"),
         ("attack,accuracy\nPGD,931", "above 100%"),
         ("attack,eps,accuracy\nPGD,small,50", "where a budget belongs"),
@@ -266,22 +252,6 @@ def test_a_workbook(tmp_path):
 def test_what_cannot_be_read_is_refused(text, message, lint):
     with pytest.raises(unmask.InputError, match=message):
         lint(text)
-
-
-def command(*arguments):
-    result = subprocess.run(
-        [sys.executable, "-m", "unmask", "lint", *map(str, arguments)], capture_output=True, text=True
-    )
-    return result.returncode, result.stdout
-
-
-def test_the_command(tmp_path):
-    (tmp_path / "bad.csv").write_text(joined(WIDE), "utf-8")
-    (tmp_path / "fine.csv").write_text(joined(WIDE[:2]))
-    status, out = command(tmp_path / "bad.csv", "--json")
-    assert (status, json.loads(out)["findings"][0]["code"]) == (1, EXPECTED[0])
-    status, out = command(tmp_path / "fine.csv")
-    assert (status, "Errors: 0" in out) == (0, True)
 
 
 def test_sabres_claims(shared):

@@ -1,103 +1,192 @@
-"""Find pairs of claims about one defence on one data set that cannot both hold, or should not."""
+"""Find claims about one model on one data set that cannot all hold, or should not."""
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import permutations
+from typing import NamedTuple
 
 from unmask.checks.statistics import exceeds
-from unmask.claims.reading import Claim, Remark, least_accurate
-from unmask.claims.vocabulary import BLACK_BOX, WHITE_BOX, mentions
+from unmask.claims.claim import Claim, Doubt, Remark, clipped, least_accurate
+from unmask.claims.threats import larger_budget, same_threat
+from unmask.claims.vocabulary import BLACK_BOX, TRAINED, WHITE_BOX, facts_of, mentions
 
-SAME_BUDGET = 0.03  # 0.031 and 0.032 both stand for 8/255
+ASSUMED_TEST_SIZE = 10_000
+SMALL_TEST_SIZE = 1000  # where the size is not known, an error must hold on a test set as small as this
+NEAR_CHANCE = 0.2  # a long single step overshoots, so that accuracy comes back to that of guessing
 
-
-def same_budget(first: float | None, second: float | None) -> bool:
-    return first == second if first is None or second is None else math.isclose(first, second, rel_tol=SAME_BUDGET)
-
-
-def _same_threat(high: Claim, low: Claim) -> bool:
-    return high.norm == low.norm and same_budget(high.eps, low.eps)
+_RESTRICTED = r"(?<!multi )(?<!non )targeted|target|least likely|i?ll|patch\w*|sparse|universal|uap|spatial"
 
 
-def _larger_budget(high: Claim, low: Claim) -> bool:
-    if high.eps is None or low.eps is None:
-        return False
-    return high.norm == low.norm and high.eps > low.eps and not same_budget(high.eps, low.eps)
+class Rule(NamedTuple):
+    applies: Callable[[Claim, Claim], bool]  # whether the first claim should not be more accurate than the second
+    reason: str
 
 
 def _within_certificate(certified: Claim, claim: Claim) -> bool:
-    within_budget = _same_threat(certified, claim) or _larger_budget(certified, claim)
+    within_budget = same_threat(certified, claim) or larger_budget(certified, claim)
     return claim.family == "clean" or (claim.family != "certified" and within_budget)
 
 
-def _untargeted(claim: Claim) -> bool:
-    return not mentions("(?<!multi )targeted", claim.attack)
+def _restricted(claim: Claim) -> bool:
+    return mentions(_RESTRICTED, claim.attack)
 
 
 def _iterative(claim: Claim) -> bool:
     one_step = claim.steps == 1 or (claim.family == "adaptive" and mentions("fgsm", claim.name))
-    return claim.family in ("iterative", "ensemble", "adaptive") and _untargeted(claim) and not one_step
+    return claim.family in ("iterative", "ensemble", "adaptive") and not _restricted(claim) and not one_step
 
 
-# By finding code: when a claim `high` should not be significantly more accurate than a claim `low`, and why.
-RULES: dict[str, tuple[Callable[[Claim, Claim], bool], str]] = {
-    "attack-raises-accuracy": (
-        lambda high, low: low.family == "clean" and high.family not in ("clean", "certified"),
+def _same_attack(high: Claim, low: Claim) -> bool:
+    return (high.name, high.family) == (low.name, low.family)
+
+
+def _searches(claim: Claim) -> bool:
+    return claim.family not in ("single-step", "transfer", "noise", "other")
+
+
+def _more_budget(high: Claim, low: Claim) -> bool:
+    comparable = _same_attack(high, low) and high.steps == low.steps and larger_budget(high, low)
+    return comparable and (_searches(high) or high.accuracy > NEAR_CHANCE)
+
+
+RULES = {
+    "attack-raises-accuracy": Rule(
+        lambda high, low: low.family == "clean" and high.family not in ("clean", "certified", "noise"),
         "An attacker may leave an input as it is, so a working attack cannot raise accuracy.",
     ),
-    "iterative-weaker-than-single-step": (
-        lambda high, low: _iterative(high) and low.family == "single-step" and _same_threat(high, low),
+    "iterative-weaker-than-single-step": Rule(
+        lambda high, low: low.family == "single-step" and _iterative(high) and same_threat(high, low),
         "Many steps can reach whatever one step can, so they do worse only when the gradient misleads.",
     ),
-    "accuracy-rises-with-budget": (
-        lambda high, low: (high.name, high.steps) == (low.name, low.steps) and _larger_budget(high, low),
-        "A larger budget includes the smaller one, so the same attack cannot do worse with it.",
+    "accuracy-rises-with-budget": Rule(
+        _more_budget,
+        "A larger budget includes the smaller one, so a working attack does not do worse with it.",
     ),
-    "beats-certified-bound": (
+    "beats-certified-bound": Rule(
         lambda high, low: high.family == "certified" and _within_certificate(high, low),
         "Nothing within the budget can go below a certified accuracy, so the proof or the attack is wrong.",
     ),
-    "black-box-beats-white-box": (
-        lambda high, low: high.family in WHITE_BOX and low.family in BLACK_BOX and _same_threat(high, low),
+    "black-box-beats-white-box": Rule(
+        lambda high, low: high.family in WHITE_BOX and low.family in BLACK_BOX and same_threat(high, low),
         "An attacker with gradients can do all that one without them can, so the gradient attacks fall short.",
     ),
-    "more-steps-weaker": (
+    "more-steps-weaker": Rule(
         lambda high, low: (
-            high.name == low.name and (high.steps or 0) > (low.steps or math.inf) > 1 and _same_threat(high, low)
+            _same_attack(high, low)
+            and high.family != "transfer"
+            and (high.steps or 0) > (low.steps or math.inf) > 1
+            and same_threat(high, low)
         ),
         "A longer run of the same attack passes through the shorter one's points, so it should not do worse.",
     ),
 }
 
 
-def contradictions(claims: list[Claim], test_size: int) -> Iterator[Remark]:
-    """A remark for each rule and each claim that breaks it, which quotes the widest gap."""
-    for code, (applies, reason) in RULES.items():
-        pairs = [
-            (high, low)
-            for high, low in permutations(claims, 2)
-            if high.accuracy > low.accuracy
-            and applies(high, low)
-            and exceeds(high.accuracy, high.test_size or test_size, low.accuracy, low.test_size or test_size)
-        ]
-        if code == "black-box-beats-white-box":  # it must beat every gradient attack, so quote the strongest
-            pairs = [(high, low) for high, low in pairs if high == _strongest_white_box(claims, low)]
-        widest = dict(sorted(pairs, key=lambda pair: -pair[1].accuracy))
-        for high in sorted(widest, key=claims.index):
-            yield code, high, f"{high.quoted} is above {widest[high].quoted}. {reason}"
+def contradictions(claims: list[Claim], doubts: list[Doubt]) -> Iterator[Remark]:
+    """A remark for each rule and each claim that breaks it, which quotes the widest gap that is sure."""
+    for code, rule in RULES.items():
+        pairs = [(high, low) for high in claims for low in claims if high is not low and rule.applies(high, low)]
+        matched = {claim for pair in pairs if pair[0].qualifiers == pair[1].qualifiers for claim in pair}
+        broken: dict[Claim, list[tuple[str, Claim]]] = {}
+        for high, low in pairs:
+            # A claim that has a partner with its own qualifiers is not also held against another's.
+            apart = high.qualifiers != low.qualifiers and (high if low.family == "clean" else low) in matched
+            outdone = code == "black-box-beats-white-box" and high is not _strongest_white_box(claims, low)
+            if not (apart or outdone) and _significant(high, low, ASSUMED_TEST_SIZE):
+                broken.setdefault(high, []).append((_doubt(high, low, doubts), low))
+        for high, lows in broken.items():
+            doubt, low = min(lows, key=lambda found: (bool(found[0]), found[1].accuracy))
+            yield _remark(Remark(code, high, f"{high.quoted} {high.beats} {low.quoted}.", rule.reason), doubt)
+
+
+def _remark(remark: Remark, doubt: str) -> Remark:
+    return (
+        Remark("unsure-reading", remark.claim, f"{remark.text} That would be {remark.code}.", doubt)
+        if doubt
+        else remark
+    )
 
 
 def _strongest_white_box(claims: list[Claim], like: Claim) -> Claim:
-    return least_accurate(claim for claim in claims if claim.family in WHITE_BOX and _same_threat(claim, like))
+    return least_accurate([claim for claim in claims if claim.family in WHITE_BOX and same_threat(claim, like)])
 
 
-def above_constant_classifier(
-    claims: list[Claim], test_size: int, largest_share: float, basis: str
-) -> Iterator[Remark]:
+def test_size(claim: Claim) -> int | None:
+    return claim.test_size or facts_of(claim.dataset).get("test_size")
+
+
+def _significant(high: Claim, low: Claim, assumed_size: int) -> bool:
+    beyond_spread = high.accuracy - low.accuracy > high.spread + low.spread
+    return beyond_spread and exceeds(
+        high.accuracy, test_size(high) or assumed_size, low.accuracy, test_size(low) or assumed_size
+    )
+
+
+def _doubt(high: Claim, low: Claim, doubts: list[Doubt]) -> str:
+    """Why two claims may not contradict each other after all, and how to settle that. Empty if they surely do."""
+    scopes = {
+        "all": True,
+        "across rows": high.row != low.row,
+        "across attacks": low.family != "clean" and high.name != low.name,
+    }
+    if doubt := next((doubt.text for doubt in doubts if scopes[doubt.scope]), None):
+        return doubt
+    differing = high.qualifiers ^ low.qualifiers
+    if low.family == "clean":  # whatever else an attack is called, it cannot raise accuracy
+        differing -= {word for word in high.qualifiers if word in high.name.split() and not mentions(TRAINED, word)}
+    if differing:
+        return (
+            f'The labels differ in "{clipped(" ".join(sorted(differing)))}", which may name another model or threat. '
+            'If not, use --read "LABEL as PGD" or --read "HEADING as ignored".'
+        )
+    if high.repeated or low.repeated:
+        return "One model has several figures for one attack. Add a column that tells those models or runs apart."
+    if (
+        "norm" in high.assumed | low.assumed
+        and larger_budget(high, low)
+        and ("/" in high.eps_text) != ("/" in low.eps_text)
+    ):
+        return "Budgets that are written differently were taken to have one norm. If they have, give it with --norm."
+    if not _significant(high, low, SMALL_TEST_SIZE):
+        return "On a small test set this gap would be noise. Give its size with --test-size."
+    return ""
+
+
+def above_constant_classifier(claims: list[Claim], doubts: list[Doubt]) -> Iterator[Remark]:
     """Claims that beat always guessing the largest class, at a budget that can make all inputs equal."""
     reason = "At L∞ 0.5 every input can become the same grey one, so no model beats always guessing one class."
+    share, basis = _largest_share(claims)
     for claim in claims:
-        reaches_grey = claim.norm == "linf" and (claim.eps or 0) >= 0.5 and claim.family not in ("clean", "noise")
-        rows = claim.test_size or test_size
-        if reaches_grey and _untargeted(claim) and exceeds(claim.accuracy, rows, largest_share, rows):
-            yield "impossible-robustness", claim, f"{claim.quoted} is above {largest_share:.1%}, {basis}. {reason}"
+        reaches_grey = (
+            claim.norm == "linf" and (claim.eps or 0) >= 0.5 and claim.family not in ("clean", "noise", "transfer")
+        )
+        rows, bound = test_size(claim) or SMALL_TEST_SIZE, share if _searches(claim) else max(share, 0.5)
+        if (
+            reaches_grey
+            and claim.metric != "success"
+            and not _restricted(claim)
+            and exceeds(claim.accuracy, rows, bound, rows)
+        ):
+            text = f"{claim.quoted} {claim.beats} {share if claim.metric == 'accuracy' else 1 - share:.1%}, {basis}."
+            yield _remark(Remark("impossible-robustness", claim, text, reason), _scale_doubt(claim, claims, doubts))
+
+
+def _largest_share(claims: list[Claim]) -> tuple[float, str]:
+    facts = facts_of(claims[0].dataset)
+    count = next(filter(None, [*(claim.classes for claim in claims), facts.get("classes")]), None)
+    if count is None:
+        return 0.5, "from guessing one of two even classes, assumed since their number is not given"
+    if count == facts.get("classes") and "largest_share" in facts:
+        return facts["largest_share"], "from guessing the largest class"
+    return 1 / count, f"from guessing one of {count} even classes"
+
+
+def _scale_doubt(claim: Claim, claims: list[Claim], doubts: list[Doubt]) -> str:
+    facts = facts_of(claim.dataset)
+    sweep = any(other.name == claim.name and other.eps and other.eps <= 0.3 for other in claims)
+    if "eps" in claim.assumed:
+        return "The budget was taken from the prose, or may not be on inputs in [0, 1]. State it with --caption."
+    if "norm" in claim.assumed and (facts.get("colour") or not (sweep or claim.eps == 0.5)):
+        return "The norm was taken to be L∞. Give it with --norm."
+    if not facts and not any(other.classes for other in claims):
+        return "The inputs were taken to lie in [0, 1]. If they do, give the number of classes with --classes."
+    return next((doubt.text for doubt in doubts if doubt.scope == "all"), "")

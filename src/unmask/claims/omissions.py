@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from unmask.claims.reading import Claim, Remark, least_accurate
+from unmask.claims.claim import Claim, Remark, least_accurate
 from unmask.claims.vocabulary import Family, dataset_in, known, mentions
 
 FAR_ABOVE = 0.05  # above the best published accuracy
@@ -29,15 +29,17 @@ def _attacks(claims: list[Claim]) -> list[Claim]:
 
 
 def missing_attacks(claims: list[Claim]) -> Iterator[Remark]:
-    if not (attacks := _attacks(claims)):
+    """What one defence was not tested against, in any table."""
+    if not (attacks := _attacks(claims)) or undefended(claims[0].defence):
         return
-    names, families = ", ".join(dict.fromkeys(claim.attack for claim in attacks)), {claim.family for claim in attacks}
+    families = {claim.family for claim in attacks}
     if families <= {"single-step", "iterative"}:
-        message = f"The attacks ({names}) all follow the same gradient, so they fail together."
-        yield "similar-attacks-only", attacks[0], message
+        yield Remark(
+            "similar-attacks-only", attacks[0], "The attacks all follow the same gradient, so they fail together."
+        )
     for code, (wanted, lack) in _EXPECTED.items():
         if not families.intersection(wanted):
-            yield code, attacks[0], f"Among {names} there is {lack}."
+            yield Remark(code, attacks[0], f"There is {lack}.")
 
 
 def against_published(claims: list[Claim]) -> Iterator[Remark]:
@@ -46,25 +48,27 @@ def against_published(claims: list[Claim]) -> Iterator[Remark]:
     for entry in facts["broken"]:
         if mentions(entry["pattern"], defence):
             message = f"{entry['name']} has been broken ({entry['source']}), so beating it shows little."
-            yield "broken-baseline", claims[0], message
+            yield Remark("broken-baseline", claims[0], message)
     for entry in (*facts["best"], *facts["baselines"]):
         matching = [
             claim
             for claim in _attacks(claims)
+            if claim.metric == "accuracy" and claim.family not in ("transfer", "noise")
             if dataset_in(claim.dataset) == entry["dataset"] and claim.norm == entry["norm"] and claim.eps is not None
         ]
         eps, accuracy = entry["eps"], entry["accuracy"] / 100
         published = f"{entry['accuracy']:.2f}% ({entry['source']})"
         if "pattern" not in entry:
             for budget in dict.fromkeys(claim.eps for claim in matching if (claim.eps or 0) >= 0.95 * eps):
-                lowest = least_accurate(claim for claim in matching if claim.eps == budget)
+                lowest = least_accurate([claim for claim in matching if claim.eps == budget])
                 if lowest.accuracy > accuracy + min(FAR_ABOVE, (1 - accuracy) / 2):
                     message = f"{lowest.quoted} is far above the best published figure at eps {eps:.3g}, {published}."
-                    yield "far-above-best-known", lowest, message
+                    yield Remark("far-above-best-known", lowest, message)
         elif mentions(entry["pattern"], defence):
             at_most = [claim for claim in matching if (claim.eps or 0) <= 1.05 * eps]
             if at_most and (lowest := least_accurate(at_most)).accuracy < accuracy - FAR_BELOW:
-                yield "baseline-below-known", lowest, f"{lowest.quoted} is far below this baseline's known {published}."
+                message = f"{lowest.quoted} is far below this baseline's known {published}."
+                yield Remark("baseline-below-known", lowest, message)
 
 
 def has_ablation(claims: list[Claim]) -> bool:

@@ -1,131 +1,132 @@
-"""Turn each accuracy in a results table into a `Claim`."""
+"""Read one table: its claims, model by model, and an account of how they were read."""
 
-import math
-import re
-from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import cast, get_args
 
-from unmask.claims.layout import BLANK, VALUE, records_of
-from unmask.claims.vocabulary import Family, Settings, dataset_in, lowered, norm_in, settings_in
-from unmask.data.cells import Grid
+from unmask.claims import context as said
+from unmask.claims import doubts
+from unmask.claims.cells import Defaults, claims_of
+from unmask.claims.claim import Claim, Doubt, Place, clipped
+from unmask.claims.columns import Column, columns_of, having
+from unmask.claims.context import Context
+from unmask.claims.grouping import as_accuracies, by_model
+from unmask.claims.labels import label_of
+from unmask.claims.layout import Block, laid_out
+from unmask.claims.results import choose_results
+from unmask.claims.threats import completed
+from unmask.claims.vocabulary import Access, Metric
 from unmask.data.limits import check_digits
-from unmask.errors import InputError
-from unmask.text import quoted
+from unmask.data.printed import PrintedTable
 
 
 @dataclass(frozen=True)
-class Claim:
-    defence: str
-    dataset: str
-    attack: str  # as printed
-    name: str
-    family: Family
-    steps: int | None
-    norm: str | None
-    eps: float | None
-    eps_text: str
-    accuracy: float
-    text: str  # the cell as printed
-    line: int
-    classes: int | None
-    test_size: int | None
+class Given:
+    """What the user says of the tables."""
+
+    dataset: str | None = None
+    norm: str | None = None
+    eps: float | None = None
+    test_size: int | None = None
+    classes: int | None = None
+    metric: Metric | None = None
+    access: Access | None = None
+    caption: str | None = None
+    read: Mapping[str, str] = field(default_factory=dict)  # by the printed text in lower case
+
+
+@dataclass
+class Reading:
+    place: Place
+    title: str
+    models: list[list[Claim]] = field(default_factory=list)
+    attacks_in_rows: bool = False
+    unread_columns: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)  # cells that could not be read
+    notes: list[str] = field(default_factory=list)
+    doubts: list[Doubt] = field(default_factory=list)
 
     @property
-    def quoted(self) -> str:
-        steps = [f"{self.steps} steps"] if self.steps and self.steps > 1 and str(self.steps) not in self.attack else []
-        budget = [f"eps {self.eps_text}"] if self.eps_text and self.eps_text not in self.attack else []
-        return f'"{self.text}" ({", ".join([self.attack, *steps, *budget])}; line {self.line})'
+    def claims(self) -> list[Claim]:
+        return [claim for claims in self.models for claim in claims]
 
 
-Remark = tuple[str, Claim, str]  # a finding's code, the claim that it is about, and its message
+def read_table(table: PrintedTable, given: Given) -> Reading:
+    places = [Place(table.file_of(at), table.unit, number) for at, (number, _) in enumerate(table.lines)]
+    title, blocks = laid_out([[given.read.get(cell.casefold(), cell) for cell in cells] for _, cells in table.lines])
+    corner = " ".join(blocks[0].headings[0]) if blocks else ""  # it may hold what a caption would
+    check_digits("the title of a table", " ".join([table.caption, title, *table.sections]))
+    context = Context(f"{table.caption} {title}".strip(), table.sections, table.prose)
+    reading = Reading(places[0], clipped(next(iter(context.without_prose().texts), "")))
+    if given.caption is not None:
+        context = Context(given.caption, (), "")
+    if label_of(corner).eps or label_of(corner).dataset or label_of(corner).metric not in (None, "other"):
+        context = replace(context, caption=f"{corner}. {context.caption}")
+    parts = [(block, _columns(block, context, reading)) for block in blocks]
+    defaults = _defaults(context, given, [column for _, columns in parts for column in columns])
+    _read_models(reading, parts, places, defaults, given)
+    if given.metric is None:
+        measures, text = context.nearest(said.measures)
+        rates = [metric for metric in ("success", "error") if metric in measures]
+        order = doubts.among_attacks(reading.models)
+        if rates and defaults.metric == "accuracy" and order.reversed > order.expected + (text == context.prose):
+            _read_models(reading, parts, places, replace(defaults, metric=cast(Metric, rates[0])), given)
+        elif measures == ["other"] and text == context.caption and _only_attacks_named(reading.claims):
+            reading.models, reading.problems = [], ["its caption names another measure: if not, use --metric"]
+        reading.doubts += doubts.about_measure(reading.models, context)
+    if given.access is None:
+        labelled = any(label_of(cell).access for _, cells in table.lines for cell in cells)
+        reading.doubts += doubts.about_access(reading.claims, context, labelled=labelled)
+    reading.doubts += [*doubts.about_clean(reading.models), *doubts.about_budgets(reading.claims, context)]
+    return reading
 
 
-def least_accurate(claims: Iterable[Claim]) -> Claim:
-    return min(claims, key=lambda claim: claim.accuracy)
+def _columns(block: Block, context: Context, reading: Reading) -> list[Column]:
+    columns, found = columns_of(block, context)
+    numeric = having(columns, "figures")
+    reading.doubts += [*found, *choose_results(columns, context)]
+    reading.attacks_in_rows |= bool(having(columns, "attack"))
+    reading.unread_columns += [column.title for column in numeric if column.role != "figures" and column.title]
+    return columns
 
 
-def read_claims(grid: Grid) -> tuple[list[Claim], list[str]]:
-    """A table's claims, and the headings of columns that were passed over."""
-    records, title, skipped = records_of(grid)
-    caption = _caption(title if records else "")
-    return _as_fractions([claim for line, cells in records if (claim := _claim(line, cells, caption))]), skipped
+def _only_attacks_named(claims: list[Claim]) -> bool:
+    return all("metric" in claim.assumed and claim.family != "clean" for claim in claims)
 
 
-def _caption(title: str) -> Settings:
-    """The settings that a caption states. Of its many numbers, only one that is called a budget counts."""
-    check_digits("the title of a table", title)
-    eps = re.search(r"eps\w{0,20}\s*+[=:]?\s*+([\d.]*\d(?:\s*/\s*\d+)?)|(?<!\d)(\d++\s*+/\s*255)", lowered(title))
-    return Settings("", None, None, norm_in(title), eps and (eps[1] or eps[2]), dataset_in(title))
-
-
-def _claim(line: int, cells: dict[str, str], caption: Settings) -> Claim | None:
-    text, cell = defaultdict(str, cells), cells["accuracy"]
-    if BLANK.fullmatch(cell):
-        return None
-    if not (value := VALUE.fullmatch(cell)):
-        raise InputError(f"line {line} has {quoted(cell)} where an accuracy belongs: write a number, or leave it empty")
-    attack = settings_in(text["attack"])
-    around = [settings_in(text["heading"]), settings_in(text["section"]), caption]
-    budgets = [attack.eps, text["eps"], *(part.eps for part in around)]
-    eps_text = next(filter(None, budgets), "")
-    eps, steps = _budget(eps_text, line), _count(cells, "steps", line) or attack.steps
-    family: Family = attack.family or ("clean" if BLANK.fullmatch(text["attack"]) and "attack" in cells else "other")
-    family = "clean" if eps == 0 else "single-step" if family == "iterative" and steps == 1 else family
-    norm = norm_in(text["norm"]) or norm_in(f"l{text['norm']}")
-    norms = [attack.norm, norm, norm_in(text["eps"]), *(part.norm for part in around)]
-    datasets = [text["dataset"], attack.dataset, *(part.dataset for part in around)]
-    return Claim(
-        defence=" ".join(filter(None, [text["defence"], text["variant"]])) or "the model",
-        dataset=next(filter(None, datasets), ""),
-        attack=text["attack"] or "unnamed attack",
-        name=attack.name,
-        family=family,
-        steps=steps,
-        norm=None if family == "clean" else next(filter(None, norms), None),
-        eps=None if family == "clean" else eps,
-        eps_text="" if family == "clean" else eps_text,
-        accuracy=float(value[1].replace(",", ".")),
-        text=cell,
-        line=line,
-        classes=_count(cells, "classes", line),
-        test_size=_count(cells, "test_size", line),
+def _defaults(context: Context, given: Given, columns: list[Column]) -> Defaults:
+    """The caption and the headings come before the user's options, and those before the prose."""
+    near = context.without_prose()
+    eps = near.single(said.budgets) or (f"{given.eps:g}" if given.eps else None)
+    measures, text = context.nearest(said.measures)
+    in_cells = {label.metric for column in having(columns, "figures") for label in column.labels} - {None}
+    named = measures if measures and text != context.prose else ["error"] * (in_cells == {"error"})
+    accesses, text = context.nearest(said.accesses)
+    names_attacks = any(column.names_attack or column.role == "attack" for column in columns)
+    return Defaults(
+        dataset=near.single(said.datasets) or given.dataset or context.single(said.datasets),
+        norm=near.single(said.norms) or given.norm or context.single(said.norms),
+        eps=eps or context.single(said.budgets),
+        eps_is_sure=eps is not None,
+        family=None if names_attacks else Context(near.caption, near.sections[:1], "").single(said.families),
+        access=given.access or (accesses[0] if len(accesses) == 1 and text != context.prose else None),
+        metric=given.metric or next((metric for metric in get_args(Metric) if named == [metric]), "accuracy"),
+        test_size=given.test_size or min(context.nearest(said.test_sizes)[0], default=None),
+        metric_is_forced=given.metric is not None,
     )
 
 
-def _budget(text: str, line: int) -> float | None:
-    if not text:
-        return None
-    found = re.search(
-        r"(?<![a-z\d])((?:\d*+[.,])?\d++(?:e-?\d+)?)(?:\s*+/\s*([1-9]\d*))?\W*+$", lowered(text).replace("eps", " ")
-    )
-    if not found or not math.isfinite(value := float(found[1].replace(",", ".")) / float(found[2] or 1)):
-        raise InputError(f"line {line} has {quoted(text)} where a budget belongs: write it like 0.3 or 8/255")
-    return value
-
-
-def _count(cells: dict[str, str], role: str, line: int) -> int | None:
-    if not (text := cells.get(role)):
-        return None
-    digits = re.sub(r"[.,]0{1,2}$", "", text.lower()).replace("k", "000")
-    digits = re.sub(r"[,. '_](?=\d{3})", "", digits)
-    if not (digits.isascii() and digits.isdigit() and len(digits) < 12):
-        raise InputError(
-            f"line {line} has {quoted(text)} for {role.replace('_', ' ')}: write a whole number, or leave it empty"
-        )
-    return int(digits) or None
-
-
-def _as_fractions(claims: list[Claim]) -> list[Claim]:
-    """Scale accuracies to [0, 1]. Cells without % already are, if none in the table or of that defence exceeds 1."""
-    large = {claim.defence for claim in claims if claim.accuracy > 1 and "%" not in claim.text}
-    fractions = {claim.defence for claim in claims if claim.family == "clean" and claim.accuracy <= 1} - large
-    for claim in claims:
-        if claim.accuracy > 100:
-            raise InputError(f"line {claim.line} has the accuracy {claim.text!r}, which is above 100%: correct it")
-    return [
-        replace(claim, accuracy=claim.accuracy / 100)
-        if "%" in claim.text or (large and claim.defence not in fractions)
-        else claim
-        for claim in claims
+def _read_models(
+    reading: Reading, parts: list[tuple[Block, list[Column]]], places: list[Place], defaults: Defaults, given: Given
+) -> None:
+    reading.problems, reading.notes = [], []
+    claims = [
+        replace(claim, classes=claim.classes or given.classes, model=(*claim.model, str(number)))
+        for number, (block, columns) in enumerate(parts)
+        for claim in claims_of(columns, block.rows, places, defaults, reading.problems)
     ]
+    under_attack = any(claim.family not in ("clean", "other") or claim.eps for claim in claims) or any(
+        column.role == "attack" or any(label.attacked for label in column.labels) for _, own in parts for column in own
+    )
+    if under_attack:
+        reading.models = [completed(own, reading.notes) for own in by_model(as_accuracies(claims, reading.problems))]

@@ -1,11 +1,14 @@
-"""Recognise the attacks, budgets, norms, data sets and column headings in a table of results."""
+"""The words in which tables of results name attacks, measures, columns and data sets.
+
+Patterns for `mentions` see lower case, with one space for each run of anything but letters.
+"""
 
 import re
 import tomllib
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from importlib.resources import files
 from typing import Any, Literal
+from unicodedata import normalize
 
 Family = Literal[
     "clean",
@@ -21,54 +24,62 @@ Family = Literal[
     "noise",
     "other",
 ]
+Access = Literal["white-box", "black-box"]
+Metric = Literal["accuracy", "success", "error"]
 
 WHITE_BOX: tuple[Family, ...] = ("adaptive", "single-step", "iterative", "ensemble", "minimum-norm")
 BLACK_BOX: tuple[Family, ...] = ("scores", "labels", "transfer", "noise")
 
-# The first that matches wins. They see lower case, with a space for each run of anything but letters.
-_FAMILIES: dict[Family, str] = {
-    "certified": r"certif\w*|verified|provable|ibp|crown",
-    "clean": r"(no|w o|without) (attacks?|perturbations?)|clean|natural|nat|benign|none|unattacked|unperturbed"
-    r"|^(standard|std|original)( acc\w*)?$",
-    "scores": r"square|spsa|nes|zoo|simba|n ?attack|bandits?|signhunter|one pixel",
+NO_ATTACK = (
+    r"(no|non|not|w o|without|before|pre) (attack\w*|perturb\w*|adv|adversar\w+)|clean|benign|unattacked|unperturbed"
+)
+FAMILIES: dict[Family, str] = {  # the first that matches wins
+    "certified": r"certif\w*|cert|verified|provable|ibp|crown",
+    "ensemble": r"auto ?attack|aa|auto$|ensemble(?= a?pgd)",
+    "scores": r"square|spsa|nes|zoo|simba|n ?attack|bandits?|signhunter|one ?pixel|pixle",
     "labels": r"hop ?skip ?jump|hsja?|rays|boundary|sign ?opt|label only|decision based",
-    "transfer": r"transfer\w*|black ?box|surrogate",
     "adaptive": r"bpda|eot|(?<!non )adaptive(?! auto)",
-    "ensemble": r"auto ?attack|aa",
-    "iterative": r"[adot]?pgd\w*|auto pgd|bim|mim|[mdnt]?i ?fgsm|iterative|multi ?targeted",
-    "single-step": r"[rf]?fgsm|fgm|fast gradient|(single|one) step",
-    "minimum-norm": r"c ?w|cw\w*|carlini|deep ?fool|fab|ddn|fmn|ead|jsma|sigma zero|brendel",
+    "iterative": r"(auto )?[adot]?pgd|bim|mim|([a-z]{0,2}i|iter|iterative) ?fgs?m|(basic )?iterative|multi ?targeted"
+    r"|projected gradient( descent)?",
+    "single-step": r"[rf]?fgsm|fgm|fgs|fast gradient( sign)?|(single|one) step",
+    "minimum-norm": r"c ?w|carlini( wagner)?|deep ?fool|fab|ddn|fmn|ead|jsma|sigma zero|brendel|l ?bfgs\w*",
+    # Only the first of these cannot also name an undefended model.
+    "clean": rf"{NO_ATTACK}|natural|nat|none|standard|std(?= acc)|original|orig|normal|baseline(?= acc|$)|^sa$",
     "noise": r"noise|random|gaussian|uniform",
 }
-_COLUMNS = {
-    "defence": r"(defen[cs]e|method|model|approach|system|training|paper|name)s?( (name|method))?",
-    "variant": r"arch\w*|network|backbone|variant|setting|version|release",
-    "dataset": r"data ?sets?|data|benchmark|task",
-    "attack": r"attacks?( (name|method|type))?|adversary",
-    "steps": r"((num|n|no|number)( of)? )?(steps|iter\w*)",
-    "norm": r"norm|threat( model)?|distance",
-    "eps": r"(eps\w*|budget|radius|perturbation( (size|budget))?)( l ?\w*)?",
-    "accuracy": r"((robust|adversarial|adv|test|top) )?(acc|accuracy)( under attack| percent)?",
-    "classes": r"((num|n|no|number)( of)? )?classes",
-    "test_size": r"n|n test|test (set )?size|((num|n|number)( of)? )?(test )?(rows|samples|examples|images)",
+ACCESS: dict[Access, str] = {
+    "white-box": r"white ?box",
+    "black-box": r"(black|gr[ae]y) ?box|transfer(?! learning)\w*|surrogate(?! loss)|substitute|source model",
 }
-_NUMBER = r"\d+(?:[.,]\d+)?|\.\d+"
-_BUDGET = re.compile(
-    rf"(?:{_NUMBER})\s*+/\s*\d+|(?:(?<=eps)|(?<=epsilon)|(?<=@))\s*+[=:]?\s*+(?:{_NUMBER})|(?<![\d.])\d*\.\d+"
+METRICS: dict[Metric, str] = {
+    "success": r"asr|sr|success\w*|fool(?<!deep fool)(ing|ed)?|evasion rates?|attack acc\w* rates?|flip rates?",
+    "error": r"(?<!standard )errors?(?! bars?)|err|misclassif\w*|(?<=^standard )error",
+    "accuracy": r"acc|accs|accuracy|accuracies|ra|sa",
+}
+OTHER_MEASURES = (
+    r"time|runtime|latency|queries|distortions?|distances?|loss|conf|confidence|auc|auroc|aupr|roc|fscore|precision"
+    r"|recall|psnr|ssim|lpips|fid|map|m?iou|dice|wer|ece|nll|[tf][pn]r|acr|detection|detected|drops?|degradation"
+    r"|reduction|improvement|retention|similarity|[mr]+[as]e"
 )
-_NORM = re.compile(r"(?<![a-km-z])l?[ _-]?inf\w*|(?<![a-z])l[ _-]?([012])(?![\d.])")
+# In a caption these say little, but a column that has one in its heading holds no accuracies.
+OTHER_COLUMNS = (
+    rf"{OTHER_MEASURES}|mins?|minutes|hours|secs?|seconds|ms|speed\w*|cost|params?|parameters|\w?flops|memory|gap|gain"
+    r"|diff\w*|delta|δ|change|ratio|relative|dist|score|rank|count|correct|topfive|ci|stdev|stderr|sd|se|var|variance"
+    r"|lower|upper|epochs?|(?<!mean )std(?! acc)|train(ing)? (acc\w*|err\w*)|^(avg|average|mean)$"
+)
+ATTACKED = r"robust\w*|rob|adv|adversarial|attack\w*|perturbed|^ra$"
+# These say nothing of which attack or which model is meant.
+FILLER = (
+    rf"{ATTACKED}|a|an|the|of|on|in|at|to|for|with|w|under|against|and|vs|rates?|percent\w*|pct|test|testing|eval\w*|top"
+    r"|data|sets?|images?|examples?|samples?|inputs?|mean|avg|average|std|steps?|iters?|iterations?|eps|norm|method"
+    r"|performance|results?|classification|untargeted|non targeted|budget|perturbations?|size|strength|radius|threat"
+    r"|based|bounded|full|only|value|[a-z]{1,2} is better"
+)
+# These tell two runs of an attack apart, but leave it as strong as its name says.
+VARIANTS = r"ce|xent|cross entropy|dlr|kl|margin|objective|restarts?|rand|start|init|momentum|ensemble|worst case"
+TRAINED = r"train\w*|defen[cds]\w*|undefended|models?|after|before|purif\w*|denois\w*|filter\w*|ours|fine ?tun\w*"
 
-
-@dataclass(frozen=True)
-class Settings:
-    """What a heading such as "PGD-20 (L∞, ε=8/255)" says."""
-
-    name: str  # without steps, norm or budget
-    family: Family | None
-    steps: int | None
-    norm: str | None
-    eps: str | None
-    dataset: str | None
+_SIGNS = {"ε": " eps ", "ϵ": " eps ", "ɛ": " eps ", "∞": "inf ", "−": "-", "–": "-", "⁄": "/", "epsilon": "eps"}
 
 
 @cache
@@ -76,52 +87,41 @@ def known() -> dict[str, Any]:
     return tomllib.loads(files("unmask.claims").joinpath("known.toml").read_text(encoding="utf-8"))
 
 
+def facts_of(dataset: str) -> dict[str, Any]:
+    facts: dict[str, Any] = known()["datasets"].get(dataset_in(dataset), {})
+    return facts
+
+
 def lowered(text: str) -> str:
-    for sign, word in {"ε": "eps", "ϵ": "eps", "∞": "inf", "ℓ": "l", "₂": "2", "₁": "1", "₀": "0", "−": "-"}.items():
-        text = text.lower().replace(sign, word)
+    text = normalize("NFKC", re.sub(r"(?<=[a-z])(?=PGD|FGSM|BIM|Acc|Attack)", " ", text)).lower()
+    for sign, word in _SIGNS.items():
+        text = text.replace(sign, word)
     return text
 
 
 def words(text: str) -> str:
-    return " ".join(re.findall(r"[a-z]+", lowered(text)))
+    return " ".join(re.findall(r"[^\W\d_]+", lowered(text)))
 
 
-@lru_cache(1024)  # the rules ask about each pair of claims
+def whole(pattern: str) -> re.Pattern[str]:
+    """The pattern, matching whole words only."""
+    return re.compile(rf"(?<![a-z])(?:{pattern})(?![a-z])")
+
+
+@lru_cache(4096)  # the rules ask about each pair of claims
 def mentions(pattern: str, text: str) -> bool:
-    return re.search(rf"(?<![a-z])(?:{pattern})(?![a-z])", words(text)) is not None
-
-
-def column_role(heading: str) -> str | None:
-    if _BUDGET.search(lowered(heading)):  # "eps=0.1" heads accuracies, not budgets
-        return None
-    return next((role for role, pattern in _COLUMNS.items() if re.fullmatch(pattern, words(heading))), None)
+    return whole(pattern).search(words(text)) is not None
 
 
 @lru_cache(1024)
 def dataset_in(text: str) -> str | None:
-    return _dataset(lowered(text))[0]
+    return next(iter(datasets_in(lowered(text))[0]), None)
 
 
-def norm_in(text: str) -> str | None:
-    found = _NORM.search(lowered(text))
-    return found and f"l{found[1] or 'inf'}"
-
-
-@lru_cache(1024)  # a heading is read again for each cell below it
-def settings_in(text: str) -> Settings:
-    dataset, rest = _dataset(lowered(text))
-    rest = re.sub(r"\[[\d, ]*\]|top-?\d|(?<!\d)(19|20)\d\d(?!\d)(?=\s*\))", " ", _NORM.sub(" ", rest))  # citations
-    budget = _BUDGET.search(rest)
-    rest = re.sub(r"epsilon|eps(?![a-z])(?<![a-z]eps)", " ", _BUDGET.sub(" ", rest, count=1))
-    steps = re.search(r"(?<!\d)(\d++)[ -]*+(?:steps?|iter)|(?:pgd|bim|mim|fgsm|cw)\W{0,2}(\d+)", rest)
-    count = int(steps[1] or steps[2]) if steps else None
-    family = next((family for family, pattern in _FAMILIES.items() if mentions(pattern, rest)), None)
-    name = re.sub(r"\b(steps?|iter\w*ions?|acc|accuracy)\b", "", words(rest))
-    return Settings(" ".join(name.split()), family, count, norm_in(text), budget and budget[0].strip(" =:"), dataset)
-
-
-def _dataset(text: str) -> tuple[str | None, str]:
+def datasets_in(text: str) -> tuple[list[str], str]:
+    """The known data sets in a text of lower case, and the text without them."""
+    names = []
     for name, facts in known()["datasets"].items():
-        if found := re.search(rf"(?<![a-z])(?:{facts['pattern']})(?![a-z\d])", text):
-            return name, text[: found.start()] + text[found.end() :]
-    return None, text
+        text, count = re.subn(rf"(?<![a-z])(?:{facts['pattern']})(?![a-z\d]|\.\d)", " ", text)
+        names += [name] * bool(count)
+    return names, text

@@ -1,117 +1,149 @@
-"""Read the tables of a LaTeX file as grids of plain text."""
+"""Find the tables of a LaTeX document, each with its caption and the sections that it stands in."""
 
 import re
-from collections.abc import Iterator
-from functools import lru_cache
-from itertools import chain
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from pylatexenc.latexwalker import LatexWalker
-from pylatexenc.macrospec import LatexContextDb, MacroSpec
-
-from unmask.data.cells import Grid
-from unmask.data.limits import LONGEST_CELL, MOST_CELLS, LazyGrid, parsed_grids
+from unmask.data.latex_inputs import joined, without_comments
+from unmask.data.latex_macros import with_macros_expanded
+from unmask.data.latex_rows import rows_of
+from unmask.data.latex_text import OPTION, closing, plain
+from unmask.data.limits import LazyGrid, parsed_grids
+from unmask.data.printed import MOST_TABLES, Outline, PrintedTable
+from unmask.data.sources import Sources
 from unmask.errors import InputError
 
-MOST_COLUMNS = 200
-MOST_TABLES = 1000
+LONGEST_CAPTION = 3000  # characters that are read
 
-_SYMBOLS = {"pm": "±", "epsilon": "eps", "varepsilon": "eps", "infty": "inf", "ell": "L"} | dict.fromkeys("\\,;!", " ")
-_FRACTIONS = dict.fromkeys(("frac", "dfrac", "tfrac", "nicefrac"), 2)
-# How many leading arguments of each macro are not text.
-_HIDDEN = {"multirow": 2, "multicolumn": 2, "textcolor": 1, "color": 1, "cellcolor": 1, "rowcolor": 1, "rotatebox": 1}
-_HIDDEN |= dict.fromkeys(
-    ("cite", "citep", "citet", "footnote", "tnote", "label", "ref", "cline", "phantom", "hspace"), 1
+_FLOAT = r"(?:sub|wrap|sideways)?(?:table|figure)\*?|minipage"
+_LANDMARK = re.compile(
+    rf"\\begin\{{(?P<tabular>tabular[xy*]?|longtable|tblr|NiceTabular)\}}|\\(?P<edge>begin|end)\{{(?:{_FLOAT})\}}"
+    rf"|\\(?:(?P<section>(?:sub){{0,2}}section)|(?:sub)?caption(?:box|of\{{table\}})?)\*?\s*+{OPTION}?\{{"
+    r"|\\sub(?:float|table)\s*+\[(?P<panel>[^\]]{0,500}+)\]"
 )
-_CONTEXT = LatexContextDb()
-_CONTEXT.add_context_category("cells", [MacroSpec(name, "{" * count) for name, count in (_HIDDEN | _FRACTIONS).items()])
-
-_OPTION = r"(?:\[[^\]]{0,500}+\])"
-_BRACES = r"(?<!\\)(?:(\{)|\})"
-_NESTED_TABLE = re.compile(r"\\begin\{tabular\}(?:\[\w\])?\{(?:[^{}]++|\{\})*+\}")
-_RULES = re.compile(
-    rf"^{_OPTION}|\\(?:hline|addlinespace){_OPTION}?"
-    rf"|\\(?:top|mid|bottom|cmid)rule{_OPTION}?(?:\([^)]{{0,500}}+\))?(?:\{{[\d -]*\}})?"
-)
-_HIDDEN_OPTIONS = re.compile(rf"(\\(?:{'|'.join(_HIDDEN)})(?:\{{[^{{}}]*+\}})?)\s*+{_OPTION}+(?=\s*[{{*])")
-# Footnote marks, and the signs of formulas and environments, which a cell may leave open.
-_NOT_TEXT = re.compile(r"\^(\{)?\\?(?:d?dagger|star|ast|\*)(?(1)\})|(?<!\\)[$^_]|\\[()]|\\(?:begin|end)\b")
+_ARGUMENT = re.compile(rf"\s*+{OPTION}?\s*+\{{")
 
 
-def latex_tables(text: str, source: str) -> list[Grid]:
-    """Each tabular's rows, with its caption. A file of bare rows counts as one tabular."""
-    text = re.sub(r"(?<!\\)%.*", "", text)
+@dataclass
+class _Float:
+    """An environment that may have captions. These are kept with their positions."""
+
+    captions: list[tuple[int, str]] = field(default_factory=list)
+    first_tabular: int | None = None
+
+    def caption_of(self, position: int) -> str:
+        """A float of several tables has all its captions above them, or all below."""
+        above = [text for at, text in self.captions if at < position]
+        if above and self.captions[0][0] < (self.first_tabular or 0):
+            return above[-1]
+        return next((text for at, text in self.captions if at > position), "".join(above[-1:]))
+
+
+@dataclass
+class _Tabular:
+    start: int
+    end: int
+    floats: Sequence[_Float] = ()  # the innermost first
+    sections: tuple[str, ...] = ()
+    own_caption: str = ""  # of a panel or a longtable
+
+    @property
+    def caption(self) -> str:
+        captions = [self.own_caption, *(around.caption_of(self.start) for around in self.floats)]
+        return " ".join(map(plain, filter(None, captions)))
+
+
+def paper_tables(sources: Sources, root: Path, names: list[str]) -> tuple[list[PrintedTable], list[str]]:
+    """The tables of the documents among `names`, and the included files that are not there.
+
+    Beside a whole document, a file that nothing includes is a draft, and is passed over.
+    """
+    whole = [name for name in names if _is_document(sources.text(name) or "")]
+    documents = {name: joined(sources, name) for name in whole or names}
+    included = {name for document in documents.values() for name in document.included}
+    tables, missing = [], []
+    for name, document in documents.items():
+        if name not in included:
+            origins = [(str(root / file), number) for file, number in document.origins]
+            tables += _tables("\n".join(document.lines), origins, str(root / name))
+            missing += document.missing
+    distinct = {(table.file, str(table.lines)): table for table in tables}  # two documents may share a file
+    return [*distinct.values()], [*dict.fromkeys(missing)]
+
+
+def _is_document(text: str) -> bool:
+    return re.search(rf"\\documentclass\s*+{OPTION}?\s*+\{{(?!standalone|subfiles)", without_comments(text)) is not None
+
+
+def latex_tables(text: str, source: str) -> list[PrintedTable]:
+    """The tables of one text. Bare rows count as one tabular."""
+    return _tables(without_comments(text), [(source, number + 1) for number in range(text.count("\n") + 1)], source)
+
+
+def _tables(text: str, origins: list[tuple[str, int]], source: str) -> list[PrintedTable]:
+    files: list[list[str]] = []
+
+    def grids() -> Iterator[LazyGrid]:
+        for tabular in tabulars:
+            first, rows = text.count("\n", 0, tabular.start), rows_of(text[tabular.start : tabular.end])
+            files.append([origins[first + breaks][0] for breaks, _ in rows])
+            yield [(origins[first + breaks][1], cells) for breaks, cells in rows], ""
+
     try:
-        return parsed_grids([*_tabulars(text, source)] or [(_rows(text, 0, len(text)), "")], source, _plain)
+        text = with_macros_expanded(text, source)
+        bare_rows = [_Tabular(0, len(text))] if "&" in text and "\\begin{document}" not in text else []
+        tabulars = [*_tabulars(text, source)] or bare_rows
+        return [
+            PrintedTable(grid.lines, own[0], tabular.caption, tabular.sections, row_files=own)
+            for grid, tabular, own in zip(parsed_grids(grids(), source, plain), tabulars, files, strict=True)
+        ]
     except RecursionError:
         raise InputError(f"{source} has braces that are nested too deeply: close them") from None
 
 
-def _tabulars(text: str, source: str) -> Iterator[LazyGrid]:
-    end = number = 0
-    while begin := re.compile(r"\\begin\{(tabular[xy*]?|longtable|tblr)\}").search(text, end):
-        if (number := number + 1) > MOST_TABLES:
-            raise InputError(f"{source} has more than {MOST_TABLES:,} tables: give only those of results")
-        start = begin.end()
-        for _ in range(2 if begin[1][-1] in "xy*" else 1):  # skip the table's width and the formats of its columns
-            if argument := re.compile(rf"\s*+{_OPTION}?\s*+\{{").match(text, start):
-                start = _closing(text, argument.end(), _BRACES) + 1
-        end = _closing(text, start, rf"\\(?:(begin)|end)\{{{re.escape(begin[1])}\}}")
-        yield _rows(text, start, end), _caption(text, start, end)
+def _tabulars(text: str, source: str) -> Iterator[_Tabular]:
+    floats, outline, panel, at, count = list[_Float](), Outline(), "", 0, 0
+    while mark := _LANDMARK.search(text, at):
+        at = mark.end()
+        if name := mark["tabular"]:
+            if (count := count + 1) > MOST_TABLES:
+                raise InputError(f"{source} has more than {MOST_TABLES:,} tables: give only those of results")
+            start, end = _body(text, at, name)
+            if _holds_tables(body := text[start:end]):
+                continue
+            for around in floats:
+                around.first_tabular = around.first_tabular or start
+            inner = re.search(rf"\\caption{OPTION}?\{{", body)
+            yield _Tabular(start, end, floats[::-1], outline.sections, _group(body, inner.end()) if inner else panel)
+            at, panel = end, ""
+        elif mark["edge"]:
+            floats, panel = ([*floats[-9:], _Float()] if mark["edge"] == "begin" else floats[:-1]), ""
+        elif mark["panel"] is not None:
+            panel = mark["panel"]
+        else:
+            title = _group(text, at)
+            at += len(title)
+            if mark["section"]:
+                outline.enter(len(mark["section"]), plain(title))
+            elif floats:
+                floats[-1].captions.append((at, title))
 
 
-def _closing(text: str, start: int, delimiters: str) -> int:
-    """Where the group that is open at `start` closes. The pattern `delimiters` captures only those that open one."""
-    depth = 1
-    for delimiter in re.compile(delimiters).finditer(text, start):
-        if not (depth := depth + (1 if delimiter[1] else -1)):
-            return delimiter.start()
-    return len(text)
+def _body(text: str, start: int, name: str) -> tuple[int, int]:
+    for _ in range(2 if name[-1] in "xy*" else 1):  # skip the table's width and the formats of its columns
+        if argument := _ARGUMENT.match(text, start):
+            start = closing(text, argument.end()) + 1
+    return start, closing(text, start, rf"\\(?:(begin)|end)\{{{re.escape(name)}\}}")
 
 
-def _caption(text: str, start: int, end: int) -> str:
-    opening, closing = text.rfind("\\begin{table", 0, start), text.find("\\end{table", end)
-    found = min(opening, closing) >= 0 and re.compile(rf"\\caption\s*{_OPTION}?\{{").search(text, opening, closing)
-    rest = text[found.end() : found.end() + LONGEST_CELL] if found else ""
-    return _plain(rest[: _closing(rest, 0, _BRACES)])
+def _holds_tables(body: str) -> bool:
+    """Whether a tabular only sets others side by side. One that breaks a cell's text has a single column."""
+    return any(
+        re.search(r"(?<!\\)&", inner.partition("\\end{tabular")[0]) for inner in body.split("\\begin{tabular")[1:]
+    )
 
 
-def _rows(text: str, start: int, end: int) -> Iterator[tuple[int, Iterator[str]]]:
-    """The rows of `text[start:end]`, still in LaTeX. A break inside braces, as in \\makecell, ends no row."""
-    body = _NESTED_TABLE.sub("{", text[start:end]).replace("\\end{tabular}", "}")
-    rows, depth = list[str](), 0
-    for piece in re.split(r"\\\\|\\tabularnewline", body, maxsplit=MOST_CELLS):
-        is_open = depth > 0 and len(rows[-1]) < 10_000
-        rows.append(f"{rows.pop()} {piece}" if is_open else piece)
-        depth = depth * is_open + sum(1 if opens else -1 for opens in re.findall(_BRACES, piece))
-    line = 1 + text.count("\n", 0, start)
-    for row in rows:
-        content = _RULES.sub("", row)
-        cells = chain.from_iterable(map(_spanned, re.split(r"(?<!\\)&", content, maxsplit=MOST_CELLS)))
-        yield line + content.removesuffix(content.lstrip()).count("\n"), cells
-        line += row.count("\n")
-
-
-def _spanned(cell: str) -> list[str]:
-    """A cell, once for each column that it spans."""
-    span = re.search(r"\\multicolumn\s*\{(\d{1,3})\}", cell)
-    return [cell[span.start() :]] * min(int(span[1]), MOST_COLUMNS) if span else [cell]
-
-
-@lru_cache(16)  # the tabulars of one float share its caption
-def _plain(latex: str) -> str:
-    latex = _NOT_TEXT.sub("{}", _HIDDEN_OPTIONS.sub(r"\1", latex))
-    if re.search(r"[\\{}]", latex):  # most cells are bare numbers, and the parser is slow
-        latex = "".join(map(_text, LatexWalker(latex, _CONTEXT).get_latex_nodes()[0]))
-    return " ".join(latex.replace("~", " ").split())
-
-
-def _text(node: Any) -> str:
-    if hasattr(node, "nodelist"):
-        return "".join(map(_text, node.nodelist))
-    if (name := getattr(node, "macroname", None)) is None:
-        return str(getattr(node, "chars", " "))
-    if name in _FRACTIONS and node.nodeargd:
-        return "/".join(map(_text, node.nodeargd.argnlist))
-    symbol = _SYMBOLS.get(name, "" if name.isalpha() else name.strip("{}$^"))
-    return symbol if name in _HIDDEN else f"{symbol}{node.macro_post_space}"
+def _group(text: str, start: int) -> str:
+    rest = text[start : start + LONGEST_CAPTION]
+    return rest[: closing(rest, 0)]

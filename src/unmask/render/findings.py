@@ -1,9 +1,7 @@
 """Findings in the terminal."""
 
-import json
-from collections import Counter
+from collections.abc import Sequence
 
-from rich.console import Console
 from rich.text import Text
 
 from unmask.checks.codes import CODES
@@ -18,10 +16,11 @@ def place(finding: Finding) -> str:
     return ", ".join(filter(None, [line, finding.node and f"node {finding.node}"]))
 
 
-def finding_text(finding: Finding) -> Text:
+def finding_text(finding: Finding, more: Sequence[str] = ()) -> Text:
+    """`more` has further lines of the message."""
     kind = f" ({finding.kind})" if finding.kind else ""
     heading = styled(f"{finding.severity} {finding.code}{kind}", _COLOURS.get(finding.severity, "dim"))
-    lines = [Text.assemble(heading, ": ", styled(finding.message))]
+    lines = [Text.assemble(heading, ": ", styled(finding.message)), *(styled(f"  {line}") for line in more)]
     if where := place(finding):
         lines.append(styled(f"  {where}", "cyan"))
     if finding.source:
@@ -33,14 +32,3 @@ def finding_text(finding: Finding) -> Text:
     elif finding.severity != "note" and finding.code in CODES:
         lines.append(styled(f"  {CODES[finding.code].mend}"))
     return Text("\n").join(lines).append("\n")
-
-
-def print_findings(findings: list[Finding], *, as_json: bool) -> None:
-    if as_json:
-        print(json.dumps({"findings": [finding.model_dump() for finding in findings]}, indent=1))
-        return
-    console, count = Console(soft_wrap=True), Counter(finding.severity for finding in findings)
-    for finding in findings:
-        console.print(finding_text(finding))
-    totals = f"Errors: {count['error']}. Warnings: {count['warning']}."
-    console.print(Text(f"{totals} A table that passes can still be wrong."))

@@ -1,0 +1,97 @@
+"""Reasons to doubt the reading of a whole table, from the text around it and from how its figures run."""
+
+from collections.abc import Iterator
+from statistics import median
+from typing import NamedTuple
+
+from unmask.claims import context as said
+from unmask.claims.claim import Claim, Doubt, clipped
+from unmask.claims.context import Context
+from unmask.claims.impossible import RULES
+from unmask.claims.vocabulary import BLACK_BOX, NO_ATTACK, mentions
+
+_TRAINED_FOR = r"train\w* (with|at|using|under|for) (different|various|varying|each)|training (eps|budgets?|radi\w+)"
+
+
+class Trend(NamedTuple):
+    """How many pairs of figures are in the order that their reading leads one to expect, and how many are not."""
+
+    expected: int
+    reversed: int
+
+
+def trend(models: list[list[Claim]], *codes: str) -> Trend:
+    gaps = [
+        low.accuracy - high.accuracy
+        for claims in models
+        for high in claims
+        for low in claims
+        if high.qualifiers == low.qualifiers and any(RULES[code].applies(high, low) for code in codes)
+    ]
+    return Trend(sum(gap > 0 for gap in gaps), sum(gap < 0 for gap in gaps))
+
+
+def among_attacks(models: list[list[Claim]]) -> Trend:
+    return trend(models, "iterative-weaker-than-single-step", "accuracy-rises-with-budget")
+
+
+def about_measure(models: list[list[Claim]], context: Context) -> Iterator[Doubt]:
+    """Success rates look like accuracies in which every order is reversed."""
+    claims = [claim for own in models for claim in own]
+    attacked = [claim for claim in claims if claim.family != "clean"]
+    if not attacked:
+        return
+    metric, named = attacked[0].metric, context.nearest(said.measures)[0]
+    attacks, cleans = among_attacks(models), trend(models, "attack-raises-accuracy")
+    clean = [claim.accuracy for claim in claims if claim.family == "clean" and claim.metric == metric]
+    if not any("metric" in claim.assumed for claim in attacked):
+        sure = metric == "accuracy" or attacks.reversed <= max(attacks.expected, 1)
+    elif named == [metric]:
+        sure = attacks.reversed <= max(attacks.expected, 1) or (bool(clean) and metric == "accuracy")
+    elif named:
+        sure = attacks.expected > attacks.reversed or (not attacks.reversed and "other" not in named)
+    else:  # a bare file of two figures is read as the manual lays it out
+        sure = bool(clean) or attacks.expected > attacks.reversed or (not context.texts and attacks.reversed < 2)
+    if not sure or (clean and cleans.reversed > cleans.expected and median(clean) < 0.5):
+        taken = "accuracies" if metric == "accuracy" else f"{metric} rates"
+        yield Doubt(f"The figures were taken for {taken}. Say what they are with --metric accuracy, success or error.")
+
+
+def about_clean(models: list[list[Claim]]) -> Iterator[Doubt]:
+    """ "Baseline" or "Natural" may be an undefended model, beside those that were trained against an attack."""
+    order = trend(models, "attack-raises-accuracy")
+    vague = [
+        own
+        for claims in models
+        for own in claims
+        if own.family == "clean" and own.name and not mentions(NO_ATTACK, own.attack)
+    ]
+    if vague and order.reversed > max(order.expected, 1):
+        label = clipped(vague[0].attack)
+        yield Doubt(f'"{label}" was taken to mean no attack. Confirm it with --read "{label} as clean".')
+
+
+def about_access(claims: list[Claim], context: Context, *, labelled: bool) -> Iterator[Doubt]:
+    """Transferred, many steps are often weaker than one. `labelled` says that the table's own cells give the access."""
+    accesses, text = context.nearest(said.accesses)
+    explained = labelled or any(claim.family in BLACK_BOX for claim in claims)
+    if "black-box" in accesses and not explained and (len(accesses) > 1 or text == context.prose):
+        yield Doubt(
+            "The text speaks of black-box attacks, and these were taken to be white-box. Say which with --access.",
+            "across attacks",
+        )
+
+
+def about_budgets(claims: list[Claim], context: Context) -> Iterator[Doubt]:
+    unstated = any(claim.eps is None and claim.family == "single-step" for claim in claims)
+    budgets, text = context.nearest(said.budgets)
+    if unstated and len(budgets) > max(len(said.datasets(text)), 1) and "single-step" in said.families(text):
+        yield Doubt(
+            "The text gives several budgets, and all attacks were taken to share one. Give it with --eps.",
+            "across attacks",
+        )
+    if len({claim.eps for claim in claims} - {None}) > 1 and mentions(_TRAINED_FOR, context.caption):
+        yield Doubt(
+            "The budgets were taken for those of the attack, and not of training. Confirm it with a --caption that leaves training out.",
+            "across rows",
+        )

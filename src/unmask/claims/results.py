@@ -1,0 +1,154 @@
+"""Choose the columns of figures that hold results, and decide which is clean and which name models."""
+
+from dataclasses import replace
+
+from unmask.claims.claim import Doubt
+from unmask.claims.columns import Column, having
+from unmask.claims.context import Context
+from unmask.claims.figures import figure_in
+from unmask.claims.labels import Label, label_of
+from unmask.claims.roles import role_named
+from unmask.claims.vocabulary import NO_ATTACK, OTHER_MEASURES, mentions
+
+_BUDGET_WORDS = r"eps|budgets?|radi(us|i)|perturbations?|strengths?|l ?inf"
+
+
+def choose_results(columns: list[Column], context: Context) -> list[Doubt]:
+    """Leave the role "figures" to the columns that hold accuracies or rates."""
+    doubts = _read_bare_numbers(columns, context)
+    by_rows = any(
+        column.role in ("attack", "eps", "steps") or any(label_of(cell).eps for cell in column.cells)
+        for column in having(columns, "attack", "eps", "steps", "setting")
+    )
+    figures = having(columns, "figures")
+    unread = [column for column in figures if not _holds_results(column, figures, by_rows=by_rows)]
+    for column in unread:
+        column.role = "ignored" if _metric(column) == "other" else "setting"
+    figures = having(columns, "figures")
+    if any(_metric(column) == "accuracy" and not column.is_clean for column in figures if _is_attacked(column)):
+        for column in figures:  # a rate beside the accuracies says the same again
+            column.role = "ignored" if _metric(column) in ("success", "error") else column.role
+    _find_clean(having(columns, "figures"), by_rows=by_rows)
+    doubts += _models_named_as_clean(columns) if by_rows else []
+    _name_models(having(columns, "figures"))
+    return doubts
+
+
+def _metric(column: Column) -> str | None:
+    metrics = [label.metric for label in column.labels if label.metric]
+    return "other" if "other" in metrics[:1] else next(iter(metrics), None)
+
+
+def _is_attacked(column: Column) -> bool:
+    return not column.is_clean and any(label.family or label.attacked or label.eps for label in column.labels)
+
+
+def _read_bare_numbers(columns: list[Column], context: Context) -> list[Doubt]:
+    """A heading that is only a number is a budget or a count of steps if the text above or beside it says so."""
+    corner, doubts = " ".join(columns[0].heading), []
+    for column in having(columns, "figures"):
+        for at, label in enumerate(column.labels):
+            if not (number := figure_in(label.text)):
+                continue
+            above = " ".join([*column.heading, corner if "\\" in corner or role_named(corner) else ""])
+            if mentions(
+                r"train\w*|[α-δζ-ω]|alpha|beta|lambda|sigma|step size|epochs?|seeds?|snr", " ".join(column.heading)
+            ):
+                column.labels[at] = Label(label.text, unknown=frozenset([label.text]))
+            elif mentions(r"steps|iter\w*", above) and number.value.is_integer():
+                column.labels[at] = Label(label.text, steps=int(number.value), attacked=True)
+            elif mentions(_BUDGET_WORDS, above) or (number.value == 0 and context.mentions(_BUDGET_WORDS)):
+                column.labels[at] = Label(label.text, eps=f"{number.value:g}")
+            elif label.eps and not context.mentions(_BUDGET_WORDS):
+                text = label.text
+                doubts = [Doubt(f'Headings like "{text}" were taken for budgets. Confirm it with --caption "eps".')]
+    if (
+        columns[0].role in ("eps", "steps")
+        and not any(map(figure_in, columns[0].cells))
+        and "/255" not in "".join(columns[0].cells)
+    ):
+        columns[0].role = "model"  # the corner names the line of headings
+    return doubts
+
+
+def _holds_results(column: Column, figures: list[Column], *, by_rows: bool) -> bool:
+    if _metric(column) == "other":
+        return False
+    lowest = column.labels[0] if column.labels else Label("")
+    if lowest.family or lowest.metric or lowest.eps or lowest.attacked or lowest.steps:
+        return True
+    siblings = _siblings(column, figures)
+    measured = any(own.metric not in (None, "other") or mentions(OTHER_MEASURES, own.text) for own in siblings)
+    if any(value > 100 for value in column.values) or (measured and (by_rows or len(column.heading) > 1)):
+        return False
+    if lowest.norm:  # under attacks it heads the size of their changes
+        return not (by_rows or lowest.unknown)
+    if any(label.says_something for label in column.labels):
+        return True
+    return by_rows and not any(own.names_attack or mentions(NO_ATTACK, own.text) for own in siblings)
+
+
+def _siblings(column: Column, figures: list[Column]) -> list[Label]:
+    """The lowest headings of the other columns in its group."""
+    others = [other for other in figures if other is not column and other.heading[:-1] == column.heading[:-1]]
+    return [label for other in others for label in other.labels[:1]]
+
+
+def _find_clean(figures: list[Column], *, by_rows: bool) -> None:
+    """A plain "Accuracy" beside columns of attacks is the clean accuracy."""
+    plain = []
+    for column in figures:
+        lowest = column.labels[0] if column.labels else Label("")
+        if lowest.metric in ("accuracy", "error") and not (lowest.family or lowest.attacked or lowest.eps):
+            siblings = _siblings(column, figures)
+            attacked = any(own.names_attack or own.attacked or own.eps for own in siblings)
+            rates_only = all(own.metric in ("success", "other") for own in siblings) and bool(siblings)
+            beside = not _is_attacked(column) and any(map(_is_attacked, figures))
+            if (attacked or beside) and not (rates_only and (by_rows or column.names_attack)):
+                plain.append(column)
+    has_clean = any(column.is_clean for column in figures)
+    for column in plain:
+        if has_clean:
+            column.role = column.role if by_rows else "ignored"
+        else:
+            column.labels[0] = replace(column.labels[0], family="clean")
+
+
+def _models_named_as_clean(columns: list[Column]) -> list[Doubt]:
+    """Under rows of attacks, "Standard" and "Robust" may be two models. One model has only one clean accuracy."""
+    figures, attack = having(columns, "figures"), next(iter(having(columns, "attack")), None)
+    clean = next((column for column in figures if column.is_clean), None)
+    if clean is None or any(column.names_attack for column in figures):
+        return []
+    by_model: dict[tuple[str, ...], list[float]] = {}
+    for at, cell in enumerate(clean.cells):
+        if figure := figure_in(cell):
+            model = tuple(column.cells[at] for column in having(columns, "model", "dataset"))
+            by_model.setdefault(model, []).append(figure.value)
+    ratio = min((min(values) / max(values) for values in by_model.values() if max(values)), default=1)
+    if ratio > (0.5 if mentions(NO_ATTACK, clean.title) else 0.75):
+        return []
+    for column in figures:
+        column.model, column.labels = (
+            column.heading,
+            [Label(column.lowest, metric=label.metric) for label in column.labels],
+        )
+    if attack is not None and role_named(attack.lowest) == "attack" and not mentions(NO_ATTACK, clean.title):
+        return []
+    return [
+        Doubt(
+            f'"{clean.title}" differs much from row to row, so it was taken for a model. If the rows are the models, '
+            'use --read "HEADING as training" on their column.'
+        )
+    ]
+
+
+def _name_models(figures: list[Column]) -> None:
+    """Headings that are not understood name models, unless one clean column serves them all."""
+
+    def unknown(column: Column) -> tuple[str, ...]:
+        return tuple(label.text for label in column.labels[::-1] if label.unknown and not label.family)
+
+    if not any(column.is_clean and not unknown(column) for column in figures):
+        for column in figures:
+            column.model = column.model or unknown(column)
