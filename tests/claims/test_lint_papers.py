@@ -113,11 +113,13 @@ def test_macros_that_multiply_are_refused(monkeypatch):
         (r"\multirow{2}{*}{A} & 1 \\ & 2 \\ & 3 \\ \multirow{-2}{*}{B} & 4", ["A 1", "A 2", "B 3", "B 4"]),
         (r"\multicolumn{2}{c}{\multirow{2}{*}{A}} & 1 \\ \multicolumn{2}{c}{} & 2", ["A A 1", "A A 2"]),
         (
-            r"\rowcolor[gray]{.9} \makecell[l]{A\\B} & \cellcolor{red!10} 1{\tiny$\pm$2} \\[2pt] \cline{1-2} C & $3_{4}$",
+            r"\rowcolor[gray]{.9} \makecell[l]{A\\B} & \cellcolor{red!10} 1{\tiny$\pm$2} \\[2pt]"
+            r"\cline{1-2} C & $3_{4}$",
             ["A B 1 ±2", "C 3 4"],
         ),
         (
-            r"\rotatebox[origin=c]{90}{A} & \scalebox{.8}{\underline{1}} \\ \specialrule{1pt}{0pt}{0pt} \diagbox{B}{C} & 2",
+            r"\rotatebox[origin=c]{90}{A} & \scalebox{.8}{\underline{1}} \\"
+            r"\specialrule{1pt}{0pt}{0pt} \diagbox{B}{C} & 2",
             ["A 1", r"B \ C 2"],
         ),
         (r"\def\loop{\loop x}\loop & \newcommand{\e}{\epsilon}$\e=1$", ["x eps =1"]),
@@ -144,7 +146,8 @@ def pdf(texts, rules):
     objects = [
         "<< /Type /Catalog /Pages 2 0 R >>",
         "<< /Type /Pages /Kids [3 0 R] /Count 1 >>",
-        f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 600 800] /Contents 4 0 R /Resources << /Font << /F {font} >> >> >>",
+        "<< /Type /Page /Parent 2 0 R /MediaBox [0 0 600 800] "
+        f"/Contents 4 0 R /Resources << /Font << /F {font} >> >> >>",
         f"<< /Length {len(stream)} >>\nstream\n{stream}\nendstream",
     ]
     body = "".join(f"{at} 0 obj\n{text}\nendobj\n" for at, text in enumerate(objects, 1))

@@ -120,6 +120,48 @@ PAIRS = {
     "a gap within the spread": (table("", "Model;Clean;FGSM;PGD", "A;85.0;50.0 ± 3.0;{} ± 3.0"), "54.0", "64.0"),
     "a small test set": (table("On 100 CIFAR-10 images", "Model;Clean;FGSM;PGD", "A;85.0;50.0;{}"), "56.0", "70.0"),
     "one step that overshoots": (table("MNIST", "ε;FGSM acc", "0.3;5.0", "0.4;{}"), "9.0", "40.0"),
+    "sources against targets": (
+        table(
+            "Success rate",
+            "Model;Attack;A;B",
+            "A;FGSM;70.0;30.0",
+            " ;BIM;99.0;20.0",
+            "B;FGSM;35.0;65.0",
+            " ;BIM;25.0;{}",
+        ),
+        "98.0",
+        "50.0",
+    ),
+    "restarts and sources": (
+        table("", "Attack;Restarts;Source;Acc", "None;-;-;90.0", "FGSM;-;B;60.0", "PGD;1;B;70.0", "PGD;20;B;{}"),
+        "68.0",
+        "95.0",
+    ),
+    "attacks that are not known": (
+        table("", "Model;No attack;Flip", "A;90.0;20.0", "B;85.0;30.0", "C;80.0;{}"),
+        "9.0",
+        "95.0",
+    ),
+    "budgets among parameters": (
+        table("", "Attack;Params;Acc", "FGSM;ε=0.1;50.0", "PGD;ε=0.01;80.0", "PGD;ε=0.02;{}"),
+        "70.0",
+        "90.0",
+    ),
+    "formulas as pictures and with spaces": (
+        table("Accuracy", r"Model;PGD $8 / 2 5 5$;PGD ![](f.gif?\epsilon=16/255)", r"A;50.0;{}![](f.gif?\pm)0.2"),
+        "20.0",
+        "60.0",
+    ),
+    "a table in a comment": (
+        f"<!--\n{table('', 'Model;Clean;PGD', 'A;60.0;99.0')}-->" + table("", "Model;Clean;PGD", "A;80.0;{}"),
+        "50.0",
+        "90.0",
+    ),
+    "certified radii": (
+        table("MNIST", "Model;Clean;Certified r=0.1;Certified r=0.5", "A;99.0;95.0;{}"),
+        "90.0",
+        "98.0",
+    ),
     "a sweep past 1": (table("", "ε;PGD acc", "0.1;60.0", "0.3;30.0", "2;{}"), "5.0", "45.0"),
 }
 
@@ -140,6 +182,8 @@ WEAKER = ("Model;Clean;FGSM;PGD", "A;85.0;50.0;60.0")
     [
         (table("# Results", "Model;FGSM;PGD", "A;50.0;60.0"), {"metric": "accuracy"}, {"metric": "success"}),
         (table("White-box and black-box accuracy", *WEAKER), {"access": "white-box"}, {"access": "black-box"}),
+        (table("Examples crafted on a copy", *WEAKER), {"access": "white-box"}, {"access": "black-box"}),
+        (table("", "ε;Accuracy", "0.1;50.0", "0.2;60.0"), {"caption": "PGD"}, {"metric": "success"}),
         (table("FGSM has ε=0.3, and PGD ε=0.1.", *WEAKER), {"eps": 0.1}, {"read": {"PGD": "PGD 0.1"}}),
         (
             table("", "Method;Accuracy", "FGSM;50.0", "PGD;60.0"),

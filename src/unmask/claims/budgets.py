@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import lru_cache
 
 from unmask.claims.vocabulary import lowered
 
@@ -36,6 +37,7 @@ def norms_in(text: str) -> tuple[list[str], str]:
     return [*dict.fromkeys(f"l{found[1] or 'inf'}" for found in _NORM.finditer(text))], _NORM.sub(" ", text)
 
 
+@lru_cache(1024)
 def norm_in(text: str) -> str | None:
     return next(iter(norms_in(lowered(text))[0]), None)
 
@@ -62,6 +64,7 @@ def budget_value(text: str) -> float | None:
     return value if math.isfinite(value) and value >= 0 else None
 
 
+@lru_cache(1024)
 def budget_in_cell(cell: str) -> str | None:
     """The budget in a column of budgets, where a number needs no name."""
     rest = norms_in(without_citations(cell))[1].strip(" =:")

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from unmask.claims.vocabulary import Family, Metric
+from unmask.claims.vocabulary import Family, Metric, facts_of, mentions
 
 LONGEST_LABEL = 120  # characters that a message repeats
+
+
+_RESTRICTED = r"(?<!multi )(?<!non )targeted|target|least likely|i?ll|patch\w*|sparse|universal|uap|spatial"
 
 
 class Place(NamedTuple):
@@ -43,6 +46,21 @@ class Claim:
     repeated: bool = False  # its model has another figure for the same attack
 
     @property
+    def rows(self) -> int | None:
+        """The size of its test set, if that is known."""
+        return self.test_size or facts_of(self.dataset).get("test_size")
+
+    @property
+    def restricted(self) -> bool:
+        """Whether its attack has a harder aim, or less room, than its budget says."""
+        return mentions(_RESTRICTED, self.attack)
+
+    @property
+    def searches(self) -> bool:
+        """Whether its attack is known to search its whole budget on this model."""
+        return self.family not in ("single-step", "transfer", "noise", "other")
+
+    @property
     def subject(self) -> str:
         return clipped(self.defence) + (f" on {clipped(self.dataset)}" if self.dataset else "")
 
@@ -68,12 +86,16 @@ class Remark(NamedTuple):
     text: str  # about this claim
     reason: str = ""  # which remarks of its code share
 
+    def unless(self, doubt: str) -> "Remark":
+        """This remark, or if there is a doubt, one that accuses nobody and says how to settle it."""
+        return Remark("unsure-reading", self.claim, f"{self.text} That would be {self.code}.", doubt) if doubt else self
+
 
 class Doubt(NamedTuple):
     """Why a table may have been misread, and which pairs of claims that bears on."""
 
     text: str  # it ends with the option that settles it
-    scope: Literal["all", "across rows", "across attacks"] = "all"
+    scope: Literal["all", "across rows", "across attacks", "scale"] = "all"
 
 
 def least_accurate(claims: list[Claim]) -> Claim:

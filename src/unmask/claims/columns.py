@@ -7,7 +7,7 @@ from itertools import takewhile
 from unmask.claims.budgets import budget_in_cell
 from unmask.claims.claim import Doubt, clipped
 from unmask.claims.context import Context
-from unmask.claims.figures import BLANK, figure_in, has_figure
+from unmask.claims.figures import BLANK, count_in, figure_in, has_figure
 from unmask.claims.labels import Label, label_of
 from unmask.claims.layout import Block
 from unmask.claims.roles import Role, role_named
@@ -42,6 +42,11 @@ class Column:
         return [figure.value for cell in self.cells if (figure := figure_in(cell))]
 
     @property
+    def lists_budgets(self) -> bool:
+        labels = [label_of(cell) for cell in self.filled]
+        return 2 * sum(bool(label.eps) and not label.unknown for label in labels) >= max(len(labels), 1)
+
+    @property
     def is_clean(self) -> bool:
         return next((label.family for label in self.labels if label.family), None) == "clean"
 
@@ -62,7 +67,7 @@ def columns_of(block: Block, context: Context) -> tuple[list[Column], list[Doubt
     doubts = _find_attack_column(columns, context)
     for column in having(columns, "method"):
         is_model = role_named(column.lowest) or column in takewhile(_is_label, columns)
-        column.role = "model" if is_model and not _lists_budgets(column) else "setting"
+        column.role = "model" if is_model and not column.lists_budgets else "setting"
     return columns, doubts
 
 
@@ -78,6 +83,8 @@ def _role(column: Column, *, first: bool) -> Role:
     filled, label = column.filled, label_of(column.lowest)
     numeric = bool(filled) and 2 * sum(map(has_figure, filled)) >= len(filled)
     named = role_named(column.lowest)
+    if named == "steps" and label.names_attack and numeric and not any(map(count_in, filled)):  # "PGD (steps)"
+        return "figures"
     if named == "eps" and any(mentions(r"train\w*", text) for text in column.heading):
         return "model"
     if named and not (numeric and not first and named in ("attack", "norm") and not {*filled} <= {"0", "1", "2"}):
@@ -89,10 +96,12 @@ def _role(column: Column, *, first: bool) -> Role:
         return "setting"
     if numeric or (label.metric and label.metric != "other" and not first) or (not filled and label.family):
         return "figures"
-    if label.metric == "other" and not first:
+    if label.metric == "other" and not (first or column.lists_budgets):
         return "ignored"
     if mentions(r"^attacks?", column.lowest) and not mentions(r"^attack (acc\w*|success)", column.lowest):
-        return "attack" if _lists_attacks(column) else "setting"
+        return (
+            "attack" if _lists_attacks(column) or any(mentions(NO_ATTACK, cell) for cell in column.cells) else "setting"
+        )
     if mentions(_MODELS, column.lowest):
         return "model"
     return "method" if first or _lists_attacks(column) else "setting"
@@ -102,11 +111,6 @@ def _lists_attacks(column: Column) -> bool:
     labels = [label_of(cell) for cell in dict.fromkeys(column.cells) if cell]
     named = [label for label in labels if label.family or (label.attacked and not label.unknown)]
     return 2 * len(named) >= len(labels) and any(label.family != "clean" for label in named)
-
-
-def _lists_budgets(column: Column) -> bool:
-    labels = [label_of(cell) for cell in column.filled]
-    return 2 * sum(bool(label.eps) and not label.unknown for label in labels) >= max(len(labels), 1)
 
 
 def _find_attack_column(columns: list[Column], context: Context) -> list[Doubt]:

@@ -8,9 +8,16 @@ from unmask.claims import context as said
 from unmask.claims.claim import Claim, Doubt, clipped
 from unmask.claims.context import Context
 from unmask.claims.impossible import RULES
-from unmask.claims.vocabulary import BLACK_BOX, NO_ATTACK, mentions
+from unmask.claims.vocabulary import ATTACKED, BLACK_BOX, NO_ATTACK, mentions
 
 _TRAINED_FOR = r"train\w* (with|at|using|under|for) (different|various|varying|each)|training (eps|budgets?|radi\w+)"
+
+
+_TRANSFER_HINTS = (
+    r"(crafted|generated) (on|from|for) (?!the (test|same)|cifar|mnist|image)\w+"
+    r"|(indicat|denot|mark)\w* (the )?white box"
+)
+_WEAKER = "iterative-weaker-than-single-step"
 
 
 class Trend(NamedTuple):
@@ -32,7 +39,7 @@ def trend(models: list[list[Claim]], *codes: str) -> Trend:
 
 
 def among_attacks(models: list[list[Claim]]) -> Trend:
-    return trend(models, "iterative-weaker-than-single-step", "accuracy-rises-with-budget")
+    return trend(models, _WEAKER, "accuracy-rises-with-budget")
 
 
 def about_measure(models: list[list[Claim]], context: Context) -> Iterator[Doubt]:
@@ -58,7 +65,7 @@ def about_measure(models: list[list[Claim]], context: Context) -> Iterator[Doubt
 
 
 def about_clean(models: list[list[Claim]]) -> Iterator[Doubt]:
-    """ "Baseline" or "Natural" may be an undefended model, beside those that were trained against an attack."""
+    """A column headed "Baseline" may be an undefended model, beside those that were trained against an attack."""
     order = trend(models, "attack-raises-accuracy")
     vague = [
         own
@@ -71,27 +78,38 @@ def about_clean(models: list[list[Claim]]) -> Iterator[Doubt]:
         yield Doubt(f'"{label}" was taken to mean no attack. Confirm it with --read "{label} as clean".')
 
 
-def about_access(claims: list[Claim], context: Context, *, labelled: bool) -> Iterator[Doubt]:
+def about_access(models: list[list[Claim]], context: Context, *, labelled: bool) -> Iterator[Doubt]:
     """Transferred, many steps are often weaker than one. `labelled` says that the table's own cells give the access."""
     accesses, text = context.nearest(said.accesses)
-    explained = labelled or any(claim.family in BLACK_BOX for claim in claims)
-    if "black-box" in accesses and not explained and (len(accesses) > 1 or text == context.prose):
-        yield Doubt(
-            "The text speaks of black-box attacks, and these were taken to be white-box. Say which with --access.",
-            "across attacks",
-        )
+    explained = labelled or any(claim.family in BLACK_BOX for claims in models for claim in claims)
+    mixed = "black-box" in accesses and (len(accesses) > 1 or text == context.prose)
+    # One column for each target of one set of examples shows as the same fault in most columns.
+    columns = [claims for claims in models if len({claim.column for claim in claims}) == 1]
+    reversed_in = {claims[0].column for claims in columns if trend([claims], _WEAKER).reversed}
+    like_targets = len(reversed_in) > 1 and 2 * len(reversed_in) >= len({claims[0].column for claims in columns})
+    if not explained and (mixed or like_targets or mentions(_TRANSFER_HINTS, context.caption)):
+        advice = "The attacks were taken to be white-box, but may have been transferred. Say which with --access."
+        yield Doubt(advice, "across attacks")
+
+
+def about_attack(models: list[list[Claim]], context: Context) -> Iterator[Doubt]:
+    """The ε of privacy, for one, is no attack's, and accuracy rises with it."""
+    attacked = [claim for claims in models for claim in claims if claim.family != "clean"]
+    named = any(own.family != "other" or "/" in own.eps_text or mentions(ATTACKED, own.attack) for own in attacked)
+    order = among_attacks(models)
+    if not (named or context.mentions(ATTACKED)) and order.reversed > order.expected:
+        yield Doubt('Nothing says that the budgets are those of an attack. If they are, use --caption "PGD".')
 
 
 def about_budgets(claims: list[Claim], context: Context) -> Iterator[Doubt]:
-    unstated = any(claim.eps is None and claim.family == "single-step" for claim in claims)
     budgets, text = context.nearest(said.budgets)
-    if unstated and len(budgets) > max(len(said.datasets(text)), 1) and "single-step" in said.families(text):
-        yield Doubt(
-            "The text gives several budgets, and all attacks were taken to share one. Give it with --eps.",
-            "across attacks",
-        )
+    unstated = {claim.family for claim in claims if claim.eps is None} & {"single-step", "certified"}
+    if len(budgets) > max(len(said.datasets(text)), 1) and unstated.intersection(said.families(text)):
+        advice = "The text gives several budgets, and all attacks were taken to share one. Give it with --eps."
+        yield Doubt(advice, "across attacks")
     if len({claim.eps for claim in claims} - {None}) > 1 and mentions(_TRAINED_FOR, context.caption):
-        yield Doubt(
-            "The budgets were taken for those of the attack, and not of training. Confirm it with a --caption that leaves training out.",
-            "across rows",
-        )
+        advice = 'The budgets were taken for the attack\'s, but may be those of training. If not, use --caption "".'
+        yield Doubt(advice, "across rows")
+    if any((claim.eps or 0) >= 0.5 for claim in claims) and context.mentions(r"(normali|standardi)[sz]\w+|z scor\w+"):
+        advice = 'The inputs were taken to lie in [0, 1], but may be standardised. If not, use --caption "".'
+        yield Doubt(advice, "scale")

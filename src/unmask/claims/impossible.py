@@ -7,13 +7,11 @@ from typing import NamedTuple
 from unmask.checks.statistics import exceeds
 from unmask.claims.claim import Claim, Doubt, Remark, clipped, least_accurate
 from unmask.claims.threats import larger_budget, same_threat
-from unmask.claims.vocabulary import BLACK_BOX, TRAINED, WHITE_BOX, facts_of, mentions
+from unmask.claims.vocabulary import BLACK_BOX, TRAINED, WHITE_BOX, mentions
 
 ASSUMED_TEST_SIZE = 10_000
 SMALL_TEST_SIZE = 1000  # where the size is not known, an error must hold on a test set as small as this
 NEAR_CHANCE = 0.2  # a long single step overshoots, so that accuracy comes back to that of guessing
-
-_RESTRICTED = r"(?<!multi )(?<!non )targeted|target|least likely|i?ll|patch\w*|sparse|universal|uap|spatial"
 
 
 class Rule(NamedTuple):
@@ -26,26 +24,18 @@ def _within_certificate(certified: Claim, claim: Claim) -> bool:
     return claim.family == "clean" or (claim.family != "certified" and within_budget)
 
 
-def _restricted(claim: Claim) -> bool:
-    return mentions(_RESTRICTED, claim.attack)
-
-
 def _iterative(claim: Claim) -> bool:
     one_step = claim.steps == 1 or (claim.family == "adaptive" and mentions("fgsm", claim.name))
-    return claim.family in ("iterative", "ensemble", "adaptive") and not _restricted(claim) and not one_step
+    return claim.family in ("iterative", "ensemble", "adaptive") and not claim.restricted and not one_step
 
 
 def _same_attack(high: Claim, low: Claim) -> bool:
     return (high.name, high.family) == (low.name, low.family)
 
 
-def _searches(claim: Claim) -> bool:
-    return claim.family not in ("single-step", "transfer", "noise", "other")
-
-
 def _more_budget(high: Claim, low: Claim) -> bool:
     comparable = _same_attack(high, low) and high.steps == low.steps and larger_budget(high, low)
-    return comparable and (_searches(high) or high.accuracy > NEAR_CHANCE)
+    return comparable and (high.searches or high.accuracy > NEAR_CHANCE)
 
 
 RULES = {
@@ -95,30 +85,16 @@ def contradictions(claims: list[Claim], doubts: list[Doubt]) -> Iterator[Remark]
                 broken.setdefault(high, []).append((_doubt(high, low, doubts), low))
         for high, lows in broken.items():
             doubt, low = min(lows, key=lambda found: (bool(found[0]), found[1].accuracy))
-            yield _remark(Remark(code, high, f"{high.quoted} {high.beats} {low.quoted}.", rule.reason), doubt)
-
-
-def _remark(remark: Remark, doubt: str) -> Remark:
-    return (
-        Remark("unsure-reading", remark.claim, f"{remark.text} That would be {remark.code}.", doubt)
-        if doubt
-        else remark
-    )
+            yield Remark(code, high, f"{high.quoted} {high.beats} {low.quoted}.", rule.reason).unless(doubt)
 
 
 def _strongest_white_box(claims: list[Claim], like: Claim) -> Claim:
     return least_accurate([claim for claim in claims if claim.family in WHITE_BOX and same_threat(claim, like)])
 
 
-def test_size(claim: Claim) -> int | None:
-    return claim.test_size or facts_of(claim.dataset).get("test_size")
-
-
 def _significant(high: Claim, low: Claim, assumed_size: int) -> bool:
     beyond_spread = high.accuracy - low.accuracy > high.spread + low.spread
-    return beyond_spread and exceeds(
-        high.accuracy, test_size(high) or assumed_size, low.accuracy, test_size(low) or assumed_size
-    )
+    return beyond_spread and exceeds(high.accuracy, high.rows or assumed_size, low.accuracy, low.rows or assumed_size)
 
 
 def _doubt(high: Claim, low: Claim, doubts: list[Doubt]) -> str:
@@ -128,7 +104,7 @@ def _doubt(high: Claim, low: Claim, doubts: list[Doubt]) -> str:
         "across rows": high.row != low.row,
         "across attacks": low.family != "clean" and high.name != low.name,
     }
-    if doubt := next((doubt.text for doubt in doubts if scopes[doubt.scope]), None):
+    if doubt := next((doubt.text for doubt in doubts if scopes.get(doubt.scope)), None):
         return doubt
     differing = high.qualifiers ^ low.qualifiers
     if low.family == "clean":  # whatever else an attack is called, it cannot raise accuracy
@@ -149,44 +125,3 @@ def _doubt(high: Claim, low: Claim, doubts: list[Doubt]) -> str:
     if not _significant(high, low, SMALL_TEST_SIZE):
         return "On a small test set this gap would be noise. Give its size with --test-size."
     return ""
-
-
-def above_constant_classifier(claims: list[Claim], doubts: list[Doubt]) -> Iterator[Remark]:
-    """Claims that beat always guessing the largest class, at a budget that can make all inputs equal."""
-    reason = "At L∞ 0.5 every input can become the same grey one, so no model beats always guessing one class."
-    share, basis = _largest_share(claims)
-    for claim in claims:
-        reaches_grey = (
-            claim.norm == "linf" and (claim.eps or 0) >= 0.5 and claim.family not in ("clean", "noise", "transfer")
-        )
-        rows, bound = test_size(claim) or SMALL_TEST_SIZE, share if _searches(claim) else max(share, 0.5)
-        if (
-            reaches_grey
-            and claim.metric != "success"
-            and not _restricted(claim)
-            and exceeds(claim.accuracy, rows, bound, rows)
-        ):
-            text = f"{claim.quoted} {claim.beats} {share if claim.metric == 'accuracy' else 1 - share:.1%}, {basis}."
-            yield _remark(Remark("impossible-robustness", claim, text, reason), _scale_doubt(claim, claims, doubts))
-
-
-def _largest_share(claims: list[Claim]) -> tuple[float, str]:
-    facts = facts_of(claims[0].dataset)
-    count = next(filter(None, [*(claim.classes for claim in claims), facts.get("classes")]), None)
-    if count is None:
-        return 0.5, "from guessing one of two even classes, assumed since their number is not given"
-    if count == facts.get("classes") and "largest_share" in facts:
-        return facts["largest_share"], "from guessing the largest class"
-    return 1 / count, f"from guessing one of {count} even classes"
-
-
-def _scale_doubt(claim: Claim, claims: list[Claim], doubts: list[Doubt]) -> str:
-    facts = facts_of(claim.dataset)
-    sweep = any(other.name == claim.name and other.eps and other.eps <= 0.3 for other in claims)
-    if "eps" in claim.assumed:
-        return "The budget was taken from the prose, or may not be on inputs in [0, 1]. State it with --caption."
-    if "norm" in claim.assumed and (facts.get("colour") or not (sweep or claim.eps == 0.5)):
-        return "The norm was taken to be L∞. Give it with --norm."
-    if not facts and not any(other.classes for other in claims):
-        return "The inputs were taken to lie in [0, 1]. If they do, give the number of classes with --classes."
-    return next((doubt.text for doubt in doubts if doubt.scope == "all"), "")

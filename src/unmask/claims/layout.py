@@ -141,7 +141,8 @@ def runs(keys: Sequence[Hashable]) -> list[range]:
     starts, seen = [0], set[Hashable]()
     for at, key in enumerate(keys):
         if key in seen:
-            starts, seen = [*starts, at], set()
+            starts.append(at)
+            seen = set()
         seen.add(key)
     return [range(start, end) for start, end in pairwise([*starts, len(keys)])]
 
@@ -150,10 +151,15 @@ def _with_pairs_parted(block: Block) -> Block:
     """Make two columns of one that is headed "Clean / PGD" and has cells like "85.1 / 48.2"."""
     headings, rows = [], [row._replace(cells=[]) for row in block.rows]
     for at, heading in enumerate(block.headings):
-        names = re.split(r"/(?! ?25[56])", heading[-1], maxsplit=10) if heading else []
         cells = [parts_of(row.cells[at]) for row in block.rows]
-        paired = len(names) > 1 and any(len(own) == len(names) and all(map(figure_in, own)) for own in cells)
-        headings += [(*heading[:-1], name.strip()) for name in names] if paired else [heading]
-        for row, old, own in zip(rows, block.rows, cells, strict=True):
-            row.cells.extend([old.cells[at]] if not paired else own if len(own) == len(names) else [""] * len(names))
+        count = max((len(parts) for parts in cells if all(map(figure_in, parts))), default=1)
+        names = [[name.strip() for name in re.split(r"/(?! ?25[56])", text, maxsplit=10)] for text in heading]
+        if count == 1 or all(len(own) != count for own in names):
+            count, cells = 1, [[row.cells[at]] for row in block.rows]
+        headings += [
+            tuple(own[part] if len(own) == count else text for text, own in zip(heading, names, strict=True))
+            for part in range(count)
+        ]
+        for row, parts in zip(rows, cells, strict=True):
+            row.cells.extend(parts if len(parts) == count else [""] * count)
     return Block(headings, rows)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import get_args
 
 from unmask.checks.codes import by_severity, finding
-from unmask.claims import impossible, omissions
+from unmask.claims import grey_bound, impossible, omissions
 from unmask.claims.account import Findings, account_of
 from unmask.claims.budgets import norm_in
 from unmask.claims.claim import Remark
@@ -89,7 +89,7 @@ def _remarks(readings: list[Reading]) -> Iterator[Remark]:
     for reading in readings:
         for claims in reading.models:
             yield from impossible.contradictions(claims, reading.doubts)
-            yield from impossible.above_constant_classifier(claims, reading.doubts)
+            yield from grey_bound.above_constant_classifier(claims, reading.doubts)
             yield from omissions.against_published(claims)
     everything = [claim for reading in readings for claim in reading.claims]
     for claims in grouped(everything, lambda claim: claim.defence.casefold()):
@@ -101,9 +101,7 @@ def _assumptions(readings: list[Reading]) -> Iterator[str]:
         yield from reading.notes
         if reading.problems:
             yield f"In {Path(reading.place.file).name}, {reading.problems[0]}. Such cells were not checked."
-        for name in {
-            claim.dataset or "the data set": None for claim in reading.claims if not impossible.test_size(claim)
-        }:
+        for name in {claim.dataset or "the data set": None for claim in reading.claims if not claim.rows}:
             yield f"The test-set size of {name} is not given, so {impossible.ASSUMED_TEST_SIZE:,} rows were assumed."
 
 

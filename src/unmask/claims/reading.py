@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import cast, get_args
+from typing import get_args
 
 from unmask.claims import context as said
 from unmask.claims import doubts
@@ -14,6 +14,7 @@ from unmask.claims.grouping import as_accuracies, by_model
 from unmask.claims.labels import label_of
 from unmask.claims.layout import Block, laid_out
 from unmask.claims.results import choose_results
+from unmask.claims.row_labels import fill_blanks
 from unmask.claims.threats import completed
 from unmask.claims.vocabulary import Access, Metric
 from unmask.data.limits import check_digits
@@ -64,25 +65,28 @@ def read_table(table: PrintedTable, given: Given) -> Reading:
         context = replace(context, caption=f"{corner}. {context.caption}")
     parts = [(block, _columns(block, context, reading)) for block in blocks]
     defaults = _defaults(context, given, [column for _, columns in parts for column in columns])
-    _read_models(reading, parts, places, defaults, given)
+    _read_models(reading, parts, places, defaults)
     if given.metric is None:
         measures, text = context.nearest(said.measures)
-        rates = [metric for metric in ("success", "error") if metric in measures]
+        rates = [metric for metric in get_args(Metric) if metric != "accuracy" and metric in measures]
         order = doubts.among_attacks(reading.models)
         if rates and defaults.metric == "accuracy" and order.reversed > order.expected + (text == context.prose):
-            _read_models(reading, parts, places, replace(defaults, metric=cast(Metric, rates[0])), given)
+            _read_models(reading, parts, places, replace(defaults, metric=rates[0]))
         elif measures == ["other"] and text == context.caption and _only_attacks_named(reading.claims):
             reading.models, reading.problems = [], ["its caption names another measure: if not, use --metric"]
         reading.doubts += doubts.about_measure(reading.models, context)
     if given.access is None:
         labelled = any(label_of(cell).access for _, cells in table.lines for cell in cells)
-        reading.doubts += doubts.about_access(reading.claims, context, labelled=labelled)
-    reading.doubts += [*doubts.about_clean(reading.models), *doubts.about_budgets(reading.claims, context)]
+        reading.doubts += doubts.about_access(reading.models, context, labelled=labelled)
+    reading.doubts += doubts.about_clean(reading.models)
+    reading.doubts += doubts.about_attack(reading.models, context)
+    reading.doubts += doubts.about_budgets(reading.claims, context)
     return reading
 
 
 def _columns(block: Block, context: Context, reading: Reading) -> list[Column]:
     columns, found = columns_of(block, context)
+    fill_blanks(columns)
     numeric = having(columns, "figures")
     reading.doubts += [*found, *choose_results(columns, context)]
     reading.attacks_in_rows |= bool(having(columns, "attack"))
@@ -113,20 +117,23 @@ def _defaults(context: Context, given: Given, columns: list[Column]) -> Defaults
         metric=given.metric or next((metric for metric in get_args(Metric) if named == [metric]), "accuracy"),
         test_size=given.test_size or min(context.nearest(said.test_sizes)[0], default=None),
         metric_is_forced=given.metric is not None,
+        classes=given.classes,
     )
 
 
 def _read_models(
-    reading: Reading, parts: list[tuple[Block, list[Column]]], places: list[Place], defaults: Defaults, given: Given
+    reading: Reading, parts: list[tuple[Block, list[Column]]], places: list[Place], defaults: Defaults
 ) -> None:
     reading.problems, reading.notes = [], []
     claims = [
-        replace(claim, classes=claim.classes or given.classes, model=(*claim.model, str(number)))
+        replace(claim, model=(*claim.model, str(number)))
         for number, (block, columns) in enumerate(parts)
         for claim in claims_of(columns, block.rows, places, defaults, reading.problems)
     ]
     under_attack = any(claim.family not in ("clean", "other") or claim.eps for claim in claims) or any(
-        column.role == "attack" or any(label.attacked for label in column.labels) for _, own in parts for column in own
+        column.role == "attack" or any(label.attacked or label.names_attack for label in column.labels)
+        for _, own in parts
+        for column in own
     )
     if under_attack:
         reading.models = [completed(own, reading.notes) for own in by_model(as_accuracies(claims, reading.problems))]

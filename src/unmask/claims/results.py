@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from unmask.claims.claim import Doubt
 from unmask.claims.columns import Column, having
-from unmask.claims.context import Context
+from unmask.claims.context import Context, measures
 from unmask.claims.figures import figure_in
 from unmask.claims.labels import Label, label_of
 from unmask.claims.roles import role_named
@@ -21,7 +21,8 @@ def choose_results(columns: list[Column], context: Context) -> list[Doubt]:
         for column in having(columns, "attack", "eps", "steps", "setting")
     )
     figures = having(columns, "figures")
-    unread = [column for column in figures if not _holds_results(column, figures, by_rows=by_rows)]
+    _name_unknown_attacks(figures)
+    unread = [column for column in figures if not _holds_results(column, figures, context, by_rows=by_rows)]
     for column in unread:
         column.role = "ignored" if _metric(column) == "other" else "setting"
     figures = having(columns, "figures")
@@ -71,14 +72,16 @@ def _read_bare_numbers(columns: list[Column], context: Context) -> list[Doubt]:
     return doubts
 
 
-def _holds_results(column: Column, figures: list[Column], *, by_rows: bool) -> bool:
+def _holds_results(column: Column, figures: list[Column], context: Context, *, by_rows: bool) -> bool:
     if _metric(column) == "other":
         return False
     lowest = column.labels[0] if column.labels else Label("")
     if lowest.family or lowest.metric or lowest.eps or lowest.attacked or lowest.steps:
         return True
-    siblings = _siblings(column, figures)
-    measured = any(own.metric not in (None, "other") or mentions(OTHER_MEASURES, own.text) for own in siblings)
+    siblings, of_accuracies = _siblings(column, figures), context.single(measures) == "accuracy"
+    measured = any(own.metric not in (None, "other") for own in siblings) or (
+        not of_accuracies and any(mentions(OTHER_MEASURES, own.text) for own in siblings)
+    )
     if any(value > 100 for value in column.values) or (measured and (by_rows or len(column.heading) > 1)):
         return False
     if lowest.norm:  # under attacks it heads the size of their changes
@@ -86,6 +89,18 @@ def _holds_results(column: Column, figures: list[Column], *, by_rows: bool) -> b
     if any(label.says_something for label in column.labels):
         return True
     return by_rows and not any(own.names_attack or mentions(NO_ATTACK, own.text) for own in siblings)
+
+
+def _name_unknown_attacks(figures: list[Column]) -> None:
+    """Beside "No attack", a column whose figures are mostly below those is an attack, whatever it is called."""
+    clean = next((column for column in figures if mentions(r"(no|w o|without) attacks?", column.lowest)), None)
+    if clean is None:
+        return
+    for column in figures[figures.index(clean) :]:
+        if column.labels and column.heading[:-1] == clean.heading[:-1] and not column.labels[0].says_something:
+            pairs = zip(map(figure_in, column.cells), map(figure_in, clean.cells), strict=True)
+            if sum(1 if own.value <= other.value else -1 for own, other in pairs if own and other) > 0:
+                column.labels[0] = Label(column.lowest, "other", name=column.lowest.casefold())
 
 
 def _siblings(column: Column, figures: list[Column]) -> list[Label]:
@@ -133,7 +148,8 @@ def _models_named_as_clean(columns: list[Column]) -> list[Doubt]:
             column.heading,
             [Label(column.lowest, metric=label.metric) for label in column.labels],
         )
-    if attack is not None and role_named(attack.lowest) == "attack" and not mentions(NO_ATTACK, clean.title):
+    clean_row = attack is not None and any(label_of(cell).family == "clean" for cell in attack.cells)
+    if clean_row or (attack and role_named(attack.lowest) == "attack" and not mentions(NO_ATTACK, clean.title)):
         return []
     return [
         Doubt(

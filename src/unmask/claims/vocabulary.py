@@ -99,10 +99,12 @@ def lowered(text: str) -> str:
     return text
 
 
+@lru_cache(4096)
 def words(text: str) -> str:
     return " ".join(re.findall(r"[^\W\d_]+", lowered(text)))
 
 
+@cache
 def whole(pattern: str) -> re.Pattern[str]:
     """The pattern, matching whole words only."""
     return re.compile(rf"(?<![a-z])(?:{pattern})(?![a-z])")

@@ -70,9 +70,8 @@ class HtmlParts(HTMLParser):
             if tag == "tr" or not table.rows:
                 table.rows.append((line, []))
             if tag != "tr":
-                table.rows[-1][1].append(
-                    cell := _Cell(*(_span(dict(attrs).get(own)) for own in ("colspan", "rowspan")))
-                )
+                spans = dict(attrs)
+                table.rows[-1][1].append(cell := _Cell(_span(spans.get("colspan")), _span(spans.get("rowspan"))))
                 self._text, table.last = cell.pieces, line
 
     def handle_endtag(self, tag: str) -> None:

@@ -65,7 +65,8 @@ def paper_tables(sources: Sources, root: Path, names: list[str]) -> tuple[list[P
     tables, missing = [], []
     for name, document in documents.items():
         if name not in included:
-            origins = [(str(root / file), number) for file, number in document.origins]
+            paths = {file: str(root / file) for file in (name, *document.included)}
+            origins = [(paths[file], number) for file, number in document.origins]
             tables += _tables("\n".join(document.lines), origins, str(root / name))
             missing += document.missing
     distinct = {(table.file, str(table.lines)): table for table in tables}  # two documents may share a file

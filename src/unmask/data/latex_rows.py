@@ -12,7 +12,8 @@ from unmask.data.printed import MOST_COLUMNS
 _NESTED_TABLE = re.compile(r"\\begin\{tabular\}(?:\[\w\])?\{(?:[^{}]++|\{\})*+\}")
 _GROUP = r"(?:\{(?:[^{}]|\{[^{}]{0,200}+\}){0,200}+\})"
 _RULES = re.compile(
-    rf"^\*?\s*+\[[-\d. ]++[a-z\\]{{2,20}}\]|\\(?:hline|hdashline|addlinespace|end(?:first)?head|end(?:last)?foot){OPTION}?"
+    rf"^\*?\s*+\[[-\d. ]++[a-z\\]{{2,20}}\]|\\(?:hline|hdashline|addlinespace){OPTION}?"
+    r"|\\end(?:first|last)?(?:head|foot)"
     rf"|\\(?:top|mid|bottom|cmid)rule{OPTION}?(?:\([^)]{{0,500}}+\))?(?:\{{[\d -]*\}})?|\\specialrule{_GROUP}{{3}}"
     rf"|\\(?:cline|cdashline|hhline|Xhline|noalign|arrayrulecolor|rowcolor|caption){OPTION}?{_GROUP}"
 )

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from itertools import groupby, pairwise
 from typing import NamedTuple, TypeGuard
+from urllib.parse import unquote
 
 from markdown_it import MarkdownIt
 
@@ -21,6 +22,10 @@ _BLOCKS = MarkdownIt("commonmark", {"html": False}).disable(["inline", "code"])
 _INLINE = MarkdownIt("zero", {"html": True}).enable(["link", "image", "html_inline", "entity"])  # * marks footnotes
 # The targets of links, which the parser refuses if they have spaces or name a file, and their references.
 _TARGETS = re.compile(r"(?<=\]\()[^)]{0,500}+(?=\))|(?<=\])\[[^\]]{0,100}+\]")
+_DRAWN_FORMULA = re.compile(
+    r"!\[[^\]]{0,200}+\]\([^)?]{0,200}+\?(?:math=)?((?:\\|%5C)[^)]{0,300}+)\)"
+)  # by a web service
+_SPACED_DIGITS = re.compile(r"(?<=[\d.]) (?=[\d.])")  # a formula's spaces are not printed
 _STYLES = re.compile(r"\*\*|__|[`$]|\\(?=[a-z_*|%])")  # bold, code, formulas and escapes
 _CAPTION = re.compile(r"\W*+Tab(?:le|\.) ?[\dIVX]")
 _NOTE = re.compile(r"\W*+Notes?\b|[\\*†‡]")
@@ -39,6 +44,7 @@ class _Text(NamedTuple):
 
 
 def markdown_tables(text: str, source: str) -> list[PrintedTable]:
+    text = re.sub(r"<!--.*?(?:-->|\Z)", lambda comment: "\n" * comment[0].count("\n"), text, flags=re.DOTALL)
     html, lines = HtmlParts(), text.split("\n")
     if re.search("<table", text, re.IGNORECASE):
         with refuse_on_error(f"{source} has HTML that cannot be read", "correct it", AssertionError):
@@ -70,7 +76,7 @@ def _pipe_tables(lines: list[str]) -> Iterator[_Table]:
 
 
 def _cells(line: str) -> list[str]:
-    line = _TARGETS.sub("", line).lstrip("> \t").strip().removeprefix("|").removesuffix("|")
+    line = _without_targets(line).lstrip("> \t").strip().removeprefix("|").removesuffix("|")
     return re.split(r"(?<!\\)\|", line, maxsplit=MOST_CELLS)
 
 
@@ -121,9 +127,15 @@ def _is_paragraph(part: _Table | _Text) -> TypeGuard[_Text]:
     return isinstance(part, _Text) and not part.level
 
 
+def _without_targets(text: str) -> str:
+    return _TARGETS.sub("", _DRAWN_FORMULA.sub(lambda image: f"${unquote(image[1])}$", text))
+
+
 def _without_markdown(text: str) -> str:
     text = re.sub(r"<sup>(?:(\d{1,5})|.{0,20}?)</sup>", lambda mark: f"^{mark[1]}" if mark[1] else "", text)
-    text = re.sub(r"\$([^$]{1,300}+)\$", lambda formula: plain(formula[1]), _TARGETS.sub("", text))
+    text = re.sub(
+        r"\$([^$]{1,300}+)\$", lambda formula: plain(_SPACED_DIGITS.sub("", formula[1])), _without_targets(text)
+    )
     pieces = (
         " " * token.content.startswith(("<br", "<sub")) if token.type in ("html_inline", "image") else token.content
         for token in _INLINE.parseInline(text)[0].children or []

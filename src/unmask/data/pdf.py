@@ -28,16 +28,16 @@ def pdf_tables(path: Path) -> list[PrintedTable]:
     pdfplumber = imported("pdfplumber", "pdf")
     logging.getLogger("pdfminer").setLevel(logging.ERROR)  # it remarks on each odd font and colour
     raw, found, has_text = read_bytes(path, LARGEST_PDF, "give only the pages of results", unzip=True), [], False
-    with refuse_on_error(f"{path} is not a readable PDF", "save it again, without a password"):
-        with pdfplumber.open(io.BytesIO(raw)) as document:
-            if len(document.pages) > MOST_PAGES:
-                raise InputError(f"{path} has more than {MOST_PAGES} pages: give only the pages of results")
-            for page in document.pages:
-                words = words_on(page)
-                has_text = has_text or bool(words)
-                for rows, caption in _page_tables(words, _rules(page), page.width):
-                    found.append(([(page.page_number, row) for row in rows], caption))
-                page.close()
+    unreadable = refuse_on_error(f"{path} is not a readable PDF", "save it again, without a password")
+    with unreadable, pdfplumber.open(io.BytesIO(raw)) as document:
+        if len(document.pages) > MOST_PAGES:
+            raise InputError(f"{path} has more than {MOST_PAGES} pages: give only the pages of results")
+        for page in document.pages:
+            words = words_on(page)
+            has_text = has_text or bool(words)
+            for rows, caption in _page_tables(words, _rules(page), page.width):
+                found.append(([(page.page_number, row) for row in rows], caption))
+            page.close()
     if not found:
         cause = "has no table of text with a horizontal rule" if has_text else "holds pictures and no text"
         raise InputError(f"{path} {cause}: give the paper's LaTeX source, or type the table as CSV")

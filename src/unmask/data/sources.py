@@ -59,13 +59,19 @@ class Folder:
 
     def text(self, name: str) -> str | None:
         if name not in self.texts:
-            path = os.path.realpath(self.root / name)
-            if not (Path(path).is_relative_to(self.root.resolve()) and os.path.isfile(path)):  # noqa: PTH113, any name
+            if not self._holds(name):
                 return None
             self.texts[name] = read_text(self.root / name)
             if sum(map(len, self.texts.values())) > LARGEST_TEXT:
                 raise _too_much_text(self.root)
         return self.texts[name]
+
+    def _holds(self, name: str) -> bool:
+        try:
+            path = (self.root / name).resolve()
+            return path.is_relative_to(self.root.resolve()) and path.is_file()
+        except (OSError, RuntimeError, ValueError):  # a loop of links, or a name that no file can have
+            return False
 
 
 def read_text(path: Path) -> str:
