@@ -26,6 +26,8 @@ def table(above, *rows):
         ("20-step FGSM", "iterative", 20, None, None),
         ("FGSM-0.3", "single-step", None, None, "0.3"),
         ("FGSM 8/255", "single-step", None, None, "8/255"),
+        ("PGD (K=7)", "iterative", 7, None, None),
+        ("k=5", None, None, None, None),
         ("PGD-1", "single-step", 1, None, None),
         ("pgd20_eps8_255_acc", "iterative", 20, None, "8/255"),
         ("LinfPGD", "iterative", None, "linf", None),
@@ -162,6 +164,20 @@ PAIRS = {
         "90.0",
         "98.0",
     ),
+    "a transfer attack that wanders": (table("", "ε;Transfer ASR", "2/255;30.0", "4/255;{}"), "27.0", "10.0"),
+    "differences beside results": (
+        table("Accuracy", "Attack;Old;New;Écart", "FGSM;80.0;83.0;+3.0", "PGD;60.0;{};+15.0"),
+        "75.0",
+        "93.0",
+    ),
+    "methods whose clean accuracies differ": (
+        table(
+            "Attacks", "Method;ε=0;ε=0.01;ε=0.3", "Natural;99.0;98.0;{}", "FGSM;97.0;96.0;40.0", "PGD;95.0;94.0;90.0"
+        ),
+        "0.0",
+        "99.9",
+    ),
+    "budgets that are named in their column": (table("", "ε;PGD acc", "ε=0.1;50.0", "ε=0.2;{}"), "40.0", "60.0"),
     "a sweep past 1": (table("", "ε;PGD acc", "0.1;60.0", "0.3;30.0", "2;{}"), "5.0", "45.0"),
 }
 
@@ -184,6 +200,11 @@ WEAKER = ("Model;Clean;FGSM;PGD", "A;85.0;50.0;60.0")
         (table("White-box and black-box accuracy", *WEAKER), {"access": "white-box"}, {"access": "black-box"}),
         (table("Examples crafted on a copy", *WEAKER), {"access": "white-box"}, {"access": "black-box"}),
         (table("", "ε;Accuracy", "0.1;50.0", "0.2;60.0"), {"caption": "PGD"}, {"metric": "success"}),
+        (
+            table("Accuracy under a PGD attack", " ;CIFAR-10", "FGSM;50.0", "PGD;60.0"),
+            {"read": {"": "attack"}},
+            {"read": {"": "training"}},
+        ),
         (table("FGSM has ε=0.3, and PGD ε=0.1.", *WEAKER), {"eps": 0.1}, {"read": {"PGD": "PGD 0.1"}}),
         (
             table("", "Method;Accuracy", "FGSM;50.0", "PGD;60.0"),

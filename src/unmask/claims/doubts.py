@@ -11,8 +11,6 @@ from unmask.claims.impossible import RULES
 from unmask.claims.vocabulary import ATTACKED, BLACK_BOX, NO_ATTACK, mentions
 
 _TRAINED_FOR = r"train\w* (with|at|using|under|for) (different|various|varying|each)|training (eps|budgets?|radi\w+)"
-
-
 _TRANSFER_HINTS = (
     r"(crafted|generated) (on|from|for) (?!the (test|same)|cifar|mnist|image)\w+"
     r"|(indicat|denot|mark)\w* (the )?white box"
@@ -48,13 +46,14 @@ def about_measure(models: list[list[Claim]], context: Context) -> Iterator[Doubt
     attacked = [claim for claim in claims if claim.family != "clean"]
     if not attacked:
         return
-    metric, named = attacked[0].metric, context.nearest(said.measures)[0]
+    metric, (named, text) = attacked[0].metric, context.nearest(said.measures)
     attacks, cleans = among_attacks(models), trend(models, "attack-raises-accuracy")
     clean = [claim.accuracy for claim in claims if claim.family == "clean" and claim.metric == metric]
     if not any("metric" in claim.assumed for claim in attacked):
         sure = metric == "accuracy" or attacks.reversed <= max(attacks.expected, 1)
     elif named == [metric]:
-        sure = attacks.reversed <= max(attacks.expected, 1) or (bool(clean) and metric == "accuracy")
+        one_may_stray = metric == "accuracy" or text in (context.caption, *context.sections[:1])
+        sure = attacks.reversed <= max(attacks.expected, one_may_stray) or (bool(clean) and metric == "accuracy")
     elif named:
         sure = attacks.expected > attacks.reversed or (not attacks.reversed and "other" not in named)
     else:  # a bare file of two figures is read as the manual lays it out

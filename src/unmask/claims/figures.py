@@ -8,7 +8,7 @@ BLANK = re.compile(r"[-–—−/\\?.×x*]*|n/?a|n\.a\.|nan|null|none|oom|tbd|to
 
 _NUMBER = r"\d++(?:[.,]\d*+)?(?:e[-+]?\d++)?|[.,]\d++"
 _FIGURE = re.compile(
-    rf"(?:\d++ ?/ ?(?P<rows>\d{{1,9}}) \(|[^\w\s.,(−–-]{{0,3}} ?)(?P<value>{_NUMBER}) ?(?P<percent>%?) ?\)?"
+    rf"(?:\d++ ?/ ?(?P<rows>\d{{1,9}}) (?:\(|= )|[^\w\s.,(−–-]{{0,3}} ?)(?P<value>{_NUMBER}) ?(?P<percent>%?) ?\)?"
     rf"(?: ?\(?(?:±|\+/?-|pm) ?(?P<spread>{_NUMBER}).*| ?[(\[↑↓▲▼^].*| [+−-]?[\d.]++%?|(?:[^\w/]|[¹²³⁴⁵])*+)",
     re.IGNORECASE,
 )

@@ -14,6 +14,9 @@ SMALL_TEST_SIZE = 1000  # where the size is not known, an error must hold on a t
 NEAR_CHANCE = 0.2  # a long single step overshoots, so that accuracy comes back to that of guessing
 
 
+WANDERING = 0.05  # by which an attack that does not consult the model may do worse with a larger budget
+
+
 class Rule(NamedTuple):
     applies: Callable[[Claim, Claim], bool]  # whether the first claim should not be more accurate than the second
     reason: str
@@ -35,7 +38,8 @@ def _same_attack(high: Claim, low: Claim) -> bool:
 
 def _more_budget(high: Claim, low: Claim) -> bool:
     comparable = _same_attack(high, low) and high.steps == low.steps and larger_budget(high, low)
-    return comparable and (high.searches or high.accuracy > NEAR_CHANCE)
+    wanders = high.family in ("transfer", "noise") and high.accuracy - low.accuracy < WANDERING
+    return comparable and not wanders and (high.searches or high.accuracy > NEAR_CHANCE)
 
 
 RULES = {

@@ -26,13 +26,14 @@ from unmask.claims.vocabulary import (
 
 _COUNT = r"(\d{1,3}(?:,\d{3})++|\d{1,7}+k?)(?![.,/]?\d)"
 _STEPS = re.compile(
-    rf"(?<![\d.]){_COUNT}[ _-]*+(?:steps?|iter)|(?<![a-z])(?:steps?|iter[a-z]*+|[kt](?= ?=))[ =:_]{{0,3}}{_COUNT}"
+    rf"(?<![\d.]){_COUNT}[ _-]*+(?:steps?|iter)|(?<![a-z])(?:steps?|iter[a-z]*+)[ =:_]{{0,3}}{_COUNT}"
     rf"|(?:(?<=pgd)|(?<=bim)|(?<=mim)|(?<=cw))[ _^(-]{{0,3}}{_COUNT}(?:-\d{{1,3}}(?![\d./]))?"
     rf"|(?<=fgsm)[ _^-]{{0,2}}{_COUNT}"
 )
 _SPELLED_OUT = {  # so that their digits or words are not taken for something else
     r"(?<!\d)\d{1,4}+[ -]*+(?:random )?restarts?|restarts? ?= ?\d++|[x×] ?\d++": "restarts",
     r"random[ _-](?:restart|start|init)[a-z]*+": "restarts",
+    r"(pgd|bim|mim|fgsm)\W{1,3}[kt] ?=": r"\1 steps",
     r"top[ _@-]?1(?!\d)|acc@1": "acc",
     r"(?:top[ _-]?|acc@)5": "topfive",
     r"(?<![a-z])f[ _-]?1(?!\d)": "fscore",

@@ -10,9 +10,11 @@ from unmask.claims.cells import Defaults, claims_of
 from unmask.claims.claim import Claim, Doubt, Place, clipped
 from unmask.claims.columns import Column, columns_of, having
 from unmask.claims.context import Context
+from unmask.claims.figures import figure_in
 from unmask.claims.grouping import as_accuracies, by_model
 from unmask.claims.labels import label_of
 from unmask.claims.layout import Block, laid_out
+from unmask.claims.orientation import orient
 from unmask.claims.results import choose_results
 from unmask.claims.row_labels import fill_blanks
 from unmask.claims.threats import completed
@@ -52,31 +54,27 @@ class Reading:
         return [claim for claims in self.models for claim in claims]
 
 
+Parts = list[tuple[Block, list[Column]]]
+
+
 def read_table(table: PrintedTable, given: Given) -> Reading:
     places = [Place(table.file_of(at), table.unit, number) for at, (number, _) in enumerate(table.lines)]
-    title, blocks = laid_out([[given.read.get(cell.casefold(), cell) for cell in cells] for _, cells in table.lines])
-    corner = " ".join(blocks[0].headings[0]) if blocks else ""  # it may hold what a caption would
+    title, blocks = laid_out(_corrected(table, given))
     check_digits("the title of a table", " ".join([table.caption, title, *table.sections]))
-    context = Context(f"{table.caption} {title}".strip(), table.sections, table.prose)
-    reading = Reading(places[0], clipped(next(iter(context.without_prose().texts), "")))
-    if given.caption is not None:
-        context = Context(given.caption, (), "")
-    if label_of(corner).eps or label_of(corner).dataset or label_of(corner).metric not in (None, "other"):
-        context = replace(context, caption=f"{corner}. {context.caption}")
+    printed = Context(f"{table.caption} {title}".strip(), table.sections, table.prose)
+    context = _with_corner(printed if given.caption is None else Context(given.caption, (), ""), blocks)
+    reading = Reading(places[0], clipped(next(iter(printed.without_prose().texts), "")))
     parts = [(block, _columns(block, context, reading)) for block in blocks]
     defaults = _defaults(context, given, [column for _, columns in parts for column in columns])
     _read_models(reading, parts, places, defaults)
     if given.metric is None:
-        measures, text = context.nearest(said.measures)
-        rates = [metric for metric in get_args(Metric) if metric != "accuracy" and metric in measures]
-        order = doubts.among_attacks(reading.models)
-        if rates and defaults.metric == "accuracy" and order.reversed > order.expected + (text == context.prose):
-            _read_models(reading, parts, places, replace(defaults, metric=rates[0]))
-        elif measures == ["other"] and text == context.caption and _only_attacks_named(reading.claims):
+        if rate := _likelier_rate(reading, context, defaults):
+            _read_models(reading, parts, places, replace(defaults, metric=rate))
+        elif _of_another_measure(reading, context):
             reading.models, reading.problems = [], ["its caption names another measure: if not, use --metric"]
         reading.doubts += doubts.about_measure(reading.models, context)
     if given.access is None:
-        labelled = any(label_of(cell).access for _, cells in table.lines for cell in cells)
+        labelled = any(label_of(cell).access for _, cells in table.lines for cell in cells if not figure_in(cell))
         reading.doubts += doubts.about_access(reading.models, context, labelled=labelled)
     reading.doubts += doubts.about_clean(reading.models)
     reading.doubts += doubts.about_attack(reading.models, context)
@@ -84,18 +82,46 @@ def read_table(table: PrintedTable, given: Given) -> Reading:
     return reading
 
 
+def _corrected(table: PrintedTable, given: Given) -> list[list[str]]:
+    """The cells, with the user's words in place of those printed. The empty text stands for an empty corner."""
+    meant = {printed: text for printed, text in given.read.items() if printed}
+    lines = [[meant.get(cell.casefold(), cell) for cell in cells] for _, cells in table.lines]
+    if "" in given.read and (corner := next((cells for cells in lines if any(cells) and not cells[0]), None)):
+        corner[0] = given.read[""]
+    return lines
+
+
+def _with_corner(context: Context, blocks: list[Block]) -> Context:
+    """The corner of a table may hold what a caption would."""
+    corner = label_of(" ".join(blocks[0].headings[0]) if blocks else "")
+    if corner.eps or corner.dataset or corner.metric not in (None, "other"):
+        return replace(context, caption=f"{corner.text}. {context.caption}")
+    return context
+
+
 def _columns(block: Block, context: Context, reading: Reading) -> list[Column]:
-    columns, found = columns_of(block, context)
+    columns = columns_of(block)
+    numeric = [column for column in columns if column.is_numeric and column.role in ("figures", "ignored")]
+    reading.doubts += orient(columns, context)
     fill_blanks(columns)
-    numeric = having(columns, "figures")
-    reading.doubts += [*found, *choose_results(columns, context)]
+    reading.doubts += choose_results(columns, context)
     reading.attacks_in_rows |= bool(having(columns, "attack"))
     reading.unread_columns += [column.title for column in numeric if column.role != "figures" and column.title]
     return columns
 
 
-def _only_attacks_named(claims: list[Claim]) -> bool:
-    return all("metric" in claim.assumed and claim.family != "clean" for claim in claims)
+def _likelier_rate(reading: Reading, context: Context, defaults: Defaults) -> Metric | None:
+    """A rate that the text mentions, if the figures run as rates do. Prose needs a clear majority of them."""
+    measures, text = context.nearest(said.measures)
+    order = doubts.among_attacks(reading.models)
+    if defaults.metric != "accuracy" or order.reversed <= order.expected + (text == context.prose):
+        return None
+    return "success" if "success" in measures else "error" if "error" in measures else None
+
+
+def _of_another_measure(reading: Reading, context: Context) -> bool:
+    only_attacks = all("metric" in claim.assumed and claim.family != "clean" for claim in reading.claims)
+    return only_attacks and said.measures(context.caption) == ["other"]
 
 
 def _defaults(context: Context, given: Given, columns: list[Column]) -> Defaults:
@@ -121,9 +147,7 @@ def _defaults(context: Context, given: Given, columns: list[Column]) -> Defaults
     )
 
 
-def _read_models(
-    reading: Reading, parts: list[tuple[Block, list[Column]]], places: list[Place], defaults: Defaults
-) -> None:
+def _read_models(reading: Reading, parts: Parts, places: list[Place], defaults: Defaults) -> None:
     reading.problems, reading.notes = [], []
     claims = [
         replace(claim, model=(*claim.model, str(number)))

@@ -11,6 +11,7 @@ from unmask.claims.roles import role_named
 from unmask.claims.vocabulary import NO_ATTACK, OTHER_MEASURES, mentions
 
 _BUDGET_WORDS = r"eps|budgets?|radi(us|i)|perturbations?|strengths?|l ?inf"
+_PARAMETERS = r"train\w*|[α-δζ-ω]|alpha|beta|lambda|sigma|step size|epochs?|seeds?|snr"
 
 
 def choose_results(columns: list[Column], context: Context) -> list[Doubt]:
@@ -46,29 +47,20 @@ def _is_attacked(column: Column) -> bool:
 
 def _read_bare_numbers(columns: list[Column], context: Context) -> list[Doubt]:
     """A heading that is only a number is a budget or a count of steps if the text above or beside it says so."""
-    corner, doubts = " ".join(columns[0].heading), []
+    corner, doubts = columns[0].title, []
     for column in having(columns, "figures"):
+        above = f"{column.title} {corner}" if "\\" in corner or role_named(corner) else column.title
         for at, label in enumerate(column.labels):
-            if not (number := figure_in(label.text)):
+            if not (number := figure_in(text := label.text)):
                 continue
-            above = " ".join([*column.heading, corner if "\\" in corner or role_named(corner) else ""])
-            if mentions(
-                r"train\w*|[α-δζ-ω]|alpha|beta|lambda|sigma|step size|epochs?|seeds?|snr", " ".join(column.heading)
-            ):
-                column.labels[at] = Label(label.text, unknown=frozenset([label.text]))
+            if mentions(_PARAMETERS, column.title):
+                column.labels[at] = Label(text, unknown=frozenset([text]))
             elif mentions(r"steps|iter\w*", above) and number.value.is_integer():
-                column.labels[at] = Label(label.text, steps=int(number.value), attacked=True)
+                column.labels[at] = Label(text, steps=int(number.value), attacked=True)
             elif mentions(_BUDGET_WORDS, above) or (number.value == 0 and context.mentions(_BUDGET_WORDS)):
-                column.labels[at] = Label(label.text, eps=f"{number.value:g}")
+                column.labels[at] = Label(text, eps=f"{number.value:g}")
             elif label.eps and not context.mentions(_BUDGET_WORDS):
-                text = label.text
                 doubts = [Doubt(f'Headings like "{text}" were taken for budgets. Confirm it with --caption "eps".')]
-    if (
-        columns[0].role in ("eps", "steps")
-        and not any(map(figure_in, columns[0].cells))
-        and "/255" not in "".join(columns[0].cells)
-    ):
-        columns[0].role = "model"  # the corner names the line of headings
     return doubts
 
 
@@ -144,10 +136,8 @@ def _models_named_as_clean(columns: list[Column]) -> list[Doubt]:
     if ratio > (0.5 if mentions(NO_ATTACK, clean.title) else 0.75):
         return []
     for column in figures:
-        column.model, column.labels = (
-            column.heading,
-            [Label(column.lowest, metric=label.metric) for label in column.labels],
-        )
+        column.model = column.heading
+        column.labels = [Label(column.lowest, metric=label.metric) for label in column.labels]
     clean_row = attack is not None and any(label_of(cell).family == "clean" for cell in attack.cells)
     if clean_row or (attack and role_named(attack.lowest) == "attack" and not mentions(NO_ATTACK, clean.title)):
         return []

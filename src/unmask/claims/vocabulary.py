@@ -52,8 +52,8 @@ ACCESS: dict[Access, str] = {
     "black-box": r"(black|gr[ae]y) ?box|transfer(?! learning)\w*|surrogate(?! loss)|substitute|source model",
 }
 METRICS: dict[Metric, str] = {
-    "success": r"asr|sr|success\w*|fool(?<!deep fool)(ing|ed)?|evasion rates?|attack acc\w* rates?|flip rates?",
-    "error": r"(?<!standard )errors?(?! bars?)|err|misclassif\w*|(?<=^standard )error",
+    "success": r"asr|sr|success(es)?|fool(?<!deep fool)(ing|ed)?|evasion rates?|flip rates?",
+    "error": r"(?<!standard )errors?(?! bars?| generic| specific)|err|misclassif\w*|(?<=^standard )error",
     "accuracy": r"acc|accs|accuracy|accuracies|ra|sa",
 }
 OTHER_MEASURES = (
@@ -64,7 +64,8 @@ OTHER_MEASURES = (
 # In a caption these say little, but a column that has one in its heading holds no accuracies.
 OTHER_COLUMNS = (
     rf"{OTHER_MEASURES}|mins?|minutes|hours|secs?|seconds|ms|speed\w*|cost|params?|parameters|\w?flops|memory|gap|gain"
-    r"|diff\w*|delta|δ|change|ratio|relative|dist|score|rank|count|correct|topfive|ci|stdev|stderr|sd|se|var|variance"
+    r"|diff\w*|delta|δ|change|ratio|relative|dist|(?<!accuracy )score(?! asr| acc)|^(n|num) \w+|"
+    r"rank|count|correct|topfive|ci|stdev|stderr|sd|se|var|variance"
     r"|lower|upper|epochs?|(?<!mean )std(?! acc)|train(ing)? (acc\w*|err\w*)|^(avg|average|mean)$"
 )
 ATTACKED = r"robust\w*|rob|adv|adversarial|attack\w*|perturbed|^ra$"

@@ -47,7 +47,7 @@ def lint(
 
 
 def _replacement(text: str) -> tuple[str, str]:
-    printed, separator, meant = text.rpartition(" as ")
+    printed, separator, meant = f" {text}".rpartition(" as ")
     if not separator:
         raise InputError(f'read is {quoted(text)}: write what is printed and what it means, as in "Method as attack"')
     return printed.strip(), meant.strip()
