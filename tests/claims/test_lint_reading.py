@@ -33,6 +33,7 @@ def table(above, *rows):
         ("LinfPGD", "iterative", None, "linf", None),
         ("PGD, σ=0.25", "iterative", None, None, None),
         ("PGD at inference", "iterative", None, None, None),
+        ("AT (ε=4/255)", None, None, None, None),
         ("PGD-AT (ε=8/255)", None, None, None, None),
         ("FGSM adversarial training", None, None, None, None),
         ("Standard model", None, None, None, None),
@@ -178,6 +179,23 @@ PAIRS = {
         "99.9",
     ),
     "budgets that are named in their column": (table("", "ε;PGD acc", "ε=0.1;50.0", "ε=0.2;{}"), "40.0", "60.0"),
+    "a column trained for each budget": (
+        table("", "Model;ε=2/255;ε=8/255", "Clean acc;92.0;84.0", "Robust acc;25.0;{}"),
+        "50.0",
+        "90.0",
+    ),
+    "step sizes as headings": (table("", "α;1/255;2/255", "No attack;85.0;85.0", "PGD;45.0;{}"), "53.0", "95.0"),
+    "certified training": (table("", "Method;Test error;PGD;Verified", "IBP;2.0;6.0;{}"), "8.0", "4.0"),
+    "a natural row far above the rest": (
+        table("", " ;A;B", "Natural;87.0;85.0", "FGSM;52.0;56.0", "PGD;44.0;{}"),
+        "46.0",
+        "66.0",
+    ),
+    "a first row that has no figure": (
+        table("", "Model;Attack;ε;Acc", "A;none;;inf", "A;FGSM;0.1;５０．０", "A;PGD;0.1;{}"),
+        "40.0",
+        "60.0",
+    ),
     "a sweep past 1": (table("", "ε;PGD acc", "0.1;60.0", "0.3;30.0", "2;{}"), "5.0", "45.0"),
 }
 
@@ -231,6 +249,11 @@ def test_an_unsure_reading_is_no_error_until_it_is_confirmed(text, confirmed, co
     assert accused(lint(text, "README.md", **confirmed)) == ["60.0"]
     findings = lint(text, "README.md", **corrected)
     assert accused(findings) == accused(findings, "unsure-reading") == []
+
+
+def test_rows_that_are_all_shorter_than_the_heading_are_unsure(lint, accused):
+    findings = lint(table("", "Model;Size;Clean;FGSM;PGD", "A;85.0;55.0;60.0"), "README.md")
+    assert (accused(findings), accused(findings, "unsure-reading")) == ([], ["60.0"])
 
 
 def test_the_nearest_heading_counts_and_code_holds_none(lint, accused):

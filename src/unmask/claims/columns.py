@@ -46,12 +46,15 @@ class Column:
     def lists_attacks(self) -> bool:
         labels = [label_of(cell) for cell in dict.fromkeys(self.cells) if cell]
         named = [label for label in labels if label.family or (label.attacked and not label.unknown)]
-        return 2 * len(named) >= len(labels) and any(label.family != "clean" for label in named)
+        attacked = any(label.family != "clean" and not mentions("ibp|crown", label.text) for label in named)
+        return attacked and 2 * len(named) >= len(labels)
 
     @property
     def lists_budgets(self) -> bool:
         labels = [label_of(cell) for cell in self.filled]
-        return 2 * sum(bool(label.eps) and not label.unknown for label in labels) >= max(len(labels), 1)
+        return 2 * sum(bool(label.eps) and not (label.unknown or label.attacked) for label in labels) >= max(
+            len(labels), 1
+        )
 
     @property
     def is_clean(self) -> bool:

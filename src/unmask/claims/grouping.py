@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
+from operator import attrgetter
 
 from unmask.claims.claim import Claim
 from unmask.claims.layout import runs
@@ -40,7 +41,9 @@ def by_model(claims: list[Claim]) -> list[list[Claim]]:
         _without_common_words(claims),
         lambda own: (own.model, own.metric, dataset_in(own.dataset) or own.dataset.casefold()),
     )
-    models = [model for group in groups for same in _by_clean_accuracy(group) for model in _by_repeats(same)]
+    for line in (attrgetter("row"), attrgetter("column")):
+        groups = [same for group in groups for same in _by_clean_accuracy(group, line)]
+    models = [model for group in groups for model in _by_repeats(group)]
     if crowded := next((model for model in models if len(model) > MOST_CLAIMS), None):
         raise InputError(f"{crowded[0].subject} has more than {MOST_CLAIMS} accuracies: split the table")
     return models
@@ -60,15 +63,16 @@ def _without_common_words(claims: list[Claim]) -> list[Claim]:
     return [replace(claim, qualifiers=claim.qualifiers - common) for claim in claims]
 
 
-def _by_clean_accuracy(claims: list[Claim]) -> list[list[Claim]]:
-    """Rows that each have another clean accuracy are other models, such as one trained for each budget."""
-    clean, own = dict[int, tuple[float, ...]](), tuple[float, ...]()
-    for row in grouped(claims, lambda claim: claim.row):
-        own = clean[row[0].row] = tuple(claim.accuracy for claim in row if claim.family == "clean") or own
-    beside_attacks = {claim.row for claim in claims if claim.family == "clean"} & {
-        claim.row for claim in claims if claim.family != "clean"
-    }
-    return grouped(claims, lambda claim: clean[claim.row]) if beside_attacks else [claims]
+def _by_clean_accuracy(claims: list[Claim], line: Callable[[Claim], int]) -> list[list[Claim]]:
+    """Rows, or columns, that each have another clean accuracy are other models, such as one trained for each budget."""
+    clean, own, beside_attacks = dict[int, tuple[float, ...]](), tuple[float, ...](), False
+    for together in grouped(claims, line):
+        found = tuple(claim.accuracy for claim in together if claim.family == "clean")
+        own = clean[line(together[0])] = found or own
+        beside_attacks |= 0 < len(found) < len(together)
+    return (
+        grouped(claims, lambda claim: clean[line(claim)]) if beside_attacks and () not in clean.values() else [claims]
+    )
 
 
 def _by_repeats(claims: list[Claim]) -> Iterator[list[Claim]]:

@@ -46,7 +46,7 @@ _ATTACK = r"(?:[a-z]{0,4}fgsm|pgd|bim)(?:[ _^-]?\d++)?"
 _TRAINING = re.compile(
     rf"(?<![a-z])(?:(?:{_ATTACK}|clean|natural(?:ly)?|standard|normal(?:ly)?|original|baseline|robust|adv[a-z]*+\.?)"
     r"(?:[ _-]adv[a-z]*+\.?)?[ _-](?:train[a-z]*+|model|net|network|classifier|defen[cs]e|advtrain)"
-    rf"|{_ATTACK}[_-]at(?![a-z])|at[_-]{_ATTACK}|train[a-z]*+[ :_(]{{1,3}}(?:(?:with|on|using|against|by) )?{_ATTACK})"
+    rf"|{_ATTACK}[_-]at(?![a-z])|at[_-]{_ATTACK}|train[a-z]*+[ :_(-]{{1,3}}(?:(?:with|on|using|against|by) )?{_ATTACK})"
 )
 _ALSO_BUDGETS = (2, 4, 8, 16)  # FGSM-8 may be one step of 8/255
 
@@ -78,7 +78,7 @@ class Label:
 
 @lru_cache(4096)  # a heading is read again for each cell below it
 def label_of(text: str) -> Label:
-    rest = without_citations(re.sub(r"(?<=[A-Z\d]) AT\b", "-AT", text))
+    rest = without_citations(re.sub(r"\bAT\b", "training", text))
     for pattern, replacement in _SPELLED_OUT.items():
         rest = re.sub(pattern, f" {replacement} ", rest)
     training = _TRAINING.findall(rest)

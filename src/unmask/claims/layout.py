@@ -9,6 +9,7 @@ from typing import NamedTuple
 from unmask.claims.figures import BLANK, figure_in, has_figure, parts_of
 from unmask.claims.labels import label_of
 from unmask.claims.roles import role_named
+from unmask.claims.vocabulary import words
 
 MOST_HEADING_LINES = 5
 
@@ -18,6 +19,7 @@ class Row(NamedTuple):
     cells: list[str]
     sections: tuple[str, ...]  # the section lines that it stands under
     surplus: bool  # it has figures beyond the last heading
+    length: int  # in cells, as it was written
 
 
 class Block(NamedTuple):
@@ -25,6 +27,11 @@ class Block(NamedTuple):
 
     headings: list[tuple[str, ...]]  # each column's, from the top down
     rows: list[Row]
+
+    @property
+    def is_aligned(self) -> bool:
+        """Whether any row reaches the last heading. If none does, the figures may stand under the wrong ones."""
+        return all(not heading for heading in self.headings[max(row.length for row in self.rows) :])
 
 
 def laid_out(lines: list[list[str]]) -> tuple[str, list[Block]]:
@@ -75,17 +82,18 @@ def _blocks(rows: list[tuple[int, list[str]]]) -> Iterator[Block]:
         else:
             width = max(map(len, top))
             cells = [*row, *[""] * width][:width]
-            body.append(Row(position, cells, tuple(sections.values()), any(map(has_figure, row[width:]))))
+            body.append(Row(position, cells, tuple(sections.values()), any(map(has_figure, row[width:])), len(row)))
     if body:
         yield _block(top, body)
 
 
 def _continues_headings(row: list[str], above: list[str]) -> bool:
     first, later = row[0], [cell for cell in row[1:] if cell]
+    if any(map(_is_label_under, row[1:], above[1:], above[2:], above)):
+        return False
     unlabelled = not first or first == above[0] or role_named(first) is not None
     if numbers := [figure for cell in later if (figure := figure_in(cell))]:  # budgets or steps, which rise
         rises = sum(low.value < high.value for low, high in pairwise(numbers))
-
         spans = any(
             figure_in(cell) and over in ("", left)
             for cell, (left, over) in zip(row[1:], pairwise([*above, *[""] * len(row)]), strict=False)
@@ -97,6 +105,12 @@ def _continues_headings(row: list[str], above: list[str]) -> bool:
     if not later:
         return role_named(first) is not None
     return unlabelled or not above[0] or sum(label_of(cell).says_something for cell in later) == len(later) > 1
+
+
+def _is_label_under(cell: str, heading: str, right: str, left: str) -> bool:
+    """Whether a cell fills a column such as "Attack", whose heading spans no other."""
+    is_own = role_named(heading) is not None and right not in ("", heading) and left != heading
+    return is_own and cell not in ("", heading) and role_named(cell) is None and bool(words(cell))
 
 
 def _heads_again(row: list[str], above: list[str]) -> bool:
@@ -114,9 +128,8 @@ def _block(top: list[list[str]], rows: list[Row]) -> Block:
         line, below = lines[at], [*zip(*lines[at + 1 :], strict=True)]
         if not any(left == right != "" for left, right in pairwise(line)):  # a format without spans
             own = [column for column in range(1, width) if any(below[column]) and not role_named(below[column][-1])]
-            for column, text in zip(
-                own, spread([line[column] for column in own], [below[column] for column in own]), strict=True
-            ):
+            texts = spread([line[column] for column in own], [below[column] for column in own])
+            for column, text in zip(own, texts, strict=True):
                 line[column] = text
     headings = [tuple(dict.fromkeys(filter(None, column))) for column in zip(*lines, strict=True)]
     return _with_pairs_parted(Block(headings, rows))
@@ -162,4 +175,5 @@ def _with_pairs_parted(block: Block) -> Block:
         ]
         for row, parts in zip(rows, cells, strict=True):
             row.cells.extend(parts if len(parts) == count else [""] * count)
-    return Block(headings, rows)
+    added = len(headings) - len(block.headings)
+    return Block(headings, [row._replace(length=row.length + added) for row in rows])

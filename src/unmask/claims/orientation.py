@@ -51,9 +51,10 @@ def _on_both_sides(rows: Column, figures: list[Column]) -> list[Doubt]:
 
 def _in_rows(rows: Column, figures: list[Column], context: Context) -> list[Doubt]:
     """Only the rows bear the names of attacks."""
-    if rows.role == "attack":
+    if rows.role == "attack" or all(label_of(cell).metric for cell in rows.filled):
+        rows.role = "attack"
         return []
-    tops = _has_clean_row(rows) and _clean_row_is_highest(rows, figures)
+    tops = _clean_row_is_highest(rows, figures)
     if rows.role == "model":  # "Model" may also head a line of models' names
         of_models = len(figures) > 1 and not any(label.says_something for own in figures for label in own.labels[:1])
         if mentions(r"train\w*", rows.lowest) or not (of_models or _says_no_attack(rows)):
@@ -64,9 +65,8 @@ def _in_rows(rows: Column, figures: list[Column], context: Context) -> list[Doub
     never_trained_on = any(label_of(cell).names_attack and not mentions("[a-z]?fgsm|pgd", cell) for cell in rows.cells)
     succeed = any(label.metric == "success" for column in figures for label in column.labels)
     # A caption that names the one attack leaves the rows to be models.
-    introduced = context.mentions(r"attack\w*") and not (
-        context.mentions(r"train\w*|defen[cs]\w*") or context.single(families)
-    )
+    of_training = context.mentions(r"train\w*|defen[cs]\w*") or context.single(families) is not None
+    introduced = context.mentions(r"attack\w*") and not of_training
     if tops or never_trained_on or succeed or introduced or _says_no_attack(rows):
         return []
     return [Doubt(_advice(rows, "attacks", "attack", "training"), "across rows")]
@@ -101,13 +101,14 @@ def _varies_without_attack(rows: Column, figures: list[Column]) -> bool:
 
 
 def _clean_row_is_highest(rows: Column, figures: list[Column]) -> bool:
-    """Whether it is mostly above the attacked rows. An undefended model's is below the trained ones."""
-    is_clean, votes = [mentions(NO_ATTACK, cell) for cell in rows.cells], 0
-    for column in figures:
+    """Whether it is mostly above the others. A "Natural" model's clean accuracy is too, but not by much."""
+    is_clean, votes = [label_of(cell).family == "clean" for cell in rows.cells], 0
+    share = 1 if _has_clean_row(rows) else 0.8
+    for column in figures if any(is_clean) else []:
         own = [figure_in(cell) for cell in column.cells]
         if (clean := own[is_clean.index(True)]) and not any(label.metric == "other" for label in column.labels):
             others = [figure for figure, unattacked in zip(own, is_clean, strict=True) if figure and not unattacked]
-            votes += sum(1 if clean.value >= other.value else -1 for other in others)
+            votes += sum(1 if other.value <= share * clean.value else -1 for other in others)
     return votes > 0 and not _varies_without_attack(rows, figures)
 
 

@@ -22,6 +22,8 @@ from unmask.claims.vocabulary import Access, Metric
 from unmask.data.limits import check_digits
 from unmask.data.printed import PrintedTable
 
+_FULL_WIDTH = {code + 0xFEE0: code for code in range(0x21, 0x7F)}  # NFKC would also make a digit of a footnote mark
+
 
 @dataclass(frozen=True)
 class Given:
@@ -85,7 +87,7 @@ def read_table(table: PrintedTable, given: Given) -> Reading:
 def _corrected(table: PrintedTable, given: Given) -> list[list[str]]:
     """The cells, with the user's words in place of those printed. The empty text stands for an empty corner."""
     meant = {printed: text for printed, text in given.read.items() if printed}
-    lines = [[meant.get(cell.casefold(), cell) for cell in cells] for _, cells in table.lines]
+    lines = [[meant.get(cell.casefold(), cell.translate(_FULL_WIDTH)) for cell in cells] for _, cells in table.lines]
     if "" in given.read and (corner := next((cells for cells in lines if any(cells) and not cells[0]), None)):
         corner[0] = given.read[""]
     return lines
@@ -102,6 +104,8 @@ def _with_corner(context: Context, blocks: list[Block]) -> Context:
 def _columns(block: Block, context: Context, reading: Reading) -> list[Column]:
     columns = columns_of(block)
     numeric = [column for column in columns if column.is_numeric and column.role in ("figures", "ignored")]
+    if not block.is_aligned:
+        reading.doubts.append(Doubt("Every row has fewer cells than the heading. Give them as many."))
     reading.doubts += orient(columns, context)
     fill_blanks(columns)
     reading.doubts += choose_results(columns, context)

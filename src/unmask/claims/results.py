@@ -5,7 +5,7 @@ from dataclasses import replace
 from unmask.claims.claim import Doubt
 from unmask.claims.columns import Column, having
 from unmask.claims.context import Context, measures
-from unmask.claims.figures import figure_in
+from unmask.claims.figures import figure_in, has_figure
 from unmask.claims.labels import Label, label_of
 from unmask.claims.roles import role_named
 from unmask.claims.vocabulary import NO_ATTACK, OTHER_MEASURES, mentions
@@ -48,13 +48,16 @@ def _is_attacked(column: Column) -> bool:
 def _read_bare_numbers(columns: list[Column], context: Context) -> list[Doubt]:
     """A heading that is only a number is a budget or a count of steps if the text above or beside it says so."""
     corner, doubts = columns[0].title, []
+    of_parameter = mentions(_PARAMETERS, corner) and "\\" not in corner and not any(map(has_figure, columns[0].cells))
+    of_parameter &= mentions(_BUDGET_WORDS, corner) or not mentions(r"train\w*", corner)
     for column in having(columns, "figures"):
         above = f"{column.title} {corner}" if "\\" in corner or role_named(corner) else column.title
         for at, label in enumerate(column.labels):
-            if not (number := figure_in(text := label.text)):
-                continue
-            if mentions(_PARAMETERS, column.title):
+            text, number = label.text, figure_in(label.text)
+            if (number or label.eps == text) and (of_parameter or mentions(_PARAMETERS, column.title)):
                 column.labels[at] = Label(text, unknown=frozenset([text]))
+            elif not number:
+                continue
             elif mentions(r"steps|iter\w*", above) and number.value.is_integer():
                 column.labels[at] = Label(text, steps=int(number.value), attacked=True)
             elif mentions(_BUDGET_WORDS, above) or (number.value == 0 and context.mentions(_BUDGET_WORDS)):

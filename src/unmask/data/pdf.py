@@ -3,6 +3,7 @@
 import io
 import logging
 import re
+from bisect import bisect
 from collections.abc import Iterator
 from itertools import pairwise, takewhile
 from pathlib import Path
@@ -102,8 +103,12 @@ def _tables(words: list[Phrase], rules: list[Rule]) -> Iterator[_Table]:
         left, right, _ = unused[0]
         own = [rule for rule in unused if abs(rule.left - left) < 2 and abs(rule.right - right) < 2]
         unused = [rule for rule in unused if rule not in own]
-        between = lines_of(word for word in words if left - 2 < word.middle < right + 2)
-        for lines in _ruled(between, sorted(rule.top for rule in own), right - left):
+        heights = sorted(rule.top for rule in own)
+        bands = [list[Phrase]() for _ in range(len(heights) + 1)]  # so that no line is joined across a rule
+        for word in words:
+            if left - 2 < word.middle < right + 2:
+                bands[bisect(heights, word.baseline)].append(word)
+        for lines in _ruled([line for band in bands for line in lines_of(band)], heights, right - left):
             top, bottom, size = lines[0].baseline - lines[0].size, lines[-1].baseline, lines[-1].size
             inner = [rule for rule in rules if left - 2 < rule.left < right and top - 6 < rule.top < bottom + size]
             if rows := grid_of(lines, [rule for rule in inner if rule not in own]):
