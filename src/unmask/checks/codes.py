@@ -47,6 +47,7 @@ CODES: dict[str, Code] = {
     "beats-certified-bound": Code("error", "Check that the attack keeps its budget, and then the proof."),
     "black-box-beats-white-box": Code("warning", "Audit the gradient, and report the lower figure."),
     "more-steps-weaker": Code("warning", "Keep each row's best step, and audit the gradient."),
+    "unsure-reading": Code("warning", "Check how the table was read, and confirm or correct that."),
     "similar-attacks-only": Code("warning", "Add attacks of another kind."),
     "no-gradient-free-attack": Code("warning", "Add one, such as Square."),
     "no-label-only-attack": Code("warning", "Add one, such as RayS or HopSkipJump."),

@@ -1,4 +1,4 @@
-"""The `unmask` command, with `audit`, `verify`, `lint`, `draft` and `demo`."""
+"""The `unmask` command, with `audit`, `verify`, `draft` and `demo`."""
 
 import io
 import sys
@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 import unmask
-from unmask.cli import pipeline, studies
+from unmask.cli import lint, pipeline, studies
 from unmask.cli.flags import (
     BAD_INPUT,
     FAILED,
@@ -87,24 +87,7 @@ def verify(
         print(note)
 
 
-@app.command()
-def lint(
-    table: Annotated[Path, typer.Argument(help="Results as CSV, XLSX, Markdown or LaTeX.", metavar="TABLE")],
-    dataset: Annotated[str | None, option("The data set, where the table names none.")] = None,
-    norm: Annotated[str | None, option("The norm, where the table names none.")] = None,
-    eps: Annotated[str | None, option("The budget, where the table states none.", "NUMBER")] = None,
-    test_size: Annotated[int | None, option("The rows behind each accuracy.")] = None,
-    classes: Annotated[int | None, option("The number of classes.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help='Print {"findings": [...]}.')] = False,
-) -> None:
-    """Check a paper's table of results for claims that cannot all hold."""
-    from unmask.cli.values import number
-    from unmask.render.findings import print_findings
-
-    budget = None if eps is None else number(eps, "eps")
-    findings = unmask.lint(table, dataset=dataset, norm=norm, eps=budget, test_size=test_size, classes=classes)
-    print_findings(findings, as_json=as_json)
-    raise typer.Exit(FAILED if any(finding.severity == "error" for finding in findings) else 0)
+app.command()(lint.lint)
 
 
 @app.command()
