@@ -6,6 +6,7 @@ import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 TENSORS = """
 [request]
@@ -26,8 +27,11 @@ def tensors(request):
 
 
 @contextmanager
-def serving(answer, folder, description=TENSORS, *, path="/predict", limits="backoff = 0"):
-    """`answer(request)` gives JSON, or (status, headers, body). Yields the endpoint file and the requests so far."""
+def serving(answer, folder, description=TENSORS, *, path="/predict", limits="backoff = 0", metadata=None):
+    """`answer(request)` gives JSON, or (status, headers, body). Yields the endpoint file and the requests so far.
+
+    `metadata` has the JSON that a GET finds at each path.
+    """
     seen = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -40,7 +44,12 @@ def serving(answer, folder, description=TENSORS, *, path="/predict", limits="bac
                 body=body, json=parsed, headers=self.headers, path=self.path, number=len(seen), time=time.monotonic()
             )
             seen.append(request)
-            reply = answer(request)
+            self.send(answer(request))
+
+        def do_GET(self):
+            self.send((metadata or {}).get(urlsplit(self.path).path, (404, {}, b"")))
+
+        def send(self, reply):
             status, headers, contents = reply if isinstance(reply, tuple) else (200, {}, json.dumps(reply).encode())
             with suppress(ConnectionError):
                 self.send_response(status)

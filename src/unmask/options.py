@@ -120,7 +120,7 @@ class Options(Setup):
 
     model: Any = option(
         MISSING, COMMON, "A torch module, an estimator, a function from a NumPy batch to scores or labels, or a name: "
-        "`file.py:factory`, a model file, a hub model or an endpoint file.", None)
+        "`file.py:factory`, a model file, a hub model, a URL or an endpoint file.", None)
     x: Any = option(
         MISSING, COMMON, "The rows; or a file, folder, Dataset or DataLoader with their labels too; or a table.", None)
     y: Any = option(None, DATA, "The labels, or the file or column that holds them.", None)

@@ -25,8 +25,8 @@ from unmask.data.folders import read_folder
 from unmask.data.settings import read_toml
 from unmask.data.table_files import read_frame
 from unmask.execution.cluster import connected
-from unmask.models.endpoint_file import EndpointFile
-from unmask.models.transport import _retry_after
+from unmask.models.endpoints.endpoint_file import EndpointFile
+from unmask.models.endpoints.transport import _retry_after
 from unmask.studies.ata import AtaTable
 from unmask.text import printable
 

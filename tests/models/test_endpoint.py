@@ -17,7 +17,7 @@ from PIL import Image
 from service import TENSORS, r, serving, tensors
 
 import unmask
-from unmask.models.endpoint import Endpoint
+from unmask.models.endpoints.endpoint import Endpoint
 
 ROWS = np.array([[0.5, 0.5]], np.float32)
 SECRET = "s3cr3t/+token"
@@ -68,12 +68,12 @@ def test_records_with_named_labels(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "scores", [{"b": 0.25, "a": 0.75}, [{"label": "b", "score": 0.25}, {"label": "a", "score": 0.75}], [0.75, 0.25, 0]]
+    "scores", [{"b": 0.25, "a": 0.75}, [{"label": "b", "score": 0.25}, {"label": "a", "score": 0.75}], [0.75, 0.25]]
 )
 def test_scores_by_name_are_put_in_class_order(scores, tmp_path):
-    description = '[request]\nformat = "tensor"\n[reply]\nscores = "out.0"\nclasses = ["a", "b", "c"]'
+    description = '[request]\nformat = "tensor"\n[reply]\nscores = "out.0"\nclasses = ["a", "b"]'
     with serving(lambda _: {"out": [scores]}, tmp_path, description) as server:
-        assert predict(server).tolist() == [[0.75, 0.25, 0]]
+        assert predict(server).tolist() == [[0.75, 0.25]]
     assert server.seen[0].json == [0.5, 0.5]
 
 
@@ -188,6 +188,10 @@ def test_a_useless_reply_is_explained(answer, limits, message, tmp_path):
         ("batch = 64", "batch = 0", "request.batch"),
         ('scores = "predictions"', "", "either scores or label"),
         ("[reply]", "[reply]\nreject_status = [422]", "one row a request"),
+        ("[reply]", '[reply]\nconfidence = "sure"', "confidence goes with label"),
+        ("[request]", 'preset = "mlflow"\n[request]', "either preset or request.format"),
+        ('format = "tensor"', "", "field needs a format"),
+        ("batch = 64", 'image_type = "jpeg"', "image_type goes with"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(old, new, message, tmp_path):
@@ -277,3 +281,8 @@ def test_an_endpoint_is_known_by_what_chooses_its_model_and_not_by_its_key(tmp_p
 
     assert digest() == digest(token="b", key="l")
     assert len({digest(), digest(version="2"), digest(header="y")}) == 3
+
+
+def test_an_endpoint_file_keeps_the_digest_that_saved_progress_knows_it_by(tmp_path):
+    (path := tmp_path / "endpoint.toml").write_text('url = "http://127.0.0.1/predict?v=2"' + TENSORS)
+    assert Endpoint.from_file(path).digest == "02ede6f75b61f4dc006eff38455ce94a359d3906aff6dbc93b619bd9e4ee1e3c"

@@ -135,7 +135,7 @@ class Runner:
         finder = name if self.purpose == "attack" else f"{name} ({self.purpose})"
         ledger.note("unusable", trial.rows[trial.unusable])
         ledger.note("rejected", trial.rows[trial.rejected])
-        found, no_margin = trial[trial.margin <= 0], target.reader.labels_only or target.reject_column is not None
+        found, no_margin = trial[trial.margin <= 0], target.hides_boundary
         if eps is None and (no_margin or self.oracle.typical_gap != target.typical_gap):
             # The search kept its distance from the boundary by scores that the judge does not see.
             ledger.offer_boundary(found.rows, found.point, finder)

@@ -88,6 +88,8 @@ CODES: dict[str, Code] = {
     "changes-at-size-zero": Code("note", "Nothing: it is part of the distortion."),
     "model-adapted": Code("note", "Nothing: the figures allow for it."),
     "predict-differs": Code("note", "If the service goes by the scores, audit a function that returns them."),
+    "label-decides": Code("note", "If the scores leave classes out, the model itself gives a stronger audit."),
+    "jpeg-uploads": Code("note", "For a cautious figure, audit again with a budget that is one level larger."),
     "coarse-scores": Code("note", "For a stronger audit, give the scores in full, or the model itself."),
     "resumed": Code("note", "If the model has changed since, audit it in a new folder."),
     "batch-halved": Code("note", "To repeat the run exactly, give that --batch-size."),

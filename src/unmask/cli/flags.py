@@ -17,7 +17,7 @@ FAILED, BAD_INPUT, STOPPED_EARLY = 1, 2, 3
 _OWN = {
     "model": Option(
         COMMON,
-        "file.py:factory, package.module:factory, a model file, timm:NAME, hf:NAME or an endpoint .toml.",
+        "file.py:factory, package.module:factory, a model file, timm:NAME, hf:NAME, a URL or an endpoint .toml.",
         "model",
     ),
     "data": Option(COMMON, "A file of arrays such as an .npz, a folder of images or sounds, or a table.", "path"),

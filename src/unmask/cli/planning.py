@@ -14,6 +14,7 @@ from unmask.cli.running import print_summary, threat_from
 from unmask.data.files import make_folder, write_whole
 from unmask.data.settings import toml_lines
 from unmask.errors import InputError, unknown
+from unmask.models.endpoints.credentials import public_name
 from unmask.record.plan import PlanRecord
 from unmask.render.plan import summary
 
@@ -29,6 +30,8 @@ def run_plan(config: Path, out: Path) -> None:
     options = read_config(config := config.resolve(), (*SHARED, *OWN), training_data="path")
     if missing := [name for name in ("model", "data", "time", "threats") if name not in options]:
         raise InputError(f"{missing[0]} is missing from {config}: add it")
+    if public_name(options["model"]) != options["model"]:  # the plan's own files would hold it
+        raise InputError(f"the URL in {config} may hold a credential: give it in an endpoint file, and name that")
     threats, candidates = _threats(options.pop("threats"), config), _candidates(options.pop("candidates", []), config)
     own = {name: options.pop(name) for name in ("training_data", "shortlist") if name in options}
     seconds, arguments = _seconds(options.pop("time")), parsed(options)

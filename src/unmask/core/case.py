@@ -172,7 +172,7 @@ def open_case(
                 "space", lambda: input_space(data, setup.bounds, setup.levels, dtype, cpu)
             )
         inputs = Inputs(data, space.to(device), divisor, observed) if beside is None else beside.inputs
-        threat.check(inputs.space)
+        (threat := threat.placed_in(inputs.space)).check(inputs.space)
         meter = meter or Meter(setup.max_queries)
         if traits_of(model).remote:
             model.count_on(meter, inputs.space.extent)

@@ -119,7 +119,7 @@ def confirm(
     seen = seen or read(target, examples, labels, goals)
     counts, rows = seen.clear.clone(), seen.clear.nonzero()[:, 0]
     tied = seen.margin[rows] == 0
-    blind = tied | (target.reader.labels_only or target.reject_column is not None)  # no margin shows a detector's edge
+    blind = tied | target.hides_boundary
     owners, points = case.threat.neighbours(examples[rows], x[rows], case.space, tied, blind)
     if len(owners):
         counts[rows[owners][~read(target, points, *aim(rows[owners])).wrong]] = False

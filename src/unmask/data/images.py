@@ -20,11 +20,15 @@ def channel_axis(shape: tuple[int, ...]) -> int | None:
     raise InputError(f"rows of shape {shape} are no images: give (height, width), with 1 or 3 channels first or last")
 
 
+def levels(values: Array, bounds: Bounds) -> Array:
+    low, high = bounds
+    return np.asarray(np.rint((values.astype(np.float64) - low) * (255 / (high - low))).clip(0, 255), np.uint8)
+
+
 def _pixels(row: Array, bounds: Bounds) -> Array:
     """A row's 8-bit levels, as (height, width, channels)."""
-    (low, high), axis = bounds, channel_axis(row.shape)
-    levels = np.rint((row.astype(np.float64) - low) * (255 / (high - low))).clip(0, 255).astype(np.uint8)
-    return np.atleast_3d(levels) if axis is None else np.moveaxis(levels, axis, 2)
+    axis = channel_axis(row.shape)
+    return np.atleast_3d(levels(row, bounds)) if axis is None else np.moveaxis(levels(row, bounds), axis, 2)
 
 
 def png(row: Array, bounds: Bounds) -> bytes:

@@ -16,11 +16,12 @@ from torch import nn
 from unmask.checks.checklist import QUESTIONS
 from unmask.core.case import Case, open_case
 from unmask.data.dataset import Dataset
-from unmask.data.images import channel_axis, decodes_to
+from unmask.data.images import channel_axis
 from unmask.data.layouts import arrangements
 from unmask.data.loaders import is_loader
 from unmask.data.npz import Array
 from unmask.data.reading import read_data
+from unmask.data.uploads import FILE_TYPES
 from unmask.engine import array_review
 from unmask.engine.domain import Domain, Finished, Replayed
 from unmask.engine.extra_inputs import refuse_needed_inputs
@@ -35,6 +36,7 @@ from unmask.report.report import UPLOADS, Evidence, Report
 from unmask.schedule.run import Run
 from unmask.targets.traits import traits_of
 from unmask.threats import THREATS
+from unmask.threats.jpeg_files import in_jpeg_file
 
 
 class Arrays(Domain):
@@ -47,14 +49,16 @@ class Arrays(Domain):
         for model in (options.model, options.served):
             refuse_needed_inputs(data, model)
         data, options = suited(data, options.model, options)
-        if not options.uploads and not traits_of(options.model if options.served is None else options.served).uploads:
+        uploads = traits_of(options.model if options.served is None else options.served).uploads
+        if not options.uploads and not uploads:
             return data, options
         channel_axis(data.x.shape[1:])
         if options.levels not in (None, 256):
             raise InputError(f"levels is {options.levels}, but an image file has 256: leave it out")
         if options.bounds is not None and any(np.ptp(side) for side in options.bounds):
             raise InputError("an image file has one range for every pixel: give two numbers as bounds")
-        return data, replace(options, levels=256, uploads=True)
+        threat = in_jpeg_file(options.threat) if uploads == "jpeg" else options.threat
+        return data, replace(options, levels=256, uploads=True, threat=threat)
 
     open = staticmethod(open_case)
 
@@ -111,9 +115,10 @@ class Arrays(Domain):
         if not (fitting := [own for own in arrangements(data) if own.x.shape[1:] == report.subject.shape]):
             raise DataMismatch(f"rows have shape {data.x.shape[1:]}, not {report.subject.shape}")
         data = next((own for own in fitting if own.reading.get("layout") == stated.get("layout")), fitting[0])
+        threat = THREATS[report.threat.name](report.threat.eps)
         return (
             data if isinstance(report.subject.classes[0], str) else as_model_knows(data, model),
-            THREATS[report.threat.name](report.threat.eps),
+            in_jpeg_file(threat) if report.upload_type == "jpeg" else threat,
             Setup(bounds=cast(Evidence, report._evidence).bounds(), levels=report.threat.levels),
         )
 
@@ -141,11 +146,12 @@ class Arrays(Domain):
         if not np.allclose(extent, wanted, rtol=1e-6, atol=0) or uniform == stated.per_feature_bounds:
             yield "bounds.npz disagrees with the bounds in report.json"
         if sound and report.uploads and report._home is not None:
-            files = ((row, report._home / UPLOADS / f"{row}.png", example) for row, example in evidence.examples())
+            folder, kind = report._home / UPLOADS, FILE_TYPES[report.upload_type]
+            files = ((row, folder / f"{row}{kind.suffix}", example) for row, example in evidence.examples())
             if faulty := [
                 row
                 for row, path, example in files
-                if not (path.is_file() and decodes_to(path.read_bytes(), example, extent))
+                if not (path.is_file() and kind.holds(path.read_bytes(), example, extent))
             ]:
                 yield f"{UPLOADS}/ lacks a file that decodes to the example ({listed(faulty)})"
 

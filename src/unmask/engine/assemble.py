@@ -89,6 +89,7 @@ def outcome(audit: Finished, wrapper: str | None) -> dict[str, Any]:
         "served": served and served.model_copy(update={"wrapper": wrapper}),
         "left_out": list(options.left_out),
         "uploads": options.uploads,
+        "upload_type": judge.traits.uploads or "png",
         "curve": figures.curve(rows, budgets, [*map(case.limit, budgets)], searched),
         "attacks": list(execution.log.runs.values()),
         "effort": _effort(run),

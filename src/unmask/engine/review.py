@@ -132,6 +132,15 @@ def readings(audit: Finished, checklist: Checklist) -> None:
         )
     if target.reader.entry is not None and audit.options.output_entry is None:
         checklist.report("output-entry", f"Entry {target.reader.entry!r} of the model's output was read as its scores.")
+    if judge.reader.top_k:
+        checklist.report("label-decides", "Each reply's label decided. The scores beside it only guided the searches.")
+    if judge.traits.uploads == "jpeg":
+        checklist.report(
+            "jpeg-uploads",
+            "Rows were sent as JPEG files of the highest quality, which decode about one level of 255 away from their "
+            "pixels. An example's size is that of its pixels or of its decoded file, whichever is larger. So searches "
+            "kept about one level inside the budget, and an attacker who tunes each file may break a few more rows.",
+        )
     for remark in judge.remarks:
         checklist.report(*remark)
 

@@ -12,6 +12,7 @@ from unmask.core.inputs import extent
 from unmask.data.dataset import Dataset
 from unmask.defenses import Chain, parts
 from unmask.errors import InputError
+from unmask.models.endpoints.credentials import public_name
 from unmask.models.loading import load_model
 from unmask.options import Setup
 from unmask.targets.state import global_randomness_kept, seed_model
@@ -26,7 +27,7 @@ def model_from(model: Any, *, weights: Any = None, allow_pickle: bool = False) -
         loaded = load_model(model, weights=weights, allow_pickle=allow_pickle)
     named = model.model if isinstance(model, Chain) else model
     name = str(model) if isinstance(model, str | os.PathLike) else getattr(named, "__name__", type(named).__name__)
-    return loaded, name
+    return loaded, public_name(name)
 
 
 def defended(model: Any, stages: Sequence[Any] | None, data: Dataset, setup: Setup) -> Any:

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field, ValidationError
 from unmask.data.files import make_folder, write_whole
 from unmask.errors import InputError, ServiceInterrupted, other_version
 from unmask.gradients.sound import Sound
-from unmask.models.answers import AnswerBook
+from unmask.models.endpoints.answers import AnswerBook
 from unmask.record.recipes import current
 from unmask.targets.fingerprint import answers_agree
 

@@ -10,7 +10,7 @@ from typing import Any
 from unmask.attacks.runner import AttackLog
 from unmask.core.results import ShardResult
 from unmask.errors import OutOfQueries
-from unmask.models.answers import AnswerBook
+from unmask.models.endpoints.answers import AnswerBook
 from unmask.schedule.run import Run
 from unmask.targets.call_log import CallLog
 from unmask.targets.state import seed_model

@@ -15,18 +15,19 @@ import torch
 from unmask.data.torch_files import read_torch_file
 from unmask.errors import InputError, imported, refuse_on_error
 from unmask.models import boosted, exported, hubs
+from unmask.models.endpoints.credentials import is_url
 from unmask.models.factories import from_factory
 from unmask.models.weights import load_weights
 
 PICKLES = (".pkl", ".pickle", ".joblib", ".pt", ".pth")
 WEIGHTS = (".safetensors", ".ckpt", ".tar")
 FILES = (".onnx", ".pt2", ".toml", ".json", ".ubj", ".txt", *WEIGHTS, *PICKLES)
-_UNPICKLABLE = (".onnx", ".pt2", ".toml", ".pt", ".pth")
+_UNPICKLABLE = (".onnx", ".pt2", ".pt", ".pth")
 _SOURCE_FILES: dict[int, Path] = {}
 
 
 def names_a_file(spec: str) -> bool:
-    return spec.lower().endswith(FILES) and not hubs.names_a_hub(spec)
+    return spec.lower().endswith(FILES) and not hubs.names_a_hub(spec) and not is_url(spec)
 
 
 def load_model(given: Any, *, weights: Any = None, allow_pickle: bool = False) -> Any:
@@ -59,8 +60,10 @@ def from_contents(path: Path, contents: bytes) -> Any:
 def _load_by_name(spec: str, allow_pickle: bool) -> Any:
     if hubs.names_a_hub(spec):
         return hubs.from_hub(spec)
-    if spec.startswith(("http://", "https://")):
-        raise InputError("an address is not enough to call an endpoint: describe it in a .toml file, and name that")
+    if is_url(spec):
+        from unmask.models.endpoints.endpoint import Endpoint
+
+        return Endpoint.from_url(spec)
     if not names_a_file(spec):
         return from_factory(spec)
     path = Path(spec)
@@ -77,7 +80,7 @@ def _load_by_name(spec: str, allow_pickle: bool) -> Any:
 
             return from_onnx(path)
         if suffix == ".toml":
-            from unmask.models.endpoint import Endpoint
+            from unmask.models.endpoints.endpoint import Endpoint
 
             return Endpoint.from_file(path)
         if suffix == ".pt2":

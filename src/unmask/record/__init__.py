@@ -367,6 +367,7 @@ class Record(Part):
     pilot: Pilot | None = None
     table: TableFigures | None = None
     uploads: bool = False  # the folder has each example as an image file
+    upload_type: Literal["png", "jpeg"] = "png"  # of those files; a JPEG file is measured as it decodes too
     checks: list[Check]
     curve: list[CurvePoint]
     attacks: list[AttackRun]

@@ -14,8 +14,8 @@ from pydantic import BaseModel, PrivateAttr, ValidationError
 from unmask.core.rows import Row
 from unmask.data import npz
 from unmask.data.files import make_folder, on_disk
-from unmask.data.images import png
 from unmask.data.npz import Array, Stream
+from unmask.data.uploads import FILE_TYPES, FileType
 from unmask.errors import InputError, first_line, other_version
 from unmask.execution.store import is_unfinished, locked
 from unmask.record import SCHEMA_VERSION, Record
@@ -57,7 +57,7 @@ class Evidence:
         self.bounds()
         return sum(map(len, self.files().values()))
 
-    def write(self, folder: Path, *, uploads: bool) -> None:
+    def write(self, folder: Path, *, uploads: FileType | None) -> None:
         for name, examples in self.files().items():
             write_examples(folder / name, examples)
         lower, upper = self.bounds()
@@ -66,7 +66,7 @@ class Evidence:
             (folder / UPLOADS).mkdir()
             extent = self.extent()
             for row, example in self.examples():
-                (folder / UPLOADS / f"{row}.png").write_bytes(png(example, extent))
+                (folder / UPLOADS / f"{row}{uploads.suffix}").write_bytes(uploads.written(example, extent))
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ class TableEvidence:
     def count(self) -> int:
         return sum(map(len, self.files().values()))
 
-    def write(self, folder: Path, *, uploads: bool) -> None:
+    def write(self, folder: Path, *, uploads: FileType | None) -> None:
         for name, lines in self.files().items():
             lines.write(folder / name)
 
@@ -140,7 +140,7 @@ class Report(Record):
             raise InputError(f"{folder} holds this audit in full, which was kept: save the partial one elsewhere")
         with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as name:
             draft = Path(name)
-            self._evidence.write(draft, uploads=self.uploads)
+            self._evidence.write(draft, uploads=FILE_TYPES[self.upload_type] if self.uploads else None)
             write_rows(draft / "rows.csv", self.rows)
             (draft / "report.html").write_text(page(self), encoding="utf-8")
             (draft / "report.json").write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")

@@ -18,6 +18,7 @@ from unmask.core.results import ShardResult
 from unmask.options import Options
 from unmask.schedule.base import Schedule
 from unmask.schedule.coarse import CoarseSchedule
+from unmask.schedule.confidence import ConfidenceSchedule
 from unmask.schedule.distortions import DistortionQuerySchedule, DistortionSchedule, count_wrong_at_rest
 from unmask.schedule.misleading import ScoreSchedule
 from unmask.schedule.tables import TableSchedule, check_other_classes, follow_surrogate, search_relaxations
@@ -36,6 +37,7 @@ class Recipe:
     with_gradients: type[Schedule] | None  # None where no gradient is diagnosed and repaired
     without_gradients: type[Schedule]
     with_coarse_scores: type[Schedule] | None = None
+    with_confidence: type[Schedule] | None = None
     follow_surrogate: Callable[[Runner, Tensor, float], None]
     random_search: Callable[..., Search] | None = None  # takes the number of `queries`
     checklist: Callable[[Runner, Checklist, int], Ledger] | None = None
@@ -48,7 +50,8 @@ class Recipe:
 
     def by_queries(self, runner: Runner, preset: Preset, ceiling: float, **settings: Any) -> Schedule:
         coarse = self.with_coarse_scores if runner.ledger.case.target.coarse else None
-        return (coarse or self.without_gradients)(runner, preset, ceiling=ceiling, **settings)
+        lone = self.with_confidence if runner.ledger.case.target.reader.top_k == 1 else None
+        return (coarse or lone or self.without_gradients)(runner, preset, ceiling=ceiling, **settings)
 
 
 def _ascend_surrogate(runner: Runner, rows: Tensor, eps: float) -> None:
@@ -62,6 +65,7 @@ RECIPES: dict[type, Recipe] = {
         with_gradients=GradientSchedule,
         without_gradients=ScoreSchedule,
         with_coarse_scores=CoarseSchedule,
+        with_confidence=ConfidenceSchedule,
         follow_surrogate=_ascend_surrogate,
         random_search=Square,
         checklist=run_checklist,

@@ -125,7 +125,7 @@ def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[Mode
     """Measure the scale, noise and resolution of the scores. For labels or coarse scores, also find a boundary."""
     if target.traits.remote and target.affords(2 * len(scores)):  # so that one bad reply sets no scale
         scores = torch.stack([scores, target.scores(probes.x), target.scores(probes.x)]).median(0).values
-    class_scores = scores[:, : len(target.reader.classes)]
+    class_scores = scores[:, : len(target.reader.classes) + (target.reader.top_k > 0)]  # and any other class
     target = replace(
         target,
         first_scores=tuple(scores.nan_to_num(0, 0, 0)[:8, :16].flatten().tolist()),

@@ -31,6 +31,7 @@ from unmask.targets.estimators import finds_outliers
 from unmask.targets.model import ModelTarget
 from unmask.targets.outputs import Form, Reader, Screened, choose_entry, entry_values, guess_form, unscreened
 from unmask.targets.quantised import why_no_gradients
+from unmask.targets.rankings import scores_with_labels
 from unmask.targets.traits import Traits, traits_of
 
 PROBE_ROWS = 16
@@ -111,9 +112,10 @@ def connect(target: ModelTarget, probes: Probes, y: Array, setup: Setup, folders
         raise InputError(reason)
     if target.supplied_gradient is not None and (form == "labels" or entry is not None):
         raise InputError("a gradient function needs a model that returns one array of scores: return only those")
-    access = _access(target, form, setup, screened=screened)
+    top_k = 0 if setup.access == "labels" else scores_with_labels(values)
+    access = _access(target, "probabilities" if top_k else form, setup, screened=screened)
     hidden = access == "labels" and form != "labels"
-    reader = Reader(form, entry, tuple(classes.tolist()), hidden, values.shape[1], criterion)
+    reader = Reader(form, entry, tuple(classes.tolist()), hidden, values.shape[1], criterion, top_k)
 
     scores = replace(reader, entry=None).scores(Screened(values, rejected) if screened else values, x)
     rejection = scores.shape[1] - 1 if screened else _reject_class(classes, setup)

@@ -72,6 +72,11 @@ class ModelTarget(Target):
         return self.large and self.access == "gradients" and not (self.reader.labels_only or self.random)
 
     @property
+    def hides_boundary(self) -> bool:
+        """Whether no margin shows how near an answer is to changing, as none shows a detector's edge."""
+        return self.reader.labels_only or self.reader.top_k > 0 or self.reject_column is not None
+
+    @property
     def repeatable_scores(self) -> list[float]:
         return [] if self.random else list(self.first_scores)
 

@@ -12,6 +12,7 @@ from unmask.criteria.base import Criterion
 from unmask.data.cells import folded
 from unmask.data.npz import Array
 from unmask.errors import InputError, ServiceError
+from unmask.targets.rankings import ranked_scores
 
 Form = Literal["logits", "probabilities", "labels"]
 
@@ -48,10 +49,11 @@ class Reader:
     hides_scores: bool = False
     width: int | None = None  # the number of scores in a row, as the model first gave them
     criterion: Criterion = field(default_factory=Criterion)
+    top_k: int = 0  # the scores that come with each label, in a `Ranking`; they need not show the boundary
 
     @property
     def labels_only(self) -> bool:
-        return self.form == "labels" or self.hides_scores
+        return (self.form == "labels" and not self.top_k) or self.hides_scores
 
     def scores(self, output: Any, like: Tensor) -> Tensor:
         scores = self.read(self.pick(unscreened(output)), like)
@@ -62,6 +64,8 @@ class Reader:
         rejected = torch.as_tensor(output.rejected, device=like.device).reshape(-1, 1)
         if self.labels_only:
             return torch.cat([scores.masked_fill(rejected, 0), rejected.to(scores.dtype)], 1)
+        if self.top_k:  # a rejected row has borrowed another's answer
+            scores = scores.masked_fill(rejected, 0)
         # Rejection leads by less where the model is surer, which guides a search out of a band of low confidence.
         first, second = scores.topk(2, dim=1).values.split(1, dim=1)
         lead = torch.maximum(1e-2 / (1 + first - second), 1e-6 * first.abs() + 1e-9)
@@ -71,6 +75,8 @@ class Reader:
         return output if self.entry is None else _entries(output)[self.entry]
 
     def read(self, values: Any, like: Tensor) -> Tensor:
+        if self.top_k:
+            return torch.as_tensor(ranked_scores(_numpy(values).ravel().tolist(), self.classes), device=like.device)
         if self.form == "labels":
             return self._one_hot(values, like)
         scores = torch.as_tensor(values if isinstance(values, Tensor) else np.array(values), device=like.device)

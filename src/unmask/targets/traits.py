@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from unmask.data.uploads import ImageType
 from unmask.targets.base import Access
 from unmask.targets.outputs import Form
 
@@ -20,7 +21,7 @@ class Traits:
     movable: bool = True  # it can be moved to another device
     remote: bool = False
     batch: int | None = None  # the most rows that reach it together, where it splits batches itself
-    uploads: bool = False  # it is sent 8-bit image files
+    uploads: ImageType | None = None  # it is sent 8-bit images
     approximate_gradient: bool = False  # on purpose, so it need not match differences of the scores
     no_gradients: str | None = None  # why a format that can have gradients has none here
 

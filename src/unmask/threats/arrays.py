@@ -7,7 +7,7 @@ input. Under a norm the variable is the change itself.
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -64,6 +64,10 @@ class ArrayThreat(Threat):
 
     def check(self, space: Space) -> None:
         """Refuse inputs that the threat does not apply to."""
+
+    def placed_in(self, space: Space) -> Self:
+        """The threat for these inputs, where its sizes depend on their shape or bounds."""
+        return self
 
     def opening(
         self, space: Space, x: Tensor, eps: Tensor | float, generator: torch.Generator, start: Tensor | None = None

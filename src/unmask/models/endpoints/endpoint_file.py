@@ -13,15 +13,22 @@ LONGEST_WAIT = 1e9  # seconds; sockets and sleep overflow not far above
 
 
 class Request(Section):
-    format: Literal["tensor", "records", "image"]
+    format: Literal["tensor", "records", "image"] | None = None  # None where a preset spells the requests
     field: str = ""  # where the rows go: a dotted path in the JSON, or the name of the form's file
     batch: int | None = Field(default=None, ge=1, le=LARGEST_COUNT)  # rows in a list; None sends one row, in no list
     columns: list[str] = []
     send: Literal["form", "raw", "base64"] = "form"
     extra: dict[str, Any] = {}
+    image_type: Literal["png", "jpeg"] = "png"
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
+        if self.format is None:
+            if own := sorted(self.model_fields_set & {"field", "send", "image_type"}):
+                raise ValueError(f"{own[0]} needs a format: add one, or leave {own[0]} out for a preset")
+            return self
+        if self.image_type != "png" and self.format != "image":
+            raise ValueError('image_type goes with format = "image"')
         if (self.format == "records") != bool(self.columns):
             raise ValueError('columns go with format = "records", which needs them')
         if self.format == "image" and self.send == "raw" and (self.batch or self.extra):
@@ -38,6 +45,8 @@ class Reply(Section):
     rejected: str | None = None  # the place of a flag
     reject_label: int | str | None = None
     reject_status: list[int] = []
+    confidence: str | None = None  # the place of the label's own score
+    ignore_errors: bool = False  # an answer counts even where the reply also reports an error
 
     @field_validator("classes")
     @classmethod
@@ -51,11 +60,16 @@ class Reply(Section):
 
     @model_validator(mode="after")
     def _one_answer(self) -> Self:
-        if (self.scores is None) == (self.label is None):
-            raise ValueError("give the place of either scores or label")
-        if self.reject_label is not None and self.label is None:
-            raise ValueError("reject_label goes with label")
+        if self.label is None and (self.reject_label is not None or self.confidence is not None):
+            raise ValueError(f"{'reject_label' if self.confidence is None else 'confidence'} goes with label")
+        if self.scores is not None and self.confidence is not None:
+            raise ValueError("give either scores or confidence beside label")
         return self
+
+    @property
+    def places(self) -> dict[str, str]:
+        """The path of each part of an answer that the file locates."""
+        return self.model_dump(include={"label", "scores", "confidence"}, exclude_none=True)
 
     @property
     def rejects(self) -> bool:
@@ -77,15 +91,32 @@ class EndpointFile(Section):
     url: str
     headers: dict[str, str] = {}
     ca_file: str | None = None
-    request: Request
-    reply: Reply
+    preset: str | None = None
+    request: Request = Request()
+    reply: Reply = Reply()
     limits: Limits = Limits()
+
+    @model_validator(mode="after")
+    def _one_api(self) -> Self:
+        if self.request.format is not None and self.preset is not None:
+            raise ValueError("a preset spells the requests itself: leave out either preset or request.format")
+        if self.request.format is not None and not self.reply.places:
+            raise ValueError("give the place of either scores or label under [reply]")
+        return self
 
     @model_validator(mode="after")
     def _one_row_a_status(self) -> Self:
         if self.reply.reject_status and (self.request.batch or 1) > 1:
             raise ValueError("reject_status needs one row a request, since a status does not say which was rejected")
         return self
+
+    def exchange(self) -> dict[str, Any]:
+        """What is asked and read. Keys that not every release has are left out unless set, so that audits resume."""
+        unset = {
+            "request": {"image_type"} - self.request.model_fields_set,
+            "reply": {"confidence", "ignore_errors"} - self.reply.model_fields_set,
+        }
+        return self.model_dump(include={"request", "reply", *["preset"] * bool(self.preset)}, exclude=unset)
 
     @classmethod
     def read(cls, path: Path) -> "EndpointFile":

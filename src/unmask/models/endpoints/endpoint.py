@@ -1,0 +1,130 @@
+"""An HTTP endpoint as a model: rows become requests, and replies become scores or labels."""
+
+import math
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from unmask.errors import InputError, RequestRefused, ServiceError, ServiceInterrupted
+from unmask.models.endpoints.answers import AnswerBook, keys_of
+from unmask.models.endpoints.api import Api, Rows
+from unmask.models.endpoints.described import Described
+from unmask.models.endpoints.endpoint_file import EndpointFile
+from unmask.models.endpoints.outputs import Outputs
+from unmask.models.endpoints.presets import preset_for
+from unmask.models.endpoints.replies import ReplyReader
+from unmask.models.endpoints.secrets import digest_without_credentials
+from unmask.models.endpoints.transport import Transport
+from unmask.targets.base import Meter
+from unmask.targets.traits import Traits
+
+
+class Endpoint:
+    def __init__(self, file: EndpointFile, folder: Path) -> None:
+        self.transport, self.reply, self.outputs = Transport(file, folder), file.reply, Outputs(file.reply)
+        self.columns = file.request.columns or None
+        try:
+            self.api: Api = Described(file.request) if file.request.format else preset_for(file, self.transport)
+        except ServiceError as error:  # in asking for its metadata
+            raise InputError(str(error)) from None
+        self.traits = Traits(remote=True, uploads=self.api.uploads)
+        self.classes_, self.feature_names_in_ = file.reply.classes, self.columns or self.api.columns
+        self.digest = digest_without_credentials(file)
+        self.way: int | None = None  # which of the API's ways to ask the service accepts, once it has answered
+        self.meter, self.bounds = Meter(), (0.0, 1.0)
+        self.book: AnswerBook | None = None
+        self.allowance = math.inf  # rows that may still be sent today
+        self.keeps_batches: bool | None = None  # a batch must reach the service whole; None until that is known
+
+    @classmethod
+    def from_file(cls, path: Path) -> "Endpoint":
+        return cls(EndpointFile.read(path), path.resolve().parent)
+
+    @classmethod
+    def from_url(cls, url: str) -> "Endpoint":
+        return cls(EndpointFile(url=url), Path())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker is given what has been learnt about the service, and nothing of this process's run."""
+        return vars(self) | {"meter": Meter(), "book": None}
+
+    def begin(self, daily_cap: int | None, book: AnswerBook | None) -> None:
+        """Start a run, in which at most `daily_cap` rows are sent."""
+        self.allowance, self.book = daily_cap or math.inf, book
+
+    def count_on(self, meter: Meter, bounds: tuple[float, float] = (0.0, 1.0)) -> None:
+        """Charge retries to this meter, and scale image files from these bounds."""
+        self.meter, self.bounds = meter, bounds
+
+    def keep_batches(self, whole: bool) -> None:
+        self.keeps_batches = whole
+
+    def keep_answers_in(self, book: AnswerBook) -> None:
+        self.book = book
+
+    def predict(self, x: Any) -> Any:
+        rows = self._rows(x)
+        size = self.api.most_rows(rows.values.shape[1:])
+        answers, rejected = zip(*self._answers(rows, size), strict=True)
+        output = self.outputs.of(list(answers), np.array(rejected))
+        self.traits = replace(self.traits, batch=size, output="labels" if self.outputs.labelled else None)
+        return output
+
+    def _rows(self, x: Any) -> Rows:
+        columns = self.columns
+        if not isinstance(x, np.ndarray):  # a DataFrame, whose cells keep their own types
+            x, columns = x.astype(object).where(x.notna(), None).to_numpy(), columns or [*map(str, x.columns)]
+            if not all(isinstance(cell, str | int | None) or np.isfinite(cell) for cell in x.ravel()):
+                raise InputError("a row holds infinity, which JSON cannot carry: leave the row out")
+        if columns is not None and x[0].size != len(columns):
+            raise InputError(f"rows have {x[0].size} features but request.columns names {len(columns)}: mend it")
+        return Rows(x, columns, self.bounds)
+
+    def _answers(self, rows: Rows, size: int) -> list[tuple[Any, bool]]:
+        """Each row's answer, saved or newly requested. An earlier round's answers do not count against this cap."""
+        x, book, pairs = rows.values, self.book, dict[int, tuple[Any, bool]]()
+        together = self.keeps_batches is not False
+        keys = [key for at in range(0, len(x), size) for key in keys_of(x[at : at + size], together)]
+        for at, key in enumerate(keys):
+            if book is not None and (kept := book.take(key, self.outputs.is_usable)) is not None:
+                pairs[at] = kept.value, kept.rejected
+                self.meter.charge(-(kept.round < book.round))
+        waiting = [at for at in range(len(x)) if at not in pairs]
+        while waiting:
+            asked = waiting[: int(max(1, size if self.keeps_batches else min(size, self.allowance)))]
+            answers = self._ask(rows._replace(values=x[asked]))
+            self.outputs.check_widths([answer for answer, _ in answers])
+            if book is not None and all(self.outputs.is_usable(answer) for answer, _ in answers):
+                book.add([keys[at] for at in asked], answers)
+            pairs.update(zip(asked, answers, strict=True))
+            waiting = waiting[len(asked) :]
+        return [pairs[at] for at in range(len(x))]
+
+    def _ask(self, rows: Rows) -> list[tuple[Any, bool]]:
+        """Each row's answer, and whether it was rejected."""
+        bodies, count = self.api.bodies(rows, self.transport.extra), len(rows.values)
+        way, charge_again = self.way or 0, partial(self._spend, count, again=True)
+        self._spend(count)
+        while True:
+            trial = self.way is None and way + 1 < len(bodies)
+            try:
+                contents = self.transport.post(bodies[way], charge_again, trial=trial)
+                break
+            except RequestRefused:
+                if not trial:
+                    raise
+            charge_again()
+            way += 1
+        self.way = way
+        if contents is None:
+            return [(None, True)]
+        return ReplyReader(self.reply, self.api, self.transport.secrets).answers(contents, count)
+
+    def _spend(self, rows: int, *, again: bool = False) -> None:
+        if rows > self.allowance:
+            raise ServiceInterrupted("the daily cap is spent: the same command goes on from here")
+        self.meter.charge(rows * again)
+        self.allowance -= rows
