@@ -41,7 +41,7 @@ def compare(name: str, rows: int, threat, rival: str, attack: Callable[..., floa
         fitted = np.load(Path(folder, "perturbation.npz"))["fitted_rows"] if report.universal else []
     right = [row.row for row in report.rows if row.status != "clean_wrong"]
     landed = report.universal and report.universal.success_rate
-    np.random.seed(torch.manual_seed(0).initial_seed())  # noqa: NPY002 (ART draws from it)
+    np.random.seed(torch.manual_seed(0).initial_seed())
     began = now()
     theirs = attack(model, x[right], y[right], x[fitted], y[fitted])
     broken = landed * len(right) if landed else report.counts.broken

@@ -1,14 +1,17 @@
 """Try given points, one for each lane. A schedule that chooses its own points has them judged through this."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from unmask.attacks.base import Search
 from unmask.attacks.batch import SearchBatch
+from unmask.targets.base import Access
 
 
 @dataclass(frozen=True, kw_only=True)
 class Points(Search):
-    name, rule, access = "grid", "given points", "labels"
+    name, rule = "grid", "given points"
+    access: ClassVar[Access] = "labels"
 
     def search(self, batch: SearchBatch) -> None:
         assert batch.start is not None

@@ -18,10 +18,11 @@ from unmask.core.case import Case, open_case
 from unmask.core.truths import read_for, references_of
 from unmask.criteria.base import Criterion
 from unmask.data.dataset import Dataset
-from unmask.data.images import channel_axis, decodes_to
+from unmask.data.images import channel_axis
 from unmask.data.layouts import arrangements
 from unmask.data.loaders import is_loader
 from unmask.data.npz import Array
+from unmask.data.uploads import FILE_TYPES
 from unmask.engine import array_review, held_out
 from unmask.engine.domain import Domain, Finished, Replayed, Unverifiable
 from unmask.engine.extra_inputs import refuse_needed_inputs
@@ -39,6 +40,7 @@ from unmask.schedule.eight_bit import wants_eight_bits
 from unmask.schedule.run import Run
 from unmask.targets.traits import traits_of
 from unmask.threats import THREATS
+from unmask.threats.jpeg_files import in_jpeg_file
 from unmask.threats.universal import Universal, universal
 
 
@@ -52,14 +54,18 @@ class Arrays(Domain):
             refuse_tokens(data, unwrapped(model))
             refuse_needed_inputs(data, model)
         data, options = suited(data, options.model, options)
-        if not options.uploads and not traits_of(options.model if options.served is None else options.served).uploads:
+        uploads = traits_of(options.model if options.served is None else options.served).uploads
+        if not options.uploads and not uploads:
             return data, options
         channel_axis(data.x.shape[1:])
         if options.levels not in (None, 256):
             raise InputError(f"levels is {options.levels}, but an image file has 256: leave it out")
         if options.bounds is not None and any(np.ptp(side) for side in options.bounds):
             raise InputError("an image file has one range for every pixel: give two numbers as bounds")
-        return data, replace(options, levels=256, uploads=True)
+        if uploads == "jpeg" and options.universal:
+            raise InputError('each JPEG file would alter a universal perturbation: set request.image_type = "png"')
+        threat = in_jpeg_file(options.threat) if uploads == "jpeg" else options.threat
+        return data, replace(options, levels=256, uploads=True, threat=threat)
 
     open = staticmethod(open_case)
 
@@ -140,6 +146,7 @@ class Arrays(Domain):
         if not (fitting := [own for own in arrangements(data) if own.x.shape[1:] == report.subject.shape]):
             raise DataMismatch(f"rows have shape {data.x.shape[1:]}, not {report.subject.shape}")
         data = next((own for own in fitting if own.reading.get("layout") == stated.get("layout")), fitting[0])
+        threat = in_jpeg_file(threat) if report.upload_type == "jpeg" else threat
         return (
             data if isinstance(report.subject.classes[0], str) else as_model_knows(data, model),
             universal(threat) if report.threat.universal else threat,
@@ -172,11 +179,12 @@ class Arrays(Domain):
         if sound and stated.universal:
             yield from held_out.contradictions(case, evidence.further(PERTURBATION), evidence.examples())
         if sound and report.uploads and report._home is not None:
-            files = ((row, report._home / UPLOADS / f"{row}.png", example) for row, example in evidence.examples())
+            folder, kind = report._home / UPLOADS, FILE_TYPES[report.upload_type]
+            files = ((row, folder / f"{row}{kind.suffix}", example) for row, example in evidence.examples())
             if faulty := [
                 row
                 for row, path, example in files
-                if not (path.is_file() and decodes_to(path.read_bytes(), example, extent))
+                if not (path.is_file() and kind.holds(path.read_bytes(), example, extent))
             ]:
                 yield f"{UPLOADS}/ lacks a file that decodes to the example ({listed(faulty)})"
 

@@ -62,7 +62,7 @@ def outcome(run: Run) -> tuple[UniversalFit, dict[str, Array]] | None:
     record, arrays = UniversalFit(fitted_rows=len(fitted_on)), {"fitted_rows": fitted_on}
     if (fitted := adversary.fitted.get(threat.eps)) is not None:
         arrays |= threat.as_arrays(threat.code(fitted.perturbation, fitted.choice[None], threat.eps)[0], space)
-    if len(shares := run.total.arrays.get("shares fooled", [])):
+    if (shares := run.total.arrays.get("shares fooled")) is not None and len(shares):
         record.landings, record.success_rate = FRESH_LANDINGS, float(np.mean(shares))
         record.interval = mean_interval(record.success_rate, float(np.std(shares)), len(shares))
     return record, arrays

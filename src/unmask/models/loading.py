@@ -16,6 +16,7 @@ import torch
 from unmask.data.torch_files import read_torch_file
 from unmask.errors import InputError, imported, refuse_on_error
 from unmask.models import boosted, exported, hubs, keras_models
+from unmask.models.endpoints.credentials import is_url
 from unmask.models.factories import from_factory
 from unmask.models.skops_files import read_skops
 from unmask.models.weights import load_weights
@@ -25,7 +26,7 @@ WEIGHTS = (".safetensors", ".ckpt", ".tar", ".bin")
 # Each takes the path, and whether the file may run code.
 READERS: dict[str, Callable[[Path, bool], Any]] = {
     ".onnx": lambda path, _: imported("unmask.models.onnx.model").from_onnx(path),
-    ".toml": lambda path, _: imported("unmask.models.endpoint").Endpoint.from_file(path),
+    ".toml": lambda path, _: imported("unmask.models.endpoints.endpoint").Endpoint.from_file(path),
     ".pt2": exported.read_program,
     ".skops": read_skops,
     **dict.fromkeys((".keras", ".h5", ".hdf5"), keras_models.read_keras),
@@ -39,17 +40,17 @@ UNREAD = {
     ".engine": "name the ONNX file that it was built from",
 }
 FILES = (*READERS, *WEIGHTS, *UNREAD)
-_UNPICKLABLE = (".onnx", ".pt2", ".toml", ".pt", ".pth", ".keras", ".h5", ".hdf5")
+_UNPICKLABLE = (".onnx", ".pt2", ".pt", ".pth", ".keras", ".h5", ".hdf5")
 _SOURCE_FILES: dict[int, Path] = {}
 
 
 def names_a_file(spec: str) -> bool:
-    return spec.lower().endswith(FILES) and not hubs.names_a_hub(spec)
+    return spec.lower().endswith(FILES) and not hubs.names_a_hub(spec) and not is_url(spec)
 
 
 def takes_arguments(given: Any) -> bool:
     """Whether the model is named by something that is called to build it."""
-    return isinstance(given, str) and not names_a_file(given) and "://" not in given
+    return isinstance(given, str) and not names_a_file(given) and not is_url(given)
 
 
 def load_model(
@@ -94,8 +95,8 @@ def from_contents(path: Path, contents: bytes) -> Any:
 
 
 def _load_by_name(spec: str, allow_pickle: bool, arguments: Mapping[str, Any]) -> Any:
-    if spec.startswith(("http://", "https://")):
-        raise InputError("an address is not enough to call an endpoint: describe it in a .toml file, and name that")
+    if is_url(spec):
+        return imported("unmask.models.endpoints.endpoint").Endpoint.from_url(spec)
     if not names_a_file(spec):
         return from_factory(spec, arguments)
     path = Path(spec)

@@ -15,8 +15,9 @@ from unmask.core.results import Spool
 from unmask.core.rows import Row
 from unmask.data import npz
 from unmask.data.cells import escaped, unescaped
-from unmask.data.images import Bounds, decoded, png
+from unmask.data.images import Bounds, decoded
 from unmask.data.npz import Archive, Array, Stream
+from unmask.data.uploads import FileType
 from unmask.errors import InputError, first_line
 
 
@@ -94,10 +95,10 @@ def read_images(folder: Path, rows: list[int], shape: tuple[int, ...], bounds: B
     return Examples(np.array(rows, np.int64), shape, np.dtype(np.float64), pieces)
 
 
-def write_images(folder: Path, examples: Examples, bounds: Bounds) -> None:
+def write_images(folder: Path, examples: Examples, bounds: Bounds, kind: FileType) -> None:
     folder.mkdir()
     for row, example in examples:
-        (folder / f"{row}.png").write_bytes(png(example, bounds))
+        (folder / f"{row}{kind.suffix}").write_bytes(kind.written(example, bounds))
 
 
 def write_examples(path: Path, examples: Examples) -> None:

@@ -15,6 +15,7 @@ from unmask.core.rows import Row
 from unmask.data import npz
 from unmask.data.files import make_folder, on_disk
 from unmask.data.npz import Array, Stream
+from unmask.data.uploads import FILE_TYPES
 from unmask.errors import InputError, first_line, other_version
 from unmask.execution.store import is_unfinished, locked
 from unmask.record import SCHEMA_VERSION, ChosenCriterion, Record, ThreatModel
@@ -78,7 +79,8 @@ class Evidence:
         lower, upper = self.bounds()
         npz.write(folder / "bounds.npz", {"lower": Stream.of(lower), "upper": Stream.of(upper)})
         if images := _image_folder(record):
-            write_images(folder / images, self.examples() if images == UPLOADS else self.eight_bit(), self.extent())
+            examples = self.examples() if images == UPLOADS else self.eight_bit()
+            write_images(folder / images, examples, self.extent(), FILE_TYPES[record.upload_type])
 
 
 @dataclass(frozen=True)

@@ -76,6 +76,7 @@ class PatchSchedule(Schedule):
             if not len(rows := ledger.standing(side, rows)):
                 return
             rivals = ledger.aim(rows)[1] if rank is None else runner.rivals[rows, rank]
+            assert rivals is not None
             with runner.logged("reach", "gradients", LinearPatch().settings(), side, 0):
                 _, lead, gradient = runner.oracle.gradient(ledger.x[rows], partial(self._lead, rows, rivals))
                 ledger.charge(rows, 1, 1)

@@ -41,6 +41,7 @@ from unmask.targets.outputs import (
     unscreened,
 )
 from unmask.targets.quantised import why_no_gradients
+from unmask.targets.rankings import scores_with_labels
 from unmask.targets.traits import Traits, traits_of
 
 PROBE_ROWS = 16
@@ -134,9 +135,10 @@ def connect(target: ModelTarget, probes: Probes, y: Array, setup: Setup, folders
     jax = is_jax_array(output) and form != "labels" and target.supplied_gradient is None
     if jax and setup.access in (None, "gradients"):
         target = _with_jax_gradient(target, x, output)
-    access = _access(target, form, setup, screened=screened)
+    top_k = 0 if setup.access == "labels" else scores_with_labels(values)
+    access = _access(target, "probabilities" if top_k else form, setup, screened=screened)
     hidden = access == "labels" and form != "labels"
-    reader = Reader(form, entry, tuple(classes.tolist()), hidden, values.shape[1], criterion)
+    reader = Reader(form, entry, tuple(classes.tolist()), hidden, values.shape[1], criterion, top_k)
 
     scores = replace(reader, entry=None).scores(Screened(values, rejected) if screened else values, x)
     rejection = scores.shape[1] - 1 if screened else _reject_class(classes, setup)
