@@ -1,5 +1,6 @@
 import gc
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,13 +9,28 @@ from sklearn.datasets import load_digits
 from torch import nn
 
 from benchmarks.published import SHARED
+from unmask.checks.effort import LEAST_QUERIES
 from unmask.cli.main import main
+from unmask.core.effort import PRESETS
 
 torch.set_num_threads(1)  # the models here are too small to gain from more
 
 
 def pytest_collection_finish():
     gc.freeze()  # so that no collection walks through the imported libraries again
+
+
+@pytest.fixture(autouse=True)
+def fewer_queries(request, monkeypatch):
+    """On a row that cannot be broken a random search runs to its end, which would be most of the suite's time.
+
+    A test of those searches' strength, or one that compares with another process, is marked `all_queries`.
+    """
+    if not request.node.get_closest_marker("all_queries"):
+        for name, preset in PRESETS.items():
+            monkeypatch.setitem(PRESETS, name, replace(preset, queries=preset.queries // 8))
+        for access, least in LEAST_QUERIES.items():
+            monkeypatch.setitem(LEAST_QUERIES, access, least // 8)
 
 
 @pytest.fixture(scope="session")

@@ -97,7 +97,7 @@ def test_a_config_file_with_options_on_top(encoding, run):
         (["audit", "models.py", "data.npz", "--eps", "1"], "file.py:factory"),
         (["audit", "absent.py:R", "data.npz", "--eps", "1"], "does not exist"),
         (["audit", "models.py:Q", "data.npz", "--eps", "1"], "name one of R"),
-        (["audit", "models.py:with_arguments", "data.npz", "--eps", "1"], "takes arguments"),
+        (["audit", "models.py:with_arguments", "data.npz", "--eps", "1"], "--model-args"),
         (["audit", "models.py:failing", "data.npz", "--eps", "1"], "weights.pt"),
         (["audit", "models.py:R", "absent.npz", "--eps", "1"], "does not exist"),
         (["audit", "models.py:R", "models.py", "--eps", "1"], "not a readable .npz"),

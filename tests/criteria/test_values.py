@@ -1,5 +1,6 @@
 """Regression, several labels and matching, against the exact answers of linear models."""
 
+import itertools
 import json
 from pathlib import Path
 
@@ -193,8 +194,15 @@ def test_a_regressor_from_its_own_file(tmp_path):
 
 def test_an_interrupted_audit_goes_on(tmp_path):
     model, x, y, _, _ = multi_label_case()
-    options = {"criterion": unmask.MultiLabel(), "access": "scores", "rows": slice(0, 6), "out": tmp_path}
-    assert audit(model, EPS, x, y, max_queries=150, **options).verdict == "inconclusive"
+    options = {"criterion": unmask.MultiLabel(), "out": tmp_path}
+    calls = itertools.count()
+
+    def stopping(done, total, search):
+        if next(calls) == 4:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        audit(model, EPS, x, y, progress=stopping, **options)
     resumed, whole = audit(model, EPS, x, y, **options), audit(model, EPS, x, y, **options | {"out": None})
     assert ("resumed" in codes(resumed), resumed.counts, resumed.rates) == (True, whole.counts, whole.rates)
 
@@ -245,3 +253,9 @@ def test_what_does_not_fit_is_refused(y, options, message):
 def test_bad_settings(make):
     with pytest.raises(unmask.InputError):
         make()
+
+
+def test_rates_that_a_cap_cut_short_are_no_answer():
+    model, x, y, _, _ = multi_label_case()
+    report = audit(model, EPS, x, y, criterion=unmask.MultiLabel(), access="scores", rows=slice(0, 6), max_queries=150)
+    assert report.verdict == "inconclusive"

@@ -66,7 +66,7 @@ def test_the_folder_follows_the_contract(saved, network, digits):
     assert np.abs(x_adv.astype(float) - digits[0][row].numpy()).max() <= 0.12 + 1e-6
     assert (network(torch.from_numpy(x_adv)).argmax(1) != digits[1][row]).all()
     assert problems(folder, network, digits) == ""
-    assert str(report).startswith("CONSISTENT")
+    assert str(report).startswith("The model fails under attack.")
 
 
 def test_a_loaded_report_saves_the_same_bytes(saved, tmp_path, monkeypatch):

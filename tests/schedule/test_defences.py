@@ -105,7 +105,7 @@ def test_the_top_of_the_report_says_when_stock_pgd_claims_far_more(tmp_path):
         {"stock-attack-overstates"},
     )
     assert (claim.at_least, claim.claimed_accuracy >= 4 / 30) == (True, True)
-    assert "or more." in (tmp_path / "report.html").read_text().split('class="figures"')[0]
+    assert "or more stay right" in (tmp_path / "report.html").read_text().split('class="figures"')[0]
 
 
 @pytest.mark.slow

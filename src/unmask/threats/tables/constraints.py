@@ -114,7 +114,7 @@ class Constraints:
         ]
         constraints = cls(file.model_copy(update={"features": features}), table, numbers, choices, derived, clauses)
         roles = [*constraints.free, *(() if loose else derived)]
-        roles += [table.position(name, "label") for name in file.label_columns()]
+        roles += [table.position(name, "label") for name in file.label_columns]
         if twice := [at for at in roles if roles.count(at) > 1]:
             raise InputError(
                 f"column {table.names[twice[0]]!r} has two roles among label, feature, group and derived: keep one"
