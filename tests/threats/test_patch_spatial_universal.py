@@ -267,3 +267,9 @@ def test_what_does_not_apply_is_refused_with_the_reason(threat, options, message
 def test_bad_settings(make):
     with pytest.raises(unmask.InputError):
         make()
+
+
+def test_a_value_of_a_universal_patch_can_leave_its_bound_again():
+    """The best values are 0.9, which the first long steps overshoot."""
+    model = Calls(lambda x: 0.005 - (x[:, 0, :2, :2] - 0.9).square().sum((1, 2))[:, None])
+    assert audit(model, torch.zeros(8, 1, 4, 4), [0] * 8, unmask.Patch(2), universal=True).counts.broken == 4

@@ -128,7 +128,8 @@ class UniversalSchedule(Schedule):
 
     def codes(self, eps: float, draw: int) -> Tensor:
         """A code for each row of the shard. A random landing depends on nothing but the row and the `draw`."""
-        assert isinstance(threat := self.threat, Universal)
+        threat = self.threat
+        assert isinstance(threat, Universal)
         generator, (perturbation, choice) = self.case.generator(self.runner.key[0], "landing", draw), self.fitted[eps]
         return threat.code(
             perturbation, threat.landings(choice, len(self.ledger.x), eps, self.case.space, generator), eps
@@ -136,7 +137,8 @@ class UniversalSchedule(Schedule):
 
     def record(self, result: ShardResult) -> None:
         """Adds the share of further landings on which each right row is fooled."""
-        assert isinstance(threat := self.threat, Universal)
+        threat = self.threat
+        assert isinstance(threat, Universal)
         if threat.lands_at_random and len(rows := self.rows) and self.eps:
             target, labels, shares = self.case.target, self.ledger.labels[rows], []
             for draw in range(1, 1 + FRESH_LANDINGS):

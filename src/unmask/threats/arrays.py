@@ -7,7 +7,7 @@ input. Under a norm the variable is the change itself.
 import math
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import ClassVar, Self
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -68,10 +68,6 @@ class ArrayThreat(Threat):
         """What the attacker may do, as a sentence for a reader who knows no norms."""
         strength = f"{self.eps:.3g} ({self.unit})" if self.unit else units.amount(self.eps)
         return f"The image is distorted by {self.symbol}, at a strength of up to {strength}."
-
-    def placed_in(self, space: Space) -> Self:
-        """The threat for these inputs, where its sizes depend on their shape or bounds."""
-        return self
 
     def opening(
         self, space: Space, x: Tensor, eps: Tensor | float, generator: torch.Generator, start: Tensor | None = None

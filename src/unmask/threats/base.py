@@ -50,6 +50,10 @@ class Threat(ABC):
         """All the arguments of a threat that has more than a budget, for the report."""
         return {}
 
+    def placed_in(self, space: Space) -> Self:
+        """The threat for these inputs, where its sizes depend on their shape or bounds."""
+        return self
+
     def check(self, space: Space) -> None:  # noqa: B027
         """Refuse inputs that the threat does not apply to."""
 

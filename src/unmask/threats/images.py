@@ -32,7 +32,7 @@ def by_channel(x: Tensor, space: Space) -> Tensor:
 
 
 def as_rows(images: Tensor, space: Space) -> Tensor:
-    flat = images.clamp(0, 1).movedim(1, (channel_axis(space.shape) or 0) + 1).flatten(1)
+    flat = images.movedim(1, (channel_axis(space.shape) or 0) + 1).flatten(1)
     return space.lower + space.width * flat
 
 

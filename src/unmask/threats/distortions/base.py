@@ -152,7 +152,8 @@ class Distortion(ArrayThreat):
 
     def _distorted(self, variable: Tensor, region: Region) -> Tensor:
         size = region.radius[..., None, None] / (region.space.span if self.unit is None else 1)
-        return region.space.clip(as_rows(self.apply(variable, size, *region.fixed[1:]), region.space))
+        images = self.apply(variable, size, *region.fixed[1:]).clamp(0, 1)
+        return region.space.clip(as_rows(images, region.space))
 
 
 def stretched(maps: Tensor, *, detach: bool = False) -> Tensor:
