@@ -50,7 +50,9 @@ class Scripted:
 def test_a_vote_stops_once_it_is_settled_and_a_close_one_goes_to_the_end():
     close = [1, 0] * (DRAWS // 2)
     target = Scripted([1] * DRAWS, [0] * DRAWS, [0, 0] + [1] * DRAWS, [*close, 1], [*close, 0])
-    wrong, answer = vote(target, torch.arange(5.0)[:, None], lambda rows, drawn: drawn[0] == 1, GIVEN_UP)
+    wrong, answer = vote(
+        target, torch.arange(5.0)[:, None], torch.zeros(5), lambda rows, drawn: drawn[0] == 1, GIVEN_UP
+    )
     assert (wrong.tolist(), answer.tolist()) == ([True, False, True, True, False], [1, 0, 1, 1, 0])
     assert target.asked == [SETTLED, GIVEN_UP, SETTLED + 4, DRAWS, DRAWS]
 

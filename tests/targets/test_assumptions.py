@@ -425,6 +425,7 @@ def test_the_label_of_an_onnx_graph_decides(access, tmp_path):
 
 @pytest.mark.parametrize(("scale", "decimals"), [(200, 2), (0.3, 1)])
 @pytest.mark.slow
+@pytest.mark.all_queries
 def test_rounded_scores_are_no_weaker_than_labels(scale, decimals):
     inner, x, y = linear_case(1, shape=(80,), classes=2, rows=16)
 

@@ -1,5 +1,6 @@
 """Reasons to doubt the reading of a whole table, from the text around it and from how its figures run."""
 
+import re
 from collections.abc import Iterator
 from statistics import median
 from typing import NamedTuple
@@ -8,13 +9,11 @@ from unmask.claims import context as said
 from unmask.claims.claim import Claim, Doubt, clipped
 from unmask.claims.context import Context
 from unmask.claims.impossible import RULES
-from unmask.claims.vocabulary import ATTACKED, BLACK_BOX, NO_ATTACK, mentions
+from unmask.claims.vocabulary import ATTACKED, BLACK_BOX, NO_ATTACK, dataset_in, mentions, words
 
 _TRAINED_FOR = r"train\w* (with|at|using|under|for) (different|various|varying|each)|training (eps|budgets?|radi\w+)"
-_TRANSFER_HINTS = (
-    r"(crafted|generated) (on|from|for) (?!the (test|same)|cifar|mnist|image)\w+"
-    r"|(indicat|denot|mark)\w* (the )?white box"
-)
+_CRAFTED_ON = r"\b(?:crafted|generated) (?:on|from|for) (?!the (?:test|same)|image)(\w+(?: \d+)?)"
+_MARKS_WHITE_BOX = r"(indicat|denot|mark)\w* (the )?white box"
 _WEAKER = "iterative-weaker-than-single-step"
 
 
@@ -86,7 +85,7 @@ def about_access(models: list[list[Claim]], context: Context, *, labelled: bool)
     columns = [claims for claims in models if len({claim.column for claim in claims}) == 1]
     reversed_in = {claims[0].column for claims in columns if trend([claims], _WEAKER).reversed}
     like_targets = len(reversed_in) > 1 and 2 * len(reversed_in) >= len({claims[0].column for claims in columns})
-    if not explained and (mixed or like_targets or mentions(_TRANSFER_HINTS, context.caption)):
+    if not explained and (mixed or like_targets or _hints_at_transfer(context.caption)):
         advice = "The attacks were taken to be white-box, but may have been transferred. Say which with --access."
         yield Doubt(advice, "across attacks")
 
@@ -112,3 +111,9 @@ def about_budgets(claims: list[Claim], context: Context) -> Iterator[Doubt]:
     if any((claim.eps or 0) >= 0.5 for claim in claims) and context.mentions(r"(normali|standardi)[sz]\w+|z scor\w+"):
         advice = 'The inputs were taken to lie in [0, 1], but may be standardised. If not, use --caption "".'
         yield Doubt(advice, "scale")
+
+
+def _hints_at_transfer(caption: str) -> bool:
+    """Examples that are crafted on something other than a data set are crafted on another model."""
+    sources = re.findall(_CRAFTED_ON, words(caption))
+    return not all(map(dataset_in, sources)) or mentions(_MARKS_WHITE_BOX, caption)

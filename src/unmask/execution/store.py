@@ -93,7 +93,11 @@ class Store:
 
     def begin(self, identity: dict[str, Any], probes: list[float], shard_values: int) -> None:
         """Go on only if the progress is this audit's."""
-        identity, own = json.loads(json.dumps(identity, default=lambda part: part.model_dump())), self.state
+        own = self.state
+        for name, part in identity.items():  # a later release may have added fields, which then have their defaults
+            if isinstance(part, BaseModel) and isinstance(stored := own.identity.get(name), dict):
+                own.identity[name] = part.model_construct().model_dump(mode="json") | stored
+        identity = json.loads(json.dumps(identity, default=lambda part: part.model_dump()))
         if (recipe := own.identity.get("recipe", "")) != current(recipe):
             own.identity["recipe"], own.began_under = current(recipe), recipe
         differing = [name for name, value in identity.items() if own.identity.get(name) != value]

@@ -36,6 +36,9 @@ def of_audit(record: Record, doubts: Sequence[str]) -> Trust:
         return Trust("Trust this result over an ordinary test.", why, [*map(_line, masks[:MOST_LINES])])
     if errors:
         return Trust("Trust this result over an ordinary test.", errors[0].message, [])
+    if any(found.code == "stock-attack-overstates" for found in record.findings):
+        why = f"The audit found a weakness that is missed by ordinary tests{_claimed(record)}."
+        return Trust("Trust this result over an ordinary test.", why, [])
     why = "Each successful attack was confirmed on the model itself. " * bool(record.counts.broken)
     why += "The checks found no sign that the attacks were broken, which says nothing about the model."
     if warnings := len({found.code for found in record.findings if found.severity == "warning"}):

@@ -4,6 +4,8 @@ The loss has many peaks over so few variables, so a grid beats a gradient (Engst
 than labels.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -14,12 +16,13 @@ from unmask.threats import Spatial
 
 # For each effort, the numbers of angles and of shifts along an axis in each grid.
 GRIDS = {
-    "quick": ((3, 3), (13, 3)),
+    "quick": ((3, 3), (5, 3)),
     "standard": ((3, 3), (5, 5), (31, 5)),
     "thorough": ((3, 3), (5, 5), (31, 5), (61, 9)),
 }
 FINER = 8  # along what is left, where only the angle or only the shift may vary
 KEPT, REFINEMENTS = 4, 4
+CLOSEST = 0.2  # the share of the standing rows that get one more grid
 LANES = 128  # a search of fewer rows tries several points of each at once
 
 
@@ -27,17 +30,21 @@ class SpatialSchedule(Schedule):
     judging = 3
 
     def at_budget(self) -> None:
-        self._search(self.eps, self.rows, GRIDS[self.preset.name], share=0.7)
+        grids = GRIDS[self.preset.name]
+        standing, (angles, shifts) = self._search(self.eps, self.rows, grids, share=0.6), grids[-1]
+        # An even number of angles, so that they lie between those that were tried.
+        self._search(self.eps, standing[: math.ceil(CLOSEST * len(standing))], ((2 * angles - 2, shifts),), share=0.3)
 
     def curve(self) -> None:
-        grids = GRIDS[self.preset.name][:2]
+        grids = GRIDS[self.preset.name][:-1][:2]
         for eps in (self.eps / 2, self.eps / 4):
             self._search(eps, self.rows[self.ledger.broken(2 * eps)[self.rows]], grids, share=0.3)
         self._search(2 * self.eps, self.rows, grids, share=0.8)
 
-    def _search(self, eps: float, among: Tensor, grids: tuple[tuple[int, int], ...], share: float) -> None:
+    def _search(self, eps: float, among: Tensor, grids: tuple[tuple[int, int], ...], share: float) -> Tensor:
+        """Returns the rows that still stand, with the closest to falling first."""
         if not eps or not len(rows := self.ledger.standing(eps, among)):
-            return
+            return among[:0]
         points, spacing = self._points(grids)
         near = len(points) // (4 * KEPT * REFINEMENTS) + 1  # points around each of the best, in each refinement
         left = self.affordable(rows, len(points) + KEPT * REFINEMENTS * near, share)
@@ -48,6 +55,8 @@ class SpatialSchedule(Schedule):
             around = best[1].repeat(1, near, 1)
             noise = torch.empty_like(around).uniform_(-1, 1, generator=generator)
             best = self._try(eps, rows, (around + noise * spacing / 2**halving).clamp(-1, 1), best)
+        rows = rows[best[0][:, 0].argsort()]
+        return rows[~self.ledger.broken(eps)[rows]]
 
     def _points(self, grids: tuple[tuple[int, int], ...]) -> tuple[Tensor, Tensor]:
         """The distinct points of the grids, each from its corners inwards, and the spacing of the last one."""
