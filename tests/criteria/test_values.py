@@ -259,3 +259,12 @@ def test_rates_that_a_cap_cut_short_are_no_answer():
     model, x, y, _, _ = multi_label_case()
     report = audit(model, EPS, x, y, criterion=unmask.MultiLabel(), access="scores", rows=slice(0, 6), max_queries=150)
     assert report.verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("direction", ["both", "lower"])
+def test_a_model_that_is_exact_on_its_rows_has_a_sound_gradient(direction):
+    """All its outputs are then equally far from being wrong, which puts a kink in the margin."""
+    model, x, _ = linear_case(5, shape=(3000,), classes=10, rows=12)
+    report = audit(model, 0.004, x, model(x), criterion=unmask.Regression(5, direction))
+    (check,) = (own for own in report.checks if own.name == "gradient-matches-differences")
+    assert (report.verdict, check.status, "cosine of 1.00" in check.detail) == ("consistent", "passed", True)

@@ -190,7 +190,9 @@ class Sample:
         for share in (FINEST_STEP,) * self.case.target.large + DIFFERENCE_STEPS:
             step = share * space.width * direction
             centre = self.start.clamp(space.lower + 2 * step.abs(), space.upper - 2 * step.abs())
-            predicted = (self.gradient(view, centre).nan_to_num(0, 0, 0).double() * step).sum(1)
+            self.reseed()
+            gradient = view.gradient(centre, lambda scores, _, part: self._compared(scores, part))[2]
+            predicted = (gradient.nan_to_num(0, 0, 0).double() * step).sum(1)
             near = self._difference(view, centre + step, centre - step)
             if (best := max(best, _cosine(predicted, near))) > SMOOTH:
                 return best
@@ -198,10 +200,21 @@ class Sample:
             smooth |= _cosine(near, far) > SMOOTH and float((near != 0).float().mean()) > 0.5
         return best if smooth else None
 
+    def _compared(self, scores: Tensor, part: slice = slice(None)) -> Tensor:
+        """The loss whose slopes are compared. Each point of a model without classes gets one way of being wrong.
+
+        Such a margin has a kink wherever two outputs are equally far off, as they all are where the model is exact.
+        """
+        if (criterion := self.case.target.criterion).has_classes:
+            return -self.margins(scores, part)
+        excesses = criterion.as_classes(scores, self.labels[part])[0][:, 1:]
+        columns = torch.arange(len(self.x), device=scores.device)[part] % excesses.shape[1]
+        return excesses.gather(1, columns[:, None])[:, 0]
+
     def _difference(self, view: Target, ahead: Tensor, behind: Tensor) -> Tensor:
         def loss(x: Tensor) -> Tensor:
             self.reseed()  # the draws of the gradient, so that a random model is one function
-            return -self.margins(view.scores(x)).double()
+            return self._compared(view.scores(x)).double()
 
         return (loss(ahead) - loss(behind)).nan_to_num(0, 0, 0)
 

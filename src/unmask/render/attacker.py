@@ -3,7 +3,7 @@
 from unmask.record import Record
 from unmask.record.tables import TableFigures
 from unmask.render.phrases import number, plural
-from unmask.render.words import rule, threat_of
+from unmask.render.words import access_used, rule, threat_of
 from unmask.threats.units import Units
 
 ACCESS = {
@@ -66,7 +66,7 @@ def _access(record: Record) -> str:
         return "A similar model of their own, and sending this one inputs."
     if record.table and any(run.name == "exact" and run.broke for run in record.attacks):
         return f"{ACCESS[record.access]} Some attacks were found by reading its trees."
-    return ACCESS[record.access]
+    return ACCESS[access_used(record)]
 
 
 def _effort(record: Record) -> str:

@@ -2,6 +2,7 @@
 
 from unmask.record import Record
 from unmask.render.phrases import Table
+from unmask.render.words import access_used
 
 NOTE = "NIST AI 100-2 E2025, Adversarial Machine Learning, section 2.2; MITRE ATLAS, release 2026.11."
 
@@ -9,13 +10,13 @@ NOTE = "NIST AI 100-2 E2025, Adversarial Machine Learning, section 2.2; MITRE AT
 def terms(record: Record) -> Table:
     aim = "targeted and untargeted" if record.threat.targeted else "untargeted"
     cells = [["Goal", f"Integrity violation by evasion (NISTAML.022), {aim}", "Evade AI Model (AML.T0015)"]]
-    if record.access == "gradients":
+    if (access := access_used(record)) == "gradients":
         cells += [
             ["Access", "White-box knowledge of the model", "Full AI Model Access (AML.T0044)"],
             ["Method", "White-box evasion", "Craft Adversarial Data: White-Box Optimization (AML.T0043.000)"],
         ]
     else:
-        kind = "score-based" if record.access == "scores" else "decision-based"
+        kind = "score-based" if access == "scores" else "decision-based"
         method = f"Black-box evasion (NISTAML.025), {kind}"
         cells += [
             ["Access", "Query access", "AI Model Inference API Access (AML.T0040)"],

@@ -31,7 +31,7 @@ def of_audit(record: Record, doubts: Sequence[str]) -> Trust:
         headline = "The attacks that succeeded are real, but many more may exist." if real else "Not enough to go by."
         return Trust(headline, failed[0].message, [])
     if masks:
-        lines = "This line hides" if len(masks) == 1 else f"{len(masks)} lines hide"
+        lines = "One line of code hides" if len(masks) == 1 else f"{len(masks)} lines of code hide"
         why = f"{lines} the model's weakness from ordinary tests{_claimed(record)}. The audit got past that."
         return Trust("Trust this result over an ordinary test.", why, [*map(_line, masks[:MOST_LINES])])
     if errors:

@@ -7,7 +7,7 @@ from unmask.criteria.base import Criterion
 from unmask.record import Layer, Pilot, Record, Rejection
 from unmask.render import table_words
 from unmask.render.phrases import Figure, Table, number, percent, share, within
-from unmask.threats import THREATS, ArrayThreat
+from unmask.threats import THREATS, ArrayThreat, Spatial
 
 
 def listed(rows: Sequence[int]) -> str:
@@ -32,7 +32,12 @@ def budget(record: Record) -> str:
         and abs(levels - round(levels)) < 1e-6
         and round(levels) % 51
     )
-    return (f"{own.symbol} {round(levels)}/255" if in_levels else own.in_short()) + ", universal" * threat.universal
+    return "universal " * threat.universal + (f"{own.symbol} {round(levels)}/255" if in_levels else own.in_short())
+
+
+def access_used(record: Record) -> str:
+    """The access that the attacks needed, which for a rotation is less than the audit may have had."""
+    return "scores" if record.access == "gradients" and isinstance(threat_of(record), Spatial) else record.access
 
 
 def has_classes(record: Record) -> bool:
@@ -49,7 +54,10 @@ def threat_model(record: Record) -> str:
     if record.table:
         return table_words.threat_model(record, record.table)
     threat = record.threat
-    parts = [f"{budget(record)} in {threat.unit}", f"{threat.levels} levels" * bool(threat.levels)]
+    parts = [
+        budget(record) + f" in {threat.unit}" * (not threat.settings),
+        f"{threat.levels} levels" * bool(threat.levels),
+    ]
     parts += ["targeted and untargeted" if threat.targeted else "untargeted", f"access to {record.access}"]
     return "; ".join(filter(None, parts))
 

@@ -55,6 +55,9 @@ class Patch(ArrayThreat):
     def settings(self) -> dict[str, Any]:
         return {"side": int(self.eps), "placement": self.placement, "rotation": self.rotation, "scale": self.scale}
 
+    def in_short(self) -> str:
+        return f"patch of {self.eps:g} × {self.eps:g} pixels"
+
     def in_words(self, units: Units) -> str:
         height, width = sorted(units.shape)[-2:]
         share = min(self.eps, height) * min(self.eps, width) / (height * width)

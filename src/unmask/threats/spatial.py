@@ -42,7 +42,7 @@ class Spatial(Distortion):
         return f"The image is {' and '.join(moves) or 'left as it is'}."
 
     def in_short(self) -> str:
-        return ", ".join([f"rotation {self.degrees:g}°", *[f"shift {self.shift:g}"] * bool(self.shift)])
+        return ", ".join([f"rotation {self.degrees:g}°", *[f"shift {self.shift:g} pixels"] * bool(self.shift)])
 
     def variables(self, shape: Shape) -> int:
         return 3  # the angle, and the moves to the right and down, each as a share of its limit
