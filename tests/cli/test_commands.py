@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 MODELS = """
 import pathlib, time
@@ -158,3 +160,13 @@ def test_the_demo_unmasks_a_defence_that_looks_robust(run):
     assert run("demo", "--out", ".")[0] == 0
     Path("model.py").write_text("mine")
     assert run("demo", "--out", ".")[0] == 2
+
+
+def test_the_printed_command_replays_the_audit(command):
+    torch.save((model := torch.nn.Linear(4, 3)).state_dict(), "my weights.pth")
+    np.save("x.npy", x := torch.rand(6, 4))
+    np.save("y.npy", model(x).argmax(1))
+    built = ["--model-args", "in_features=4,out_features=3", "--weights", "my weights.pth", "--labels", "y.npy"]
+    printed = command("audit", "torch.nn:Linear", "x.npy", *built, "--eps", "0.5", "--effort", "quick")[1]
+    assert command(*shlex.split(printed.partition("Replay: unmask ")[2]))[0] == 0
+    assert "--weights" in command("verify", "unmask-out", "torch.nn:Linear", "x.npy", "--labels", "y.npy")[1]

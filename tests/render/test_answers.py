@@ -22,7 +22,7 @@ from unmask.render import advice, answer, attacker, classes, standards
         (0.25, {}, "fails", "every one of the 20 inputs"),
         (0.1, {}, "fails", "10 of the 20 inputs"),
         (0.05, {}, "weak", "25.0% or more"),
-        (0.05, {"prove": True}, "weak", "proved safe on most"),
+        (0.05, {"prove": True}, "weak", "most of those tested are proved safe"),
         (0.004, {}, "stands", "no guarantee"),
         (0.004, {"prove": True}, "proved", "For all, it is proved"),
         (0, {}, "unknown", "allowed no change"),

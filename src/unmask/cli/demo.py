@@ -57,9 +57,7 @@ def _audited(folder: Path, factory: str, data_file: str, threat: str, eps: float
     spec, data = f"{folder / 'model.py'}:{factory}", str(folder / data_file)
     say(shlex.join(["unmask", "audit", spec, data, "--threat", threat, "--eps", str(eps)]))
     say("")
-    complete = run_audit({"model": spec, "data": data, "threat": threat, "eps": eps, "out": folder, "overwrite": True})
-    say("Replay: " + shlex.join(["unmask", "verify", str(folder), spec, data]))
-    return complete
+    return run_audit({"model": spec, "data": data, "threat": threat, "eps": eps, "out": folder, "overwrite": True})
 
 
 def _trained(x: Tensor, y: Tensor) -> nn.Module:

@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 import itertools
+import shlex
 import shutil
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import MISSING, fields
@@ -91,10 +92,23 @@ def run_audit(options: dict[str, Any]) -> bool:
                     _remove_if_unused(arguments["out"])
                 raise
             report, stopped_by = error.partial_report, error
-    print_summary(summary(report), f"Report: {Path(arguments['out']) / 'report.html'}")
+    folder = Path(arguments["out"])
+    print_summary(summary(report), f"Report: {folder / 'report.html'}", f"Replay: {_replay(folder, options)}")
     if report.complete and stopped_by is not None:
         say(f"The ablation was stopped by {first_line(stopped_by)}.", stderr=True)
     return report.complete and stopped_by is None
+
+
+def _replay(folder: Path, options: dict[str, Any]) -> str:
+    """The command that verifies this audit. What it leaves out is in the report."""
+    from unmask.models.endpoints.credentials import public_name
+
+    if options.get("defenses"):
+        return shlex.join(["unmask", "verify", str(folder), "--config", "CONFIG"])
+    words = ["unmask", "verify", str(folder), str(options.get("served") or options["model"]), str(options["data"])]
+    for name in ("labels",) if options.get("served") else ("labels", "weights"):
+        words += [f"--{name}", str(options[name])] if options.get(name) else []
+    return shlex.join([*map(public_name, words), *["--allow-pickle"] * bool(options.get("allow_pickle"))])
 
 
 def _remove_if_unused(folder: Path) -> None:

@@ -150,7 +150,8 @@ def reopened(
     if weights_hash(model) != report.hashes.weights:
         judge = f"; the judge was {subject.model}" * (report.setting == "served")
         raise Unverifiable(
-            f"other weights{' or stages' * bool(report.layers)}: their hash is not the one in report.json{judge}"
+            f"other weights{' or stages' * bool(report.layers)}: their hash is not the one in report.json{judge}. "
+            "If the audit had --weights, give them here too"
         )
     prior = Prior(dtype=DTYPES.get(subject.dtype), batches=report.batches)
     with domain.open(model, data, threat, replace(setup, output=subject.output), prior, None, None) as case:

@@ -61,7 +61,7 @@ def of_audit(record: Record, doubts: Sequence[str]) -> Answer:
         decision = f"Ship it only if you can accept that such an attacker succeeds on {share} of {noun}s."
         headline = f"The model can be fooled on some {noun}s."
         if 2 * _proved(record) > counts.evaluated + counts.unevaluated:
-            headline = f"The model is proved safe on most {noun}s, but can be fooled on some."
+            headline = f"The model can be fooled on some {noun}s, though most of those tested are proved safe."
         return Answer("weak", headline, sentence, decision, rows)
     if not _undecided(record):
         decision = f"Safe against this attacker on these {noun}s. Other {noun}s and larger changes were not tested."
@@ -103,7 +103,7 @@ def _sentence(record: Record, noun: str) -> str:
         )
         parts = [f"An attacker can get a wrong answer{past} on {which}."]
     else:
-        parts = [f"The attacks got no wrong answer on any of {right}{' so far' * (record.verdict == 'inconclusive')}."]
+        parts = [f"{'So far the' if record.verdict == 'inconclusive' else 'The'} attacks fooled none of {right}."]
     if 1 < len(record.rates) <= 3:
         parts.append(f"That is {', and '.join(f'{own.broken} of {own.rows} for {own.name}' for own in record.rates)}.")
     if missed := _missed(record):

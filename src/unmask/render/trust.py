@@ -40,7 +40,7 @@ def of_audit(record: Record, doubts: Sequence[str]) -> Trust:
         why = f"The audit found a weakness that is missed by ordinary tests{_claimed(record)}."
         return Trust("Trust this result over an ordinary test.", why, [])
     why = "Each successful attack was confirmed on the model itself. " * bool(record.counts.broken)
-    why += "The checks found no sign that the attacks were broken, which says nothing about the model."
+    why += "The checks found no sign that the attacks were broken. That is no pass for the model."
     if warnings := len({found.code for found in record.findings if found.severity == "warning"}):
         why += f" See the {plural(warnings, 'warning')} below."
     return Trust("The measurement is sound.", why, [])

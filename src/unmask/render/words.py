@@ -174,7 +174,7 @@ def _accuracies(record: Record) -> list[Figure]:
         found.append(Figure("Success over placements", percent(fit.success_rate), basis))
     if files := record.eight_bit:
         basis = f"{len(files.rows)} of the {counts.broken} broken rows also fall to a PNG file in examples_8bit/"
-        found.append(Figure("With 8-bit files, at most", percent(files.robust_accuracy), basis))
+        found.append(Figure("Accuracy on 8-bit files, at most", percent(files.robust_accuracy), basis))
     if targeted := record.targeted:
         found.append(share("Target reached", targeted.hits, targeted.rows, "rows aimed at it", targeted.interval))
     if expected := record.expected:
