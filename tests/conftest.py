@@ -28,7 +28,8 @@ def fewer_queries(request, monkeypatch):
     """
     if not request.node.get_closest_marker("all_queries"):
         for name, preset in PRESETS.items():
-            monkeypatch.setitem(PRESETS, name, replace(preset, queries=preset.queries // 8))
+            table = preset.table._replace(queries=preset.table.queries // 2)
+            monkeypatch.setitem(PRESETS, name, replace(preset, queries=preset.queries // 8, table=table))
         for access, least in LEAST_QUERIES.items():
             monkeypatch.setitem(LEAST_QUERIES, access, least // 8)
 

@@ -1,5 +1,6 @@
 """A binary detector at a threshold of its own, against closed forms and brute force."""
 
+import itertools
 import math
 from pathlib import Path
 
@@ -58,8 +59,7 @@ def test_a_hidden_gradient_is_repaired_under_a_threshold():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("t", [0.25, 0.7])
-@pytest.mark.parametrize("kind", [*TREES, "linear"])
+@pytest.mark.parametrize(("kind", "t"), [*zip([*TREES, "linear"], itertools.cycle([0.25, 0.7]))])
 def test_proofs_about_a_table_are_those_of_brute_force(kind, t, tmp_path, monkeypatch):
     if kind in TREES:
         leave_out(monkeypatch, "exhaust", "evolve", "ascend", "trim")

@@ -1,6 +1,7 @@
 """A service's own words about an error, without its secrets or ours."""
 
 import base64
+import gc
 import html
 import json
 from urllib.parse import quote, quote_plus
@@ -43,6 +44,7 @@ def said(body, url="http://127.0.0.1", headers=None, extra=None):
     ],
 )
 def test_an_error_is_given_in_the_services_words(reply, message, tmp_path):
+    gc.collect()  # a finaliser that ran at the limit of recursion would fail
     with serving(lambda _: reply, tmp_path) as server, pytest.raises(unmask.ServiceError, match=message):
         load_model(server.file).predict(np.zeros((1, 2)))
 

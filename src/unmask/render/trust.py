@@ -26,19 +26,21 @@ def of_audit(record: Record, doubts: Sequence[str]) -> Trust:
     # What says that the data were misread comes before anything about the attacks.
     if misread := [found for found in record.findings if found.code in MISREAD]:
         return Trust("Not until the setup is checked.", misread[0].message, [])
+    overstated = any(found.code == "stock-attack-overstates" for found in record.findings)
+    missed = f"The audit found a weakness that is missed by ordinary tests{_claimed(record)}." * overstated
     if failed := [found for found in errors if found.code not in MASKS]:
         real = record.counts.broken and all(found.code != "examples-do-not-replay" for found in failed)
-        headline = "The attacks that succeeded are real, but many more may exist." if real else "Not enough to go by."
-        return Trust(headline, failed[0].message, [])
+        more = ", but many more may exist" * bool(record.counts.robust or record.counts.unevaluated)
+        headline = f"The attacks that succeeded are real{more}." if real else "Not enough to go by."
+        return Trust(headline, f"{failed[0].message} {missed}".strip(), [])
     if masks:
         lines = "One line of code hides" if len(masks) == 1 else f"{len(masks)} lines of code hide"
         why = f"{lines} the model's weakness from ordinary tests{_claimed(record)}. The audit got past that."
         return Trust("Trust this result over an ordinary test.", why, [*map(_line, masks[:MOST_LINES])])
     if errors:
         return Trust("Trust this result over an ordinary test.", errors[0].message, [])
-    if any(found.code == "stock-attack-overstates" for found in record.findings):
-        why = f"The audit found a weakness that is missed by ordinary tests{_claimed(record)}."
-        return Trust("Trust this result over an ordinary test.", why, [])
+    if missed:
+        return Trust("Trust this result over an ordinary test.", missed, [])
     why = "Each successful attack was confirmed on the model itself. " * bool(record.counts.broken)
     why += "The checks found no sign that the attacks were broken. That is no pass for the model."
     if warnings := len({found.code for found in record.findings if found.severity == "warning"}):
