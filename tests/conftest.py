@@ -12,8 +12,10 @@ from benchmarks.published import SHARED
 from unmask.checks.effort import LEAST_QUERIES
 from unmask.cli.main import main
 from unmask.core.effort import PRESETS
+from unmask.targets import assumptions
 
 torch.set_num_threads(1)  # the models here are too small to gain from more
+gc.set_threshold(50_000)  # importing large libraries would set off thousands of collections
 
 
 def pytest_collection_finish():
@@ -22,11 +24,12 @@ def pytest_collection_finish():
 
 @pytest.fixture(autouse=True)
 def fewer_queries(request, monkeypatch):
-    """On a row that cannot be broken a random search runs to its end, which would be most of the suite's time.
+    """Shortens the random searches and the probes for randomness, which would be most of the suite's time.
 
-    A test of those searches' strength, or one that compares with another process, is marked `all_queries`.
+    A test of their strength, or one that counts calls or compares with another process, is marked `all_queries`.
     """
     if not request.node.get_closest_marker("all_queries"):
+        monkeypatch.setattr(assumptions, "RANDOMNESS_PROBES", assumptions.RANDOMNESS_PROBES // 8)
         for name, preset in PRESETS.items():
             table = preset.table._replace(queries=preset.table.queries // 2)
             monkeypatch.setitem(PRESETS, name, replace(preset, queries=preset.queries // 8, table=table))

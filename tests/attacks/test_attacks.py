@@ -85,7 +85,7 @@ def test_targeted_apgd_tries_each_class():
 def test_square_beats_noise_on_any_shape(shape, norm):
     model, x, y = linear_case(4, shape, classes=2, rows=16)
     threat = THREATS[norm](1.5 * np.quantile(linear_distances(model, x, y, norm), 0.75))
-    square, noise = (attack(queries=400)(as_function(model), x, y, threat) for attack in (a.Square, a.Noise))
+    square, noise = (attack(queries=800)(as_function(model), x, y, threat) for attack in (a.Square, a.Noise))
     assert square.x_adv.shape == x.shape
     assert square.success.sum() >= max(noise.success.sum(), 8)
 

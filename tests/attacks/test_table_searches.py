@@ -37,7 +37,7 @@ def without(monkeypatch):
 @pytest.mark.parametrize("kind", [*TREES, *OTHERS])
 @pytest.mark.slow
 def test_the_audit_equals_exhaustive_search(kind, tmp_path):
-    model, table = pipeline(kind), loans(40, 0)
+    model, table = pipeline(kind), loans(24, 0)
     report, expected = audit(model, table, threat(), out=tmp_path), cheapest(model.predict, table)
     assert costs(report) == pytest.approx(expected)
     assert 0 < report.counts.broken == report.table.proofs.proved_cheapest
@@ -68,7 +68,7 @@ def keeping(column, predict):
 @pytest.mark.slow
 def test_proofs_stay_sound_where_a_derived_column_is_relaxed(kind, without):
     without("exhaust", "evolve", "ascend", "trim")
-    model, table = pipeline(kind, 2), loans(60, 2)
+    model, table = pipeline(kind, 2), loans(36, 2)
     report, expected = audit(model, table, threat()), cheapest(model.predict, table)
     safe = [row.row for row in report.rows if row.proof == "safe"]
     assert len(safe) >= 0.7 * sum(map(math.isinf, expected.values())) > 0

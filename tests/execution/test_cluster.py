@@ -39,7 +39,7 @@ def outcome(report):
 def test_any_number_of_workers_gives_one_result_for_a_masked_model(network, rows):
     model = Calls(lambda x: network((x * 32).round() / 32))
     here, one, two = (
-        audit(model, 0.1, *rows, effort="quick", **where)
+        audit(model, 0.1, *rows, rows=slice(0, 520), **where)  # two shards
         for where in ({}, {"ray": "auto", "workers": 1}, {"ray": "auto", "workers": 2})
     )
     assert here.verdict == "masked"
@@ -87,6 +87,7 @@ def test_the_model_is_sent_once_a_worker_and_the_cap_is_shared(rows, tmp_path):
     assert outcome(report) == outcome(audit(Counted(), 0.05, x, y, max_queries=40_000))
 
 
+@pytest.mark.all_queries
 def test_a_table_runs_there():
     model, options = pipeline("linear"), {"threat": unmask.TableThreat(threat(), 1), "effort": "quick", "relax": False}
     there, here = (unmask.audit(model, loans(800, 0), **options, **where) for where in ({"ray": "auto"}, {}))
