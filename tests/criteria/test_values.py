@@ -10,6 +10,7 @@ import pytest
 import torch
 import xgboost
 from exact import Calls, audit, codes, linear_case
+from service import serving
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.multioutput import MultiOutputClassifier
 from torch import nn
@@ -268,3 +269,17 @@ def test_a_model_that_is_exact_on_its_rows_has_a_sound_gradient(direction):
     report = audit(model, 0.004, x, model(x), criterion=unmask.Regression(5, direction))
     (check,) = (own for own in report.checks if own.name == "gradient-matches-differences")
     assert (report.verdict, check.status, "cosine of 1.00" in check.detail) == ("consistent", "passed", True)
+
+
+@pytest.mark.parametrize("form", [dict, lambda pairs: [{"label": name, "score": score} for name, score in pairs]])
+@pytest.mark.slow
+def test_a_service_that_names_its_numbers_is_read_in_the_listed_order(form, tmp_path):
+    def answer(request):
+        return {"predictions": [form([("wet", b - 0.5), ("hot", a - 0.5)]) for a, b in request.json["inputs"]]}
+
+    x, y = torch.tensor([[0.55, 0.1], [0.9, 0.1], [0.1, 0.58]]), [[1, 0], [1, 0], [0, 1]]
+    options = {"criterion": unmask.MultiLabel(), "max_queries": 1500}
+    with serving(answer, tmp_path, '[reply]\nclasses = ["hot", "wet"]', path="/invocations") as service:
+        assert [row.status for row in audit(service.file, 0.1, x, y, **options).rows] == ["broken", "robust", "broken"]
+        with pytest.raises(unmask.InputError, match=r"by name \(wet, hot\).*reply.classes"):
+            audit(service.url, 0.1, x, y, **options)

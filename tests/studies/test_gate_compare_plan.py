@@ -194,6 +194,16 @@ def test_the_commands_of_a_plan_run(command, all_digits, monkeypatch):
     assert unmask.Report.load("screen/pgd-1").clean_accuracy > 0.6
 
 
+def test_a_plan_writes_no_credential_into_its_files(command):
+    Path("plan.toml").write_text(
+        'model = "http://127.0.0.1/invocations?key=hunter2"\ndata = "data.npz"\ntime = "5h"\nthreats = []\n'
+    )
+    status, *printed = command("plan", "plan.toml", "--out", "planned")
+    assert (status, Path("planned").exists()) == (2, False)
+    assert "may hold a credential" in " ".join(printed[1].split())
+    assert "hunter2" not in "".join(printed)
+
+
 def test_the_published_schema_is_that_of_the_record():
     schema = json.loads((ROOT / "docs" / "report.schema.json").read_text())
     assert {key: value for key, value in schema.items() if key != "$schema"} == Record.model_json_schema()

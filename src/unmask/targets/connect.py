@@ -41,7 +41,7 @@ from unmask.targets.outputs import (
     unscreened,
 )
 from unmask.targets.quantised import why_no_gradients
-from unmask.targets.rankings import scores_with_labels
+from unmask.targets.rankings import Ranking, scores_with_labels
 from unmask.targets.traits import Traits, traits_of
 
 PROBE_ROWS = 16
@@ -171,8 +171,13 @@ def _form_of_values(
     """Values are read as logits are, which is as they come."""
     if screened:
         raise InputError(f"a rejection has no place in {criterion.name}: audit the model without its detector")
+    if isinstance(first := values.item(0), Ranking) and first.names:
+        raise InputError(
+            f"the service gives its numbers by name ({', '.join(map(str, first.names[:5]))}), and {criterion.name} "
+            "needs all of them in the order of the true values: list them so as reply.classes in an endpoint file"
+        )
     if values.dtype.kind not in "biuf":
-        raise InputError(f"the model answers {values.item(0)!r}, but {criterion.name} needs numbers: return those")
+        raise InputError(f"the model answers {first!r}, but {criterion.name} needs numbers: return those")
     if not criterion.signs_only or stated == "logits":
         return "logits"
     return "probabilities" if stated or (in_unit_range(values) and in_unit_range(elsewhere())) else "logits"
