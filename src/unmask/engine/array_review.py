@@ -10,7 +10,7 @@ from unmask.checks.symptoms import check_symptoms
 from unmask.data.spellings import alike, described
 from unmask.engine.domain import Finished
 from unmask.engine.misreadings import check_accuracy
-from unmask.engine.review import readings
+from unmask.engine.review import check_proofs, readings
 from unmask.render.words import listed
 from unmask.targets import devices
 
@@ -98,13 +98,9 @@ def _proofs(audit: Finished, checklist: Checklist) -> None:
     if run.total.disagrees and run.total.solved:
         spared = f"The withdrawn proofs of {listed(run.total.solved)} may have spared searches"
         checklist.report("low-effort", f"{spared}, so audit again without --prove.")
-    if run.total.refuted:
-        detail = f"A search broke {listed(run.total.refuted)} in spite of a proof, so every proof is withdrawn."
-        checklist.judge("proofs-hold", "proof-refuted", detail)
-    elif proved := sum(row.proof == "safe" for row in run.results.rows):
-        checklist.judge("proofs-hold", None, f"No search contradicts any of {proved} proofs.", proofs=proved)
-    elif audit.options.prove:
-        checklist.mark("proofs-hold", "not applicable", "Nothing was proved.")
+    proved = sum(row.proof == "safe" for row in run.results.rows)
+    if audit.options.prove or proved or run.total.refuted:
+        check_proofs(audit, checklist, proved)
     else:
         checklist.mark("proofs-hold", "not run", "Ask for proofs with --prove.")
 

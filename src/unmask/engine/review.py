@@ -145,6 +145,17 @@ def readings(audit: Finished, checklist: Checklist) -> None:
         checklist.report(*remark)
 
 
+def check_proofs(audit: Finished, checklist: Checklist, proved: int) -> None:
+    """Whether any search found an example that a proof had ruled out."""
+    if refuted := audit.run.total.refuted:
+        detail = f"A search did better on {listed(refuted)} than was proved possible, so every proof is withdrawn."
+        checklist.judge("proofs-hold", "proof-refuted", detail)
+    elif proved:
+        checklist.judge("proofs-hold", None, f"No search contradicts any of {proved} proofs.", proofs=proved)
+    else:
+        checklist.mark("proofs-hold", "not applicable", "Nothing was proved.")
+
+
 def _service(run: Run, checklist: Checklist) -> None:
     """What a wrapper or a classifier may not show of the service that judged."""
     if why := run.case.target.traits.no_gradients:

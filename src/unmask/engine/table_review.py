@@ -11,8 +11,7 @@ from unmask.core.table_case import TableCase
 from unmask.data.spellings import alike, described
 from unmask.data.table import INDEX_LEFT_OUT, NO_HEADER
 from unmask.engine.domain import Finished
-from unmask.engine.review import readings
-from unmask.render.words import listed
+from unmask.engine.review import check_proofs, readings
 from unmask.threats.tables.evaluation import evaluate
 
 LEAST_QUERIES = 500  # for the median undecided row, under a cap
@@ -85,13 +84,7 @@ def _searches(audit: Finished, checklist: Checklist) -> None:
     total, undecided = audit.run.total, audit.run.results.undecided()
     if reason := total.refused.get("exact"):
         checklist.report("no-exact-search", f"The trees were searched through their scores alone: {reason}.")
-    if total.refuted:
-        detail = f"A search evaded {listed(total.refuted)} for less than was proved possible."
-        checklist.judge("proofs-hold", "proof-refuted", detail)
-    elif proved := sum(bool(row.proof) for row in audit.run.results.rows):
-        checklist.judge("proofs-hold", None, f"No search contradicts any of {proved} proofs.", proofs=proved)
-    else:
-        checklist.mark("proofs-hold", "not applicable", "Nothing was proved.")
+    check_proofs(audit, checklist, sum(bool(row.proof) for row in audit.run.results.rows))
 
     late, capped = total.progress.late * bool(undecided), audit.run.case.setup.max_queries
     detail = f"The last search evaded {late} more rows, and left {len(undecided)} undecided."
