@@ -131,3 +131,11 @@ def test_tables_for_a_paper_keep_text_as_text(command):
     assert [len(re.findall(r"(?<!\\)&", line)) for line in lines] == [8] * 3
     assert not re.search(r"(?<!\\)[%$_]|^\[|\\\\.", lines[1])
     assert "did you mean 'latex'" in command("report", "one", "--table", "tex")[2]
+
+
+@pytest.mark.parametrize(
+    ("access", "eps", "warned"), [("labels", 0.05, True), ("labels", 0.2, False), (None, 0.05, False)]
+)
+def test_rows_that_stand_against_queries_alone_are_no_comfort(access, eps, warned):
+    needs = attacker.facts(audit(Calls(r), eps, access=access))["The attacker needs"]
+    assert ("may do far better" in needs) == warned

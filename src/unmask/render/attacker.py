@@ -66,7 +66,8 @@ def _access(record: Record) -> str:
         return "A similar model of their own, and sending this one inputs."
     if record.table and any(run.name == "exact" and run.broke for run in record.attacks):
         return f"{ACCESS[record.access]} Some attacks were found by reading its trees."
-    return ACCESS[access_used(record)]
+    may_miss = record.access != "gradients" and not record.table and record.counts.open
+    return ACCESS[access_used(record)] + " With a copy or more tries, they may do far better." * bool(may_miss)
 
 
 def _effort(record: Record) -> str:
