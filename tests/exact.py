@@ -41,6 +41,10 @@ def codes(report):
     return {finding.code for finding in report.findings}
 
 
+def message(report, code):
+    return " ".join(found.message for found in report.findings if found.code == code)
+
+
 def linear_case(seed, shape=(12,), classes=4, rows=8):
     generator = torch.Generator().manual_seed(seed)
     features = int(np.prod(shape))

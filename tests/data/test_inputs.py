@@ -30,7 +30,7 @@ NAMES = np.array(["ant", "bee", "cat"])
 
 @pytest.fixture(autouse=True)
 def no_second_opinion(monkeypatch):
-    """One step shows how the rows were read. The searches that check that step would take ten times as long."""
+    """One step shows how the rows were read. The searches that check that step would take most of the time."""
     for name in ("check", "cross_check"):
         monkeypatch.setattr(f"unmask.schedule.adversary.Adversary.{name}", lambda *_: None)
 

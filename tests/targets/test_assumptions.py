@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from exact import Calls, audit, codes, linear_case, linear_distances
+from exact import Calls, audit, codes, linear_case, linear_distances, message
 from service import TENSORS, serving
 from sklearn.ensemble import BaggingClassifier, GradientBoostingClassifier, IsolationForest
 from sklearn.linear_model import LogisticRegression
@@ -31,10 +31,6 @@ BREAKABLE = np.flatnonzero(DISTANCES < EPS).tolist()
 
 def broken(report):
     return [row.row for row in report.rows if row.status == "broken"]
-
-
-def message(report, code):
-    return " ".join(found.message for found in report.findings if found.code == code)
 
 
 def test_the_case_has_rows_of_both_kinds():
@@ -116,6 +112,7 @@ def test_dependence_is_seen_through_labels_alone(tmp_path):
 
 
 @pytest.mark.parametrize(("mixed", "named", "fixed"), [(0, False, False), (0.002, True, False), (0.3, True, True)])
+@pytest.mark.all_queries
 def test_dependence_is_seen_through_noise(mixed, named, fixed):
     model = Calls(lambda x: LINEAR(x.lerp(x.roll(1, 0), mixed) + 0.02 * torch.randn_like(x)))
     report = audit(model, 0, X[:4], Y[:4], access="scores", attack=unmask.attacks.Noise(queries=1), max_queries=12_000)
@@ -438,76 +435,6 @@ def test_rounded_scores_are_no_weaker_than_labels(scale, decimals):
     assert "coarse-scores" in codes(scores)
 
 
-# Further inputs in the data
-
-
-class Masked(nn.Module):
-    def forward(self, x, attention_mask=None):
-        return LINEAR(x if attention_mask is None else x * attention_mask)
-
-
-def with_extra(form, name, extra, folder):
-    items = [{"x": row, name: own, "y": label} for row, own, label in zip(X, extra, Y, strict=True)]
-    np.savez(folder / "data.npz", x=X, y=Y, **{name: extra})
-    torch.save({"x": X, "y": Y, name: extra}, folder / "data.pt")
-    tuples = torch.utils.data.TensorDataset(X, Y, extra)
-    forms = {"dicts": items, "loader": torch.utils.data.DataLoader(items, 4), "tuples": tuples}
-    return forms.get(form, folder / f"data.{form}")
-
-
-@pytest.mark.parametrize("form", ["dicts", "loader", "tuples", "npz", "pt"])
-def test_an_input_that_the_model_takes_is_never_dropped(form, tmp_path):
-    masks, name = with_extra(form, "attention_mask", torch.ones_like(X), tmp_path), "entry 2|attention_mask"
-    with pytest.raises(unmask.InputError, match=name):
-        audit(Masked(), EPS, masks, None)
-    assert "unused-input" in codes(audit(LINEAR, 0, masks, None, attack="fgsm"))
-    report = audit(Masked(), 0, with_extra(form, "index", torch.arange(10), tmp_path), None, attack="fgsm")
-    assert "unused-input" not in codes(report) and "not given" in message(report, "assumption")
-
-
-def test_other_splits_are_no_inputs(tmp_path):
-    np.savez(tmp_path / "data.npz", x_train=X, y_train=Y, x_test=X, y_test=Y, mean=X[0])
-    assert not codes(audit(Masked(), 0, tmp_path / "data.npz", None, attack="fgsm")) & {"unused-input", "assumption"}
-
-
-# Labels that are spelt in several ways
-
-SPELT = pd.DataFrame({"count": [20, 9, 9, 9, 2], "kind": ["port scan", "Port Scan", "PORT  SCAN ", "port_scan", "ok"]})
-
-
-def audit_spelt(model, evade="port scan", **options):
-    features = {"count": {"type": "integer", "min": 0, "max": 20, "cost": 1}}
-    threat = unmask.TableThreat({"label": "kind", "evade": evade, "features": features}, 3)
-    return unmask.audit(model, SPELT, threat=threat, effort="quick", relax=False, **options)
-
-
-@pytest.mark.parametrize(
-    ("evade", "answer"), [("port scan", "port scan"), ("Port Scan", "port scan"), ("Port scan",) * 2]
-)
-def test_a_table_has_one_class_for_labels_that_differ_by_case_or_spaces(evade, answer, tmp_path):
-    def model(rows):
-        return np.where(rows["count"] > 7, answer, "ok")
-
-    report = audit_spelt(model, evade, out=tmp_path)
-    assert [row.status for row in report.rows] == ["robust", "broken", "broken", "broken"]
-    assert "'Port Scan'" in message(report, "assumption") and unmask.verify(tmp_path, model, SPELT).problems == []
-
-
-def test_spellings_that_the_model_keeps_apart_are_named_and_fail_the_gate():
-    model = LogisticRegression(C=1e3).fit(pd.DataFrame({"count": [20, 9, 2]}), ["port scan", "Port Scan", "ok"])
-    report = audit_spelt(model)
-    assert "'Port Scan'" in message(report, "labels-alike") and not unmask.gate(report, max_success_rate=1)
-
-
-def test_arrays_name_labels_that_differ_by_case_unless_both_are_listed():
-    def model(x):
-        return np.where(x[:, 0] > 0.5, "a", "b")
-
-    options = {"attack": unmask.attacks.Noise(queries=1), "x": LINE[[0, 23, 24]], "y": ["b", "a", "A"]}
-    assert "'a' and 'A'" in message(audit(model, 0, **options), "labels-alike")
-    assert "labels-alike" not in codes(audit(model, 0, classes=["a", "A", "b"], **options))
-
-
 # Who broke a row
 
 
@@ -546,6 +473,7 @@ def test_a_reply_of_another_width_is_not_kept_for_the_next_run(spoil, tmp_path):
 @pytest.mark.parametrize("labels", [False, True])
 @pytest.mark.parametrize("number", [0, 4, 9])
 @pytest.mark.slow
+@pytest.mark.all_queries
 def test_one_bad_reply_among_the_probes_makes_a_service_neither_random_nor_dependent(number, labels, tmp_path):
     def answer(request):
         scores = LINEAR(torch.tensor(request.json["instances"]))
@@ -576,6 +504,7 @@ def test_answers_that_change_order_only_in_large_batches_are_seen():
     assert report.clean_accuracy == 1 and "batch-dependent" in codes(report)
 
 
+@pytest.mark.all_queries
 def test_labels_that_depend_on_the_batch_are_not_called_random():
     def model(x):
         return LINEAR(torch.as_tensor(x + 0.05 * (x.mean(0) - 0.5))).argmax(1).numpy()
@@ -628,11 +557,3 @@ def test_a_module_with_a_predict_of_its_own_is_noted():
     model = Calls(LINEAR)
     model.predict = lambda x: 0 * x[:, 0]
     assert "calls its predict" in message(audit(model, 0, X, Y, attack="fgsm"), "assumption")
-
-
-@pytest.mark.parametrize("name", ["mask", "lengths"])
-def test_an_input_that_the_service_takes_by_another_name_is_refused(name):
-    service = {"mask": lambda x, padding=None: LINEAR(x), "lengths": lambda x, seq_lens=None: LINEAR(x)}[name]
-    data = torch.utils.data.TensorDataset(X, Y, torch.ones_like(X if name == "mask" else Y))
-    with pytest.raises(unmask.InputError, match="entry 2"):
-        audit(LINEAR, EPS, data, None, served=service)
