@@ -1,7 +1,7 @@
 """Every option of an audit, stated once.
 
-The signature of `unmask.audit`, the flags of the commands, the keys of a config file and the reference page are all
-made from these fields. The commands import this as they start, so it imports no torch.
+The signature of `unmask.audit`, the flags of the commands, the keys of a config file, the reference page and an
+audit's identity are all made from these fields. The commands import this as they start, so it imports no torch.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, field, fields
+from enum import Flag, auto
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from unmask.criteria.base import Criterion
@@ -32,8 +33,21 @@ GROUPS = (COMMON, DATA, MODEL, WRONG, ATTACKER, SERVICE, REPORT, RUNNING)
 LONGEST_TEXTS = {"title": 200, "client": 200, "note": 2000}
 
 
+class Binds(Flag):
+    """Which audits must agree on an option. Unless the option says otherwise, all must, so that none is forgotten."""
+
+    NOTHING = 0  # it changes no result
+    RECORDED = 0  # the record holds what it comes to, such as the hash of the rows, and that is compared in its place
+    FOLDER = auto()  # an audit, and one that resumes or replaces it
+    BASELINE = auto()  # an audit, and that of another model which it is measured against
+    BOTH = FOLDER | BASELINE
+
+
+NOTHING, RECORDED, FOLDER, BASELINE = Binds.NOTHING, Binds.RECORDED, Binds.FOLDER, Binds.BASELINE
+
+
 class Option(NamedTuple):
-    """How an option is shown and checked."""
+    """How an option is shown, checked and compared."""
 
     group: str
     help: str
@@ -42,6 +56,7 @@ class Option(NamedTuple):
     )
     choices: tuple[str, ...] = ()
     least: int | None = None  # of a whole number
+    binds: Binds = Binds.BOTH
 
     @property
     def explained(self) -> str:
@@ -64,36 +79,66 @@ def described(kind: Any) -> dict[str, Option]:
 
 # fmt: off
 @dataclass(frozen=True, kw_only=True)
+class Loading:
+    """The options that say how to build a model. Every command that loads one takes them all."""
+
+    weights: str | os.PathLike[str] | None = option(
+        None, MODEL, "A checkpoint to load into the model: a .pt, .pth, .ckpt or safetensors file.", "path",
+        binds=RECORDED)
+    model_args: Mapping[str, Any] | None = option(
+        None, MODEL, "Arguments for the model's class or factory, such as num_classes=10.", "arguments", binds=FOLDER)
+    mean: float | Sequence[float] | None = option(
+        None, MODEL, "The mean that the model expects to be subtracted, for each channel or for all.", "numbers",
+        binds=FOLDER)
+    std: float | Sequence[float] | None = option(
+        None, MODEL, "The standard deviation that its input is then divided by.", "numbers", binds=FOLDER)
+    allow_pickle: bool = option(False, MODEL, "Load a model file that can run code.", binds=NOTHING)
+
+    def __post_init__(self) -> None:
+        if self.model_args is not None:
+            _check_arguments(self.model_args)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Setup:
     """The options that say how to call the model and what an attacker may do. A lone attack takes these too."""
 
     bounds: Any = option(
         None, DATA, "The range of the inputs, as two numbers or for each feature (an .npz with lower and upper). "
-        "By default 0 and 1, with uint8 scaled to fit.", "bounds")
-    levels: int | None = option(None, ATTACKER, "Keep examples on this many even levels, such as 256.", least=2)
+        "By default 0 and 1, with uint8 scaled to fit.", "bounds", binds=RECORDED)
+    levels: int | None = option(
+        None, ATTACKER, "Keep examples on this many even levels, such as 256.", least=2, binds=RECORDED)
     target_class: Any = option(
         None, ATTACKER, "Also aim at this class, at one given for each row, or at next or random.", "label")
     criterion: Criterion | None = option(
-        None, WRONG, "What counts as a wrong answer, such as `Regression(0.5)`. Without it the top score wins.", None)
+        None, WRONG, "What counts as a wrong answer, such as `Regression(0.5)`. Without it the top score wins.", None,
+        binds=RECORDED)
     classes: Sequence[Any] | None = option(
-        None, MODEL, "The label of each output column, such as cat,dog; or a .txt file of them.", "classes")
+        None, MODEL, "The label of each output column, such as cat,dog; or a .txt file of them.", "classes",
+        binds=FOLDER)
     output: Literal["logits", "probabilities", "labels"] | None = option(
         None, MODEL, "What the model returns, if that should not be guessed.",
-        choices=("logits", "probabilities", "labels"))
-    output_entry: int | str | None = option(None, MODEL, "The entry of a tuple or dict that holds the scores.", "label")
+        choices=("logits", "probabilities", "labels"), binds=FOLDER)
+    output_entry: int | str | None = option(
+        None, MODEL, "The entry of a tuple or dict that holds the scores.", "label", binds=FOLDER)
     gradient: Callable[[Any, Any], Any] | None = option(
-        None, MODEL, "For a function: `(x, weights) -> gradient of sum(weights * model(x))`, on NumPy arrays.", None)
-    keep_mode: bool = option(False, MODEL, "Leave modules in the mode that they are in, instead of eval.")
+        None, MODEL, "For a function: `(x, weights) -> gradient of sum(weights * model(x))`, on NumPy arrays.", None,
+        binds=FOLDER)
+    keep_mode: bool = option(False, MODEL, "Leave modules in the mode that they are in, instead of eval.", binds=FOLDER)
     access: Literal["labels", "scores", "gradients"] | None = option(
-        None, ATTACKER, "Use less than the model gives.", choices=("labels", "scores", "gradients"))
+        None, ATTACKER, "Use less than the model gives.", choices=("labels", "scores", "gradients"), binds=RECORDED)
+    # Another cap in the same folder starts a further round.
     max_queries: int | None = option(
-        None, ATTACKER, "A hard cap on the rows sent to the model. A run that meets it is incomplete.", least=1)
-    reject_label: int | str | None = option(None, SERVICE, "The label by which the model rejects an input.", "label")
+        None, ATTACKER, "A hard cap on the rows sent to the model. A run that meets it is incomplete.", least=1,
+        binds=BASELINE)
+    reject_label: int | str | None = option(
+        None, SERVICE, "The label by which the model rejects an input.", "label", binds=FOLDER)
     rejected_clean: str = option("error", SERVICE, "How a rejected clean row counts.", choices=("error", "correct"))
     rejected_attack: str = option("failure", SERVICE, "How a rejected example counts.", choices=("failure", "success"))
-    seed: int = option(0, RUNNING, "The seed of all randomness.", least=0)
-    device: str | torch.device | None = option(None, RUNNING, "Such as cpu or cuda:1. By default CUDA if there is one.")
-    batch_size: int | None = option(None, RUNNING, "The rows in one call of the model.", least=1)
+    seed: int = option(0, RUNNING, "The seed of all randomness.", least=0, binds=RECORDED)
+    device: str | torch.device | None = option(
+        None, RUNNING, "Such as cpu or cuda:1. By default CUDA if there is one.", binds=NOTHING)
+    batch_size: int | None = option(None, RUNNING, "The rows in one call of the model.", least=1, binds=NOTHING)
 
     def __post_init__(self) -> None:
         from unmask.data.classes import check_classes
@@ -127,80 +172,85 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Options(Setup):
+class Options(Loading, Setup):
     """All the arguments of `unmask.audit`."""
 
     model: Any = option(
         MISSING, COMMON, "A torch module, an estimator, a function from a NumPy batch to scores or labels, or a name: "
-        "`file.py:factory`, a model file, a hub model, a URL or an endpoint file.", None)
+        "`file.py:factory`, a model file, a hub model, a URL or an endpoint file.", None, binds=RECORDED)
     x: Any = option(
-        MISSING, COMMON, "The rows; or a file, folder, Dataset or DataLoader with their labels too; or a table.", None)
-    y: Any = option(None, DATA, "The labels, or the file or column that holds them.", None)
+        MISSING, COMMON, "The rows; or a file, folder, Dataset or DataLoader with their labels too; or a table.", None,
+        binds=RECORDED)
+    y: Any = option(None, DATA, "The labels, or the file or column that holds them.", None, binds=RECORDED)
     _: KW_ONLY
     threat: ArrayThreat | TableThreat = option(
-        MISSING, COMMON, "Such as `Linf`, `Fog`, `Patch`, `Spatial` or a `TableThreat`, with its budget.", None)
-    rows: Any = option(None, COMMON, "The rows to use: a range such as 0:500, or in Python a slice or list.", "range")
+        MISSING, COMMON, "Such as `Linf`, `Fog`, `Patch`, `Spatial` or a `TableThreat`, with its budget.", None,
+        binds=RECORDED)
+    rows: Any = option(
+        None, COMMON, "The rows to use: a range such as 0:500, or in Python a slice or list.", "range", binds=RECORDED)
     effort: str = option("standard", COMMON, "How hard to search.", choices=("quick", "standard", "thorough"))
     out: str | os.PathLike[str] | None = option(
-        None, COMMON, "The folder for the report. The same audit goes on there after a break.", "path")
-    keys: Sequence[str] | None = option(None, DATA, "The arrays to read from a file, such as x_test,y_test.", "names")
+        None, COMMON, "The folder for the report. The same audit goes on there after a break.", "path", binds=NOTHING)
+    keys: Sequence[str] | None = option(
+        None, DATA, "The arrays to read from a file, such as x_test,y_test.", "names", binds=RECORDED)
     size: int | Sequence[int] | None = option(
-        None, DATA, "Resize and crop a folder's images to this height and width, or pad its sounds.", "sides")
-    layout: str | None = option(None, DATA, "Move the rows' axes, such as to channels-first.")
-    weights: str | os.PathLike[str] | None = option(
-        None, MODEL, "A checkpoint to load into the model: a .pt, .pth, .ckpt or safetensors file.", "path")
-    model_args: Mapping[str, Any] | None = option(
-        None, MODEL, "Arguments for the model's class or factory, such as num_classes=10.", "arguments")
-    mean: float | Sequence[float] | None = option(
-        None, MODEL, "The mean that the model expects to be subtracted, for each channel or for all.", "numbers")
-    std: float | Sequence[float] | None = option(
-        None, MODEL, "The standard deviation that its input is then divided by.", "numbers")
-    allow_pickle: bool = option(False, MODEL, "Load a model file that can run code.")
+        None, DATA, "Resize and crop a folder's images to this height and width, or pad its sounds.", "sides",
+        binds=RECORDED)
+    layout: str | None = option(None, DATA, "Move the rows' axes, such as to channels-first.", binds=RECORDED)
     attack: Attack | str | None = option(
         None, ATTACKER, "Take the figures from this attack, such as autoattack or pgd, and not the default searches.")
-    surrogate: Any = option(None, ATTACKER, "A differentiable model to transfer examples from.", "model")
+    surrogate: Any = option(
+        None, ATTACKER, "A differentiable model to transfer examples from.", "model", binds=RECORDED)
     adaptive: Adaptive | None = option(
-        None, ATTACKER, "Your own loss, backward pass, reparameterisation or examples.", None)
+        None, ATTACKER, "Your own loss, backward pass, reparameterisation or examples.", None, binds=FOLDER)
     repair: bool = option(True, ATTACKER, "Repair a hidden gradient before attacking.")
     prove: bool = option(False, ATTACKER, "Also prove rows safe, which gives a floor under the robust accuracy.")
     universal: bool = option(
         False, ATTACKER, "Fit one perturbation or patch on some of the rows, and score it on the others.")
     fit_rows: int | None = option(None, ATTACKER, "How many rows it is fitted on. By default half.", least=1)
-    binarization: bool = option(False, ATTACKER, "Also check that the attack finds planted examples.")
-    relax: bool = option(True, ATTACKER, "For a table, also give the rate with each constraint lifted.")
-    served: Any = option(None, SERVICE, "The real service, which judges. The model is then its wrapper.", "model")
-    uploads: bool = option(False, SERVICE, "Keep examples on 256 levels, and save each as a PNG file.")
-    defenses: Sequence[Any] | None = option(None, SERVICE, "Defences from `unmask.defenses`, in order.", "as it is")
-    ablate: bool = option(False, SERVICE, "Also audit the chain of defences with each stage removed.")
-    left_out: Sequence[str] = option((), SERVICE, "Layers of the service that the model lacks, such as WAF.", "names")
-    pilot: int | None = option(None, SERVICE, "Audit this many random rows, and price a full audit.", least=1)
+    binarization: bool = option(False, ATTACKER, "Also check that the attack finds planted examples.", binds=FOLDER)
+    relax: bool = option(True, ATTACKER, "For a table, also give the rate with each constraint lifted.", binds=FOLDER)
+    served: Any = option(
+        None, SERVICE, "The real service, which judges. The model is then its wrapper.", "model", binds=RECORDED)
+    uploads: bool = option(False, SERVICE, "Keep examples on 256 levels, and save each as a PNG file.", binds=FOLDER)
+    defenses: Sequence[Any] | None = option(
+        None, SERVICE, "Defences from `unmask.defenses`, in order.", "as it is", binds=RECORDED)
+    ablate: bool = option(False, SERVICE, "Also audit the chain of defences with each stage removed.", binds=FOLDER)
+    left_out: Sequence[str] = option(
+        (), SERVICE, "Layers of the service that the model lacks, such as WAF.", "names", binds=NOTHING)
+    pilot: int | None = option(
+        None, SERVICE, "Audit this many random rows, and price a full audit.", least=1, binds=FOLDER)
     daily_cap: int | None = option(
-        None, SERVICE, "Stop after this many queries to an endpoint, to go on later. A pilot is priced by it.", least=1)
-    title: str | None = option(None, REPORT, "The title of the page.")
-    client: str | None = option(None, REPORT, "Whom the report is for.")
-    note: str | None = option(None, REPORT, "A note on the scope, for the top of the page.")
+        None, SERVICE, "Stop after this many queries to an endpoint, to go on later. A pilot is priced by it.", least=1,
+        binds=NOTHING)
+    title: str | None = option(None, REPORT, "The title of the page.", binds=NOTHING)
+    client: str | None = option(None, REPORT, "Whom the report is for.", binds=NOTHING)
+    note: str | None = option(None, REPORT, "A note on the scope, for the top of the page.", binds=NOTHING)
     class_names: Sequence[str] | None = option(
-        None, REPORT, "What to call the classes 0, 1, 2 and so on, such as cat,dog; or a .txt file.", "classes")
+        None, REPORT, "What to call the classes 0, 1, 2 and so on, such as cat,dog; or a .txt file.", "classes",
+        binds=NOTHING)
     sample_rate: int | None = option(
-        None, REPORT, "The rows are sounds with this many samples a second, so that the page can play them.", least=1)
-    overwrite: bool = option(False, RUNNING, "Replace a different result in the output folder.")
-    ray: str | None = option(None, RUNNING, "Run the shards on the Ray cluster at this address, or on a local one.")
-    workers: int | None = option(None, RUNNING, "The most shards that run on the cluster at once.", least=1)
+        None, REPORT, "The rows are sounds with this many samples a second, so that the page can play them.", least=1,
+        binds=NOTHING)
+    overwrite: bool = option(False, RUNNING, "Replace a different result in the output folder.", binds=NOTHING)
+    ray: str | None = option(
+        None, RUNNING, "Run the shards on the Ray cluster at this address, or on a local one.", binds=NOTHING)
+    workers: int | None = option(
+        None, RUNNING, "The most shards that run on the cluster at once.", least=1, binds=NOTHING)
     precision: str = option(
         "auto", RUNNING, "The arithmetic of gradient searches. The judge keeps full precision.",
-        choices=("auto", "full", "bfloat16"))
-    compile: bool = option(False, RUNNING, "Run searches through torch.compile.")
+        choices=("auto", "full", "bfloat16"), binds=FOLDER)
+    compile: bool = option(False, RUNNING, "Run searches through torch.compile.", binds=NOTHING)
     progress: Callable[[int, int, str], None] | None = option(
         None, RUNNING, "Called with the rows finished, the rows in all, and the running search, "
-        "whose name also has a `phase` and a guess at the `seconds_left`.", None)
+        "whose name also has a `phase` and a guess at the `seconds_left`.", None, binds=NOTHING)
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        Setup.__post_init__(self)
+        Loading.__post_init__(self)
         if isinstance(self.left_out, str) or not all(isinstance(name, str) for name in self.left_out):
             raise InputError(f"left_out is {quoted(self.left_out)}: give a list of names")
         check_cover(**{name: getattr(self, name) for name in (*LONGEST_TEXTS, "class_names")})
-        if self.model_args is not None:
-            _check_arguments(self.model_args)
         if self.workers is not None and self.ray is None:
             raise InputError("workers is for a Ray cluster: add --ray local, or its address")
 # fmt: on

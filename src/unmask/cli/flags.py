@@ -9,7 +9,7 @@ from typer.core import TyperCommand
 
 from unmask.cli.values import SPELLINGS, Spelling
 from unmask.criteria import CRITERIA
-from unmask.options import ATTACKER, COMMON, DATA, GROUPS, RUNNING, WRONG, Option, Options, described
+from unmask.options import ATTACKER, COMMON, DATA, GROUPS, MODEL, RUNNING, WRONG, Option, Options, described
 
 FAILED, BAD_INPUT, STOPPED_EARLY = 1, 2, 3
 
@@ -42,6 +42,8 @@ _OWN = {
 }
 FLAGS = _OWN | {name: own for name, own in described(Options).items() if own.written}
 POSITIONAL = ("model", "data")
+# How the data and the model are read. Every command that loads them takes all of these, so that it reads them alike.
+READING = tuple(name for name, flag in FLAGS.items() if flag.group in (DATA, MODEL))
 
 
 def option(text: str, metavar: str | None = None, group: str | None = None) -> object:

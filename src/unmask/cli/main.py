@@ -62,7 +62,7 @@ def audit(config: Config = None, **options: Any) -> None:
 
 
 @app.command()
-@with_flags("model", "data", "labels", "served", "weights", "allow_pickle", "device")
+@with_flags("model", "data", "labels", "served", "weights", "model_args", "allow_pickle", "device")
 def verify(
     folder: Annotated[Path, typer.Argument(help="The folder that an audit wrote.", metavar="DIR")],
     config: Annotated[Path | None, option("The audit's TOML file, for its model, data and defences.", "FILE")] = None,

@@ -17,7 +17,7 @@ def gate(
     folder: Annotated[Path, typer.Argument(help="The folder that an audit wrote.", metavar="DIR")],
     max_success_rate: Annotated[float | None, option("The largest share of right rows that may be broken.")] = None,
     baseline: Annotated[Path | None, option("An audit of the same rows to be no worse than.", "DIR")] = None,
-    max_increase: Annotated[float, option("By how much the rate may pass the baseline's; 0 by default.")] = 0,
+    max_increase: Annotated[float, option("How much worse than the baseline it may be; 0 by default.")] = 0,
     min_clean_accuracy: Annotated[float | None, option("Also require this clean accuracy.")] = None,
     min_proved_accuracy: Annotated[float | None, option("The least share of rows that must be proved safe.")] = None,
     eps: Annotated[str | None, option("The budget that the audit must have had.", "NUMBER")] = None,

@@ -8,20 +8,18 @@ from typing import Any
 import unmask
 from unmask.cli import values
 from unmask.cli.config import read_config, read_stages
-from unmask.cli.flags import parsed
+from unmask.cli.flags import POSITIONAL, READING, parsed
 from unmask.cli.progress import progress_bar
 from unmask.cli.running import print_summary, threat_from
 from unmask.data.files import make_folder, write_whole
 from unmask.data.settings import toml_lines
 from unmask.errors import InputError, unknown
+from unmask.models.arguments import secret_arguments
 from unmask.models.endpoints.credentials import public_name
 from unmask.record.plan import PlanRecord
 from unmask.render.plan import summary
 
-SHARED = (
-    *("model", "data", "labels", "keys", "size", "layout", "rows", "bounds", "levels", "classes"),
-    *("weights", "allow_pickle", "access", "output", "device", "seed"),
-)
+SHARED = (*POSITIONAL, *READING, "rows", "levels", "access", "device", "seed")
 OWN = ("time", "threats", "candidates", "training_data", "shortlist")
 UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 
@@ -32,6 +30,8 @@ def run_plan(config: Path, out: Path) -> None:
         raise InputError(f"{missing[0]} is missing from {config}: add it")
     if public_name(options["model"]) != options["model"]:  # the plan's own files would hold it
         raise InputError(f"the URL in {config} may hold a credential: give it in an endpoint file, and name that")
+    if secret_arguments(values.arguments(options.get("model_args", {}))):
+        raise InputError(f"model_args in {config} may hold a credential: let the model read it from the environment")
     threats, candidates = _threats(options.pop("threats"), config), _candidates(options.pop("candidates", []), config)
     own = {name: options.pop(name) for name in ("training_data", "shortlist") if name in options}
     seconds, arguments = _seconds(options.pop("time")), parsed(options)

@@ -20,6 +20,8 @@ from unmask.cli.output import say
 from unmask.cli.progress import progress_bar
 from unmask.criteria import CRITERIA
 from unmask.errors import InputError, first_line, unknown
+from unmask.models.arguments import secret_arguments
+from unmask.models.endpoints.credentials import public_name, without_keys
 
 
 def free_folder(name: str) -> Path:
@@ -94,20 +96,22 @@ def run_audit(options: dict[str, Any]) -> bool:
             report, stopped_by = error.partial_report, error
     folder = Path(arguments["out"])
     print_summary(summary(report), f"Report: {folder / 'report.html'}", f"Replay: {_replay(folder, options)}")
-    if report.complete and stopped_by is not None:
-        say(f"The ablation was stopped by {first_line(stopped_by)}.", stderr=True)
+    if stopped_by is not None:  # the report leaves out an error's own words
+        stopped = "ablation" if report.complete else "audit"
+        say(f"The {stopped} was stopped by {without_keys(first_line(stopped_by))}.", stderr=True)
     return report.complete and stopped_by is None
 
 
 def _replay(folder: Path, options: dict[str, Any]) -> str:
     """The command that verifies this audit. What it leaves out is in the report."""
-    from unmask.models.endpoints.credentials import public_name
-
     if options.get("defenses"):
         return shlex.join(["unmask", "verify", str(folder), "--config", "CONFIG"])
     words = ["unmask", "verify", str(folder), str(options.get("served") or options["model"]), str(options["data"])]
     for name in ("labels",) if options.get("served") else ("labels", "weights"):
         words += [f"--{name}", str(options[name])] if options.get(name) else []
+    secrets = [] if options.get("served") else secret_arguments(values.arguments(options.get("model_args", {})))
+    if secrets:
+        words += ["--model-args", ",".join(f"{name}=..." for name in secrets)]
     return shlex.join([*map(public_name, words), *["--allow-pickle"] * bool(options.get("allow_pickle"))])
 
 

@@ -6,15 +6,15 @@ from typing import Annotated, Any
 import typer
 
 import unmask
-from unmask.cli.flags import FLAGS, STOPPED_EARLY, option, parsed, with_flags
+from unmask.cli.flags import FLAGS, POSITIONAL, READING, STOPPED_EARLY, option, parsed, with_flags
 from unmask.cli.output import say
 from unmask.errors import InputError
 
 Epochs = Annotated[int | None, option("10 by default.")]
-Config = Annotated[Path | None, option("An audit's TOML file, for its model, data and defences.", "FILE")]
+Config = Annotated[Path | None, option("An audit's TOML file, for its model, data, threat and defences.", "FILE")]
 
-_SHARED = ("rows", "labels", "keys", "size", "layout", "bounds", "classes", "seed", "device", "overwrite")
-_FROM_CONFIG = {*_SHARED, "model", "data", "weights", "defenses"} - {"overwrite"}
+_SHARED = (*(name for name in READING if name != "weights"), "rows", "seed", "device", "overwrite")
+_FROM_CONFIG = {*POSITIONAL, *READING, "rows", "seed", "device", "defenses", "threat", "eps"}
 
 
 @with_flags(*_SHARED)
@@ -41,13 +41,11 @@ def train(
     options = {name: value for name, value in (locals() | shared).items() if value is not None}
     options = {name: value for name, value in options.items() if name not in ("config", "shared")}
 
-    from unmask.cli.config import read_config
     from unmask.cli.progress import progress_bar
     from unmask.cli.running import threat_from
     from unmask.studies.train import weights_file
 
-    saved = read_config(config) if config else {}
-    options = parsed({"out": "unmask-trained", **{key: saved[key] for key in _FROM_CONFIG & saved.keys()}, **options})
+    options = parsed({"out": "unmask-trained", **(_for_training(config) if config else {}), **options})
     if missing := [name for name in ("model", "data", *["eps"] * ("defenses" not in options)) if name not in options]:
         raise InputError(f"{missing[0]} is missing: run unmask train MODEL DATA --eps 0.3, or use --config")
     if "eps" in options:
@@ -58,7 +56,21 @@ def train(
     say("Audit the model with them (--weights) on rows that it has not seen.")
 
 
-@with_flags(*_SHARED, "allow_pickle")
+def _for_training(config: Path) -> dict[str, Any]:
+    """The options in an audit's config that say which model to harden, on what, and against what."""
+    from unmask.cli.config import read_config
+    from unmask.cli.running import criterion_from
+
+    saved = read_config(config)
+    criterion = criterion_from(parsed(saved))
+    if criterion is not None and not isinstance(criterion, unmask.Threshold):
+        raise InputError(f"{config} has the criterion {criterion.name}, but training needs the top score to decide")
+    has_trainer = any(stage.kind == "trainer" for stage in saved.get("defenses", ()))  # which has a threat of its own
+    wanted = _FROM_CONFIG - {"threat", "eps"} if has_trainer else _FROM_CONFIG
+    return {name: value for name, value in saved.items() if name in wanted}
+
+
+@with_flags(*_SHARED)
 def uar(
     models: Annotated[list[str], typer.Argument(help=FLAGS["model"].help, metavar="MODEL...")],
     data: Annotated[str, typer.Argument(help=FLAGS["data"].help, metavar="DATA")],

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
+from zipfile import BadZipFile
 
 import numpy as np
 import torch
@@ -21,6 +22,7 @@ from unmask.data.npz import Array, rows_per_piece
 from unmask.record import AttackRun, Binarization, Claim
 
 SHOWN = 6
+DAMAGED = (BadZipFile, ValueError, KeyError, EOFError)  # what unpacking such a result raises
 PER_ROW = ("shares right", "suspicions", "shares fooled")  # arrays that the report needs for all rows
 _ADDED = (
     "forward",
@@ -28,6 +30,7 @@ _ADDED = (
     "queries",
     "unusable",
     "narrow",
+    "unfinished",
     "queries_to_break",
     "unrepeatable",
     "refuted",
@@ -68,6 +71,7 @@ class ShardResult(BaseModel):
     rows: list[Row] = []
     unusable: list[int] = []
     narrow: list[int] = []
+    unfinished: list[int] = []
     runs: list[AttackRun] = []
     forward: int = 0
     backward: int = 0
@@ -86,6 +90,7 @@ class ShardResult(BaseModel):
     refuted: list[int] = []  # rows with an example below their proved floor
     solved: list[int] = []  # rows whose floor rests on a prover's copy of the model
     disagrees: bool = False  # that copy has answered otherwise than the model
+    withdrawn: bool = False  # proofs about such a copy were withdrawn, so no further ones are made
     examples: dict[int, list[str]] = {}  # this and `late` come only from a table's progress that unmask 0.1 saved
     late: int = 0
     _arrays: dict[str, Array] = PrivateAttr(default_factory=dict)
@@ -96,10 +101,16 @@ class ShardResult(BaseModel):
 
     @property
     def lines(self) -> LedgerRows:
-        return LedgerRows(self.rows, self.arrays, self.unusable, self.narrow)
+        return LedgerRows(self.rows, self.arrays, self.unusable, self.narrow, self.unfinished)
+
+    def with_arrays(self, arrays: dict[str, Array]) -> Self:
+        copy = self.model_copy()
+        copy._arrays = arrays
+        return copy
 
     def record(self, lines: LedgerRows, *, searched: bool) -> None:
         self.rows, self.unusable, self.narrow, self.searched = lines.rows, lines.unusable, lines.narrow, searched
+        self.unfinished = lines.unfinished
         self.arrays.update(lines.arrays)
         if self.claim is not None:
             self.claim.audited_accuracy = sum(row.status == "robust" for row in self.rows) / self.claim.rows
@@ -111,6 +122,33 @@ class ShardResult(BaseModel):
         """Keep what an earlier round has shown about the proofs, which holds in every later one."""
         self.refuted, self.solved, self.disagrees = earlier.refuted, earlier.solved, earlier.disagrees
         self.refused |= earlier.refused if earlier.disagrees else {}
+        self.withdrawn = earlier.withdrawn
+
+    @property
+    def doubts_proofs(self) -> bool:
+        """Whether it shows that no proof about a prover's copy of the model can stand, in any shard."""
+        return bool(self.refuted or self.unrepeatable or self.disagrees)
+
+    @property
+    def spared(self) -> list[int]:
+        """The rows that stand on such a proof alone, since the searches pass over a row that is safe."""
+        solved = set(self.solved)
+        return [row.row for row in self.rows if row.proof == "safe" and row.row in solved]
+
+    def without_proofs(self) -> Self:
+        """The result with its proofs about a copy withdrawn. The rows that they spared are unevaluated again."""
+        solved, spared = set(self.solved), set(self.spared)
+        rows = [replace(row, proof="") if row.row in solved else row for row in self.rows]
+        rows = [replace(row, status="unevaluated") if row.row in spared else row for row in rows]
+        unfinished = sorted({*self.unfinished, *spared})
+        return self.model_copy(update={"rows": rows, "unfinished": unfinished, "solved": [], "withdrawn": True})
+
+    def continue_from(self, first: Self) -> None:
+        """Take over the cost of the first pass over this shard, and what that showed about the proofs."""
+        for name in ("forward", "backward", "queries", "runs"):
+            setattr(self, name, getattr(first, name) + getattr(self, name))
+        self.unrepeatable = sorted({*first.unrepeatable, *self.unrepeatable})
+        self.sheet.extend([found for found in first.sheet.findings if found.code == "no-proof"])
 
     def add(self, shard: Self) -> None:
         """Add a shard's counts and findings, but not its rows and examples."""
@@ -148,6 +186,15 @@ class ShardResult(BaseModel):
                 result.arrays.update({f"{name} rows": np.array([*lines], np.int64), name: case.parsed(lines)})
         result.progress.add(late=result.late)
         return result.model_copy(update={"examples": {}, "late": 0})
+
+
+def holds_proofs(packed: bytes) -> bool:
+    """Whether a packed result has a row with a proof. One that is damaged is taken to."""
+    try:
+        with np.load(io.BytesIO(packed), allow_pickle=False) as arrays:
+            return any(row.proof for row in ShardResult.model_validate_json(arrays["record"].tobytes()).rows)
+    except DAMAGED:
+        return True
 
 
 class Spool:
@@ -203,7 +250,5 @@ class Results:
             x = self.case.inputs[position : position + 1][0].cpu().numpy()
             self.shown.append((row, x, shard.arrays[WITHIN][at].copy()))
         self.rows += shard.rows
-        # A proof that fails in one shard withdraws those of all.
-        if (doubted := self.total.refuted or self.total.unrepeatable) or self.total.disagrees:
-            solved = set(self.total.solved)
-            self.rows = [replace(row, proof="") if doubted or row.row in solved else row for row in self.rows]
+        if self.total.refuted or self.total.unrepeatable:  # then even an enumeration is in doubt, in every shard
+            self.rows = [replace(row, proof="") for row in self.rows]

@@ -46,6 +46,7 @@ class LedgerRows(NamedTuple):
     arrays: dict[str, Array]  # the examples within the budget and beyond it, each with its rows' numbers
     unusable: list[int]
     narrow: list[int]
+    unfinished: list[int]  # right before any attack, and yet unevaluated
 
 
 def unevaluated(case: Case[Any], shard: slice) -> list[Row]:
@@ -118,7 +119,10 @@ def lines(shard: slice, ledger: Ledger, searched: Tensor, preferred: Ledger | No
         for index, position in enumerate(range(shard.start, shard.stop))
     ]
     unusable, narrow = ledger.unusable & ~broken & ~ledger.clean_wrong, ledger.narrow & robust
-    return LedgerRows(rows, arrays, numbers[unusable.cpu().numpy()].tolist(), numbers[narrow.cpu().numpy()].tolist())
+    unfinished = ledger.open & ~broken & ~robust
+    return LedgerRows(
+        rows, arrays, *(numbers[flags.cpu().numpy()].tolist() for flags in (unusable, narrow, unfinished))
+    )
 
 
 def _outcomes(ledger: Ledger, answer: Tensor, evaluated: Tensor) -> tuple[list[Outcome], list[Outcome]]:

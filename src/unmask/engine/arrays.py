@@ -22,11 +22,12 @@ from unmask.data.images import channel_axis
 from unmask.data.layouts import arrangements
 from unmask.data.loaders import is_loader
 from unmask.data.npz import Array
+from unmask.data.paths import located
 from unmask.data.uploads import FILE_TYPES
 from unmask.engine import array_review, held_out
 from unmask.engine.domain import Domain, Finished, Replayed, Unverifiable
 from unmask.engine.extra_inputs import refuse_needed_inputs
-from unmask.engine.sources import as_model_knows, suited, unwrapped
+from unmask.engine.sources import as_listed, as_model_knows, suited, unwrapped
 from unmask.engine.text_inputs import refuse_tokens
 from unmask.errors import DataMismatch, InputError, unknown
 from unmask.options import Options, Setup
@@ -93,14 +94,11 @@ class Arrays(Domain):
     def input_form(self, case: Case) -> tuple[tuple[int, ...], str]:
         return case.space.shape, str(case.space.dtype).removeprefix("torch.")
 
-    def resume_keys(self, run: Run, options: Options) -> dict[str, Any]:
+    def fingerprints(self, run: Run) -> dict[str, Any]:
         space, model = run.case.space, run.case.target.model
         return {
-            "binarization": options.binarization,
             "bounds": _digest(space.lower.cpu().double().numpy(), space.upper.cpu().double().numpy()),
-            "given examples": _digest(*run.given_examples),
             "modules": [type(part).__name__ for part in model.modules()] if isinstance(model, nn.Module) else [],
-            "precision": options.precision,
         }
 
     def evidence(self, audit: Finished) -> tuple[Evidence, dict[str, Any]]:
@@ -136,7 +134,8 @@ class Arrays(Domain):
         threat = THREATS[report.threat.name].restored(report.threat.eps, report.threat.settings)
         stated, path = report.subject.reading, Path(x) if isinstance(x, str | os.PathLike) else None
         same_kind = is_loader(x) if path is None else path.suffix == Path(report.subject.data or "").suffix
-        y = stated.get("labels") if y is None and same_kind else y
+        if y is None and same_kind and "labels" in stated:
+            y = located(stated["labels"], [path, report._home]) or stated["labels"]
         size = stated.get("size") if path is not None and (path.is_dir() or same_kind) else None
         data = read_for(criterion, x, y, numbers, keys=stated.get("keys") if same_kind else None, size=size)
         if report.criterion and report.criterion.references:
@@ -147,8 +146,9 @@ class Arrays(Domain):
             raise DataMismatch(f"rows have shape {data.x.shape[1:]}, not {report.subject.shape}")
         data = next((own for own in fitting if own.reading.get("layout") == stated.get("layout")), fitting[0])
         threat = in_jpeg_file(threat) if report.upload_type == "jpeg" else threat
+        classes = report.subject.classes
         return (
-            data if isinstance(report.subject.classes[0], str) else as_model_knows(data, model),
+            as_listed(data, classes) if isinstance(classes[0], str) else as_model_knows(data, model),
             universal(threat) if report.threat.universal else threat,
             Setup(bounds=cast(Evidence, report._evidence).bounds(), levels=report.threat.levels),
         )

@@ -16,7 +16,9 @@ from unmask.core.results import ShardResult
 from unmask.core.truths import references_of
 from unmask.defenses import parts
 from unmask.engine.domain import Domain, Finished
+from unmask.models.arguments import without_secrets
 from unmask.models.normalised import checked_normalisation
+from unmask.options import Loading
 from unmask.record import (
     Batches,
     ChosenCriterion,
@@ -37,7 +39,7 @@ from unmask.targets.devices import tensors_of
 from unmask.version import __version__
 
 
-def identity(run: Run, domain: Domain, weights: str | None) -> dict[str, Any]:
+def measured(run: Run, domain: Domain, weights: str | None) -> dict[str, Any]:
     """The fields that say which audit this is. They are known before any search."""
     case, adversary, options = run.case, run.adversary, run.adversary.options
     variations = {
@@ -71,13 +73,20 @@ def versions() -> dict[str, str]:
     return {"unmask": __version__, **libraries}
 
 
+def built_with(loading: Loading) -> tuple[dict[str, Any], tuple[list[float], list[float]] | None]:
+    """The model's arguments and its normalisation, as the record has them."""
+    normalised = loading.mean is not None or loading.std is not None
+    normalisation = checked_normalisation(loading.mean, loading.std) if normalised else None
+    return without_secrets(loading.model_args or {}), normalisation
+
+
 def subject(audit: Finished, domain: Domain, model: str) -> Subject:
     case, options = audit.run.judged, audit.options
     (shape, dtype), reader = domain.input_form(case), case.target.reader
     names = (case.inputs.data.class_names or ()) if options.class_names is None else options.class_names
     named = {str(number): name for number, name in enumerate(map(str, names))}
     seen = {own for row in audit.run.results.rows for own in (row.label, row.answer, row.target)}
-    normalised = options.mean is not None or options.std is not None
+    model_args, normalisation = built_with(options)
     return Subject(
         model=model,
         data=case.inputs.data.name,
@@ -90,8 +99,8 @@ def subject(audit: Finished, domain: Domain, model: str) -> Subject:
         mode=("kept" if case.setup.keep_mode else "eval") if isinstance(case.target.model, nn.Module) else None,
         scaled_from_uint8=case.inputs.divisor != 1,
         reading=case.inputs.data.reading,
-        model_args=dict(options.model_args or {}),
-        normalisation=checked_normalisation(options.mean, options.std) if normalised else None,
+        model_args=model_args,
+        normalisation=normalisation,
         class_names={number: name for number, name in named.items() if number in seen},
     )
 
@@ -104,8 +113,9 @@ def outcome(audit: Finished, wrapper: str | None) -> dict[str, Any]:
     budgets = figures.curve_budgets(rows, eps, case.threat.diameter(case.space))
     searched = {0.0} if execution.stopped_by else {0, eps} if total.starved else {0, eps / 2, eps, 2 * eps}
     company = None if batching.company is None else list(batching.company_rows)
+    unfinished = len(total.unfinished) if any(row.status == "unevaluated" for row in rows) else None
     return {
-        **figures.headline(rows, proving=options.prove),
+        **figures.headline(rows, proving=options.prove, unfinished=unfinished),
         "complete": execution.stopped_by is None,
         "rates": rates.of_audit(run.judged, total),
         "expected": _expected(total, scoring_draws(run.judged)),

@@ -18,8 +18,7 @@ from unmask.engine.job import Job, Names
 from unmask.engine.sources import defended, model_from
 from unmask.engine.tables import Tables
 from unmask.errors import InputError
-from unmask.models.normalised import normalised
-from unmask.options import Options, described
+from unmask.options import Loading, Options, described
 from unmask.report.marker import superseding
 from unmask.report.report import Report
 from unmask.schedule.adaptive import Adaptive
@@ -82,13 +81,13 @@ def _loaded(options: Options) -> tuple[Options, Names]:
     attack = named(options.attack) if isinstance(options.attack, str) else options.attack
     if not isinstance(attack, Attack | None) or not isinstance(options.adaptive, Adaptive | None):
         raise InputError("attack must be a name or an instance from unmask.attacks, and adaptive an unmask.Adaptive")
-    loading = {name: getattr(options, name) for name in ("weights", "allow_pickle", "model_args")}
-    model, model_name = model_from(options.model, **loading, embeds=hasattr(options.criterion, "references"))
     if options.gradient is not None and (options.mean is not None or options.std is not None):
         raise InputError("a gradient function must cover the normalisation: put that inside the model and its gradient")
-    model = normalised(model, options.mean, options.std)
+    model, model_name = model_from(options.model, options, options.criterion)
     (surrogate, _), (served, service_name) = (
-        (None, None) if given is None else model_from(given, allow_pickle=options.allow_pickle)
+        (None, None)
+        if given is None
+        else model_from(given, Loading(allow_pickle=options.allow_pickle), options.criterion)
         for given in (options.surrogate, options.served)
     )
     names = Names(model_name, None) if service_name is None else Names(service_name, model_name)

@@ -15,6 +15,7 @@ from unmask.execution.cluster import Cluster, connected
 from unmask.execution.execution import Execution
 from unmask.execution.store import PROGRESS, Store, locked
 from unmask.options import Options
+from unmask.report.claimant import Claimant
 from unmask.report.integrity import checksums
 from unmask.report.report import Report, claim_folder
 from unmask.schedule.run import Run
@@ -64,12 +65,13 @@ class RunContext:
         if remote:
             judge.begin(cap, self.store and self.store.opening_answers(judge.digest))
 
-    def begin(self, run: Run, identity: dict[str, Any], keys: dict[str, Any]) -> None:
+    def begin(self, run: Run, claimant: Claimant) -> None:
         """Claim the folder for this audit, or go on with the progress that it has there."""
-        if self.store is not None:
-            if self.out is not None and not self.store.resumed:
-                claim_folder(self.out, identity, keys["model"], overwrite=self.options.overwrite)
-            self.store.begin(identity | keys, run.judged.target.repeatable_scores, run.case.shard_values)
+        if self.store is None or claimant.identity is None:
+            return
+        if self.out is not None and not self.store.resumed:
+            claim_folder(self.out, claimant, overwrite=self.options.overwrite)
+        self.store.begin(dict(claimant.measured), claimant.identity, run.case.shard_values)
 
     def execute(self, run: Run, opener: Callable[[str], Opener]) -> Execution:
         """Run the shards. `opener` is given a device, and returns what opens the same audit on a worker."""

@@ -73,8 +73,8 @@ class Domain(ABC):
         """The shape and the type of one row as the model is given it."""
 
     @abstractmethod
-    def resume_keys(self, run: Run, options: Options) -> dict[str, Any]:
-        """What else a shard's result depends on. Saved progress holds these keys."""
+    def fingerprints(self, run: Run) -> dict[str, Any]:
+        """What a result depends on that neither the options nor the record show. It joins the audit's identity."""
 
     @abstractmethod
     def evidence(self, audit: Finished) -> tuple[Evidence | TableEvidence, dict[str, Any]]:

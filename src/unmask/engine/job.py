@@ -13,15 +13,13 @@ from unmask.defenses import parts
 from unmask.engine import assemble, pilots
 from unmask.engine.context import RunContext
 from unmask.engine.domain import Domain, Finished
+from unmask.engine.identity import identity_of
 from unmask.engine.opening import Opener
 from unmask.engine.review import review
 from unmask.options import Options
 from unmask.record import Cost
+from unmask.report.claimant import Claimant
 from unmask.report.report import Report
-from unmask.schedule.run import Run
-from unmask.targets.fingerprint import parameters_of, weights_hash
-
-_READING = ("output", "output_entry", "reject_label", "keep_mode")
 
 
 class Names(NamedTuple):
@@ -46,8 +44,9 @@ class Job:
         opener = Opener(self.domain, self.data, context.here(options), context.prior())
         with opener.stack:
             run, model, weights = opener.open()
-            identity = assemble.identity(run, self.domain, weights)
-            context.begin(run, identity, self._resume_keys(run))
+            measured = assemble.measured(run, self.domain, weights)
+            identity = identity_of(run, options, self.domain, *self.names)
+            context.begin(run, Claimant(measured, identity, self.names.judge, *assemble.built_with(options)))
             execution = context.execute(run, partial(opener.for_worker, model))
             audit = Finished(run, execution, options, was_training)
             findings, checks = review(audit, self.domain, self.data)
@@ -61,24 +60,7 @@ class Job:
             "pilot": self.pilot and pilots.priced(self.pilot, run, execution.spent(earlier=False)["queries"]),
             "cost": Cost(**execution.spent(), seconds=round(time.perf_counter() - began, 3)),
         }
-        return Report.of(evidence, **identity, **fields, **shown), execution.stopped_by
-
-    def _resume_keys(self, run: Run) -> dict[str, Any]:
-        """What a shard's result depends on, beyond the report's identity. Saved progress holds these keys."""
-        judge, options = run.judged.target, self.options
-        return {
-            "model": self.names.judge,
-            "wrapper's name": self.names.wrapper,
-            **{name: str(getattr(run.case.setup, name)) for name in _READING},
-            **self.domain.resume_keys(run, options),
-            "surrogate": None if options.surrogate is None else weights_hash(options.surrogate),
-            "wrapper": None if options.served is None else weights_hash(run.case.target.model),
-            "endpoint": judge.model.digest if judge.traits.remote else None,
-            **({"fit_rows": options.fit_rows} if options.universal else {}),
-            "classes": run.case.classes.tolist(),
-            "company": None if judge.batching.company is None else judge.batching.company_rows,
-            "parameters": parameters_of(judge.model),
-        }
+        return Report.of(evidence, **measured, identity=identity, **fields, **shown), execution.stopped_by
 
 
 def _in_training(model: Any) -> bool:

@@ -153,7 +153,8 @@ class Replay:
         self.flag("rows that rows.csv calls safe are not robust", self.numbers[safe & (status != "robust")])
         hits = np.array([bool(row.target_hit) for row in rows])
         self.flag("target hits in rows.csv have no example", self.numbers[hits & (status != "broken")])
-        for key, value in figures.headline(rows, proving=report.counts.proved is not None).items():
+        proving = report.counts.proved is not None
+        for key, value in figures.headline(rows, proving=proving, unfinished=report.unfinished).items():
             if not same(getattr(report, key), value):
                 self.flag(f"{key} in report.json disagrees with the evidence, which gives {value}")
         for key, value in figures.rejections(rows).items() if report.rejection else ():

@@ -1,5 +1,8 @@
 """The findings about a finished run that arrays and tables share. Each domain adds its own."""
 
+import errno
+import os
+
 from unmask.attacks.base import Attack
 from unmask.checks.checklist import Checklist
 from unmask.checks.codes import by_severity
@@ -8,10 +11,12 @@ from unmask.data.dataset import Dataset
 from unmask.defenses import parts
 from unmask.engine.domain import Domain, Finished
 from unmask.engine.extra_inputs import report_unused_inputs
-from unmask.errors import OutOfQueries, first_line
+from unmask.errors import OutOfQueries, ServiceError, first_line
 from unmask.execution.tasks import passes
+from unmask.models.arguments import secrets_in
 from unmask.record import Check, Finding, Status
 from unmask.render.words import listed
+from unmask.report.sharing import without_values
 from unmask.schedule.run import Run
 
 MOST_NARROW = 0.05  # past this share of the attacked rows, those left uncounted make the figure wrong
@@ -31,7 +36,9 @@ def review(audit: Finished, domain: Domain, data: Dataset) -> tuple[list[Finding
     findings += [
         found for found in (run.deployment.findings if run.deployment else []) if (found.file, found.line) not in named
     ]
-    return by_severity(findings), checklist.items(domain.questions, *_why_not_checked(audit))
+    checks = checklist.items(domain.questions, *_why_not_checked(audit))
+    secrets = [*secrets_in(audit.options.model_args)]
+    return without_values(by_severity(findings), secrets), without_values(checks, secrets)
 
 
 def _merged(diagnosed: list[Finding], later: list[Finding]) -> list[Finding]:
@@ -80,7 +87,10 @@ def _assumptions(audit: Finished, checklist: Checklist, data: Dataset) -> None:
         older = f" The rows that were finished then were searched by {store.state.began_under}."
         checklist.report("resumed", message + older * bool(store.state.began_under))
     if (most := run.total.most_rows or passes(run)["most_rows"]) is not None:
-        checklist.report("batch-halved", f"Memory ran out, so the model was called with at most {most} rows at a time.")
+        checklist.report(
+            "batch-halved",
+            f"The model or its memory failed on a larger batch, so it got at most {most} rows at a time.",
+        )
 
 
 def _coverage(audit: Finished, checklist: Checklist) -> None:
@@ -88,14 +98,10 @@ def _coverage(audit: Finished, checklist: Checklist) -> None:
     rows, total, stopped_by = audit.run.results.rows, audit.run.total, audit.execution.stopped_by
     unevaluated = sum(row.status == "unevaluated" for row in rows)
     if stopped_by is not None:
-        why = (
-            f"max_queries {audit.options.max_queries}"
-            if isinstance(stopped_by, OutOfQueries)
-            else first_line(stopped_by)
-        )
+        cause = _cause(stopped_by, audit.options.max_queries)
         checklist.report(
             "stopped-early",
-            f"The audit was stopped by {why}, with {unevaluated} of {len(rows)} rows "
+            f"The audit was stopped by {cause}, with {unevaluated} of {len(rows)} rows "
             "unevaluated. Rows that break quickly finish first, so the figures are not those of a fair sample.",
         )
     elif missed := unevaluated - len(total.unusable):
@@ -119,6 +125,17 @@ def _coverage(audit: Finished, checklist: Checklist) -> None:
         checklist.report(
             "rows-missed", f"The default searches break {listed(total.missed)}, which {attack.name} left standing."
         )
+
+
+def _cause(error: BaseException, cap: int | None) -> str:
+    """What stopped the audit. The words of a model's own error may hold any secret, so only its kind is stored."""
+    if isinstance(error, OutOfQueries):
+        return f"max_queries {cap}"
+    if isinstance(error, ServiceError):  # whose words have lost the endpoint's secrets
+        return first_line(error)
+    if isinstance(error, OSError) and error.errno in errno.errorcode:
+        return f"{type(error).__name__}: {os.strerror(error.errno or 0)}"
+    return type(error).__name__
 
 
 def readings(audit: Finished, checklist: Checklist) -> None:
@@ -169,8 +186,8 @@ def _service(run: Run, checklist: Checklist) -> None:
     if unsearched := served.searched_on_wrapper_only:
         checklist.report(
             "searched-on-wrapper",
-            f"{unsearched} unbroken rows were searched on the wrapper alone, and the service judged the best attempt "
-            "on each. Their effort is the wrapper's, and a weakness that only the service has may be missed.",
+            f"{unsearched} unbroken rows were searched in full on the wrapper alone, since the service's queries did "
+            "not allow more. Their effort is the wrapper's, and a weakness that only the service has may be missed.",
         )
     if differing := served.rows_compared - served.rows_agreeing:
         checklist.report(

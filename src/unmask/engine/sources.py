@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -9,27 +10,51 @@ import numpy as np
 import torch
 
 from unmask.core.inputs import extent
+from unmask.criteria.base import Criterion
 from unmask.data.dataset import Dataset
 from unmask.defenses import Chain, parts
 from unmask.errors import InputError
+from unmask.models.class_names import ClassNames
 from unmask.models.endpoints.credentials import public_name
 from unmask.models.hubs import HubClassifier
 from unmask.models.loading import load_model
-from unmask.models.normalised import Normalised, NormalisedFunction
-from unmask.options import Setup
+from unmask.models.normalised import Normalised, NormalisedFunction, normalised
+from unmask.options import Loading, Setup
 from unmask.targets.state import global_randomness_kept, seed_model
 
 AnySetup = TypeVar("AnySetup", bound=Setup)
+OTHER_PROBLEMS = {
+    "multi_label_classification": "give a 0 or 1 for each label and add --multi-label",
+    "regression": "say how far off is wrong (--tolerance)",
+}
 
 
-def model_from(model: Any, **loading: Any) -> tuple[Any, str]:
-    """The model and its name for the report. `loading` is as for `load_model`."""
+def model_from(model: Any, loading: Loading | None = None, criterion: Criterion | None = None) -> tuple[Any, str]:
+    """The model and its name. Every command loads its models here, so that all of them mean the same one."""
+    loading = loading or Loading()
     with global_randomness_kept():
         seed_model(torch.device("cpu"), "factory")  # so that `verify` builds the same model as `audit` did
-        loaded = load_model(model, **loading)
+        loaded = load_model(
+            model,
+            weights=loading.weights,
+            allow_pickle=loading.allow_pickle,
+            model_args=loading.model_args,
+            embeds=hasattr(criterion, "references"),
+        )
+    _refuse_other_problem(loaded, criterion)
     named = model.model if isinstance(model, Chain) else model
     name = str(model) if isinstance(model, str | os.PathLike) else getattr(named, "__name__", type(named).__name__)
-    return loaded, public_name(name)
+    return normalised(loaded, loading.mean, loading.std), public_name(name)
+
+
+def _refuse_other_problem(model: Any, criterion: Criterion | None) -> None:
+    """A hub model's config may say that its outputs are no rival classes."""
+    problem = getattr(model, "problem_type", None) if isinstance(model, HubClassifier) else None
+    if problem in OTHER_PROBLEMS and (criterion is None or criterion.has_classes):
+        raise InputError(
+            f"the model's config has the problem_type {problem}, so its top score is no answer: "
+            f"{OTHER_PROBLEMS[problem]}, or add --model-args problem_type=single_label_classification"
+        )
 
 
 def defended(model: Any, stages: Sequence[Any] | None, data: Dataset, setup: Setup) -> Any:
@@ -71,13 +96,13 @@ def unwrapped(model: Any) -> Any:
 
 
 def as_model_knows(data: Dataset, model: Any) -> Dataset:
-    """The data with column numbers for labels, if they are names and the model comes from a hub that names its own."""
-    if (
-        data.y.ndim > 1
-        or not isinstance(model := unwrapped(model), HubClassifier)
-        or (known := model.class_names) is None
-    ):
+    """The data with column numbers for labels, if they have names and the model comes from a hub that names its own."""
+    model = unwrapped(model)
+    if data.y.ndim > 1 or not isinstance(model, HubClassifier) or model.class_names is None:
         return data
+    known = model.class_names
+    if data.class_names and not _in_same_order(data.class_names, known):
+        data = _with_named_labels(data)
     names = np.unique(data.y).tolist() if data.y.dtype.kind == "U" else []
     in_order = len(data.folders or ()) == len(known.names) and not any(map(known.knows, names))
     if names and not in_order:
@@ -86,7 +111,35 @@ def as_model_knows(data: Dataset, model: Any) -> Dataset:
     return data if in_order else replace(data, class_names=known.shown)
 
 
+def as_listed(data: Dataset, classes: Any) -> Dataset:
+    """The data with names for labels, if their file names its numbered classes and the model's are listed by name."""
+    by_name = classes is not None and all(isinstance(name, str) for name in classes)
+    return _with_named_labels(data) if by_name and data.class_names and data.y.ndim == 1 else data
+
+
+def _in_same_order(names: Sequence[str], known: ClassNames) -> bool:
+    """Whether a file lists as many classes as the model, and none that the model has in another column."""
+    if len(names) != len(known.names):
+        return False
+    for number, name in enumerate(names):
+        with suppress(InputError):  # a name that the model lacks, or has twice, shows no other order
+            if known.column(name) != number:
+                return False
+    return True
+
+
+def _with_named_labels(data: Dataset) -> Dataset:
+    names = np.array(data.class_names)
+    if data.y.dtype.kind != "i":
+        return data
+    if not 0 <= data.y.min() <= data.y.max() < len(names):
+        raise InputError(f"the data name {len(names)} classes, but have other labels too: leave those rows out")
+    return replace(data, y=names[data.y], class_names=None)
+
+
 def suited(data: Dataset, model: Any, setup: AnySetup) -> tuple[Dataset, AnySetup]:
     """The data and options, with what the data's format and the model say about the options that were left out."""
-    bounds = data.bounds if setup.bounds is None else setup.bounds
-    return as_model_knows(data, model) if setup.classes is None else data, replace(setup, bounds=bounds)
+    setup = replace(setup, bounds=data.bounds if setup.bounds is None else setup.bounds)
+    if setup.classes is not None:
+        return as_listed(data, setup.classes), setup
+    return as_model_knows(as_listed(data, getattr(model, "classes_", None)), model), setup

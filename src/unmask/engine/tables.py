@@ -88,8 +88,8 @@ class Tables(Domain):
     def input_form(self, case: TableCase) -> tuple[tuple[int, ...], str]:
         return (len(case.target.given),), case.target.form
 
-    def resume_keys(self, run: Run, options: Options) -> dict[str, Any]:
-        return {"relax": options.relax, "goals": None if run.case.goals is None else run.case.goals.tolist()}
+    def fingerprints(self, run: Run) -> dict[str, Any]:
+        return {"goals": None if run.case.goals is None else run.case.goals.tolist()}
 
     def evidence(self, audit: Finished) -> tuple[TableEvidence, dict[str, Any]]:
         case, results = cast(TableCase, audit.run.judged), audit.run.results

@@ -1,7 +1,7 @@
 """Replay a report's evidence with nothing but its folder, the model and the data."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 from unmask.core.case import Case, Prior
 from unmask.core.judge import DRAWS, answers, fooled_share
 from unmask.criteria import CRITERIA
+from unmask.criteria.base import Criterion
 from unmask.defenses import Chain, parts
 from unmask.engine.arrays import Arrays
 from unmask.engine.domain import Domain, Unverifiable
@@ -21,10 +22,11 @@ from unmask.engine.sources import defended, model_from
 from unmask.engine.tables import Tables
 from unmask.errors import DataMismatch, InputError, unknown
 from unmask.models.loading import takes_arguments
-from unmask.models.normalised import normalised
+from unmask.options import Loading
 from unmask.report.integrity import signs_of_editing
 from unmask.report.marker import STALE
 from unmask.report.report import Folder, Report
+from unmask.report.sharing import restored_arguments
 from unmask.targets.fingerprint import weights_hash
 
 DTYPES = {name: getattr(torch, name) for name in ("float16", "bfloat16", "float32", "float64")}
@@ -56,6 +58,7 @@ def verify(
     served: Any = None,
     defenses: Sequence[Any] | None = None,
     weights: str | os.PathLike[str] | None = None,
+    model_args: Mapping[str, Any] | None = None,
     allow_pickle: bool = False,
     device: str | torch.device | None = None,
     prove: bool = True,
@@ -63,7 +66,7 @@ def verify(
     """Check the hashes, every example, and every figure that follows from them. Arguments are as for `audit`.
 
     The model is the one that judged, so `served` takes the place of `model`. A chain of built-in stages is put
-    around it again from the report, which also has `model_args`, `mean` and `std`.
+    around it again from the report, which also has `mean`, `std` and the `model_args` that are no secret.
     With `prove`, a network's safe rows are proved again.
     """
     report = Report.load(folder)
@@ -74,8 +77,10 @@ def verify(
     if not rows or rows[0].row < 0 or (np.diff([row.row for row in rows]) <= 0).any():
         return Verification(0, ["rows.csv must list each audited row once, in rising order"])
     if served is not None:
-        model, defenses, weights = served, None, None
-    model = _as_audited(report, model, weights=weights, allow_pickle=allow_pickle)[0]
+        model, defenses, weights, model_args = served, None, None, None
+    model, _, lacking = _as_audited(
+        report, model, Loading(weights=weights, model_args=model_args, allow_pickle=allow_pickle)
+    )
     try:
         with reopened(report, model, x, y, defenses, device) as (case, domain):
             problems = Replay(case, report, domain).problems()
@@ -84,13 +89,16 @@ def verify(
         return Verification(0, [f"other data: {error}"])
     except Unverifiable as error:
         problems, again = [str(error)], Reproof(0, [], [])
+    if problems and lacking:
+        problems.append(_give_again(lacking))
     problems += [*again.problems, *signs_of_editing(report, rows), *[STALE] * report._stale]
     return Verification(count, problems, again.proved, again.notes)
 
 
-def fooled_rows(source: Report, target: Report, model: Any, x: Any, y: Any, **loading: Any) -> dict[int, bool]:
+def fooled_rows(source: Report, target: Report, model: Any, x: Any, y: Any, loading: Loading) -> dict[int, bool]:
     """For each row that `source` broke, whether its example also fools the model of `target`."""
-    (model, name), fooled = _as_audited(target, model, **loading), dict[int, bool]()
+    model, name, _ = _as_audited(target, model, loading)
+    fooled: dict[int, bool] = {}
     try:
         with reopened(target, model, x, y, None, None) as (case, domain):
             if case.data_hash() != target.hashes.data:
@@ -107,15 +115,34 @@ def fooled_rows(source: Report, target: Report, model: Any, x: Any, y: Any, **lo
     return fooled
 
 
-def _as_audited(report: Report, model: Any, **loading: Any) -> tuple[Any, str]:
-    """The model and its name, with the arguments and the normalisation that the report records."""
-    loading["embeds"] = bool(report.criterion and report.criterion.references)
+def _as_audited(report: Report, model: Any, given: Loading) -> tuple[Any, str, list[str]]:
+    """The model as the report says that it was built, its name, and the arguments that are left out as unknown."""
+    criterion = _criterion_of(report)
     if report.setting == "served":
-        return model_from(model, **loading)
-    loaded, name = model_from(
-        model, **loading, model_args=report.subject.model_args if takes_arguments(model) else None
-    )
-    return normalised(loaded, *report.subject.normalisation or (None, None)), name
+        return *model_from(model, given, criterion), []
+    recorded = report.subject.model_args if takes_arguments(model) else {}
+    arguments = restored_arguments(recorded, [model, report._home]) | dict(given.model_args or {})
+    lacking = [name for name in recorded if name not in arguments]
+    mean, std = report.subject.normalisation or (None, None)
+    try:
+        return *model_from(model, replace(given, model_args=arguments, mean=mean, std=std), criterion), lacking
+    except InputError as error:
+        if lacking:
+            raise InputError(f"the model cannot be built, since {_give_again(lacking)}") from error
+        raise
+
+
+def _give_again(arguments: list[str]) -> str:
+    return f"the report does not hold the audit's {', '.join(arguments)}: give that again with --model-args"
+
+
+def _criterion_of(report: Report) -> Criterion | None:
+    chosen = report.criterion
+    if chosen is None:
+        return None
+    if chosen.name not in CRITERIA:
+        raise unknown("criterion", chosen.name, CRITERIA)
+    return CRITERIA[chosen.name].restored(chosen.settings)
 
 
 @contextmanager
@@ -124,10 +151,7 @@ def reopened(
 ) -> Iterator[tuple[Case[Any], Domain]]:
     """The case that a report's judge had: the same rows, threat and rules, and the model in the chain that it lists."""
     domain: Domain = Tables() if report.table else Arrays()
-    subject, rules, chosen = report.subject, report.rejection, report.criterion
-    if chosen is not None and chosen.name not in CRITERIA:
-        raise unknown("criterion", chosen.name, CRITERIA)
-    criterion = CRITERIA[chosen.name].restored(chosen.settings) if chosen else None
+    subject, rules, criterion = report.subject, report.rejection, _criterion_of(report)
     numbers = np.array([row.row for row in report.rows], np.int64)
     data, threat, setup = domain.recorded(report, model, x, y, numbers, criterion)
     setup = replace(

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
-from zipfile import BadZipFile
 
 from unmask.attacks.runner import AttackLog
-from unmask.core.results import ShardResult
+from unmask.core.results import DAMAGED, ShardResult
 from unmask.core.rows import unevaluated
 from unmask.errors import OutOfQueries
 from unmask.execution.cluster import Cluster
 from unmask.execution.progress import Listener, Progress
+from unmask.execution.shelf import Shelf
 from unmask.execution.store import Store
 from unmask.execution.tasks import ShardTask, passes, run_task
 from unmask.schedule.run import Run
@@ -30,28 +30,21 @@ class Execution:
         self.shards, self.round = self.run.case.shards(), self.store.state.round if self.store else 0
         self.progress = Progress(self.listener, self.shards[-1].stop, self.run.adversary.usual_passes)
         self.log = AttackLog(self.progress.announce)
-        self.waiting: dict[int, ShardResult] = {}  # for their turn, since results are added in order
-        self.added = 0
-        self.capped = False
+        self.shelf = Shelf()  # a later shard may withdraw the proofs of an earlier one, so none is final yet
 
     def execute(self) -> None:
-        run, judge, announce = self.run, self.run.judged.target.meter, self.progress.announce
+        judge = self.run.judged.target.meter
         try:
-            with run.case.target.meter.watched(self.progress.passed):
+            with self.run.case.target.meter.watched(self.progress.passed):
                 self._prepare()
-                tasks = self._tasks(None if judge.limit is None else judge.limit - judge.forward)
-                here = ((task, *run_task(run, task, announce)) for task in tasks)
-                with closing(here if self.cluster is None else self.cluster.run(run, tasks, announce)) as results:
-                    for task, result, self.stopped_by in results:
-                        self._keep(task, result)
-                        if self.stopped_by is not None:
-                            break
+                left = None if judge.limit is None else judge.limit - judge.forward
+                self._run(self._tasks(left))
+                if self.stopped_by is None and self.shelf.doubts_proofs:
+                    self._run(self._tasks_for_spared_rows(left))
         except (OutOfQueries, KeyboardInterrupt, Exception) as error:
             self.stopped_by = self.stopped_by or error
-        while self.added < len(self.shards):
-            self._add(self.added, self._stored(self.added) or ShardResult())
-        self.stopped_by = self.stopped_by or (OutOfQueries() if self.capped else None)
-        announce("report")
+        self._collect()
+        self.progress.announce("report")
 
     def spent(self, *, earlier: bool = True) -> dict[str, int]:
         """The passes of the shards, of everything before and after them, and perhaps of `earlier` rounds."""
@@ -65,44 +58,78 @@ class Execution:
         if self.store is not None and self.run.sample is not None and self.run.sample.sound is not None:
             self.store.note(sound=self.run.sample.sound)
 
+    def _run(self, tasks: Iterator[ShardTask]) -> None:
+        announce = self.progress.announce
+        here = ((task, *run_task(self.run, task, announce)) for task in tasks)
+        with closing(here if self.cluster is None else self.cluster.run(self.run, tasks, announce)) as results:
+            for task, result, self.stopped_by in results:
+                self._keep(task, result)
+                if self.stopped_by is not None:
+                    break
+
     def _tasks(self, left: int | None) -> Iterator[ShardTask]:
-        """A task for each shard that this round has not finished. Each gets its rows' share of the queries."""
-        total = self.shards[-1].stop
-        for index, rows in enumerate(self.shards):
-            if (stored := self._stored(index)) is not None and stored.ending != "stopped":
-                self._add(index, stored)
-                continue
-            quota = None if left is None else left * rows.stop // total - left * rows.start // total
-            earlier, folder = self._earlier(index), self.store.folder if self.store else None
-            yield ShardTask(index, self.round, quota, earlier.packed() if earlier else None, folder)
+        """A task for each shard that this round has not finished."""
+        for index in range(len(self.shards)):
+            stored = self._stored(index)
+            if stored is None or stored.ending == "stopped":
+                yield self._task(index, self._quota(index, left), self._earlier(index))
+            else:
+                self._shelve(index, stored)
+
+    def _tasks_for_spared_rows(self, left: int | None) -> Iterator[ShardTask]:
+        """A second task for each shard in which a proof that is now withdrawn has spared a row its searches."""
+        for index in range(len(self.shards)):
+            first, quota = self.shelf[index], self._quota(index, left)
+            if first.spared:
+                yield self._task(index, quota and max(0, quota - first.queries), first.without_proofs())
+
+    def _task(self, index: int, quota: int | None, earlier: ShardResult | None) -> ShardTask:
+        folder = self.store.folder if self.store else None
+        return ShardTask(index, self.round, quota, earlier.packed() if earlier else None, folder)
+
+    def _quota(self, index: int, left: int | None) -> int | None:
+        """The share of the queries that falls to a shard's rows."""
+        rows, total = self.shards[index], self.shards[-1].stop
+        return None if left is None else left * rows.stop // total - left * rows.start // total
 
     def _keep(self, task: ShardTask, result: ShardResult) -> None:
-        self._add(task.index, result, elsewhere=self.cluster is not None)
+        self._shelve(task.index, result, elsewhere=self.cluster is not None)
         if self.store is not None and task.log is not None:
             self.store.save(task.index, result.packed())
             if result.ending != "stopped":
                 task.log.unlink(missing_ok=True)
 
-    def _add(self, index: int, result: ShardResult, *, elsewhere: bool = False) -> None:
-        if not result.rows:  # this round did not even get to the clean rows, so what was known before still holds
-            known = self._earlier(index) or ShardResult(rows=unevaluated(self.run.judged, self.shards[index]))
+    def _shelve(self, index: int, result: ShardResult, *, elsewhere: bool = False) -> None:
+        first = self.shelf[index].without_proofs() if index in self.shelf else None
+        if not result.rows:  # it did not even get to the clean rows, so what was known before still holds
+            known = first or self._earlier(index) or ShardResult(rows=unevaluated(self.run.judged, self.shards[index]))
             result.record(known.lines, searched=known.searched)
             result.keep_doubts(known)
-        self.waiting[index] = result
-        if result.ending != "stopped":
+        if first is not None:
+            result.continue_from(first)
+        elif result.ending != "stopped":
             self.progress.shard_ended(len(result.rows), result.forward + result.backward, elsewhere=elsewhere)
-        while (ready := self.waiting.pop(self.added, None)) is not None:
-            self.run.results.add(ready)
-            for run in ready.runs:
+        self.shelf[index] = result
+
+    def _collect(self) -> None:
+        """Add up the shards in order, with whatever is known of those that were not reached."""
+        for index in range(len(self.shards)):
+            if index not in self.shelf:
+                self._shelve(index, self._stored(index) or ShardResult())
+        for index in range(len(self.shards)):
+            result = self.shelf[index].without_proofs() if self.shelf.doubts_proofs else self.shelf[index]
+            self.run.results.add(result)
+            for run in result.runs:
                 self.log.add(run)
-            self.added, self.capped = self.added + 1, self.capped or ready.ending == "capped"
+            if result.ending == "capped":
+                self.stopped_by = self.stopped_by or OutOfQueries()
 
     def _stored(self, index: int, *, earlier: bool = False) -> ShardResult | None:
         contents = self.store and self.store.load(index, earlier=earlier)
         try:
             return ShardResult.unpacked(contents, self.run.judged) if contents else None
-        except (BadZipFile, ValueError, KeyError, EOFError):
-            return None  # it is damaged, so the shard is run again
+        except DAMAGED:
+            return None  # so the shard is run again
 
     def _earlier(self, index: int) -> ShardResult | None:
         early = self.run.before_diagnosis.get(index)

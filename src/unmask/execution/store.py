@@ -11,12 +11,14 @@ from typing import Any
 from filelock import FileLock, Timeout
 from pydantic import BaseModel, Field, ValidationError
 
+from unmask.core.results import holds_proofs
 from unmask.data.files import make_folder, write_whole
 from unmask.errors import InputError, ServiceInterrupted, other_version
+from unmask.execution.identity import from_version_1_progress, other_audit
 from unmask.gradients.sound import Sound
 from unmask.models.endpoints.answers import AnswerBook
+from unmask.record import Identity
 from unmask.record.recipes import current
-from unmask.targets.fingerprint import answers_agree
 
 PROGRESS = "progress"
 FORMAT_VERSION = 1
@@ -50,8 +52,11 @@ def is_unfinished(folder: Path) -> bool:
 class State(BaseModel):
     format_version: int = FORMAT_VERSION
     token: str = Field(default_factory=lambda: uuid.uuid4().hex)  # by which a worker knows that it sees this folder
+    measured: dict[str, Any] = {}  # the fields of the record that say which audit this is
+    audit: Identity | None = None
+    # Where there is no `audit`, these two stand for it and for `measured`.
     identity: dict[str, Any] = {}
-    probes: list[float] = []  # the model's scores on the first rows, since its weights may not show
+    probes: list[float] = []
     began_under: str | None = None  # an earlier release's recipe
     shard_values: int | None = None  # which settles the rows of each shard
     sound: Sound | None = None
@@ -91,29 +96,49 @@ class Store:
         make_folder(self.folder)
         return AnswerBook(self.folder / f"answers-opening-{digest[:16]}.jsonl", self.state.round)
 
-    def begin(self, identity: dict[str, Any], probes: list[float], shard_values: int) -> None:
+    def begin(self, measured: dict[str, Any], identity: Identity, shard_values: int) -> None:
         """Go on only if the progress is this audit's."""
-        own = self.state
-        for name, part in identity.items():  # a later release may have added fields, which then have their defaults
-            if isinstance(part, BaseModel) and isinstance(stored := own.identity.get(name), dict):
-                own.identity[name] = part.model_construct().model_dump(mode="json") | stored
-        identity = json.loads(json.dumps(identity, default=lambda part: part.model_dump()))
-        if (recipe := own.identity.get("recipe", "")) != current(recipe):
-            own.identity["recipe"], own.began_under = current(recipe), recipe
-        differing = [name for name, value in identity.items() if own.identity.get(name) != value]
-        if not differing and not answers_agree(probes, own.probes):
-            differing = ["the model's answers"]
-        if self.resumed and differing:
-            if not self.overwrite:
-                raise InputError(
-                    f"{self.folder.parent} holds an unfinished audit that differs in {', '.join(differing)}: "
-                    "choose another folder, or replace it with overwrite (--overwrite)"
-                )
+        differing = self._differences(measured, identity) if self.resumed else []
+        if differing and not self.overwrite:
+            raise InputError(
+                f"{self.folder.parent} holds an unfinished audit that differs in {', '.join(differing)}: "
+                "choose another folder, or replace it with overwrite (--overwrite)"
+            )
+        if differing:
             self.clear()
-            self.resumed, self.state = False, State(cap=own.cap)
+            self.resumed, self.state = False, State(cap=self.state.cap)
         elif not self.resumed:  # without a state, nothing says whose shards these are
             self._remove(but=("command-", "answers-opening-"))
-        self.note(identity=identity, probes=probes, shard_values=shard_values)
+        elif self._code_may_differ(identity):
+            self._forget_proofs()
+        self.note(measured=_as_json(measured), audit=identity, identity={}, probes=[], shard_values=shard_values)
+
+    def _differences(self, measured: dict[str, Any], identity: Identity) -> list[str]:
+        state = self.state
+        stored = state.measured or {name: state.identity.get(name) for name in measured}
+        for name, part in measured.items():  # a later release may have added fields, which then have their defaults
+            if isinstance(part, BaseModel) and isinstance(stored.get(name), dict):
+                stored[name] = part.model_construct().model_dump(mode="json") | stored[name]
+        recipe = stored.get("recipe") or ""
+        if recipe != current(recipe):
+            stored["recipe"], state.began_under = current(recipe), recipe
+        keys = {name: value for name, value in state.identity.items() if name not in measured}
+        earlier = state.audit or from_version_1_progress(keys, state.probes, identity)
+        unlike = [name for name, value in _as_json(measured).items() if stored.get(name) != value]
+        return unlike or other_audit(earlier, identity)
+
+    def _code_may_differ(self, identity: Identity) -> bool:
+        if self.state.audit is None:  # it does not say which arguments its model was built with
+            return "model_args" in identity.audit
+        return self.state.audit.code != identity.code
+
+    def _forget_proofs(self) -> None:
+        """A model that was mended answers as before, so its searches stand. But a proof is about all of its answers."""
+        for log in self.folder.glob("calls-*"):
+            log.unlink()
+        for shard in self.folder.glob("shard-*.npz"):
+            if holds_proofs(shard.read_bytes()):
+                shard.unlink()
 
     def note(self, **changes: Any) -> None:
         self.state = self.state.model_copy(update=changes)
@@ -150,6 +175,10 @@ class Store:
         for path in filter(_is_ours, self.folder.iterdir()) if self.folder.exists() else ():
             if not path.name.startswith(but):
                 shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+
+def _as_json(fields: dict[str, Any]) -> Any:
+    return json.loads(json.dumps(fields, default=lambda part: part.model_dump()))
 
 
 def _is_ours(path: Path) -> bool:

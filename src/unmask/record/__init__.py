@@ -87,6 +87,16 @@ class Hashes(Part):
     rows: str
 
 
+class Identity(Part):
+    """What tells this audit from another, beyond the record's own fields. Each digest stands under an option's name."""
+
+    audit: dict[str, str] = {}  # must be the same for an audit to resume or replace this one
+    test: dict[str, str] = {}  # must be the same in a baseline, which is about another model
+    answers: list[float] = []  # the model's scores on the first rows, since its weights may not show
+    far_answers: list[float] = []  # and on a few points far from the data
+    code: str | None = None  # a digest of a local model's code and plain settings
+
+
 class Checksums(Part):
     """Checksums of the results in report.json and in rows.csv, by which an edit shows."""
 
@@ -322,7 +332,7 @@ class Served(Part):
     broken_on_wrapper: int
     broken_on_both: int
     broken_on_service_only: int = 0
-    searched_on_wrapper_only: int = 0  # unbroken rows, of which the service saw only the wrapper's best attempt
+    searched_on_wrapper_only: int = 0  # unbroken rows that were not searched in full on the service itself
 
 
 class Ablated(Part):
@@ -390,6 +400,7 @@ class Record(Part):
     recipe: str
     adaptive: list[str]  # what the user supplied for this defence; empty if no adaptive attack ran
     counts: Counts
+    unfinished: int | None = None  # the unevaluated rows that were seen to be right before any attack
     clean_accuracy: float | None
     robust_accuracy: float | None
     proved_accuracy: float | None = None  # a floor under the robust accuracy
@@ -422,6 +433,7 @@ class Record(Part):
     cost: Cost
     subject: Subject
     hashes: Hashes
+    identity: Identity | None = None  # None in the reports of unmask 0.1 and 0.2
     seed: int
     device: str
     batch_size: int

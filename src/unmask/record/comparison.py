@@ -16,14 +16,17 @@ class Side(Part):
     curve: list[CurvePoint]
 
 
-class Pair(Part):
+class Change(Part):
     """A later report beside the first, on the rows that both evaluated."""
 
-    name: str
     rows: int
     gained: list[int]  # rows that stand here, and not in the first
     lost: list[int]
     p_value: float  # of an exact, two-sided sign test on those
+
+
+class Pair(Change):
+    name: str
     both_broken: int
     median_sizes: tuple[float, float] | None  # the first's and this one's, over those rows alone
 

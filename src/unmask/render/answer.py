@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from unmask.record import Record
 from unmask.render import attacker
 from unmask.render.phrases import percent, plural
+from unmask.render.words import proved_rows
 
 Outcome = Literal["fails", "weak", "unknown", "stands", "proved"]
 
@@ -16,6 +17,7 @@ MISREAD = {
     "budget-covers-everything": "the attacker was allowed to replace the whole input",
     "budget-below-one-level": "the allowed change is too small to alter a pixel",
 }
+FEW_ROWS = 20
 MARKS: dict[Outcome, str] = {"fails": "✕", "weak": "!", "unknown": "?", "stands": "–", "proved": "✓"}
 
 
@@ -56,17 +58,23 @@ def of_audit(record: Record, doubts: Sequence[str]) -> Answer:
         return unknown(
             "the attacks were too weak to trust" if record.complete else "the audit did not finish", decision
         )
+    if "searched-on-wrapper" in codes:
+        decision = "Do not ship on the strength of this report. The service may be much weaker than its copy."
+        return unknown("the service itself was not searched in full", decision)
     if fooled:
         share = _share(fooled, counts.attacked) + " or more" * bool(_undecided(record))
         decision = f"Ship it only if you can accept that such an attacker succeeds on {share} of {noun}s."
         headline = f"The model can be fooled on some {noun}s."
-        if 2 * _proved(record) > counts.evaluated + counts.unevaluated:
+        if 2 * proved_rows(record) > counts.evaluated + counts.unevaluated:
             headline = f"The model can be fooled on some {noun}s, though most of those tested are proved safe."
         return Answer("weak", headline, sentence, decision, rows)
     if not _undecided(record):
         decision = f"Safe against this attacker on these {noun}s. Other {noun}s and larger changes were not tested."
         return Answer("proved", "The model is proved to withstand this attacker.", sentence, decision, rows)
     decision = "No reason against shipping was found. A stronger attack, or another kind of change, may still succeed."
+    if counts.attacked < FEW_ROWS and record.intervals.attack_success_rate is not None:
+        most = percent(record.intervals.attack_success_rate[1])
+        decision = f"Too few {noun}s to ship on: by chance, this is seen even if attacks succeed on {most} of them."
     return Answer("stands", "No attack succeeded, which is no guarantee.", sentence, decision, rows)
 
 
@@ -79,18 +87,14 @@ def _missed(record: Record) -> int:
     return len(record.cross_check.broken) if record.cross_check else 0
 
 
-def _proved(record: Record) -> int:
-    return record.table.proofs.proved_safe if record.table else record.counts.proved or 0
-
-
 def _undecided(record: Record) -> int:
-    return record.counts.robust - _proved(record) - _missed(record)
+    return record.counts.robust - proved_rows(record) - _missed(record)
 
 
 def _sentence(record: Record, noun: str) -> str:
     counts, fooled = record.counts, record.counts.broken + _missed(record)
-    if not counts.evaluated:
-        return f"None of the {plural(counts.unevaluated, noun)} was tested to the end."
+    if counts.unevaluated:
+        return _so_far(record, noun)
     if not counts.attacked:
         return f"The model gets none of the {plural(counts.evaluated, noun)} right, so there was nothing to attack."
     right = f"the {plural(counts.attacked, noun)} that the model normally gets right"
@@ -110,12 +114,24 @@ def _sentence(record: Record, noun: str) -> str:
         parts.append(
             f"The attack that was named finds only {fooled - missed}, and the figures below are that attack's."
         )
-    if proved := _proved(record):
+    if proved := proved_rows(record):
         parts.append(
             f"For {'all' if proved == counts.attacked else proved}, it is proved that no allowed change can do so."
         )
-    if counts.unevaluated:
-        parts.append(f"Another {counts.unevaluated} were not tested to the end.")
+    if record.narrow:
+        parts.append(f"On {len(record.narrow)} more, a wrong answer was seen by a margin too small to repeat.")
+    return " ".join(parts)
+
+
+def _so_far(record: Record, noun: str) -> str:
+    """Wrong rows and weak ones finish first, so the finished rows of an unfinished audit are no sample of the model."""
+    counts, fooled = record.counts, record.counts.broken + _missed(record)
+    total = plural(counts.evaluated + counts.unevaluated, noun)
+    parts = [f"Of {total}, {counts.unevaluated:,} were not tested to the end."]
+    if record.unfinished is not None and counts.evaluated + record.unfinished:
+        right, seen = counts.attacked + record.unfinished, counts.evaluated + record.unfinished
+        parts.append(f"Without an attack, the model was right on {right:,} of the {seen:,} that it was shown.")
+    parts.append(f"So far an attacker has turned {fooled:,} right {'answer' if fooled == 1 else 'answers'} wrong.")
     return " ".join(parts)
 
 
@@ -124,8 +140,8 @@ def _rows(record: Record) -> dict[str, tuple[str, int]]:
     parts = {
         "broken": ("fooled by the attacker", counts.broken + _missed(record)),
         "open": ("not fooled, but not proved safe", _undecided(record)),
-        "proved": ("proved safe", _proved(record)),
+        "proved": ("proved safe", proved_rows(record)),
         "wrong": ("wrong without any attack", counts.clean_wrong),
-        "untested": ("not tested", counts.unevaluated),
+        "untested": ("not tested to the end", counts.unevaluated),
     }
     return {style: part for style, part in parts.items() if part[1]}

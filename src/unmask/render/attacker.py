@@ -3,7 +3,7 @@
 from unmask.record import Record
 from unmask.record.tables import TableFigures
 from unmask.render.phrases import number, plural
-from unmask.render.words import access_used, rule, threat_of
+from unmask.render.words import access_used, proved_rows, rule, threat_of
 from unmask.threats.units import Units
 
 ACCESS = {
@@ -62,17 +62,19 @@ def _table_change(record: Record, table: TableFigures) -> str:
 
 
 def _access(record: Record) -> str:
+    may_miss = access_used(record) == record.access != "gradients" and record.counts.robust > proved_rows(record)
+    caution = " With a copy or more tries, they may do far better." if may_miss else ""
     if "surrogate" in record.adaptive and record.access != "gradients":
-        return "A similar model of their own, and sending this one inputs."
+        return f"A similar model of their own, and sending this one inputs.{caution}"
     if record.table and any(run.name == "exact" and run.broke for run in record.attacks):
         return f"{ACCESS[record.access]} Some attacks were found by reading its trees."
-    may_miss = record.access != "gradients" and not record.table and record.counts.open
-    return ACCESS[access_used(record)] + " With a copy or more tries, they may do far better." * bool(may_miss)
+    return ACCESS[access_used(record)] + caution
 
 
 def _effort(record: Record) -> str:
     seconds, each = record.cost.seconds, record.effort.median_to_break
     time = f"{seconds / 60:.0f} minutes" if seconds > 120 else plural(max(1, round(seconds)), "second")
+    whole = f"the whole audit took {record.cost.queries:,} tries and {time}."
     if each is not None and not record.universal:
-        return f"About {number(max(1, round(each)))} tries for each success. The whole audit took {time}."
-    return f"The whole audit took {record.cost.queries:,} tries and {time}."
+        return f"A typical success took {number(max(1, round(each)))} tries. With those that failed, {whole}"
+    return whole.capitalize()

@@ -21,7 +21,7 @@ def weakest(record: Record, rows: Sequence[Row]) -> Table | None:
     for row in rows:
         if row.status == "broken":
             answers[row.label][row.answer] += 1
-    if not any(answers.values()) or not has_classes(record):
+    if not any(answers.values()) or not has_classes(record) or record.counts.unevaluated:
         return None
     # Adding a row to each side keeps a class of one row from heading the list by luck.
     ranked = sorted(right, key=lambda label: -(answers[label].total() + 1) / (right[label] + 2))

@@ -2,7 +2,7 @@
 
 from rich.console import Group, RenderableType
 
-from unmask.record.comparison import ComparisonRecord
+from unmask.record.comparison import Change, ComparisonRecord
 from unmask.render import charts
 from unmask.render.html import rendered
 from unmask.render.phrases import Table, number, percent, styled
@@ -13,14 +13,20 @@ LEVEL = 0.05
 
 
 def conclusions(record: ComparisonRecord) -> list[str]:
-    found, first = [], record.sides[0].name
-    for pair in record.pairs:
-        way = "more" if len(pair.gained) > len(pair.lost) else "fewer"
-        change = f"leaves {way} rows standing than" if pair.p_value < LEVEL else "cannot be told apart from"
-        rows = [f"{word} {listed(own)}" for word, own in (("gains", pair.gained), ("loses", pair.lost)) if own]
-        detail = f": it {'; it '.join(rows)}" if rows else ""
-        found.append(f"{pair.name} {change} {first} (p = {pair.p_value:.2g}){detail}.")
-    return found
+    return [f"{pair.name} {conclusion(pair, record.sides[0].name)}." for pair in record.pairs]
+
+
+def conclusion(change: Change, first: str) -> str:
+    """What a report does beside the `first`. The gate says it in the same words."""
+    way = "more" if len(change.gained) > len(change.lost) else "fewer"
+    if change.p_value < LEVEL:
+        finding = f"leaves {way} rows standing than {first}, beyond what chance can explain"
+    else:
+        finding = f"cannot be told apart from {first}, since chance can explain the difference"
+    rows = [f"{verb} {listed(rows)}" for verb, rows in (("gains", change.gained), ("loses", change.lost)) if rows]
+    if not rows:
+        return f"leaves the same rows standing as {first}"
+    return f"{finding} (p = {change.p_value:.2g}): it {'; it '.join(rows)}"
 
 
 def tables(record: ComparisonRecord) -> list[Table]:

@@ -35,6 +35,10 @@ def _cells(records: Sequence[Record]) -> Cells:
             "Proved": share(record.proved_accuracy),
             "Verdict": record.verdict,
         }
+        if counts.unevaluated:  # weak rows finish first, so the finished ones give no such figure
+            line |= dict.fromkeys(
+                ["Robust", "Interval", "Proved", *(["Clean"] if record.unfinished is None else [])], "-"
+            )
         lines.append(line)
     shown = [name for name in lines[0] if any(line[name] != "-" for line in lines)]
     return [shown, *([printable(line[name]) for name in shown] for line in lines)]

@@ -7,6 +7,7 @@ from typing import Any
 from urllib.parse import quote
 
 from unmask.checks.codes import CODES
+from unmask.data.paths import ELSEWHERE
 from unmask.record import Finding
 from unmask.version import __version__
 
@@ -34,7 +35,7 @@ def _result(found: Finding) -> dict[str, Any]:
     text = found.message + f" Repair, for the attack only: {found.repair}." * bool(found.repair)
     for mark in "\\[]":  # brackets would make links of a user's text
         text = text.replace(mark, f"\\{mark}")
-    where = {"artifactLocation": {"uri": _uri(Path(found.file or ""))}, "region": {"startLine": found.line}}
+    where = {"artifactLocation": {"uri": _uri(found.file or "")}, "region": {"startLine": found.line}}
     message = {"text": text.replace("{", "{{").replace("}", "}}")}  # and braces, placeholders
     return {
         "ruleId": found.code,
@@ -44,8 +45,10 @@ def _result(found: Finding) -> dict[str, Any]:
     }
 
 
-def _uri(file: Path) -> str:
-    """A path from the root of the file's repository, or else from the working folder."""
-    file = file.absolute()
-    root = next((folder for folder in file.parents if (folder / ".git").exists()), Path.cwd())
-    return quote(file.relative_to(root).as_posix()) if file.is_relative_to(root) else file.as_uri()
+def _uri(name: str) -> str:
+    """A path from the root of the file's repository. A stored name starts there, or else in the working folder."""
+    if name.startswith(ELSEWHERE):
+        return quote(name.removeprefix(ELSEWHERE))
+    file = Path(name).absolute()
+    root = next((folder for folder in file.parents if (folder / ".git").exists()), None)
+    return quote(file.relative_to(root).as_posix() if root and file.exists() else name)

@@ -28,7 +28,9 @@ def of_audit(record: Record, doubts: Sequence[str]) -> Trust:
         return Trust("Not until the setup is checked.", misread[0].message, [])
     overstated = any(found.code == "stock-attack-overstates" for found in record.findings)
     missed = f"The audit found a weakness that is missed by ordinary tests{_claimed(record)}." * overstated
-    if failed := [found for found in errors if found.code not in MASKS]:
+    failed = [found for found in errors if found.code not in MASKS]
+    failed += [found for found in record.findings if found.code == "searched-on-wrapper"]
+    if failed:
         real = record.counts.broken and all(found.code != "examples-do-not-replay" for found in failed)
         more = ", but many more may exist" * bool(record.counts.robust or record.counts.unevaluated)
         headline = f"The attacks that succeeded are real{more}." if real else "Not enough to go by."

@@ -40,6 +40,10 @@ def access_used(record: Record) -> str:
     return "scores" if record.access == "gradients" and isinstance(threat_of(record), Spatial) else record.access
 
 
+def proved_rows(record: Record) -> int:
+    return record.table.proofs.proved_safe if record.table else record.counts.proved or 0
+
+
 def has_classes(record: Record) -> bool:
     return record.criterion is None or CRITERIA.get(record.criterion.name, Criterion).has_classes
 
@@ -120,7 +124,7 @@ def tables(record: Record) -> list[Table]:
 def bracket(record: Record) -> str:
     """Where the robust accuracy lies, if the provers ran on arrays."""
     counts, most = record.counts, percent(record.robust_accuracy)
-    if counts.proved is None or not counts.evaluated or record.table:
+    if counts.proved is None or counts.unevaluated or record.table:
         return ""
     where = f"between {percent(record.proved_accuracy)} and {most}" if counts.open else f"exactly {most}"
     parts = (
@@ -145,12 +149,32 @@ def caveat(record: Record) -> str:
 def figures(record: Record) -> list[Figure]:
     """The headline figures: the clean accuracy, what stock PGD would claim, and then what the audit found."""
     counts = record.counts
-    found = table_words.figures(record, record.table, has_classes(record)) if record.table else _accuracies(record)
+    if counts.unevaluated:
+        found = _so_far(record)
+    elif record.table:
+        found = table_words.figures(record, record.table, has_classes(record))
+    else:
+        found = _accuracies(record)
     found += _detection(record.rejection, counts.broken) if record.rejection else []
     found += _prices(record.pilot, counts.broken) if record.pilot else []
-    if counts.unevaluated:
-        found.append(Figure("Unevaluated", str(counts.unevaluated), "rows, which are in none of these figures"))
     return found
+
+
+def _so_far(record: Record) -> list[Figure]:
+    """The figures of an audit with unevaluated rows. Weak rows finish first, so the others give no robust accuracy."""
+    counts, intervals = record.counts, record.intervals
+    if record.unfinished is None:
+        right = counts.attacked + counts.unevaluated
+        clean = Figure("Clean accuracy", "not known", f"{counts.clean_wrong} rows were seen to be wrong")
+    else:
+        right = counts.attacked + record.unfinished
+        clean = share("Clean accuracy", right, right + counts.clean_wrong, "rows", intervals.clean_accuracy)
+    return [
+        clean,
+        Figure("Robust accuracy", "not known", f"{counts.robust} rows stood until their searches ended"),
+        share("Attack success, at least", counts.broken, right, "rows that were or may be right", None),
+        Figure("Unevaluated", str(counts.unevaluated), "rows"),
+    ]
 
 
 def _accuracies(record: Record) -> list[Figure]:

@@ -15,12 +15,15 @@ from unmask.record import Counts, CurvePoint, EightBit, Intervals, Outcomes, Siz
 CURVE_POINTS = 100
 
 
-def headline(rows: list[Row], *, proving: bool) -> dict[str, Any]:
-    """The fields of the record that follow from the rows alone: counts, rates, intervals and sizes."""
+def headline(rows: list[Row], *, proving: bool, unfinished: int | None) -> dict[str, Any]:
+    """The fields of the record that follow from the rows: counts, rates, intervals and sizes.
+
+    A wrong row is finished at once, so the clean accuracy also counts the `unfinished` ones that were seen to be right.
+    """
     count = Counter(row.status for row in rows)
     evaluated, attacked = len(rows) - count["unevaluated"], count["broken"] + count["robust"]
     shares = {
-        "clean_accuracy": (attacked, evaluated),
+        "clean_accuracy": (attacked + (unfinished or 0), evaluated + (unfinished or 0)),
         "robust_accuracy": (count["robust"], evaluated),
         "attack_success_rate": (count["broken"], attacked),
     }
@@ -32,6 +35,7 @@ def headline(rows: list[Row], *, proving: bool) -> dict[str, Any]:
         counts.proved = sum(row.proof == "safe" for row in rows)
     return {
         "counts": counts,
+        "unfinished": unfinished,
         "proved_accuracy": None if counts.proved is None else share(counts.proved, evaluated),
         **{name: share(*pair) for name, pair in shares.items()},
         "intervals": Intervals(**{name: wilson(*pair) for name, pair in shares.items()}),

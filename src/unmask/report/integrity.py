@@ -18,7 +18,7 @@ from unmask.threats.universal import Universal
 
 WITHOUT_CHECKSUMS = "0.1.0"
 # How a run went and what things are called are no results. They differ between two runs of one audit.
-_CIRCUMSTANCES = {"cost", "versions", "device", "attacks", "gallery", "cover", "checksums"}
+_CIRCUMSTANCES = {"cost", "versions", "device", "attacks", "gallery", "cover", "checksums", "identity"}
 _ABOUT_THE_RUN = ("resumed", "batch-halved")
 
 
@@ -47,7 +47,16 @@ def _record_checksum(record: Record) -> str:
     fields = stored.model_dump(mode="json", exclude=_CIRCUMSTANCES, exclude_defaults=True)
     fields["subject"] |= {"model": None, "data": None}
     fields["subject"].pop("class_names", None)
+    if record.identity is not None and record.identity.test:
+        fields["test"] = record.identity.test
     return _digest(fields)
+
+
+def resealed(original: Record, changed: Record) -> Checksums | None:
+    """The checksums for a copy that unmask itself has changed. Those of an edited record go on showing the edit."""
+    if original.checksums is None or original.checksums.report != _record_checksum(original):
+        return original.checksums
+    return original.checksums.model_copy(update={"report": _record_checksum(changed)})
 
 
 def _rows_checksum(rows: list[Row]) -> str:

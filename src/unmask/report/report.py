@@ -3,7 +3,7 @@
 import json
 import os
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -19,10 +19,10 @@ from unmask.data.uploads import FILE_TYPES
 from unmask.errors import InputError, first_line, other_version
 from unmask.execution.store import is_unfinished, locked
 from unmask.record import SCHEMA_VERSION, ChosenCriterion, Record, ThreatModel
-from unmask.record.recipes import current
 from unmask.render.html import page
 from unmask.render.sarif import sarif
 from unmask.render.terminal import as_plain_text, summary
+from unmask.report.claimant import Claimant
 from unmask.report.evidence import (
     Examples,
     read_bounds,
@@ -33,8 +33,9 @@ from unmask.report.evidence import (
     write_images,
     write_rows,
 )
-from unmask.report.integrity import signs_of_editing
+from unmask.report.integrity import resealed, signs_of_editing
 from unmask.report.marker import MARKER, STALE
+from unmask.report.sharing import shared
 from unmask.report.table_evidence import Lines
 
 ARRAY_FILES = ("examples.npz", "curve_examples.npz", "bounds.npz")
@@ -42,7 +43,6 @@ REFERENCES, PERTURBATION = FURTHER_FILES = "references.npz", "perturbation.npz"
 TABLE_FILES = ("examples.csv", "curve_examples.csv")
 FILES = (*ARRAY_FILES, *TABLE_FILES, "rows.csv", "report.sarif", "report.html", "report.json")
 UPLOADS, EIGHT_BIT = IMAGE_FOLDERS = "uploaded", "examples_8bit"
-IDENTITY = ("threat", "criterion", "access", "setting", "recipe", "hashes", "seed", "adaptive")
 
 Folder = str | os.PathLike[str]
 Stored = TypeVar("Stored", bound=BaseModel)
@@ -144,13 +144,18 @@ class Report(Record):
     def _pages(self) -> dict[str, str]:
         """The files that are drawn from the record. A stored report that was edited is not drawn as if it were not."""
         doubts = [*signs_of_editing(self, self.rows), *[STALE] * self._stale] if self._home else []
-        return {"report.html": page(self, self.rows, doubts), "report.sarif": sarif(self.findings)}
+        stored = self._stored()
+        return {"report.html": page(stored, self.rows, doubts), "report.sarif": sarif(stored.findings)}
+
+    def _stored(self) -> "Report":
+        """The report as its files have it. In memory it keeps this machine's paths, by which a program opens a file."""
+        stored = shared(self)
+        return stored.model_copy(update={"checksums": resealed(self, stored)})
 
     def _save(self, folder: Path, *, overwrite: bool, own: bool = False, further: bool = False) -> None:
         """Write the files. With `own` the folder has this audit's progress, and with `further` its earlier rounds."""
-        identity = {name: getattr(self, name) for name in IDENTITY}
         try:
-            earlier = claim_folder(folder, identity, self.subject.model, overwrite=overwrite)
+            earlier = claim_folder(folder, Claimant.of(self), overwrite=overwrite)
         except InputError:
             if not own:
                 raise
@@ -163,7 +168,7 @@ class Report(Record):
             write_rows(draft / "rows.csv", self.rows)
             for file, contents in self._pages().items():
                 (draft / file).write_text(contents, encoding="utf-8")
-            (draft / "report.json").write_text(self.model_dump_json(indent=1) + "\n", encoding="utf-8")
+            (draft / "report.json").write_text(self._stored().model_dump_json(indent=1) + "\n", encoding="utf-8")
             # Nothing is replaced until everything is written, and report.json comes last.
             stale = _evidence_files(folder)
             for images in {*IMAGE_FOLDERS} & {_image_folder(self), *stale}:
@@ -253,10 +258,10 @@ def read_record(kind: type[Stored], folder: Path, name: str) -> Stored:
         raise InputError(f"{path} is damaged at {key} ({problem['msg']}): restore the file") from error
 
 
-def claim_folder(folder: Path, identity: Mapping[str, Any], model: str, *, overwrite: bool) -> Report | None:
+def claim_folder(folder: Path, claimant: Claimant, *, overwrite: bool) -> Report | None:
     """Make sure that the audit can be saved here. Returns any earlier run of the same audit that is to be kept."""
     make_folder(folder)
-    further = _further_files(identity["threat"], identity["criterion"])
+    further = _further_files(claimant.measured["threat"], claimant.measured["criterion"])
     present = [name for name in (*FILES, *IMAGE_FOLDERS, *further) if (folder / name).exists()]
     if overwrite or not present:
         return None
@@ -265,10 +270,6 @@ def claim_folder(folder: Path, identity: Mapping[str, Any], model: str, *, overw
         earlier = Report.load(folder)
     except InputError:
         raise InputError(f"{folder} already holds {present[0]}: {mend}") from None
-    stored = {name: getattr(earlier, name) for name in IDENTITY} | {"recipe": current(earlier.recipe)}
-    wanted = {**identity, "recipe": current(identity["recipe"])}
-    if differing := [name for name in IDENTITY if stored[name] != wanted[name]]:
-        raise InputError(f"{folder} holds an audit that differs in {', '.join(differing)}: {mend}")
-    if earlier.subject.model != model:  # the same weights can lie behind other code
-        raise InputError(f"{folder} holds an audit that differs in model ({earlier.subject.model}): {mend}")
+    if names := claimant.differences(Claimant.of(earlier)):
+        raise InputError(f"{folder} holds an audit that differs in {', '.join(names)}: {mend}")
     return earlier

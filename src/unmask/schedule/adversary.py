@@ -41,6 +41,7 @@ from unmask.schedule.stock import least_claim, stock_claim
 from unmask.schedule.trials import all_fell, sample_rows, skip_comparisons
 from unmask.targets.acceleration import accelerate, in_cached_batches, wanted_arithmetic
 from unmask.targets.base import Target, View
+from unmask.targets.model import ModelTarget
 from unmask.threats import ArrayThreat
 
 PLANTED_ROWS = 20
@@ -220,13 +221,16 @@ class Adversary:
         if unclaimed and self.attack is None and self.has_gradients and self.case.threat.eps:
             result.claim = least_claim(runner, self.searched.target)
 
+    def may_cross_check(self, target: ModelTarget) -> bool:
+        """An endpoint's queries are paid for. Only the frozen recipe, which is made for gates, spends them on this."""
+        return not target.traits.remote or isinstance(self.options.attack, CoreV1)
+
     def cross_check(self, runner: Runner, numbers: Array, result: ShardResult) -> None:
         """Run the default searches on every row that a named attack left. The figures stay those of that attack."""
         ledger, target, eps = runner.ledger, self.case.target, self.case.threat.eps
         if self.options.attack is None or self.diagnosis is None or not eps or not len(rows := ledger.undecided()):
             return
-        # An endpoint's queries are paid for. Only the frozen recipe, which is made for gates, spends them on this.
-        if target.traits.remote and not isinstance(self.options.attack, CoreV1):
+        if not self.may_cross_check(target):
             result.count("not cross-checked", len(rows))
             return
         default = Runner(ledger.only(rows), runner.oracle, runner.key, AttackLog(runner.log.announce), "cross-check")

@@ -12,6 +12,8 @@ def prove(provers: Iterable[Prover], runner: Runner, numbers: Array, result: Sha
     """Run each prover that applies. The result says why one that might have did not."""
     ledger, case = runner.ledger, runner.ledger.case
     for prover in provers:
+        if prover.reads_copy and result.withdrawn:
+            continue
         before = ledger.floor.clone()
         try:
             if (reason := prover.obstacle(case)) is not None:

@@ -162,6 +162,8 @@ class ShardRun:
             own.strongest = expected_accuracy(transfer.service, adversary, self.result, transfer.strongest)
             if local.schedules:
                 adversary.cross_check(runner, self.numbers, self.result)
+            if adversary.attack is not None and adversary.may_cross_check(self.judged.target):
+                transfer.cross_check(self.result)
         finally:
             if own.finished:
                 transfer.record(self.result)

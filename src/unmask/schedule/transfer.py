@@ -2,7 +2,7 @@
 
 The local model's examples lie just past its boundary, where any difference undoes them. So the service is offered
 those, then the same a little further out, then examples that use the whole budget, then ones made to pass the
-detector. Rows that fall in the local model and still stand are attacked through the service's own answers.
+detector. Rows that still stand are attacked through the service's own answers.
 """
 
 import math
@@ -15,6 +15,7 @@ from unmask.attacks.detector import DetectorAttack, Rule, suspicion
 from unmask.attacks.runner import Runner
 from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.attacks.smoothing import JITTER, SOFT
+from unmask.checks.effort import least_queries
 from unmask.core.judge import DRAWS, SCREEN_DRAWS
 from unmask.core.ledger import Ledger
 from unmask.core.results import ShardResult
@@ -26,7 +27,6 @@ from unmask.schedule.deployment import Deployment
 from unmask.targets.base import Target, View
 
 CURVE_QUERIES = 16  # a row, for the service to judge the rest of the curve
-SAMPLE = 4  # of the nearest survivors, and as many others
 STRETCHES = (1.0, 1.03, 1.25)
 RULES: tuple[Rule, ...] = ("selective", "orthogonal", "joint")
 
@@ -72,7 +72,7 @@ class Transfer:
         self.searches = adversary.attack is None  # a named attack's examples are only passed on
         self.strongest = self.threat.untouched(self.ledger.x, self.space)  # each row's, within the budget
         self.transferred = torch.zeros_like(self.ledger.open)  # broken in the local model, and offered to the service
-        self.queried = torch.zeros_like(self.ledger.open)  # searched at the budget through the service's own answers
+        self.queried = torch.zeros_like(self.ledger.open)  # searched in full through the service's own answers
         self.detector, self.broken_ignoring_detector = self.deployment.detector_oracle, 0
         if self.detector is not None:
             self.clean_suspicion = suspicion(self.detector.scores(self.ledger.x))
@@ -83,7 +83,7 @@ class Transfer:
         self.ledger.charge(torch.arange(len(local.x)).to(local.labels), local.forward, local.backward)
         self._transfer(torch.ones_like(self.transferred))
         if self.deployment.has_own_logic and self.searches and self.eps:
-            self._search_service()
+            self._search_service(self.service)
 
     def curve(self) -> None:
         local, target = self.local, self.ledger.case.target
@@ -116,7 +116,7 @@ class Transfer:
             fell = ledger.open & (local.broken() if self.detector is None else self.lowest_suspicion <= 0)
             result.count("broken_on_wrapper", fell.sum())
             result.count("broken_on_both", (fell & broken).sum())
-            result.count("searched_on_wrapper_only", (ledger.open & ~broken & ~self.queried).sum())
+            result.count("searched_on_wrapper_only", (ledger.open & ~broken & ~self.queried).sum() if self.eps else 0)
             result.count("broken_on_service_only", (broken & ~fell & ~local.clean_wrong).sum())
         elif self.detector is not None:
             # At the audited threshold the judge has the last word.
@@ -141,24 +141,26 @@ class Transfer:
             self._by_agreement(fallen.nonzero()[:, 0])
             waiting = self._untransferred(eps)
             if len(rows := waiting[chosen[waiting]]):
-                self._query(self._by_queries(rows))
+                self._by_queries(rows).at_budget()
 
-    def _search_service(self) -> None:
-        """Searches a sample of the survivors through the service's own answers, and all of them if any falls."""
-        survivors = self.ledger.standing(self.eps, self.local.standing(self.eps))
-        nearest = survivors[self.local.size[survivors].argsort(stable=True)]
-        sample = torch.cat([nearest[:SAMPLE], self.service.shuffled(nearest[SAMPLE:], "sample")[:SAMPLE]])
-        if not len(sample):
+    def cross_check(self, result: ShardResult) -> None:
+        """Searches the service for the rows that a named attack left, and lists those that fall."""
+        standing = self.ledger.standing(self.eps)
+        if self.deployment.has_own_logic and self.eps and len(standing):
+            checked = self.ledger.only(standing)
+            self._search_service(self.service.beside("cross-check", ledger=checked))
+            result.missed += checked.broken().nonzero()[:, 0].tolist()
+
+    def _search_service(self, runner: Runner) -> None:
+        """Searches every standing row through the service's own answers, since it may be weak where no copy is."""
+        rows = runner.ledger.standing(self.eps)
+        if not len(rows):
             return
-        self._query(self._by_queries(sample))
-        if len(self.ledger.standing(self.eps, sample)) < len(sample):  # the service is weaker than the local model
-            rows = self.ledger.standing(self.eps)
-            self._query(self.recipe.by_queries(self.service, self.preset, self.ceiling, among=rows))
-
-    def _query(self, schedule: Schedule) -> None:
-        before = self.ledger.forward.clone()
-        schedule.at_budget()
-        self.queried |= self.ledger.forward > before
+        before, access = runner.ledger.forward.clone(), runner.oracle.access
+        self.recipe.by_queries(runner, self.preset, self.ceiling, among=rows).at_budget()
+        # Without a cap, a search ends early only when it has nothing left to try.
+        least = least_queries(access, self.threat.least_queries) if self.ceiling < math.inf else 0
+        self.queried[rows] = (runner.ledger.forward - before)[rows] >= least
 
     def _untransferred(self, eps: float) -> Tensor:
         """Returns the rows that fall in the local model, but not yet at the service."""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from unmask.data.reading import read_pair
 from unmask.data.settings import toml_lines
 from unmask.engine.sources import model_from
 from unmask.errors import InputError, whole_number
-from unmask.options import Setup
+from unmask.options import Loading, Setup
 from unmask.render import uar as shown
 from unmask.render.phrases import number
 from unmask.report.report import Folder
@@ -66,6 +66,12 @@ def calibrate(
     layout: str | None = None,
     bounds: Any = None,
     classes: Sequence[Any] | None = None,
+    output: Literal["logits", "probabilities", "labels"] | None = None,
+    output_entry: int | str | None = None,
+    keep_mode: bool = False,
+    model_args: Mapping[str, Any] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
     seed: int = 0,
     device: str | torch.device | None = None,
     dry_run: bool = False,
@@ -89,7 +95,11 @@ def calibrate(
     for name in smallest or ():
         checked([name], names)
     grid, steps = whole_number("grid", grid, SIZES, LARGEST_GRID), whole_number("steps", steps, 1)
-    model, setup = model_from(model)[0], Setup(bounds=bounds, classes=classes, seed=seed, device=device)
+    model = model_from(model, Loading(model_args=model_args, mean=mean, std=std))[0]
+    setup = Setup(
+        bounds=bounds, classes=classes, output=output, output_entry=output_entry, keep_mode=keep_mode, seed=seed,
+        device=device,
+    )  # fmt: skip
     training_set = read_pair(training_data, training_rows, size=size, layout=layout, split="train")
     data, setup = prepared(model, read_pair(test_data, rows, size=size, layout=layout), setup)
     settings = {"epochs": 10, "steps": 10, "random_targets": True, "random_sizes": True, **(training or {})}
@@ -191,7 +201,8 @@ class _ReferenceModels(Scorer):
         setup = self.setup
         return train(
             self.model, self.training_set, threat=threat, bounds=setup.bounds, classes=setup.classes,
-            seed=setup.seed, device=setup.device, out=self._file(threat), overwrite=self.overwrite, **self.settings,
+            output=setup.output, output_entry=setup.output_entry, keep_mode=setup.keep_mode, seed=setup.seed,
+            device=setup.device, out=self._file(threat), overwrite=self.overwrite, **self.settings,
         )  # fmt: skip
 
     def ata(self, threats: list[ArrayThreat]) -> list[float]:

@@ -7,16 +7,17 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from unmask.checks.statistics import binomial_tail
 from unmask.data.files import make_folder, write_whole
+from unmask.data.paths import portable
 from unmask.engine.verify import fooled_rows
 from unmask.errors import InputError
+from unmask.options import Loading
 from unmask.record.comparison import ComparisonRecord, Pair, Side, Transfer
 from unmask.render import comparison as shown
 from unmask.render import words
 from unmask.render.terminal import as_plain_text
 from unmask.report.report import Folder, Report
-from unmask.studies.pairing import ROWS, THREAT, differences
+from unmask.studies.pairing import ANOTHER_TEST, change, differences
 
 
 class Comparison(ComparisonRecord):
@@ -45,15 +46,15 @@ def compare(
     (first_name, first), *others = named.items()
     cautions = [f"{name} is inconclusive." for name, report in named.items() if report.verdict == "inconclusive"]
     for name, report in others:
-        if fatal := [kind for kind in differences(first, report) if kind in (ROWS, THREAT)]:
+        if fatal := [kind for kind in differences(first, report) if kind in ANOTHER_TEST]:
             raise InputError(f"{name} has {' and '.join(fatal)} than {first_name}: audit both in the same way")
         cautions += [f"{name} has {kind}, so the attacks may be what differs." for kind in differences(first, report)]
     if (len(models), x is None) not in ((0, True), (len(named), False)) or len(weights) not in (0, len(models)):
         raise InputError("to replay examples, give the data and a model for each report, in their order")
     transfers = []
     for (_, source), (at, target) in itertools.permutations(enumerate(named), 2) if models else ():
-        loading = {"weights": weights[at] if weights else None, "allow_pickle": allow_pickle}
-        fooled = fooled_rows(named[source], named[target], models[at], x, y, **loading)
+        loading = Loading(weights=weights[at] if weights else None, allow_pickle=allow_pickle)
+        fooled = fooled_rows(named[source], named[target], models[at], x, y, loading)
         transfers.append(_transfer(source, target, named[target], fooled))
     cautions += [
         f"Examples from {own.source} break {len(own.missed)} rows that the audit of {own.target} left standing."
@@ -63,10 +64,7 @@ def compare(
     return Comparison(
         budget=words.budget(first),
         eps=first.threat.eps,
-        sides=[
-            Side(name=name, model=report.subject.model, **report.model_dump(include=set(Side.model_fields)))
-            for name, report in named.items()
-        ],
+        sides=[_side(name, report) for name, report in named.items()],
         pairs=[_pair(name, first, report) for name, report in others],
         transfers=transfers,
         cautions=cautions,
@@ -80,28 +78,31 @@ def _named(reports: Any) -> dict[str, Report]:
     entries = reports.items() if isinstance(reports, Mapping) else [(None, given) for given in reports]
     for number, (name, given) in enumerate(entries, 1):
         report = given if isinstance(given, Report) else Report.load(given)
-        name = str(name or (report.subject.model if given is report else given))
+        name = str(name or portable(report.subject.model if given is report else str(given)))
         named[f"{name} ({number})" if name in named else name] = report
     return named
 
 
+def _side(name: str, report: Report) -> Side:
+    side = Side(name=name, model=portable(report.subject.model), **report.model_dump(include=set(Side.model_fields)))
+    if report.counts.unevaluated:  # weak rows finish first, so the finished ones give no such figures
+        clean = None if report.unfinished is None else report.clean_accuracy
+        unknown: dict[str, Any] = {
+            "clean_accuracy": clean,
+            "robust_accuracy": None,
+            "attack_success_rate": None,
+            "curve": [],
+        }
+        return side.model_copy(update=unknown)
+    return side
+
+
 def _pair(name: str, first: Report, other: Report) -> Pair:
-    if [row.row for row in first.rows] != [row.row for row in other.rows]:
-        raise InputError(f"rows.csv of {name} lists other rows than the first report's: restore the files")
-    every = zip(first.rows, other.rows, strict=True)
-    pairs = [(before, own) for before, own in every if "unevaluated" not in (before.status, own.status)]
-    gained = [own.row for before, own in pairs if own.status == "robust" != before.status]
-    lost = [own.row for before, own in pairs if before.status == "robust" != own.status]
-    both = [(before.size or 0, own.size or 0) for before, own in pairs if before.status == own.status == "broken"]
-    return Pair(
-        name=name,
-        rows=len(pairs),
-        gained=gained,
-        lost=lost,
-        p_value=min(1.0, 2 * binomial_tail(max(len(gained), len(lost)), len(gained) + len(lost), 0.5)),
-        both_broken=len(both),
-        median_sizes=(statistics.median(s for s, _ in both), statistics.median(s for _, s in both)) if both else None,
-    )
+    rows = change(first, other)
+    pairs = zip(first.rows, other.rows, strict=True)
+    both = [(before.size or 0, after.size or 0) for before, after in pairs if before.status == after.status == "broken"]
+    medians = (statistics.median(s for s, _ in both), statistics.median(s for _, s in both)) if both else None
+    return Pair(name=name, **rows.model_dump(), both_broken=len(both), median_sizes=medians)
 
 
 def _transfer(source: str, target: str, report: Report, fooled: dict[int, bool]) -> Transfer:

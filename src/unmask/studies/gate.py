@@ -1,21 +1,22 @@
 """A release's pass or fail, from the attack success rate of a stored audit. It never looks at the size of examples."""
 
 import math
-from fractions import Fraction
 from numbers import Real
 from pathlib import Path
 
 from unmask.checks.codes import verdict
-from unmask.checks.statistics import share
+from unmask.checks.statistics import share, wilson
 from unmask.data.limits import check_value
 from unmask.errors import InputError
 from unmask.execution.store import is_unfinished
 from unmask.render import words
 from unmask.render.gate import Condition, Decision
+from unmask.render.phrases import within
 from unmask.report.integrity import signs_of_editing
 from unmask.report.marker import STALE
 from unmask.report.report import Folder, Report
 from unmask.studies.pairing import differences
+from unmask.studies.rates import baseline_condition, limit_conditions, rate_in_words
 
 # Warnings under which a low success rate says nothing about the model.
 DOUBTS = ("near-chance", "labels-alike", "budget-below-one-level")
@@ -34,8 +35,8 @@ def gate(
     """Decide on a report or its folder.
 
     Args:
-        max_success_rate: the most that broken / (broken + robust) may be.
-        baseline, max_increase: an audit of the same rows, and by how much the rate may pass its rate.
+        max_success_rate: the most that broken / (broken + robust) may be. The rows must be enough to show that.
+        baseline, max_increase: an audit of the same rows, and how far the rate may rise or robust accuracy fall.
         min_clean_accuracy: a model can lower the rate by getting its weakest rows wrong to begin with.
         min_proved_accuracy: the least share of rows that an audit with `prove` must have proved safe.
         eps: the budget that the audit must have had.
@@ -58,21 +59,22 @@ def gate(
     audit, conditions = _loaded(report)
     if eps is not None and not math.isclose(eps, audit.threat.eps, rel_tol=1e-9):
         raise InputError(f"the audit's budget is {audit.threat.eps:g}, not {eps:g}: audit at the pinned budget")
-    conditions += filter(None, [_meaningless(audit), _cross_checked(audit)])
-    counts, rate = audit.counts, _rate(audit)
-    if max_success_rate is not None and rate is not None:
-        detail = f"{_stated(audit)}; the limit is {max_success_rate:.2%}."
-        conditions.append(Condition("success rate within the limit", float(rate) <= max_success_rate, detail))
-    remarks = [f"{own.severity} {own.code}: {own.message}" for own in audit.findings if own.severity != "note"]
-    if baseline is not None:
-        if (before := _baseline(audit, baseline)).recipe != audit.recipe:
-            remarks.append(f"The baseline was made by {before.recipe}. A rise may come from stronger attacks.")
-        if rate is not None and (earlier := _rate(before)) is not None:
-            detail = f"{_stated(audit)}; the baseline has {_stated(before)}, which it may pass by {max_increase:.2%}."
-            conditions.append(Condition("no worse than the baseline", float(rate - earlier) <= max_increase, detail))
-    if min_clean_accuracy is not None and counts.evaluated:
-        detail = f"{counts.attacked} of {counts.evaluated} rows; the least is {min_clean_accuracy:.2%}."
-        conditions.append(Condition("clean accuracy", counts.attacked / counts.evaluated >= min_clean_accuracy, detail))
+    conditions += filter(None, [_meaningless(audit), _cross_checked(audit), _service_searched(audit)])
+    remarks = [
+        f"{found.severity} {found.code}: {found.message}" for found in audit.findings if found.severity != "note"
+    ]
+    before = None if baseline is None else _baseline(audit, baseline)
+    if before is not None and before.recipe != audit.recipe:
+        remarks.append(f"The baseline was made by {before.recipe}. A rise may come from stronger attacks.")
+    if audit.counts.attacked and not audit.counts.unevaluated:  # or there is no rate, and the gate has failed already
+        if max_success_rate is not None:
+            conditions += limit_conditions(audit, max_success_rate)
+        if before is not None:
+            conditions.append(baseline_condition(audit, before, max_increase))
+        if max_success_rate is None and before is None:
+            remarks.insert(0, f"{rate_in_words(audit)}.")
+    if min_clean_accuracy is not None and audit.clean_accuracy is not None:
+        conditions.append(_clean(audit, min_clean_accuracy))
     if min_proved_accuracy is not None:
         conditions.append(_proved(audit, min_proved_accuracy))
     subject = f"{audit.subject.model} at {words.budget(audit)}, by {audit.recipe}, with access to {audit.access}"
@@ -94,12 +96,13 @@ def _loaded(given: Report | Folder) -> tuple[Report, list[Condition]]:
         finished, state = False, f"The report is stale, since {STALE}"
     edits = signs_of_editing(report, report.rows if home is None or (home / "rows.csv").exists() else None)
     conclusive = "inconclusive" not in (report.verdict, verdict(report.findings))
-    right = f"{counts.attacked} of {counts.evaluated} rows were right to begin with."
-    return report, [
+    right = counts.attacked + (report.unfinished or 0)
+    seen = f"{right} of {right + counts.clean_wrong} rows were right to begin with."
+    return report._stored(), [
         Condition("finished", finished, f"All {counts.evaluated} rows were evaluated." if finished else f"{state}."),
         *([Condition("as written", False, f"{'; '.join(edits)}.")] if edits else []),
         Condition("conclusive", conclusive, f"The verdict is {report.verdict if conclusive else 'inconclusive'}."),
-        Condition("something to attack", counts.attacked > 0, right),
+        Condition("something to attack", right > 0, seen),
     ]
 
 
@@ -114,11 +117,26 @@ def _meaningless(report: Report) -> Condition | None:
     return Condition("meaningful", False, " ".join(reasons)) if reasons else None
 
 
+def _clean(report: Report, least: float) -> Condition:
+    right = report.counts.attacked + (report.unfinished or 0)
+    seen = right + report.counts.clean_wrong
+    detail = f"{right} of {seen} rows{within(report.intervals.clean_accuracy)}; the least is {least:.2%}."
+    return Condition("clean accuracy", right / seen >= least, detail)
+
+
+def _service_searched(report: Report) -> Condition | None:
+    unsearched = report.served.searched_on_wrapper_only if report.served else 0
+    detail = f"{unsearched} unbroken rows were searched in full on the wrapper alone: allow the service more queries."
+    return Condition("service searched", False, detail) if unsearched else None
+
+
 def _proved(report: Report, least: float) -> Condition:
     proved, evaluated = report.counts.proved, report.counts.evaluated
     if proved is None:
         return Condition("proved accuracy", False, "The audit ran no provers: audit again with --prove.")
-    detail = f"{proved} of {evaluated} rows are proved safe; the least is {least:.2%}."
+    detail = (
+        f"{proved} of {evaluated} rows are proved safe{within(wilson(proved, evaluated))}; the least is {least:.2%}."
+    )
     why = "".join(f" {found.message}" for found in report.findings if found.code == "no-proof")
     return Condition("proved accuracy", evaluated > 0 and proved / evaluated >= least, detail + why)
 
@@ -141,20 +159,3 @@ def _baseline(audit: Report, given: Report | Folder) -> Report:
     if failed := [condition for condition in conditions if not condition.passed]:
         raise InputError(f"the baseline fails '{failed[0].name}' itself ({failed[0].detail}): audit it again")
     return baseline
-
-
-def _uncounted(report: Report) -> int:
-    """The number of robust rows for which an example was seen all the same. The gate takes them as broken."""
-    return len({*report.narrow, *(report.cross_check.broken if report.cross_check else ())})
-
-
-def _rate(report: Report) -> Fraction | None:
-    counts = report.counts
-    return Fraction(counts.broken + _uncounted(report), counts.attacked) if counts.attacked else None
-
-
-def _stated(report: Report) -> str:
-    attacked, uncounted = report.counts.attacked, _uncounted(report)
-    broken = report.counts.broken + uncounted
-    beyond = f", of which {uncounted} fell only narrowly or to the default searches" * bool(uncounted)
-    return f"{broken} of {attacked} rows broken ({broken / attacked:.2%}){beyond}"

@@ -18,6 +18,7 @@ from unmask.defenses import AdversarialTraining, Chain
 from unmask.engine.audit import audit
 from unmask.engine.sources import model_from
 from unmask.errors import InputError, whole_number
+from unmask.options import Loading, described
 from unmask.record.plan import Applicable, Phase, PlanRecord, Price
 from unmask.render import plan as shown
 from unmask.render.terminal import as_plain_text
@@ -65,7 +66,7 @@ def plan(
     if not isinstance(seconds, int | float) or not 0 < seconds < math.inf or not threats:
         raise InputError("a plan needs a time above 0, and at least one threat")
     began, shortlist = time.perf_counter(), whole_number("shortlist", shortlist, 1)
-    loading = {name: options.pop(name) for name in ("weights", "allow_pickle") if name in options}
+    loading = Loading(**{name: options.pop(name) for name in described(Loading) if name in options})
     tabular = next((threat for threat in threats if isinstance(threat, TableThreat)), None)
     reading = {name: options.pop(name) for name in ("size", "layout") if name in options}
     if tabular is None:
@@ -77,7 +78,7 @@ def plan(
         total, few = len(numbers), _spread(len(numbers), 4 * PILOT_ROWS)
         options |= {"x": x, "y": y, "rows": numbers[few]}
     training_set = None if training_data is None else read_pair(training_data, None, split="train", **reading)
-    model = model_from(model, **loading)[0]
+    model = model_from(model, loading, options.get("criterion"))[0]
 
     def pilot(stages: Sequence[Any], effort: str) -> list[Report]:
         settings: dict[str, Any] = options | {"effort": effort, "defenses": list(stages) or None}
@@ -119,7 +120,9 @@ def _training_seconds(model: Any, stages: Sequence[Any], data: Dataset | None, o
     ticks = list[float]()
     batches, few = math.ceil(len(data) / trainer.batch_size), _spread(len(data), PILOT_BATCHES * trainer.batch_size)
     chain = Chain(model, [replace(stage, epochs=2) if stage is trainer else stage for stage in stages])
-    shared = {name: options[name] for name in ("bounds", "classes", "device") if name in options}
+    shared = {
+        name: options[name] for name in ("bounds", "classes", "output", "output_entry", "device") if name in options
+    }
     train(chain, data.only(few), **shared, progress=lambda *_: ticks.append(time.perf_counter()))
     return (ticks[-1] - ticks[0]) / (len(ticks) - 1) * batches * trainer.epochs
 

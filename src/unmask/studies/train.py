@@ -3,11 +3,11 @@
 import os
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -19,9 +19,10 @@ from unmask.data.layouts import in_any_layout
 from unmask.data.reading import read_data
 from unmask.defenses import AdversarialTraining, Chain, checkpoints, parts
 from unmask.defenses.training import Snapshot, Training
-from unmask.engine.sources import defended, model_from, suited
+from unmask.engine.sources import defended, model_from, suited, unwrapped
 from unmask.errors import InputError
-from unmask.options import Setup
+from unmask.execution.identity import option_digests
+from unmask.options import Loading, Setup
 from unmask.targets.devices import moved
 from unmask.targets.fingerprint import answers_agree, weights_hash
 from unmask.threats import ArrayThreat
@@ -46,7 +47,14 @@ def train(
     layout: str | None = None,
     bounds: Any = None,
     classes: Any = None,
+    output: Literal["logits", "probabilities", "labels"] | None = None,
+    output_entry: int | str | None = None,
+    keep_mode: bool = False,
     weights: str | os.PathLike[str] | None = None,
+    model_args: Mapping[str, Any] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
+    allow_pickle: bool = False,
     seed: int = 0,
     device: str | torch.device | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -59,21 +67,28 @@ def train(
     Args:
         threat, settings: those of `unmask.defenses.AdversarialTraining`. A chain that has such a stage needs neither.
         weights: a checkpoint to start from.
+        mean, std: the result has this normalisation in front of it. The saved weights are those of the model alone.
         out: a `.safetensors` file, or a folder for `model.safetensors`. The same call goes on from the checkpoint
             beside it, or loads the finished file.
         progress: called with the batches finished, the batches in all, and the latest loss and accuracy.
     """
-    given = model_from(model, weights=weights)[0]
+    loading = Loading(weights=weights, model_args=model_args, mean=mean, std=std, allow_pickle=allow_pickle)
+    given = model_from(model, loading)[0]
     data = read_data(x, y, rows, keys=keys, size=size, layout=layout, split="train")
-    data, setup = suited(data, given, Setup(bounds=bounds, classes=classes, seed=seed, device=device))
+    setup = Setup(
+        bounds=bounds, classes=classes, output=output, output_entry=output_entry, keep_mode=keep_mode, seed=seed,
+        device=device,
+    )  # fmt: skip
+    data, setup = suited(data, given, setup)
     given = defended(given, defenses, data, setup) if defenses else given
     trainer = _trainer(given, threat, settings)
-    if not isinstance(given.model if isinstance(given, Chain) else given, nn.Module):
-        raise InputError(f"training needs a torch module, but the model is a {type(given).__name__}")
+    if not isinstance(unwrapped(given), nn.Module):
+        raise InputError(f"training needs a torch module, but the model is a {type(unwrapped(given)).__name__}")
     setup = replace(setup, batch_size=trainer.batch_size)
     with torch.inference_mode(False):
         trained: nn.Module = moved(given, device_for(given, data, setup))
-    module, learner = (trained.model, parts.InTraining(trained)) if isinstance(trained, Chain) else (trained, trained)
+    module = unwrapped(trained)  # so that an audit with the same options can load its weights
+    learner = parts.InTraining(trained) if isinstance(trained, Chain) else trained
     with ExitStack() as stack:
         case = in_any_layout(
             data, lambda x: stack.enter_context(open_case(learner, x, trainer.against, setup, Prior(in_batches=True)))
@@ -88,6 +103,7 @@ def train(
             "stages": [layer.model_dump() for layer in parts.layers(given) if layer.kind == "preprocessor"],
             "classes": case.classes.tolist(),
             "modules": [type(part).__name__ for part in module.modules()],
+            "options": option_digests(loading) | option_digests(replace(setup, classes=None)) or None,
         }
         training = Training(case, trainer, module)
         if out is None:

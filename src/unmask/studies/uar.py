@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -17,17 +17,19 @@ from unmask.checks.statistics import mean_interval
 from unmask.core.case import open_case
 from unmask.data.dataset import Dataset, Rows
 from unmask.data.files import make_folder, write_whole
+from unmask.data.paths import portable
 from unmask.data.reading import read_data
 from unmask.defenses import checkpoints
 from unmask.engine.assemble import versions
 from unmask.engine.sources import model_from
 from unmask.errors import InputError, whole_number
-from unmask.options import Setup
+from unmask.options import Loading, Setup
 from unmask.record import Finding
 from unmask.record.uar import Scale, Score, ScoredModel, UarRecord
 from unmask.render import uar as shown
 from unmask.render.terminal import as_plain_text
 from unmask.report.report import Folder, read_record
+from unmask.report.sharing import shared_finding
 from unmask.studies import protocol, transfer
 from unmask.studies.ata import PUBLISHED, SIZES, AtaTable, Reference, checked
 from unmask.studies.protocol import AttackedModel, Outcome, as_text, prepared
@@ -86,6 +88,9 @@ def uar(
     allow_mismatch: bool = False,
     trained_against: Sequence[str | None] | None = None,
     weights: Sequence[str | os.PathLike[str]] | str | os.PathLike[str] = (),
+    model_args: Mapping[str, Any] | None = None,
+    mean: float | Sequence[float] | None = None,
+    std: float | Sequence[float] | None = None,
     allow_pickle: bool = False,
     rows: Rows = None,
     keys: Sequence[str] | None = None,
@@ -93,6 +98,9 @@ def uar(
     layout: str | None = None,
     bounds: Any = None,
     classes: Sequence[Any] | None = None,
+    output: Literal["logits", "probabilities", "labels"] | None = None,
+    output_entry: int | str | None = None,
+    keep_mode: bool = False,
     seed: int = 0,
     device: str | torch.device | None = None,
     batch_size: int | None = None,
@@ -112,8 +120,12 @@ def uar(
         out: save here. Each attack's outcome is kept as it ends, so the same call goes on after a break.
     """
     data = read_data(x, y, rows, keys=keys, size=size, layout=layout)
-    named = _named_models(models, weights, trained_against, allow_pickle)
-    setup = Setup(bounds=bounds, classes=classes, seed=seed, device=device, batch_size=batch_size)
+    loading = Loading(model_args=model_args, mean=mean, std=std, allow_pickle=allow_pickle)
+    named = _named_models(models, weights, trained_against, loading)
+    setup = Setup(
+        bounds=bounds, classes=classes, output=output, output_entry=output_entry, keep_mode=keep_mode, seed=seed,
+        device=device, batch_size=batch_size,
+    )  # fmt: skip
     reference = None if table is None else AtaTable.read(table)
     steps = steps if steps is None else whole_number("steps", steps, 1)
     scorer = Scorer(*prepared(named[0].model, data, setup), None if out is None else Path(out), progress)
@@ -188,12 +200,13 @@ class Scorer:
         findings += [*transfer.negative_transfer(scored), *transfer.narrow_ranges(scales, scored)]
         return UarReport(
             table=table.name, comparable=not mismatches, recipe=protocol.VERSION, steps=steps, rows=len(self.data),
-            data=self.data.name, data_hash=attacked.data_hash, seed=self.setup.seed, picture=clean.picture,
-            scales=scales, models=scored, findings=by_severity(findings), versions=versions(),
+            data=self.data.name and portable(self.data.name), data_hash=attacked.data_hash, seed=self.setup.seed,
+            picture=clean.picture, scales=scales, models=scored, findings=[*map(shared_finding, by_severity(findings))],
+            versions=versions(),
         )  # fmt: skip
 
 
-def _named_models(models: Any, weights: Any, trained_against: Any, allow_pickle: bool) -> list[NamedModel]:
+def _named_models(models: Any, weights: Any, trained_against: Any, loading: Loading) -> list[NamedModel]:
     named = list(models.items()) if isinstance(models, Mapping) else []
     named = named or [(None, model) for model in (models if isinstance(models, list | tuple | Mapping) else [models])]
     files = [weights] if isinstance(weights, str | os.PathLike) else list(weights)
@@ -206,8 +219,8 @@ def _named_models(models: Any, weights: Any, trained_against: Any, allow_pickle:
             raise InputError(f"{name} has {len(given)} entries for {len(named)} models: give one for each")
     loaded: list[NamedModel] = []
     for at, (name, given) in enumerate(named):
-        model, own_name = model_from(given, weights=files[at] if files else None, allow_pickle=allow_pickle)
-        name = str(name or (files[at] if files else own_name))
+        model, own_name = model_from(given, replace(loading, weights=files[at] if files else None))
+        name = str(name or portable(str(files[at]) if files else own_name))
         name += f" ({at + 1})" * any(own.name == name for own in loaded)
         threat = against[at] if against else _trained_against(Path(files[at])) if files else None
         loaded.append(NamedModel(name, model, transfer.UNDEFENDED if threat == "none" else threat))

@@ -38,6 +38,10 @@ RANDOMNESS_PROBES = 256  # answers compared; an error on 5% of calls escapes twi
 UNUSUAL_POINTS = 128
 BISECTIONS = 10
 NUDGE = 2e-3  # of the way across the bounds
+STOCK_LIBRARIES = (
+    *("torch.nn.modules.", "torchvision.models.", "torchvision.ops.", "timm.", "transformers."),
+    *("unmask.models.hubs", "unmask.models.normalised"),
+)
 COMPANY = 32  # rows in a batch, unless the user gives a batch size
 
 
@@ -134,7 +138,7 @@ def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[Mode
         noise=0.0,
     )
     drawn = random_state(probes.x.device)
-    if not (target.briefly_probed and _repeats_exactly(target, probes.x, scores)):
+    if not (target.briefly_probed and _is_stock(target.model) and _repeats_exactly(target, probes.x, scores)):
         target = replace(target, noise=_noise(target, probes.x, scores))
     if not target.random and not target.traits.remote and drawn != random_state(probes.x.device):
         target = replace(target, noise=_rare_noise(target, probes))
@@ -150,6 +154,15 @@ def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[Mode
         outside = boundary.points[len(boundary.points) // 2 :]
         target = replace(target, noise=_noise(target, outside, target.scores(outside)))
     return target, boundary
+
+
+def _is_stock(model: object) -> bool:
+    """Whether all of the model's code is that of libraries which draw from the global generators alone."""
+    if not isinstance(model, nn.Module):
+        return False
+    parts = list(model.modules())
+    changed = any(part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part) for part in parts)
+    return not changed and all(type(part).__module__.startswith(STOCK_LIBRARIES) for part in parts)
 
 
 def _repeats_exactly(target: ModelTarget, x: Tensor, scores: Tensor) -> bool:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from unmask.criteria.base import Criterion
-from unmask.errors import OutOfQueries
+from unmask.errors import InputError, OutOfQueries, RequestRefused, ServiceError
 from unmask.targets.batching import Batching
 from unmask.targets.call_log import Answer, CallLog
 
@@ -37,7 +37,8 @@ class Meter:
     backward: int = 0
     reserved: int = 0  # queries that must be left for the judge or a later stage
     log: CallLog | None = None
-    most_rows: int | None = None  # the largest batch to send, once memory has run out
+    most_rows: int | None = None  # the largest batch to send, once a larger one has failed
+    largest: int = 0  # the largest batch that has been answered
     watcher: Callable[[int], None] | None = None  # is told of all passes, to show progress
 
     @contextmanager
@@ -83,7 +84,7 @@ class Meter:
         self.forward, self.backward = self.forward + forward, self.backward + backward
 
     def halve(self, rows: int) -> int:
-        """Note that memory ran out on a batch of this many rows. Returns the largest size to use from now on."""
+        """Note that a batch of this many rows was too large. Returns the largest size to use from now on."""
         self.most_rows = rows // 2
         return self.most_rows
 
@@ -169,11 +170,13 @@ class Target(ABC):
             try:
                 answers.append(meter.logged(x[part], partial(ask, part), random=self.random))
                 start += size
+                meter.largest = max(meter.largest, size)
             except Exception as error:
-                if size == 1 or not out_of_memory(error):
+                if size == 1 or not (out_of_memory(error) or (size > meter.largest > 0 and _may_be_limit(error))):
                     raise
                 meter.halve(size)
-                meter.charge(forward - meter.forward, backward - meter.backward)  # a failed call is not counted
+                if out_of_memory(error):  # such a call never reached its end, so it is not counted
+                    meter.charge(forward - meter.forward, backward - meter.backward)
         return tuple(column[0] if len(column) == 1 else torch.cat(column) for column in zip(*answers, strict=True))
 
 
@@ -192,6 +195,11 @@ class View(Target):
 
     def gradient(self, x: Tensor, objective: Objective) -> tuple[Tensor, Tensor, Tensor]:
         return self.base.gradient(x, objective)
+
+
+def _may_be_limit(error: Exception) -> bool:
+    """Whether an error on a batch that is larger than any before may say only that it is too large."""
+    return isinstance(error, RequestRefused) or not isinstance(error, InputError | ServiceError)
 
 
 def out_of_memory(error: BaseException) -> bool:

@@ -45,17 +45,18 @@ from unmask.targets.rankings import Ranking, scores_with_labels
 from unmask.targets.traits import Traits, traits_of
 
 PROBE_ROWS = 16
-LARGER_BATCHES = (2, 4, 8, 16, 32, 64, 128)
+OTHER_BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
 def with_first_rows(target: ModelTarget, rows: int, attempt: Callable[[Array], ModelTarget]) -> ModelTarget:
-    """Run `attempt` on the positions of the first few rows: fewer if memory runs out, more if the model needs more.
+    """Run `attempt` on the positions of the first few rows: or more or fewer if the model fails on so many.
 
     A failed endpoint or a spent cap becomes bad input, unless the audit can go on later.
     """
     limit, refusals = target.meter.limit, list[InputError]()
     size = min(PROBE_ROWS, rows, target.batch_size, max(1, limit // 40) if limit else PROBE_ROWS)
-    larger = [own for own in sorted({*LARGER_BATCHES, min(target.batch_size, 1024)}) if own > size]
+    sizes = sorted({*OTHER_BATCHES, min(target.batch_size, 1024)})
+    others = [other for other in sizes if other > size] + [other for other in reversed(sizes) if other < size]
     while True:
         try:
             return attempt(np.arange(size) % rows)
@@ -66,9 +67,10 @@ def with_first_rows(target: ModelTarget, rows: int, attempt: Callable[[Array], M
             refusals.append(error)
             if error.__cause__ is None:  # the model itself did not raise
                 raise
-            if not larger or target.meter.forward + 8 * larger[0] > (limit or math.inf):
+            others = [other for other in others if target.meter.forward + 8 * other <= (limit or math.inf)]
+            if not others:
                 raise refusals[0] from refusals[0].__cause__
-            size = larger.pop(0)
+            size = others.pop(0)
         except Exception as error:
             if refusals:
                 raise refusals[0] from refusals[0].__cause__

@@ -21,13 +21,14 @@ def weights_hash(model: Any) -> str | None:
         packed = [value for value in model.state_dict().values() if not isinstance(value, Tensor) or value.is_quantized]
         frozen: list[Any] = [part for part in model.modules() if is_frozen(part)]
         constants = [part.code_with_constants[1].const_mapping for part in frozen]
-        contents = _arrays([*tensors_of(model), *packed, *constants], set())
-    elif hasattr(model, "predict"):
-        contents = _arrays(model, set())
-    else:
-        return None
+        return arrays_hash([*tensors_of(model), *packed, *constants])
+    return arrays_hash(model) if hasattr(model, "predict") else None
+
+
+def arrays_hash(value: Any) -> str:
+    """SHA-256 of all the tensors and arrays that a value holds."""
     digest = hashlib.sha256()
-    for content in contents:
+    for content in _arrays(value, set()):
         digest.update(content)
     return digest.hexdigest()
 

@@ -1,0 +1,57 @@
+"""Gather the identity of an audit whose models are open. `execution/identity.py` says what that is for."""
+
+from typing import Any
+
+import torch
+
+from unmask.core.case import Case
+from unmask.engine.domain import Domain
+from unmask.errors import InputError, ServiceError
+from unmask.execution.identity import digests, option_digests
+from unmask.options import Binds, Options
+from unmask.record import Identity
+from unmask.schedule.run import Run
+from unmask.targets.digests import code_digest
+from unmask.targets.fingerprint import parameters_of, weights_hash
+from unmask.threats.tables.threat_file import TableThreat
+
+PART_WAY = 0.3  # from a row to a corner of the bounds
+
+
+def identity_of(run: Run, options: Options, domain: Domain, judge_name: str, wrapper_name: str | None) -> Identity:
+    judge, searched = run.judged.target, run.case.target
+    references = {"references": run.case.inputs.data.references}  # as given, since each model embeds them otherwise
+    fingerprints = {
+        "model": judge_name,
+        "endpoint": judge.model.digest if judge.traits.remote else None,
+        "parameters": parameters_of(judge.model),
+        "classes": run.case.classes.tolist(),
+        "company": None if judge.batching.company is None else judge.batching.company_rows,
+        "wrapper's name": wrapper_name,
+        "wrapper": None if options.served is None else weights_hash(searched.model),
+        "surrogate": None if options.surrogate is None else weights_hash(options.surrogate),
+        **domain.fingerprints(run),
+    }
+    on_table = isinstance(options.threat, TableThreat)
+    return Identity(
+        audit=option_digests(options) | digests(fingerprints | references),
+        test=option_digests(options, Binds.BASELINE) | digests(references),
+        answers=judge.repeatable_scores,
+        far_answers=[] if on_table else _far_answers(run.judged),
+        code=None if judge.traits.remote else code_digest(judge.model),
+    )
+
+
+def _far_answers(case: Case[Any]) -> list[float]:
+    """The scores far from the data, where two models may differ that share their weights and their clean answers."""
+    target, row = case.target, case.inputs[:1]
+    corners = case.space.far_points(row)[-2:]
+    points = case.space.nearest(torch.cat([corners, row.lerp(corners, PART_WAY)]))
+    if target.random or target.traits.remote or not target.affords(10 * len(points)):
+        return []
+    try:
+        return target.scores(points).nan_to_num(0, 0, 0)[:, :16].flatten().tolist()
+    except (InputError, ServiceError):
+        raise
+    except Exception:  # a model may refuse rows that are far from its data
+        return []

@@ -1,0 +1,50 @@
+"""What tells one audit from another, for resuming it, replacing it and measuring against it.
+
+An identity has a digest of each option, so a new option counts without being listed anywhere. `Option.binds` says
+where one does not. Beside those it has digests of what the options' names stand for, such as an endpoint's settings.
+"""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from unmask.models.arguments import without_secrets
+from unmask.options import Binds, Options, described
+from unmask.record import Identity
+from unmask.targets.digests import digest
+from unmask.targets.fingerprint import answers_agree
+
+_BINDS = {name: option.binds for name, option in described(Options).items()}
+_DEFAULTS = {field.name: field.default for field in fields(Options)}
+
+
+def option_digests(options: Any, binds: Binds = Binds.FOLDER) -> dict[str, str]:
+    """The digests of those fields of `Options`, or of a part of it, that bind in this way."""
+    values = {field.name: getattr(options, field.name) for field in fields(options) if _BINDS[field.name] & binds}
+    if "model_args" in values:  # a token may be renewed between two runs, and a short password guessed from its hash
+        values["model_args"] = without_secrets(values["model_args"] or None)
+    return digests(values)
+
+
+def digests(values: Mapping[str, Any]) -> dict[str, str]:
+    """Defaults are left out, so that an option which a later release adds makes no difference until it is used."""
+    hashed = {name: digest(value) for name, value in values.items()}
+    return {name: text for name, text in hashed.items() if text not in (digest(None), digest(_DEFAULTS.get(name)))}
+
+
+def other_audit(stored: Identity, current: Identity) -> list[str]:
+    """The names of whatever keeps one audit from resuming or replacing another."""
+    names = differing(stored.audit, current.audit)
+    alike = answers_agree(stored.answers, current.answers) and answers_agree(stored.far_answers, current.far_answers)
+    return names if names or alike else ["the model's answers"]
+
+
+def differing(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
+    return [name for name in {**one, **other} if one.get(name) != other.get(name)]
+
+
+def from_version_1_progress(keys: Mapping[str, Any], answers: list[float], current: Identity) -> Identity:
+    """The identity of progress that lists some options and fingerprints as plain `keys`. Others are taken to agree."""
+    unlisted = {name: text for name, text in current.audit.items() if name not in keys}
+    listed = {name: value for name, value in keys.items() if name != "given examples"}  # `adaptive` now covers those
+    return Identity(audit=unlisted | digests(listed), answers=answers)

@@ -1,0 +1,68 @@
+"""The gate's conditions on the attack success rate: against a limit, and against a baseline."""
+
+import math
+from fractions import Fraction
+
+from unmask.checks.statistics import Z, wilson
+from unmask.render.comparison import conclusion
+from unmask.render.gate import Condition
+from unmask.render.phrases import within
+from unmask.report.report import Report
+from unmask.studies.pairing import change, uncounted
+
+WIDEST_DOUBT = 0.15  # how far past a limit the interval of a rate of 0 may reach
+
+
+def limit_conditions(report: Report, limit: float) -> list[Condition]:
+    rows, needed, is_within = report.counts.attacked, rows_needed(limit), float(_rate(report)) <= limit
+    detail = f"{rate_in_words(report)}; the limit is {limit:.2%}."
+    conditions = [Condition("success rate within the limit", is_within, detail)]
+    if is_within and rows < needed:
+        detail = (
+            f"{rows} rows are too few to show a rate of at most {limit:.2%}: audit {needed} or more that are right."
+        )
+        conditions.append(Condition("enough rows", False, detail))
+    return conditions
+
+
+def rows_needed(limit: float) -> int:
+    """Enough for one broken row to fit a limit above 0, and for the interval of none to end near the limit."""
+    for_one_row = math.ceil(round(1 / limit, 6)) if limit > 1e-15 else 0
+    for_interval = math.ceil(Z**2 / (limit + WIDEST_DOUBT) - Z**2)  # Wilson's interval of 0 ends at Z² / (rows + Z²)
+    return max(for_one_row, for_interval)
+
+
+def baseline_condition(report: Report, baseline: Report, allowed: float) -> Condition:
+    """The robust accuracy counts too, since a model can lower its rate by getting its weakest rows wrong."""
+    rise, fall = _rate(report) - _rate(baseline), _standing(baseline) - _standing(report)
+    detail = (
+        f"{rate_in_words(report)}; the baseline has {rate_in_words(baseline)}. Robust accuracy is "
+        f"{float(_standing(report)):.2%}, and the baseline's {float(_standing(baseline)):.2%}. "
+        f"Either may be worse by {allowed:.2%}."
+    )
+    if _has_rows(report) and _has_rows(baseline):
+        detail += f" The release {conclusion(change(baseline, report), 'the baseline')}."
+    return Condition("no worse than the baseline", float(max(rise, fall)) <= allowed, detail)
+
+
+def rate_in_words(report: Report) -> str:
+    attacked, broken, unlisted = report.counts.attacked, _fallen(report), len(uncounted(report))
+    beyond = f", of which {unlisted} fell only narrowly or to the default searches" if unlisted else ""
+    return f"{broken} of {attacked} rows broken ({broken / attacked:.2%}){beyond}{within(wilson(broken, attacked))}"
+
+
+def _fallen(report: Report) -> int:
+    return report.counts.broken + len(uncounted(report))
+
+
+def _rate(report: Report) -> Fraction:
+    return Fraction(_fallen(report), report.counts.attacked)
+
+
+def _standing(report: Report) -> Fraction:
+    return Fraction(report.counts.attacked - _fallen(report), report.counts.evaluated)
+
+
+def _has_rows(report: Report) -> bool:
+    """A baseline may have been kept as its report.json alone."""
+    return report._home is None or (report._home / "rows.csv").exists()
