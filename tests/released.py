@@ -35,3 +35,20 @@ def frozen_case():
     first, second = (torch.tensor(rng.normal(size=shape)) for shape in ((16, 32), (32, 5)))
     model, x = Calls(lambda x: (x @ first - first.sum(0) / 2).relu() @ second), rng.random((12, 16))
     return model, x, model(torch.tensor(x)).argmax(1)
+
+
+def encoder(turn=0.0):
+    """Embeds a row of X in three values."""
+    return Calls(lambda x: torch.cat([x - 0.45, 0.02 + turn + 0 * x[:, :1]], 1))
+
+
+MATCHING = {"threat": unmask.Linf(0.05), "criterion": unmask.Match(X.flip(0), 0.5), "effort": "quick"}
+MATCHES = (torch.cosine_similarity(encoder()(X), encoder()(X.flip(0))) >= 0.5).long()
+SHIFTED = """
+import torch
+
+def build(shift=0.0):
+    model = torch.nn.Linear(2, 2)
+    model.weight.data, model.bias.data = torch.tensor([[0, 0], [-1.0, -1]]), torch.tensor([0, 0.8 + shift])
+    return model
+"""

@@ -14,7 +14,7 @@ import pytest
 import torch
 import typer
 from exact import X, Y, audit, codes, line
-from released import COUNTS, COUNTS_THREAT, ROOT, STORED, VERSION_1, flagged
+from released import COUNTS, COUNTS_THREAT, MATCHES, MATCHING, ROOT, SHIFTED, STORED, VERSION_1, encoder, flagged
 from safetensors.torch import save_file
 from service import serving, tensors
 
@@ -90,6 +90,31 @@ def test_an_unfinished_audit_goes_on(tmp_path):
     report = audit(line(0), 0.05, *MANY, attack="core-v1", out=out)
     assert "resumed" in codes(report)
     assert (report.complete, report.counts.broken) == (True, 5 * 26)
+
+
+@pytest.mark.slow
+def test_an_unfinished_audit_with_proofs_goes_on(command):
+    shutil.copytree(STORED / "unfinished-proofs", "out")
+    Path("model.py").write_text(SHIFTED)
+    options = {"model_args": {"shift": 0.0}, "prove": True, "out": "out"}
+    with pytest.raises(unmask.InputError, match="differs in output"):
+        audit("model.py:build", 0.05, *MANY, output="logits", **options)
+    report = audit("model.py:build", 0.05, *MANY, **options)
+    assert ("resumed" in codes(report), report.counts.broken, report.counts.proved) == (True, 5 * 26, 15 * 26)
+
+
+def test_a_stopped_audit_opens_and_claims_no_clean_accuracy():
+    assert unmask.verify(STORED / "stopped", line(0), X, Y)
+    assert "Clean accuracy not known" in " ".join(str(unmask.Report.load(STORED / "stopped")).split())
+
+
+@pytest.mark.slow
+def test_a_report_without_an_identity_is_a_baseline_and_gives_way_to_the_same_audit(tmp_path):
+    shutil.copytree(STORED / "match", out := tmp_path / "out")
+    assert unmask.verify(out, encoder(), X, MATCHES)
+    with pytest.raises(unmask.InputError, match="differs in"):
+        unmask.audit(encoder(), X, MATCHES, out=out, mean=0.0, **MATCHING)
+    assert unmask.gate(unmask.audit(encoder(), X, MATCHES, out=out, **MATCHING), baseline=STORED / "match")
 
 
 def test_what_was_stored_under_the_first_default_recipe_serves_under_its_successor(tmp_path, monkeypatch):

@@ -262,7 +262,7 @@ def test_the_service_judges_what_is_found_on_its_wrapper(tmp_path):
         assert report.cost.queries == rows_sent(server) < 2500
         assert unmask.verify(out, server.file, x, y)
         assert unmask.verify(out, Calls(local_r), x, y, served=server.file)
-        assert server.file in unmask.verify(out, Calls(local_r), x, y).problems[0]
+        assert Path(server.file).name in unmask.verify(out, Calls(local_r), x, y).problems[0]
     assert (report.setting, report.access, report.verdict) == ("served", "gradients", "consistent")
     assert [row.size for row in report.rows] == pytest.approx([0.115, 0.065, 0.515], abs=2e-3)
     assert report.served.broken_on_both == report.counts.broken == 2

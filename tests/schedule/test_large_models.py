@@ -1,5 +1,7 @@
 """On a large model the tests stop once their evidence is clear, and not before."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -69,6 +71,23 @@ def test_brief_probes_still_see_chance_and_the_batch(linear, before, code):
     model, x, y, _ = linear
     report = unmask.audit(Wrapped(model, before=before), x[:3], y[:3], threat=unmask.Linf(0.2), effort="quick")
     assert code in [found.code for found in report.findings]
+
+
+@pytest.mark.parametrize("way", ["forward", "hook"])
+@pytest.mark.all_queries
+@pytest.mark.slow
+def test_rare_randomness_from_a_generator_of_its_own_is_seen(linear, way):
+    """One call in ten gets noise, and none of the first eight."""
+    model, x, y, _ = linear
+    calls = itertools.count(1)
+
+    def sometimes(x):
+        return x + 0.05 * torch.randn(x.shape, generator=OWN) if next(calls) % 10 == 9 else x
+
+    noisy = Wrapped(model, before=sometimes) if way == "forward" else nn.Sequential(model)
+    if way == "hook":
+        noisy.register_forward_pre_hook(lambda module, inputs: sometimes(inputs[0]))
+    assert "random-target" in [found.code for found in unmask.audit(noisy, x, y, threat=unmask.Linf(0)).findings]
 
 
 @pytest.mark.parametrize("broken", [0, 4, 14, 20])

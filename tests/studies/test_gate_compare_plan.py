@@ -39,8 +39,9 @@ def test_the_limit_is_on_the_counts(options, passed):
 def test_a_baseline_allows_a_stated_increase():
     before, worse = rows_audit(), rows_audit(0.04)  # 5 of 20, and 5 of 18
     assert (bool(unmask.gate(before, baseline=before)), bool(unmask.gate(worse, baseline=before))) == (True, False)
-    assert unmask.gate(worse, baseline=before, max_increase=0.03)
-    assert not unmask.gate(worse, baseline=before, max_increase=0.03, min_clean_accuracy=0.95)
+    assert not unmask.gate(worse, baseline=before, max_increase=0.03)  # the robust accuracy fell by 10 points
+    assert unmask.gate(worse, baseline=before, max_increase=0.1)
+    assert not unmask.gate(worse, baseline=before, max_increase=0.1, min_clean_accuracy=0.95)
 
 
 @pytest.mark.parametrize(
