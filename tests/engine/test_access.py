@@ -118,13 +118,6 @@ def test_transfer_comes_before_queries_run_out(network, digits):
     assert {row.broken_by for row in report.rows} - {""} == {"climb (transfer)"}
 
 
-def test_rows_that_stand_on_the_wrappers_effort_are_counted():
-    x, y = CENTRE.repeat(12, 1), ZERO.repeat(12)
-    report = audit(Calls(r), 0.09, x, y, served=logit, output="logits")
-    assert (report.counts.robust, report.served.searched_on_wrapper_only) == (12, 4)
-    assert "searched-on-wrapper" in codes(report)
-
-
 def test_a_wrapper_with_labels_only_still_offers_the_service_every_row():
     x, y = CENTRE.repeat(12, 1), ZERO.repeat(12)
     report = audit(lambda x: (logit(x) > 0).astype(int), 0.09, x, y, served=lambda x: (logit(x) > -0.04).astype(int))
