@@ -179,3 +179,48 @@ def test_reading_leaves_nothing_in_the_model():
 
     traced(model := Remembers(), torch.zeros(1, 2), probabilities=False, model=model)
     assert model.total == 0
+
+
+def through_data(tensor):
+    return tensor.data
+
+
+def through_a_view(tensor):
+    return tensor.detach().view(-1)
+
+
+def through_numpy(tensor):
+    return tensor.detach().numpy()
+
+
+@pytest.mark.parametrize("alias", [through_data, through_a_view, through_numpy])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_graph_has_each_constant_as_it_was_when_it_was_used(alias, dtype):
+    torch.manual_seed(0)
+    layers = nn.Conv2d(2, 2, 1), with_statistics(nn.BatchNorm2d(2)), nn.PReLU(2), nn.Linear(6, 6)
+    network, gain = nn.Sequential(*layers).to(dtype).eval(), torch.rand(SHAPE, dtype=dtype)
+    constants = [gain, *(value for value in network.state_dict().values() if value.is_floating_point())]
+
+    def twice(x):
+        for factor in (2, 0.5):  # the second pass has the weights as they rest
+            for constant in constants:
+                alias(constant)[...] *= factor
+            x = network(x * gain)
+        return x
+
+    x = torch.rand(4, *SHAPE, dtype=dtype)
+    graph = traced(twice, x[:1], probabilities=False)
+    with torch.no_grad():
+        torch.testing.assert_close(graph(x.flatten(1)), twice(x).flatten(1).double(), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("value", [-torch.inf, torch.finfo(torch.float32).min, -1e9, 0.5])
+def test_padding_before_a_max_pool_leaves_the_intervals_exact(value):
+    def pooled(x):
+        return F.max_pool2d(F.pad(x, (0, 2, 0, 1), value=value), 3, 2).flatten(1)
+
+    x, ones = torch.rand(1, *SHAPE, generator=torch.Generator().manual_seed(0)), torch.ones(60)
+    graph = traced(pooled, x, probabilities=False)
+    lower, upper, _ = propagate(graph, Box(x.flatten(), 0.01, Space(SHAPE, -ones, 2 * ones, ones, torch.float32)))
+    torch.testing.assert_close(lower[graph.output].float(), pooled(x - 0.01)[0], rtol=0, atol=1e-5)
+    torch.testing.assert_close(upper[graph.output].float(), pooled(x + 0.01)[0], rtol=0, atol=1e-5)

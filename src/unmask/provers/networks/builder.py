@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -42,10 +42,19 @@ class Builder:
         return torch.searchsorted(ids.new_tensor(self.starts), ids.contiguous(), right=True) - 1
 
     def numbers(self, values: Number, shape: torch.Size) -> Tensor:
-        return torch.as_tensor(values, dtype=torch.float64, device=self.device).detach().expand(shape)
+        """A copy of the values as they are now, since the model may change them later in the same call."""
+        return torch.as_tensor(values, dtype=torch.float64, device=self.device).detach().clone().expand(shape)
 
     def constant(self, values: Number, shape: torch.Size) -> Tensor:
         return self.add(Sum((), self.numbers(values, shape).flatten().clone())).view(shape)
+
+    def known_values(self, ids: Tensor) -> Tensor:
+        """The value of each element that is a constant, and NaN for the others."""
+        values, owners = torch.full_like(ids, math.nan, dtype=torch.float64), self.owners(ids)
+        for number in owners.unique().tolist():
+            if isinstance(node := self.nodes.get(number), Sum) and not node.terms:
+                values[owners == number] = node.bias[ids[owners == number] - self.starts[number]]
+        return values
 
     def combination(self, ids: Tensor, weights: Number, bias: Number = 0, larger_of: tuple[int, ...] = ()) -> Tensor:
         """The weighted sum over the first axis of `ids`."""
@@ -73,6 +82,7 @@ class Builder:
         return number if torch.equal(ids.flatten(), self.ids(number)) else self.node(self.scaled(ids, 1))
 
     def mapped(self, ids: Tensor, linear: LinearMap, bias: Number, shape: torch.Size) -> Tensor:
+        linear = replace(linear, weight=linear.weight.clone())  # as it is now, like the `numbers`
         return self.add(Sum(((self.node(ids), linear),), self.numbers(bias, shape).flatten().clone())).view(shape)
 
     def activated(self, kind: type[Relaxation], ids: Tensor) -> Tensor:

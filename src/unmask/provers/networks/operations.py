@@ -4,6 +4,7 @@ A rule takes the builder, an example of the result, and the operation's argument
 the ids of the first result, or None where it does not cover these arguments.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -188,7 +189,7 @@ def _mean(builder: Builder, result: Tensor, x: Placeholder, axes: Any = None, *_
 
 @rule("amax")
 def _largest(builder: Builder, result: Tensor, x: Placeholder, axes: Any, *_: Any) -> Tensor:
-    return builder.maximum(_reduced(x, axes))
+    return _padded_maximum(builder, _reduced(x, axes), x.dtype)
 
 
 def _reduced(x: Placeholder, axes: Any) -> Tensor:
@@ -199,12 +200,27 @@ def _reduced(x: Placeholder, axes: Any) -> Tensor:
 
 @rule("max_pool2d", "max_pool2d_with_indices")
 def _max_pool(builder: Builder, result: Tensor, x: Placeholder, *settings: Any) -> Tensor:
-    return builder.maximum(_windows(x, _sliding(result, *settings[:4]))[0])
+    return _padded_maximum(builder, _windows(x, _sliding(result, *settings[:4]))[0], x.dtype)
 
 
 @rule("adaptive_max_pool2d")
 def _adaptive_max_pool(builder: Builder, result: Tensor, x: Placeholder, *_: Any) -> Tensor:
-    return builder.maximum(_windows(x, _adaptive(result, x))[0])
+    return _padded_maximum(builder, _windows(x, _adaptive(result, x))[0], x.dtype)
+
+
+def _padded_maximum(builder: Builder, ids: Tensor, dtype: torch.dtype) -> Tensor:
+    """The maximum over the first axis. Padding stays out of the sums, where a huge value would swamp the bounds."""
+    values = builder.known_values(ids)
+    varying = values.isnan()
+    padding = ~varying & varying.any(0)
+    largest = builder.maximum(ids.where(~padding, ids.masked_fill(~varying, -1).amax(0)))
+    floor = values.masked_fill(~padding, -math.inf).amax(0)
+    can_win = floor > torch.finfo(dtype).min
+    if not can_win.any():
+        return largest
+    # As the first of a pair, a constant only enters a ReLU, which is off where the constant is far too low.
+    floors = builder.constant(floor.masked_fill(~can_win, 0), floor.shape).where(can_win, largest)
+    return builder.maximum(torch.stack([floors, largest]))
 
 
 @rule("avg_pool2d")
