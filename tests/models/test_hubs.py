@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import safetensors.torch
 import timm
 import torch
 import transformers
@@ -107,3 +108,70 @@ def test_models_that_are_no_image_classifiers(tmp_path):
     transformers.BertConfig().save_pretrained(tmp_path)
     with pytest.raises(unmask.InputError, match="cannot attack text"):
         load_model(f"hf:{tmp_path}")
+
+
+SMALL = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+PICTURES = torch.rand(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+
+
+def vit(folder, labels=("cat", "dog", "owl"), variant=None, mean=0.5, **settings):
+    """Saves a fresh classifier, and returns its logits for the pictures."""
+    config = transformers.ViTConfig(image_size=16, patch_size=8, id2label=dict(enumerate(labels)), **SMALL, **settings)
+    network = transformers.ViTForImageClassification(config).eval()
+    network.save_pretrained(folder, variant=variant)
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}, image_mean=[mean] * 3).save_pretrained(folder)
+    return network((PICTURES - mean) / 0.5).logits
+
+
+def answers(model, expected):
+    return torch.allclose(model(PICTURES), expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_loading_arguments_reach_the_weights_and_the_processor(tmp_path):
+    home = tmp_path / "models--me--pets"
+    (home / "refs").mkdir(parents=True)
+    for revision, commit in (("main", "a" * 40), ("old", "b" * 40)):
+        (home / "refs" / revision).write_text(commit)
+        vit(home / "snapshots" / commit)
+        vit(home / "snapshots" / commit / "best")
+    expected = vit(home / "snapshots" / commit / "best", variant="ema", mean=0.2, problem_type="regression")
+    where = {"revision": "old", "subfolder": "best", "variant": "ema", "cache_dir": str(tmp_path)}
+    model = load_model("hf:me/pets", model_args=where | {"local_files_only": True})
+    assert answers(model, expected) and model.problem_type == "regression"
+    with pytest.raises(unmask.InputError, match="revison"):
+        load_model(f"hf:{home / 'snapshots' / commit}", model_args={"revison": "old"})
+
+
+@pytest.mark.slow
+def test_a_fine_tuned_vit_loads_as_transformers_saved_it(tmp_path):
+    vit(tmp_path / "base")
+    expected, weights = vit(tmp_path / "tuned", ("eel", "cat")), tmp_path / "tuned" / "model.safetensors"
+    model = load_model(f"hf:{tmp_path / 'base'}", weights=weights)
+    assert answers(model, expected) and model.class_names.column("cat") == 1
+
+    saved = safetensors.torch.load_file(weights)
+    torch.save({"state_dict": {f"0.{name}": value for name, value in saved.items()}}, tmp_path / "last.ckpt")
+    blank = torch.nn.Sequential(transformers.ViTForImageClassification(model.network.config)).eval()
+    assert torch.allclose(load_model(blank, weights=tmp_path / "last.ckpt")(2 * PICTURES - 1).logits, expected)
+    query = next(name for name in saved if "query.weight" in name)
+    faulty = {
+        "lacks": {name: value for name, value in saved.items() if name != query},
+        "stray 'vit.extra'": saved | {"vit.extra": saved[query]},
+        "does not fit": saved | {query: saved[query][:4]},
+    }
+    for words, state in faulty.items():
+        torch.save(state, tmp_path / "w.pt")
+        with pytest.raises(unmask.InputError, match=words):
+            load_model(f"hf:{tmp_path / 'tuned'}", weights=tmp_path / "w.pt")
+
+
+@pytest.mark.parametrize("family", ["CLIP", "Siglip"])
+def test_a_model_of_images_and_text_embeds_by_its_image_tower(family, tmp_path):
+    vision = SMALL | {"image_size": 16, "patch_size": 8}
+    config = getattr(transformers, f"{family}Config")(text_config=SMALL, vision_config=vision)
+    (network := transformers.AutoModel.from_config(config).eval()).save_pretrained(tmp_path)
+    transformers.ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(tmp_path)
+    expected = network(input_ids=torch.ones(1, 2).long(), pixel_values=2 * PICTURES - 1).image_embeds
+    embedded = load_model(f"hf:{tmp_path}", embeds=True)(PICTURES)
+    assert torch.allclose(torch.nn.functional.normalize(embedded), expected, atol=1e-4)

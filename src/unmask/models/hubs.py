@@ -1,5 +1,6 @@
 """Image models by name, with their own preprocessing inside, so that a budget is in pixels on [0, 1]."""
 
+import json
 import os
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,9 @@ from unmask.models.class_names import ClassNames
 from unmask.models.preprocessing import Normalisation, NotCopied, Preprocessing, Processor, copied
 from unmask.models.weights import load_weights
 
+# The arguments of transformers that say where a model's files are. Its config, weights and processor all need them.
+LOCATING = ("revision", "subfolder", "cache_dir", "token", "local_files_only", "force_download", "proxies")
+
 
 class HubClassifier(nn.Module):
     """A hub's classifier or encoder behind its resize, centre crop and normalisation."""
@@ -20,9 +24,12 @@ class HubClassifier(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, network: nn.Module, steps: Preprocessing, class_names: ClassNames | None) -> None:
+    def __init__(
+        self, network: nn.Module, steps: Preprocessing, class_names: ClassNames | None, problem_type: str | None = None
+    ) -> None:
         super().__init__()
         self.network, self.steps, self.class_names = network.eval(), steps, class_names
+        self.problem_type = problem_type  # as its config states it, such as "multi_label_classification"
         self.register_buffer("mean", torch.tensor(steps.mean).view(-1, 1, 1))
         self.register_buffer("std", torch.tensor(steps.std).view(-1, 1, 1))
 
@@ -33,7 +40,8 @@ class HubClassifier(nn.Module):
         resize = self.steps.resize.__call__
         x = (torch.compiler.disable(resize) if torch.compiler.is_compiling() else resize)(x)
         x = (x.flip(1) if self.steps.reversed_channels else x) - self.mean
-        output = self.network(x / self.std)
+        # A model of images and text, such as CLIP, embeds an image by its image tower.
+        output = getattr(self.network, "get_image_features", self.network)(x / self.std)
         return (
             output.pooler_output.flatten(1) if hasattr(output, "pooler_output") else getattr(output, "logits", output)
         )
@@ -46,6 +54,7 @@ class Published(NamedTuple):
     processor: Processor
     stated: Normalisation
     class_names: ClassNames | None
+    problem_type: str | None = None
 
 
 def names_a_hub(spec: str) -> bool:
@@ -59,23 +68,26 @@ def from_hub(
     hub, _, name = spec.partition(":")
     with refuse_on_error(f"{spec} cannot be loaded", "check its name and the network"):
         if hub == "timm" or (name.startswith("timm/") and not Path(name).is_dir()):
-            found = _from_timm(
-                name if hub == "timm" else f"hf-hub:{name}", arguments, pretrained=weights is None, embeds=embeds
-            )
+            if hub != "timm":  # timm takes a revision as a part of the name
+                name = f"hf-hub:{name}" + (f"@{arguments['revision']}" if "revision" in arguments else "")
+                arguments = {key: value for key, value in arguments.items() if key != "revision"}
+            found = _from_timm(name, arguments, pretrained=weights is None, embeds=embeds)
         else:
-            found = _from_transformers(name, arguments, pretrained=weights is None, embeds=embeds)
+            found = _from_transformers(name, arguments, weights, embeds=embeds)
     try:
-        model = HubClassifier(found.network, copied(found.processor, found.stated), found.class_names)
+        model = HubClassifier(
+            found.network, copied(found.processor, found.stated), found.class_names, found.problem_type
+        )
     except NotCopied as error:
         raise InputError(
             f"the preprocessing of {spec} cannot be copied, as {error}: put it in a module of your own, and name that"
         ) from None
     if weights is not None:
         try:
-            load_weights(model.network, os.fspath(weights), allow_pickle=allow_pickle)
+            model.network = load_weights(model.network, os.fspath(weights), allow_pickle=allow_pickle)
         except InputError as error:
             try:  # `unmask train` saves the whole classifier
-                load_weights(model, os.fspath(weights), allow_pickle=allow_pickle)
+                model = load_weights(model, os.fspath(weights), allow_pickle=allow_pickle)
             except InputError:
                 raise error from None
     elif arguments.keys() & {"num_classes", "num_labels"}:
@@ -84,6 +96,8 @@ def from_hub(
 
 
 def _from_timm(name: str, arguments: Mapping[str, Any], *, pretrained: bool, embeds: bool) -> Published:
+    if unused := sorted(arguments.keys() & set(LOCATING) - {"cache_dir"}):  # some of its models swallow any argument
+        raise InputError(f"timm does not take {unused[0]}: leave it out, or name the model as hf:timm/NAME")
     timm = imported("timm", "hub")
     network = timm.create_model(name, pretrained=pretrained, **arguments)
     if embeds:
@@ -102,27 +116,65 @@ def _from_timm(name: str, arguments: Mapping[str, Any], *, pretrained: bool, emb
     return Published(network, timm.data.create_transform(**settings), (settings["mean"], settings["std"]), names)
 
 
-def _from_transformers(name: str, arguments: Mapping[str, Any], *, pretrained: bool, embeds: bool) -> Published:
+def _from_transformers(name: str, arguments: Mapping[str, Any], weights: Any, *, embeds: bool) -> Published:
     transformers = imported("transformers", "hub")
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **arguments)
+    if any(arguments.get(key, "float32") != "float32" for key in ("dtype", "torch_dtype")):
+        raise InputError("a hub model is audited in float32: leave dtype out, or name a factory that loads the model")
+    where = {key: value for key, value in arguments.items() if key in LOCATING}
+    config, for_weights = transformers.AutoConfig.from_pretrained(
+        name, trust_remote_code=False, return_unused_kwargs=True, **arguments
+    )
     if type(config) not in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING:
         if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             raise no_text(f"hf:{name} takes words")
         raise InputError(f"hf:{name} is a {config.model_type} model, and no image classifier: name a factory for it")
+    if weights is not None:
+        _take_labels_from(Path(weights).with_name("config.json"), config, arguments)
     network, loaded = (
         transformers.AutoModel if embeds else transformers.AutoModelForImageClassification
     ).from_pretrained(
-        name, config=config, use_safetensors=True, output_loading_info=True, ignore_mismatched_sizes=not pretrained
+        name,
+        config=config,
+        use_safetensors=True,
+        output_loading_info=True,
+        ignore_mismatched_sizes=weights is not None,
+        **{key: value for key, value in for_weights.items() if key in arguments} | where,
     )
-    if pretrained and (missing := [key for key in loaded["missing_keys"] if "num_batches_tracked" not in key]):
+    if weights is None and (missing := [key for key in loaded["missing_keys"] if "num_batches_tracked" not in key]):
         raise InputError(
             f"hf:{name} has no weights for {min(missing)}: name a trained {'encoder' if embeds else 'classifier'}"
         )
-    processor = transformers.AutoImageProcessor.from_pretrained(name, trust_remote_code=False)
+    processor = _processor(name, where)
     settings = processor.to_dict()
     stated = (settings["image_mean"], settings["image_std"]) if settings.get("do_normalize") else ([0.0], [1.0])
     labels = [config.id2label[column] for column in range(config.num_labels)]
     names = None if embeds or labels[0] == "LABEL_0" else ClassNames([[label] for label in labels]).with_synsets()
     return Published(
-        network.float(), lambda image: processor(image, return_tensors="pt")["pixel_values"][0], stated, names
+        network.float(),
+        lambda image: processor(image, return_tensors="pt")["pixel_values"][0],
+        stated,
+        names,
+        None if embeds else config.problem_type,
     )
+
+
+def _take_labels_from(path: Path, config: Any, arguments: Mapping[str, Any]) -> None:
+    """A fine-tuned checkpoint has its own classes, which `save_pretrained` writes beside it."""
+    tuned = json.loads(path.read_bytes()) if path.is_file() else None
+    if not isinstance(tuned, dict) or tuned.get("model_type") != config.model_type:
+        return
+    labels = tuned.get("id2label", {0: "LABEL_0", 1: "LABEL_1"})  # it leaves out what is at its default
+    if "id2label" not in arguments and arguments.get("num_labels", len(labels)) == len(labels):
+        config.id2label = {int(column): label for column, label in labels.items()}
+    config.problem_type = arguments.get("problem_type", tuned.get("problem_type"))
+
+
+def _processor(name: str, where: Mapping[str, Any]) -> Any:
+    """The processor beside the weights, or for a subfolder that has none, the one at the top of the repository."""
+    load = imported("transformers", "hub").AutoImageProcessor.from_pretrained
+    try:
+        return load(name, trust_remote_code=False, **where)
+    except OSError:
+        if not where.get("subfolder"):
+            raise
+        return load(name, trust_remote_code=False, **{**where, "subfolder": ""})

@@ -1,132 +1,188 @@
-"""Load weights into a module from a checkpoint as people save it: nested under a key, or with prefixes on its names."""
+"""Load weights into a module from a checkpoint as people save it: nested under a key, or with prefixes on its names.
 
-from collections.abc import Iterator, Mapping, Sequence
+This file finds the state dict and takes the prefix off. The model's own loader then does the matching, since only
+that knows what the model has renamed, and it must find nothing lacking and nothing left over.
+"""
+
+import re
+from collections import Counter, OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from unmask.data.torch_files import NeedsUnpickling, read_torch_file
 from unmask.errors import InputError, first_line
+from unmask.models.checkpoints import EXTRA_STATE, State, read_states
+from unmask.models.transformers_names import in_todays_names
+from unmask.targets.devices import copy_of
 
 WRAPPERS = {"module", "_orig_mod"}  # what DataParallel and torch.compile put into the names
 COUNTERS = ("num_batches_tracked", "n_averaged")  # buffers that no answer depends on
-DEEPEST = 4
+LONGEST_PREFIX = 3  # in steps
+MOST_TRIED = 16  # sets of weights in one checkpoint
 SHOWN = 3
 
-State = dict[str, Tensor]
+Module = TypeVar("Module", bound=nn.Module)
 
 
-def load_weights(model: Any, given: str, *, allow_pickle: bool) -> nn.Module:
-    """Load FILE, or with FILE:PART only the tensors whose keys and names begin with that dotted path."""
+@dataclass(frozen=True)
+class Reading:
+    """One state dict of a checkpoint, under the model's names where those are known."""
+
+    key: str
+    prefix: str
+    entries: dict[str, Any]
+    versions: dict[str, Any] | None  # of each layer, by which the model's loader reads older names
+    outside: list[str]  # the tensors that do not have the prefix
+    matched: int  # how many of the model's names it has
+
+
+def load_weights(model: Module, given: str, *, allow_pickle: bool) -> Module:
+    """The model, or a copy, with the weights of FILE. FILE:PART takes those whose names begin with that dotted path."""
     if not isinstance(model, nn.Module):
         raise InputError(f"weights need a torch module, but the model is a {type(model).__name__}: leave them out")
     file, _, part = given.rpartition(":")
     path, part = (Path(file), part) if not Path(given).exists() and Path(file).is_file() else (Path(given), "")
-    states = dict(_states(_contents(path, allow_pickle), ""))
-    if not states:
-        raise InputError(f"{path} holds no named tensors: give a file with the model's state_dict")
-    if part and not (parts := _within(states, part)):
-        raise InputError(f"{path} has no part {part!r}, only {_first([*filter(None, states)] or [*states['']])}")
-    states, own = parts if part else states, model.state_dict()
-    fitting = {key: found for key, state in states.items() if (found := _renamed(state, own)) is not None}
+    readings = _likeliest(read_states(path, part, allow_pickle=allow_pickle), model)
+    if len(readings) == 1:
+        return _loaded(model, readings[0], path)
+    fitting, refusals = list[tuple[Reading, Module]](), list[InputError]()
+    for reading in readings:
+        try:  # into a copy, since a load that fails may leave the model changed
+            fitting.append((reading, _loaded(copy_of(model), reading, path)))
+        except InputError as refusal:
+            refusals.append(refusal)
+        if len(fitting) > 1 and not _same(fitting[0][0].entries, fitting.pop()[0].entries):
+            raise InputError(
+                f"{path} holds different weights for this model under {fitting[0][0].key!r} and {reading.key!r}: "
+                f"choose those that are served, as in {path.name}:{reading.key}"
+            )
     if not fitting:
-        raise _mismatch(path, states, own)
-    (key, weights), *others = fitting.items()
-    if differing := [name for name, other in others if not _same(weights, other)]:
-        raise InputError(
-            f"{path} holds different weights for this model under {key!r} and {differing[0]!r}: "
-            f"choose those that are served, as in {path.name}:{differing[0]}"
-        )
-    try:
-        model.load_state_dict(own | weights)
-    except RuntimeError as error:
-        shapes = " ".join(str(error).partition("\n")[2].split("\n")[0].split())
-        advice = "build the model as it was trained, as with --model-args num_classes=10"
-        raise InputError(f"{path} does not fit ({shapes}): {advice}") from error
-    return model
+        raise refusals[0]
+    return fitting[0][1]
 
 
-def _contents(path: Path, allow_pickle: bool) -> Any:
-    if not path.is_file():
-        raise InputError(f"{path} does not exist: check the path")
-    try:
-        return read_torch_file(path, allow_pickle=allow_pickle)
-    except NeedsUnpickling as error:
-        raise InputError(
-            f"{path} holds a {error}, whose loading can run code: add --allow-pickle if you trust the file"
-        ) from error
-    except Exception as error:  # each library has its own
-        raise InputError(
-            f"{path} cannot be loaded ({first_line(error)[:200]}): give a whole file from torch.save or safetensors"
-        ) from error
-
-
-def _states(contents: Any, key: str, depth: int = 0) -> Iterator[tuple[str, State]]:
-    """Each dict of named tensors in a checkpoint, with the dotted path of keys that leads to it."""
-    contents = contents.state_dict() if isinstance(contents, nn.Module) else contents
-    entries = {} if depth > DEEPEST else dict(enumerate(contents)) if isinstance(contents, list | tuple) else contents
-    if isinstance(entries, Mapping):
-        if state := {name: own for name, own in entries.items() if isinstance(name, str) and isinstance(own, Tensor)}:
-            yield key, state
-        for name, inner in entries.items():
-            yield from _states(inner, f"{key}.{name}".lstrip("."), depth + 1)
-
-
-def _within(states: dict[str, State], part: str) -> dict[str, State]:
-    chosen = {
-        key: {name: own for name, own in state.items() if f"{key}.{name}".lstrip(".").startswith(f"{part}.")}
-        for key, state in states.items()
-    }
-    return {key: state for key, state in chosen.items() if state}
+def _likeliest(states: Sequence[State], model: nn.Module) -> list[Reading]:
+    """The states that have any of the model's names, the fullest first. Else the largest, which it may rename."""
+    names = model.state_dict(keep_vars=True).keys()
+    layers = [name for name, _ in model.named_modules(remove_duplicate=False)]
+    spelt = {_plain(name): name for name in [*reversed(layers), *names]}  # without wrappers -> as in the model
+    readings = [_reading(state, set(names), spelt) for state in states]
+    readings.sort(key=lambda reading: (-reading.matched, -len(reading.entries)))
+    return [reading for reading in readings if reading.matched][:MOST_TRIED] or readings[:1]
 
 
 def _plain(name: str) -> str:
     return ".".join(step for step in name.split(".") if step not in WRAPPERS)
 
 
-def _needed(own: State, found: State) -> list[str]:
-    """The model's names that have no tensor yet. Tied weights are often saved once."""
-    tied = {own[name].data_ptr() for name in found if isinstance(own[name], Tensor)}
-    absent = (name for name, value in own.items() if name not in found and isinstance(value, Tensor))
-    return [name for name in absent if not name.endswith(COUNTERS) and own[name].data_ptr() not in tied]
+def _reading(state: State, names: set[str], spelt: Mapping[str, str]) -> Reading:
+    if state.entries.keys() <= names:
+        return Reading(state.key, "", state.entries, state.versions, [], len(state.entries))
+    votes = Counter({"": 0})
+    for steps in (_plain(name).split(".") for name in state.entries):
+        for depth in range(min(LONGEST_PREFIX + 1, len(steps))):
+            if spelt.get(".".join(steps[depth:])) in names:
+                votes["".join(f"{step}." for step in steps[:depth])] += 1
+    prefix = min(votes, key=lambda prefix: (-votes[prefix], len(prefix)))
+
+    def respelt(name: str) -> str:
+        """The name with the wrappers that the model has, as far as it is that of one of its layers."""
+        steps = _plain(name)[len(prefix) :].split(".")
+        known = next(count for count in range(len(steps), -1, -1) if ".".join(steps[:count]) in spelt)
+        return ".".join(filter(None, [spelt[".".join(steps[:known])], *steps[known:]]))
+
+    def inside(name: str) -> bool:
+        return f"{_plain(name)}.".startswith(prefix)
+
+    entries = {respelt(name): value for name, value in state.entries.items() if inside(name)}
+    versions = state.versions and {respelt(name): value for name, value in state.versions.items() if inside(name)}
+    outside = [name for name, value in state.entries.items() if not inside(name) and _is_weight(name, value)]
+    return Reading(state.key, prefix, entries, versions, outside, votes[prefix])
 
 
-def _readings(state: State, own: State) -> Iterator[tuple[State, list[str]]]:
-    """For each prefix that the names may have: the tensors under the model's names, and the names left over."""
-    yield {name: state[name] for name in state if name in own}, [name for name in state if name not in own]
-    spelt = {_plain(name): name for name in own}
-    for depth in range(DEEPEST):
-        for prefix in dict.fromkeys("".join(f"{step}." for step in _plain(name).split(".")[:depth]) for name in state):
-            under = {name: spelt.get(_plain(name)[len(prefix) :]) for name in state if _plain(name).startswith(prefix)}
-            if found := {ours: state[name] for name, ours in under.items() if ours}:
-                yield found, [name for name in state if not under.get(name) and not name.endswith(COUNTERS)]
+def _is_weight(name: str, value: Any) -> bool:
+    """Whether the model must take this entry. A checkpoint may have notes, such as the epoch, among its weights."""
+    return name.endswith(EXTRA_STATE) or (isinstance(value, Tensor) and not name.endswith(COUNTERS))
 
 
-def _renamed(state: State, own: State) -> State | None:
-    """The tensors under the model's names, if none is lacking and none is left over."""
-    return next((found for found, left in _readings(state, own) if not left and not _needed(own, found)), None)
+def _loaded(model: Module, reading: Reading, path: Path) -> Module:
+    present = model.state_dict(keep_vars=True)
+    entries = {name: value for name, value in reading.entries.items() if name in present or _is_weight(name, value)}
+    try:
+        entries = _completed(in_todays_names(model, entries), present)
+        try:
+            _load_strictly(model, entries, reading.versions)
+        except Exception:
+            if reading.versions or entries.keys() != present.keys():
+                raise
+            # safetensors keeps no versions, which some layers insist on. These names are those of today's.
+            _load_strictly(model, entries, getattr(present, "_metadata", None))
+    except Exception as error:  # the model's loader may raise anything
+        raise _mismatch(path, error, reading) from error
+    if reading.outside:
+        part = ".".join(filter(None, [reading.key, reading.prefix.removesuffix(".")]))
+        raise InputError(
+            f"{path} has a stray {_first(reading.outside)}: if the model does without them, give {path.name}:{part}"
+        )
+    return model
 
 
-def _same(one: State, other: State) -> bool:
-    return one.keys() == other.keys() and all(torch.equal(one[name], other[name]) for name in one)
+def _completed(entries: dict[str, Any], present: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries with the counters that they lack, and with every name of a tied weight that was saved once."""
+    saved = {_memory(present[name]): value for name, value in entries.items() if name in present}
+    tied = {name: saved[_memory(value)] for name, value in present.items() if _memory(value) in saved}
+    return {name: value for name, value in present.items() if name.endswith(COUNTERS)} | tied | entries
 
 
-def _mismatch(path: Path, states: dict[str, State], own: State) -> InputError:
-    readings = ((key, *reading) for key, state in states.items() for reading in _readings(state, own))
-    key, found, left = max(readings, key=lambda reading: (len(reading[1]), len(states[reading[0]])))
-    if lacking := _needed(own, found):
-        stray = f" and has a stray {_first(left)}" * bool(left)
-        return InputError(f"{path} lacks {_first(lacking)}{stray}: give weights saved from this model")
-    name = next(name for name in states[key] if name not in left)
-    steps = name.split(".")[: -len(_plain(next(iter(found))).split("."))]
-    part = ".".join(filter(None, [key, *steps])) if steps else ""
-    advice = (
-        f"if the model does without them, give {path.name}:{part}" if part else "give weights saved from this model"
+def _memory(value: Any) -> object:
+    """What is equal for the names of one tied weight, and for no others."""
+    dense = isinstance(value, Tensor) and not nn.parameter.is_lazy(value) and value.layout == torch.strided
+    if dense and value.data_ptr():
+        return value.data_ptr(), value.shape, value.stride()
+    return id(value) if isinstance(value, Tensor) else object()
+
+
+def _load_strictly(model: nn.Module, entries: dict[str, Any], versions: dict[str, Any] | None) -> None:
+    state = OrderedDict(entries)
+    if versions:
+        vars(state)["_metadata"] = versions
+    outcome = model.load_state_dict(state)
+    # A model that overrides the method may have made it lenient.
+    for kind in ("missing", "unexpected"):
+        if names := getattr(outcome, f"{kind}_keys", None):
+            raise RuntimeError(f"{kind.title()} key(s) in state_dict: " + ", ".join(f'"{name}"' for name in names))
+
+
+def _same(one: Mapping[str, Any], other: Mapping[str, Any]) -> bool:
+    ours, theirs = (
+        {name: value for name, value in entries.items() if isinstance(value, Tensor) and _is_weight(name, value)}
+        for entries in (one, other)
     )
-    return InputError(f"{path} has a stray {_first(left)}: {advice}")
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+def _mismatch(path: Path, error: Exception, reading: Reading) -> InputError:
+    """The refusal for an error of `load_state_dict`, which has a line for each kind of fault."""
+    lines = [" ".join(line.split()) for line in str(error).splitlines()]
+    lacking, stray = (
+        [name for line in lines if line.startswith(start) for name in re.findall('"([^"]*)"', line)]
+        for start in ("Missing key", "Unexpected key")
+    )
+    stray += reading.outside
+    if lacking:
+        also = f" and has a stray {_first(stray)}" if stray else ""
+        return InputError(f"{path} lacks {_first(lacking)}{also}: give weights saved from this model")
+    if len(stray) > len(reading.outside):
+        return InputError(f"{path} has a stray {_first(stray)}: give weights saved from this model")
+    cause = lines[1] if len(lines) > 1 and "loading state_dict" in lines[0] else first_line(error)
+    advice = "build the model as it was trained, as with --model-args num_classes=10"
+    return InputError(f"{path} does not fit ({cause}): {advice}")
 
 
 def _first(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:SHOWN])) + f" and {len(names) - SHOWN} more" * (len(names) > SHOWN)
+    more = f" and {len(names) - SHOWN} more" if len(names) > SHOWN else ""
+    return ", ".join(map(repr, names[:SHOWN])) + more

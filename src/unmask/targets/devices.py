@@ -65,10 +65,16 @@ def _runs_on(device: torch.device, model: nn.Module, rows: Tensor) -> bool:
     return True
 
 
+def copy_of(model: Any) -> Any:
+    """A deep copy, also of layers that keep a weight computed from others, as pruning and `weight_norm` do."""
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    held = [value for module in modules for value in vars(module).values() if isinstance(value, Tensor)]
+    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in held if not tensor.is_leaf})
+
+
 def moved(model: nn.Module, device: torch.device) -> nn.Module:
     """A copy of the model on `device`, with the plain tensors that its modules hold, which `to` leaves behind."""
-
-    model = copy.deepcopy(model).to(device)
+    model = copy_of(model).to(device)
     for module in model.modules():
         for name, value in vars(module).items():
             if type(value) is Tensor:

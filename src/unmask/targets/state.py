@@ -80,6 +80,10 @@ def audit_mode(model: Any, device: torch.device, *, keep_mode: bool) -> Iterator
                 add_float_gradients(module, stack)
                 if not is_frozen(module):
                     set_until_exit(stack, module, "training", keep_mode and module.training)
+                if isinstance(module, nn.DataParallel):  # it would insist on its own GPUs
+                    set_until_exit(stack, module, "device_ids", [])
+                if not isinstance(module, torch.jit.ScriptModule):  # a defence may make new parameters as it runs
+                    stack.callback(module._parameters.update, dict(module._parameters))
                 for name, buffer in module.named_buffers(recurse=False):
                     stack.callback(_restore_buffer, module, name, buffer, buffer.clone())
             for parameter in model.parameters():  # a defence may call backward(), or adapt its weights
