@@ -125,19 +125,19 @@ def test_categories_are_refused_on_arrays(library, form, tmp_path):
 
 
 @pytest.mark.parametrize("library", [xgboost, lightgbm])
-def test_an_early_stopped_booster_answers_with_its_best_rounds_on_arrays(library):
+def test_an_early_stopped_booster_answers_as_its_predict_on_arrays(library):
     (x, y), (other_x, other_y) = ((rows.to_numpy(), labels) for rows, labels in (mail(200, 0), mail(100, 1)))
     settings = {"learning_rate": 1, "verbosity": 0 if library is xgboost else -1, "nthread": 1}
     if library is xgboost:
         train, other = xgboost.DMatrix(x, y), xgboost.DMatrix(other_x, other_y)
         settings["objective"] = "binary:logistic"
         booster = xgboost.train(settings, train, 40, evals=[(other, "v")], early_stopping_rounds=20, verbose_eval=False)
-        best, last = booster[: booster.best_iteration + 1].predict(other), booster.predict(other)
+        answers, other_cut = booster.predict(other), booster[: booster.best_iteration + 1].predict(other)
     else:
         settings |= {"objective": "binary", "early_stopping_round": 20}
         train, other = lightgbm.Dataset(x, y), lightgbm.Dataset(other_x, other_y)
         booster = lightgbm.train(settings, train, 40, [other], keep_training_booster=True)
-        best, last = booster.predict(other_x), booster.predict(other_x, num_iteration=-1)
-    assert ((best > 0.5) != (last > 0.5)).any()
+        answers, other_cut = booster.predict(other_x), booster.predict(other_x, num_iteration=-1)
+    assert ((answers > 0.5) != (other_cut > 0.5)).any()
     report = unmask.audit(booster, other_x, other_y, threat=unmask.Linf(0), bounds=(-20, 20), attack="noise")
-    assert [row.status == "clean_wrong" for row in report.rows] == ((best > 0.5) != other_y).tolist()
+    assert [row.status == "clean_wrong" for row in report.rows] == ((answers > 0.5) != other_y).tolist()

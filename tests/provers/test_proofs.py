@@ -97,7 +97,10 @@ SUPPORTED = {  # the model, its data, and the form that it is audited in
 def solved_and_expected(name, seed, folder, rows=8):
     build, data, form = SUPPORTED[name]
     model, (x, y) = fitted(build(), *mail(300, seed, **data)), mail(rows, seed + 1, **data)
-    return audit(as_given(model, form, folder), x, y, effort="standard"), brute_force(model.predict, x, y)
+    report = audit(as_given(model, form, folder), x, y, effort="standard")
+    if form != "estimator" and hasattr(model, "get_booster"):  # a bare booster answers with all its trees
+        model.get_booster().set_attr(best_iteration=None)
+    return report, brute_force(model.predict, x, y)
 
 
 @pytest.mark.filterwarnings("ignore:.*eval_set")

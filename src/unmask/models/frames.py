@@ -15,6 +15,7 @@ from unmask.data.cells import folded
 from unmask.data.npz import Array
 from unmask.data.table import Table
 from unmask.errors import InputError, ServiceError, first_line
+from unmask.models.boosted import Boosted
 from unmask.models.categories import TrainedCategories, booster_of, trained_categories
 from unmask.models.recoding import MEND, Recoding, column_behind, made_by_steps, recodings
 from unmask.options import Setup
@@ -87,6 +88,8 @@ class TableTarget(ModelTarget):
     def over(cls, model: Any, table: Table, given: list[int], meter: Meter, setup: Setup) -> "TableTarget":
         width, names = len(table.columns), fitted_names(model) or [table.names[at] for at in given]
         method = prediction_method(model, setup)
+        if isinstance(model, Boosted):
+            model.check_marker(table.values[:, given])
         batch_size = setup.batch_size or min(BATCH_ROWS, BATCH_CELLS // width + 1)
         columns = {"table": table, "given": given, "names": names, "trained": trained_categories(model)}
         return cls.of(model, method, torch.float64, shape=(width,), meter=meter, batch_size=batch_size, **columns)

@@ -1,6 +1,5 @@
 """Tell what kind of model a name or an object is, and load it."""
 
-import copy
 import os
 import tempfile
 import warnings
@@ -13,6 +12,7 @@ from typing import Any
 
 import torch
 
+from unmask.data.npz import ALWAYS_UNPACKED, MOST_EXPANSION
 from unmask.data.torch_files import read_torch_file
 from unmask.errors import InputError, imported, refuse_on_error
 from unmask.models import boosted, exported, hubs, keras_models
@@ -20,6 +20,7 @@ from unmask.models.endpoints.credentials import is_url
 from unmask.models.factories import from_factory
 from unmask.models.skops_files import read_skops
 from unmask.models.weights import load_weights
+from unmask.targets.devices import copy_of
 
 PICKLES = (".pkl", ".pickle", ".joblib", ".pt", ".pth")
 WEIGHTS = (".safetensors", ".ckpt", ".tar", ".bin")
@@ -30,7 +31,7 @@ READERS: dict[str, Callable[[Path, bool], Any]] = {
     ".pt2": exported.read_program,
     ".skops": read_skops,
     **dict.fromkeys((".keras", ".h5", ".hdf5"), keras_models.read_keras),
-    **dict.fromkeys((".json", ".ubj", ".txt", ".cbm"), lambda path, _: boosted.read_booster(path)),
+    **dict.fromkeys((".json", ".ubj", ".txt", ".cbm"), lambda path, _: boosted.read_booster(path, {})),
     **dict.fromkeys(PICKLES, lambda path, allowed: _unpickled(path, allowed)),
 }
 UNREAD = {
@@ -49,8 +50,11 @@ def names_a_file(spec: str) -> bool:
 
 
 def takes_arguments(given: Any) -> bool:
-    """Whether the model is named by something that is called to build it."""
-    return isinstance(given, str) and not names_a_file(given) and not is_url(given)
+    """Whether the model is named by something that is called to build it, or by a file that lacks a setting."""
+    named = os.fspath(given) if isinstance(given, str | os.PathLike) else None
+    if named is None or is_url(named):
+        return False
+    return not names_a_file(named) or named.lower().endswith(boosted.XGBOOST_FILES)
 
 
 def load_model(
@@ -69,8 +73,7 @@ def load_model(
         return hubs.from_hub(named, model_args or {}, weights, allow_pickle=allow_pickle, embeds=embeds)
     model = given if named is None else _load_by_name(named, allow_pickle, model_args or {})
     if weights is not None:
-        own = copy.deepcopy(model) if model is given else model
-        model = load_weights(own, os.fspath(weights), allow_pickle=allow_pickle)
+        model = load_weights(copy_of(model) if model is given else model, os.fspath(weights), allow_pickle=allow_pickle)
     if isinstance(model, torch.export.ExportedProgram):
         model = exported.Exported(model)
     model = boosted.from_booster(model) or keras_models.from_keras(model) or model
@@ -108,19 +111,38 @@ def _load_by_name(spec: str, allow_pickle: bool, arguments: Mapping[str, Any]) -
     if suffix in WEIGHTS or (suffix in (".pt", ".pth") and _holds_only_values(path)):
         raise _only_weights(path)
     with refuse_on_error(f"{path} cannot be loaded", "save the model again"):
-        return READERS[suffix](path, allow_pickle)
+        _refuse_huge_archive(path)
+        return boosted.read_booster(path, arguments) if arguments else READERS[suffix](path, allow_pickle)
+
+
+def _refuse_huge_archive(path: Path) -> None:
+    """Models of torch, Keras and skops are zip files, whose readers unpack them whole."""
+    if not zipfile.is_zipfile(path):
+        return
+    with zipfile.ZipFile(path) as archive:
+        unpacked = sum(member.file_size for member in archive.infolist())
+    if unpacked > max(ALWAYS_UNPACKED, MOST_EXPANSION * path.stat().st_size):
+        raise InputError(
+            f"{path} would unpack to {unpacked:,} bytes, over {MOST_EXPANSION} times its size: save it uncompressed"
+        )
 
 
 def _unpickled(path: Path, allow_pickle: bool) -> Any:
     if not allow_pickle:
         raise InputError(f"{path} is a pickle, which runs code when it is loaded: add --allow-pickle if you trust it")
-    if not zipfile.is_zipfile(path):
-        return imported("joblib").load(path)
-    with zipfile.ZipFile(path) as archive:
-        scripted = any(name.endswith("/constants.pkl") for name in archive.namelist())
-    model = torch.jit.load(path, "cpu") if scripted else torch.load(path, "cpu", weights_only=False)
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            scripted = any(name.endswith("/constants.pkl") for name in archive.namelist())
+        model = torch.jit.load(path, "cpu") if scripted else torch.load(path, "cpu", weights_only=False)
+    else:
+        model = imported("joblib").load(path)
+        if isinstance(model, int) and model == torch.serialization.MAGIC_NUMBER:  # torch's old form begins with it
+            model = torch.load(path, "cpu", weights_only=False)
     if isinstance(model, dict):
         raise _only_weights(path)
+    for part in model.modules() if isinstance(model, torch.nn.Module) else ():
+        if isinstance(part, torch.nn.DataParallel):
+            part.device_ids = []  # those of the machine that saved it; without any, it just calls its module
     return model
 
 

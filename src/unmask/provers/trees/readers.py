@@ -8,7 +8,7 @@ import numpy as np
 import scipy
 
 from unmask.data.npz import Array
-from unmask.models.boosted import Boosted, rounds_used
+from unmask.models.boosted import Boosted, best_rounds
 from unmask.models.nesting import derives_from
 from unmask.provers.base import NoProof
 from unmask.provers.trees import supported
@@ -36,16 +36,16 @@ LIGHTGBM_ZERO = float(np.float32(1e-35))
 def read_trees(model: Any) -> Ensemble:
     supported.check_class(model, supported.MODELS)
     if isinstance(model, Boosted):
-        read = _xgboost if derives_from(model.booster, "xgboost", "Booster") else _lightgbm
-        return read(model.booster, model.predict)
+        if derives_from(model.booster, "xgboost", "Booster"):
+            return _xgboost(model.booster, model.predict, model.rounds, model.missing)
+        return _lightgbm(model.booster, model.predict)
     if derives_from(model, "catboost", "CatBoostClassifier"):
         return read_catboost(model)
     if callable(getattr(model, "objective", None)):
         raise NoProof("its objective is a function of its own")
     if derives_from(model, "xgboost", "XGBModel"):
-        if model.missing is not None and not np.isnan(model.missing):
-            raise NoProof(f"it reads {model.missing} as missing")
-        return _xgboost(model.get_booster(), lambda x: model.predict(x, output_margin=True))
+        booster = model.get_booster()
+        return _xgboost(booster, lambda x: model.predict(x, output_margin=True), best_rounds(booster), model.missing)
     if derives_from(model, "lightgbm", "LGBMModel"):
         supported.check_lightgbm_settings(model)
         return _lightgbm(model.booster_, lambda x: model.predict(x, raw_score=True))
@@ -121,8 +121,10 @@ def _histogram(model: Any) -> Ensemble:
     return Ensemble.of(trees, model.decision_function, single=False)
 
 
-def _xgboost(booster: Any, scores: Callable[[Any], Any]) -> Ensemble:
+def _xgboost(booster: Any, scores: Callable[[Any], Any], rounds: int, missing: float | None) -> Ensemble:
     supported.check_class(booster, supported.BOOSTERS)
+    if missing is not None and not np.isnan(missing):
+        raise NoProof(f"it reads {missing:g} as missing")
     if "c" in (booster.feature_types or ()):
         raise NoProof(CATEGORICAL)
     learner = json.loads(bytes(booster.save_raw("json")))["learner"]
@@ -133,7 +135,7 @@ def _xgboost(booster: Any, scores: Callable[[Any], Any]) -> Ensemble:
     if int(sizes["num_target"]) > 1 or any(int(tree["tree_param"]["size_leaf_vector"]) > 1 for tree in model["trees"]):
         raise NoProof("it predicts several labels at once, or has several values in a leaf")
     _check_entries({*outer, *model}.union(*model["trees"]), XGBOOST_ENTRIES)
-    count = model["iteration_indptr"][rounds_used(booster) or -1]
+    count = model["iteration_indptr"][rounds or -1]
     weights = outer.get("weight_drop") or model.get("weight_drop") or [1.0] * count  # of DART
     for tree, column, weight in zip(model["trees"][:count], model["tree_info"], weights, strict=False):
         if any(tree["split_type"]):
