@@ -1,6 +1,7 @@
 """Load an ONNX file, with gradients if its copy in torch gives the same answers as ONNX Runtime."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +16,38 @@ from unmask.models.onnx.runtime import Runtime
 from unmask.targets.placeholder import Placeholder
 from unmask.targets.traits import sound
 
+PROBED_ROWS = 3
+
 
 class Differentiable(nn.Module):
     """An ONNX model whose copy in torch runs for gradients and for proofs, and never for the judge."""
 
-    def __init__(self, runtime: Runtime, graph: nn.Module, batch: int | None) -> None:
+    def __init__(self, runtime: Runtime, graph: nn.Module, batch: int | None, tolerance: float) -> None:
         super().__init__()
         self.runtime, self.graph, self.batch, self.traits = runtime, graph, batch, runtime.traits
-        self.classes_ = runtime.classes_
+        self.classes_, self.tolerance = runtime.classes_, tolerance
+        self.checked = set[tuple[int, ...]]()  # the shapes of the rows on which the copy was compared
 
     def forward(self, x: Tensor) -> Any:
-        if not torch.is_grad_enabled() and not isinstance(x, Placeholder):
-            return self.runtime.answer(x)
-        return self.copied(x) if self.runtime.label is None else _as_decided(self.copied(x), x, self.runtime)
+        if torch.is_grad_enabled() or isinstance(x, Placeholder):
+            return self.copied(x) if self.runtime.label is None else _as_decided(self.copied(x), x, self.runtime)
+        answer = self.runtime.answer(x)
+        if None in self.runtime.shape and tuple(x.shape[1:]) not in self.checked:  # only rows tell a free axis's size
+            try:
+                self.check(self.runtime.probe(PROBED_ROWS, x.shape[1:]).to(x.device))
+            except Exception as error:
+                self.traits = replace(self.traits, access="scores", no_gradients=_why_not_converted(error))
+        return answer
+
+    def check(self, x: Tensor) -> None:
+        """Raise unless the copy answers these rows as ONNX Runtime does."""
+        self.checked.add(tuple(x.shape[1:]))
+        with torch.inference_mode(False), torch.enable_grad():
+            converted = self.copied(x.clone().requires_grad_())
+        for ours, theirs in zip(tree_leaves(converted), tree_leaves(self.runtime.answer(x)), strict=True):
+            room = self.tolerance * float(theirs.double().nan_to_num(0, 0, 0).abs().max())
+            if ours.shape != theirs.shape or not ours.cpu().double().allclose(theirs.double(), 0, room, equal_nan=True):
+                raise NotConverted("its answers differ from those of ONNX Runtime")
 
     def copied(self, x: Tensor) -> Any:
         inputs = reshaped(x.to(self.runtime.dtype), self.runtime.shape)
@@ -44,19 +64,28 @@ def _as_decided(scores: Tensor, x: Tensor, runtime: Runtime) -> Any:
 
 def from_onnx(path: Path) -> Runtime | Differentiable:
     model = imported("onnx", "onnx").load(str(path))
-    runtime = Runtime(path, hashlib.sha256(model.SerializeToString()).hexdigest())
+    runtime = Runtime(path, hashlib.sha256(model.SerializeToString()).hexdigest(), model.graph)
     # Rounding makes a quantised graph's answers jump with the last bits of its sums.
     coarse = runtime.dtype == torch.float16 or any("Quantize" in node.op_type for node in model.graph.node)
-    for batch in dict.fromkeys([None, runtime.batch]):  # whole batches are far faster than those of a fixed size
+    checks_now = runtime.takes_probe()  # else the first rows will show what its free axes take
+    # Whole batches are far faster than those of a fixed size.
+    for batch in dict.fromkeys([None, runtime.batch] if checks_now else [runtime.batch]):
         try:
             version = _with_free_batch(model, runtime.batch) if batch != runtime.batch else model
-            converted = Differentiable(runtime, to_torch(version, [runtime.input], runtime.outputs).eval(), batch)
-            _check(converted, 5e-2 if coarse else 1e-3)
+            graph = to_torch(version, [runtime.input], runtime.outputs).eval()
+            converted = Differentiable(runtime, graph, batch, 5e-2 if coarse else 1e-3)
+            if checks_now:
+                converted.check(runtime.probe(PROBED_ROWS))
         except Exception as error:
-            fault = str(error) if isinstance(error, NotConverted) else first_line(error)
+            reason = _why_not_converted(error)
         else:
             return converted
-    return runtime.without_gradients(f"its graph could not be converted to torch ({fault})")
+    return runtime.without_gradients(reason)
+
+
+def _why_not_converted(error: Exception) -> str:
+    fault = str(error) if isinstance(error, NotConverted) else first_line(error)
+    return f"its graph could not be converted to torch ({fault})"
 
 
 def _with_free_batch(model: Any, batch: int | None) -> Any:
@@ -73,12 +102,3 @@ def _with_free_batch(model: Any, batch: int | None) -> Any:
                 shape[0] = 0 if -1 in shape else -1
                 tensor.CopyFrom(onnx.numpy_helper.from_array(shape, tensor.name))
     return copy
-
-
-def _check(model: Differentiable, tolerance: float) -> None:
-    with torch.inference_mode(False), torch.enable_grad():
-        converted = model.copied((x := model.runtime.probe(3)).clone().requires_grad_())
-    for ours, theirs in zip(tree_leaves(converted), tree_leaves(model.runtime.answer(x)), strict=True):
-        room = tolerance * float(theirs.double().nan_to_num(0, 0, 0).abs().max())
-        if ours.shape != theirs.shape or not ours.double().allclose(theirs.double(), 0, room, equal_nan=True):
-            raise NotConverted("its answers differ from those of ONNX Runtime")

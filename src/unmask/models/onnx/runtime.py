@@ -1,5 +1,6 @@
 """An ONNX model as ONNX Runtime runs it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,17 +13,19 @@ from torch import Tensor
 from unmask.data.npz import Array
 from unmask.errors import InputError, no_text
 from unmask.models.exported import in_batches, reshaped
+from unmask.models.onnx.labels import label_and_scores, listed_classes
 from unmask.models.onnx.nodes import open_session
 from unmask.targets.estimators import with_top_class
 from unmask.targets.traits import Traits
 
+GUESSED_SIZE = 64
 _TYPES = {"tensor(float)": torch.float32, "tensor(double)": torch.float64, "tensor(float16)": torch.float16}
 
 
 class Runtime:
     """An ONNX model, run by ONNX Runtime on the CPU."""
 
-    def __init__(self, path: Path, digest: str) -> None:
+    def __init__(self, path: Path, digest: str, graph: Any) -> None:
         self.session = open_session(str(path))
         _check_inputs(path, inputs := self.session.get_inputs())
         self.input, self.dtype = inputs[0].name, _TYPES[inputs[0].type]
@@ -31,7 +34,7 @@ class Runtime:
         self.traits = Traits(digest=partial(str, digest))
         self.classes_: list[Any] | None = None
         self.label: str | None = None  # the output that decides, where the scores only guide
-        self._read_as_estimator()
+        self._read_as_estimator(graph)
 
     def without_gradients(self, reason: str) -> "Runtime":
         """Record in its traits why the graph gives no gradients."""
@@ -52,8 +55,18 @@ class Runtime:
         outputs = outputs if isinstance(outputs, list | tuple) else [outputs]
         return outputs[0] if len(outputs) == 1 else dict(zip(self.outputs, outputs, strict=True))
 
-    def probe(self, rows: int) -> Tensor:
-        return torch.rand(rows, *(size or 64 for size in self.shape), generator=torch.Generator().manual_seed(0))
+    def probe(self, rows: int, shape: Sequence[int] | None = None) -> Tensor:
+        """Random rows of this shape. By default that is the graph's, with a guess for each free axis."""
+        sizes = shape or [size or GUESSED_SIZE for size in self.shape]
+        return torch.rand(rows, *sizes, generator=torch.Generator().manual_seed(0))
+
+    def takes_probe(self) -> bool:
+        """Whether the guess fits. An axis may be declared free although the weights fix its size."""
+        try:
+            self.session.run(None, {self.input: self.probe(self.batch or 1).to(self.dtype).numpy()})
+        except Exception:  # ONNX Runtime's errors share no narrower class
+            return None not in self.shape
+        return True
 
     def _run(self, x: Tensor) -> list[Any]:
         feed = {self.input: x.contiguous().numpy()}
@@ -68,16 +81,26 @@ class Runtime:
         sum_to_one = bool((scores >= 0).all() and np.allclose(scores.reshape(len(x), -1).sum(1), 1, atol=1e-2))
         return [torch.from_numpy(with_top_class(scores, columns, probabilities=sum_to_one))]
 
-    def _read_as_estimator(self) -> None:
+    def _read_as_estimator(self, graph: Any) -> None:
         """Recognise a graph that gives a label and scores. The label decides; the scores guide if they mostly agree."""
-        if len(self.outputs) != 2 or "label" not in self.outputs[0]:
+        pair = label_and_scores(graph, self.session.get_outputs())
+        if pair is None:
             return
-        labels, scores = self.session.run(None, {self.input: self.probe(self.batch or 32).to(self.dtype).numpy()})
-        self.classes_ = list(scores[0]) if isinstance(scores, list) else None
-        columns = np.asarray(_as_values(scores)).reshape(len(labels), -1).argmax(1)
-        decided = np.array(self.classes_)[columns] if self.classes_ else columns
-        agree = np.mean(decided.astype(str) == np.ravel(labels).astype(str)) >= 0.9
-        self.label, self.outputs = (self.outputs[0], self.outputs[1:]) if agree else (None, self.outputs[:1])
+        self.classes_ = listed_classes(graph, *pair)
+        agree = not self.takes_probe() or self._scores_agree(pair)
+        self.label, self.outputs = (pair[0], [pair[1]]) if agree else (None, [pair[0]])
+
+    def _scores_agree(self, pair: tuple[str, str]) -> bool:
+        x = self.probe(self.batch or 32).to(self.dtype).numpy()
+        labels, scores = self.session.run(list(pair), {self.input: x})
+        if labels.size != len(x):  # it gives several labels at once
+            self.classes_ = None
+            return False
+        table = np.asarray(_as_values(scores)).reshape(len(x), -1)
+        if self.classes_ and len(self.classes_) != table.shape[1]:
+            return False
+        decided = np.array(self.classes_)[table.argmax(1)] if self.classes_ else table.argmax(1)
+        return bool(np.mean(decided.astype(str) == np.ravel(labels).astype(str)) >= 0.9)
 
 
 def _check_inputs(path: Path, inputs: list[Any]) -> None:
