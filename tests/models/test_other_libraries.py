@@ -11,6 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
 
 import unmask
+from unmask.defenses import Chain
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning")]
 
@@ -33,6 +34,19 @@ def test_a_keras_file_has_gradients(keras, name, tmp_path):
     assert (report.access, report.verdict) == ("gradients", "consistent")
     assert report.counts.broken == (linear_distances(module, x, y, "linf") <= 0.1).sum() > 0
     assert unmask.verify(tmp_path / "out", tmp_path / name, x, y)
+
+
+def test_keras_layers_for_training_are_off_as_in_predict(keras, tmp_path):
+    module, x, y = linear_case(0, shape=(2, 2, 3))
+    layers = keras.layers
+    augmentation = keras.Sequential([layers.RandomFlip(), layers.RandomBrightness(0.5, (0, 1))])
+    model = keras.Sequential([keras.Input((2, 2, 3)), augmentation, layers.Flatten(), layers.Dense(4)])
+    model.layers[-1].set_weights([module[1].weight.detach().numpy().T, module[1].bias.detach().numpy()])
+    model.save(tmp_path / "m.keras")
+    forms = [(tmp_path / "m.keras", {}), (model, {}), (model, {"mean": 0, "std": 1}), (Chain(model, []), {})]
+    for given, options in forms:
+        report = audit(given, 0.1, x, y, attack="fgsm", **options)
+        assert report.counts.clean_wrong == 0 and not codes(report) & {"random-target", "assumption"}
 
 
 def test_keras_files_that_are_refused(keras, tmp_path):

@@ -553,7 +553,7 @@ def test_an_object_without_predict_is_judged_by_what_a_call_answers():
     assert broken(report) == [0] and "predict-differs" in codes(report)
 
 
-def test_a_module_with_a_predict_of_its_own_is_noted():
+def test_a_predict_that_needs_further_arguments_is_noted():
     model = Calls(LINEAR)
-    model.predict = lambda x: 0 * x[:, 0]
+    model.predict = lambda x, draws: 0 * x[:, 0]
     assert "calls its predict" in message(audit(model, 0, X, Y, attack="fgsm"), "assumption")

@@ -13,6 +13,7 @@ from unmask.data.images import Bounds
 from unmask.defenses.stage import DetectingStage, InputStage, Stage
 from unmask.errors import InputError
 from unmask.targets.model import GradientFunction, prediction_function, with_supplied_gradient
+from unmask.targets.modules import forward_of
 from unmask.targets.outputs import Form, Reader, choose_entry, entry_values, guess_form
 from unmask.targets.traits import traits_of
 
@@ -39,7 +40,7 @@ class Caller:
         if self.gradient is not None:
             return with_supplied_gradient(x, model, self.gradient)
         if isinstance(model, nn.Module) or self.takes_tensors:
-            return model(x.clone())
+            return (forward_of(model) if isinstance(model, nn.Module) else model)(x.clone())
         try:
             output = prediction_function(model)(x.detach().cpu().numpy().copy())
         except Exception:

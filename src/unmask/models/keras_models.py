@@ -10,6 +10,7 @@ from torch import nn
 
 from unmask.errors import InputError, imported, no_text
 from unmask.models.nesting import derives_from
+from unmask.targets.modules import keras_options
 from unmask.targets.traits import Traits
 
 NO_GRADIENTS = "Keras runs on {} here; save the model as a .keras file and name that, with KERAS_BACKEND=torch"
@@ -25,7 +26,7 @@ class KerasFunction:
         self.traits = Traits(digest=partial(str, digest), no_gradients=why)
 
     def __call__(self, x: Any) -> Any:
-        return self.model(x, training=False)
+        return self.model(x, **keras_options(self.model))
 
 
 def read_keras(path: Path, allow_pickle: bool) -> Any:

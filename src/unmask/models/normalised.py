@@ -1,9 +1,9 @@
 """Put the normalisation that a model expects in front of it, so that a budget stays in the data's own units."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from unmask.errors import InputError, ShapeRefused
 from unmask.models.hubs import HubClassifier
 from unmask.models.nesting import derives_from
 from unmask.targets.model import prediction_function
+from unmask.targets.modules import forward_of
+from unmask.targets.own_predict import own_predict
 from unmask.targets.traits import traits_of
 
 Values = float | Sequence[float] | None
@@ -33,8 +35,26 @@ class Normalised(nn.Module):
         _inherit(self, model, mean, std)
 
     def forward(self, x: Tensor) -> Any:
+        return forward_of(self.model)(self._scaled(x))
+
+    @property
+    def predict(self) -> Callable[[Any], Any] | None:
+        """The module's own `predict`, if it has one, behind the same normalisation."""
+        predict = own_predict(self.model)
+        if predict is None:
+            return None
+
+        @wraps(predict)
+        def normalised_predict(x: Any) -> Any:
+            if isinstance(x, Tensor):
+                return predict(self._scaled(x))
+            return predict(self._scaled(torch.as_tensor(x, device=self.mean.device)).cpu().numpy())
+
+        return normalised_predict
+
+    def _scaled(self, x: Tensor) -> Tensor:
         shape = _by_channel(x.shape, len(self.mean))
-        return self.model((x - self.mean.to(x.dtype).view(shape)) / self.std.to(x.dtype).view(shape))
+        return (x - self.mean.to(x.dtype).view(shape)) / self.std.to(x.dtype).view(shape)
 
 
 class NormalisedFunction:

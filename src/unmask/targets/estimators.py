@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
+import torch
 
 from unmask.criteria.values import ValueCriterion
 from unmask.data.npz import Array
 from unmask.errors import InputError
 from unmask.options import Setup
-from unmask.targets.outputs import Screened
+from unmask.targets.outputs import Screened, is_whole
+from unmask.targets.steering import with_labels
 
 # Scores before a softmax saturate least.
 SCORING = ("decision_function", "predict_proba")
@@ -28,8 +30,7 @@ LIGHTGBM_OBJECTIVES = ("binary", "cross_entropy", "xentropy", "multiclass", "sof
 def estimator_method(estimator: Any, setup: Setup) -> Callable[[Any], Any] | None:
     """The estimator's method to call with a batch, or None for an object that is no estimator."""
     if isinstance(setup.criterion, ValueCriterion):
-        name = next((name for name in setup.criterion.methods if hasattr(estimator, name)), None)
-        return None if name is None else _as_one_matrix(getattr(estimator, name))
+        return _values_method(estimator, setup.criterion, setup)
     name = next((name for name in SCORING if hasattr(estimator, name)), None)
     predict: Callable[[Any], Any] | None = getattr(estimator, "predict", None)
     if setup.criterion is not None and setup.criterion.reads_probabilities and name is not None:
@@ -47,15 +48,35 @@ def estimator_method(estimator: Any, setup: Setup) -> Callable[[Any], Any] | Non
     return scoring
 
 
-def _as_one_matrix(method: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """For several labels, scikit-learn's `predict_proba` may give a matrix of two columns for each."""
+def _values_method(estimator: Any, criterion: ValueCriterion, setup: Setup) -> Callable[[Any], Any] | None:
+    # A bare booster's `predict` gives margins, which have the right signs but not the library's values.
+    names = criterion.methods if criterion.signs_only else ("predict_values", *criterion.methods)
+    name = next((name for name in names if hasattr(estimator, name)), None)
+    if name is None:
+        return None
+    decides = name in SCORING and hasattr(estimator, "predict") and not criterion.reads_probabilities
+    many_classes = any(len(classes) > 2 for classes in _classes_of_labels(estimator))
+    if criterion.signs_only and decides and (many_classes or not _predicts_top_score(estimator)):
+        return DecidedLabels(estimator, name, setup)
+    method = getattr(estimator, name)
+    return functools.wraps(method)(lambda x: _as_one_matrix(method(x), estimator))
 
-    @functools.wraps(method)
-    def joined(x: Any) -> Any:
-        output = method(x)
-        return np.column_stack([own[:, -1] for own in output]) if _is_matrices(output) else output
 
-    return joined
+def _classes_of_labels(estimator: Any) -> list[Array]:
+    """The classes of each output, for an estimator that treats each label as a classification of its own."""
+    classes = getattr(estimator, "classes_", None)
+    return classes if isinstance(classes, list) and all(isinstance(each, np.ndarray) for each in classes) else []
+
+
+def _as_one_matrix(output: Any, estimator: Any) -> Any:
+    """For several labels, scikit-learn may give a sparse matrix, or for each label a matrix of its classes' chances."""
+    if not _is_matrices(output):
+        return output.toarray() if hasattr(output, "toarray") else output
+    chances = np.column_stack([matrix[:, -1] for matrix in output])
+    for at, classes in enumerate(_classes_of_labels(estimator)):
+        if len(classes) == 1:  # every training row had this label, or none had
+            chances[:, at] = classes[0] == 1
+    return chances
 
 
 def _is_matrices(output: Any) -> bool:
@@ -71,14 +92,17 @@ def finds_outliers(estimator: Any) -> bool:
 class DecidedScores:
     """An estimator's scores, changed where need be so that the class which its `predict` gives is on top."""
 
+    hides_boundary = False  # whether its margins stay away from 0
+
     def __init__(self, estimator: Any, scoring: str, setup: Setup) -> None:
         self.estimator, self.__name__, self.reject_label = estimator, scoring, setup.reject_label
-        listed = (getattr(estimator, "classes_", None), setup.classes)
+        listed = (None if _classes_of_labels(estimator) else getattr(estimator, "classes_", None), setup.classes)
         self.spellings = [np.ravel(np.asarray(classes)).tolist() for classes in listed if classes is not None]
         self.probabilities = setup.output != "logits" if setup.output else scoring == "predict_proba"
         self.overruled = 0  # rows so far whose top score was not the answer
+        self.answered = set[Any]()
 
-    def __call__(self, x: Any) -> Array | Screened:
+    def __call__(self, x: Any) -> Any:
         scores = np.array(getattr(self.estimator, self.__name__)(copy.deepcopy(x)))  # it may write into its input
         try:
             labels = np.asarray(getattr(self.estimator, "predict", self.estimator)(x))
@@ -88,26 +112,74 @@ class DecidedScores:
             return scores
         if labels.size != len(scores) or (labels.dtype.kind == "f" and (labels != labels.round()).any()):
             return scores  # its `predict` gives scores too
-        table, known = scores.reshape(len(scores), -1), self._columns(max(2, scores.size // len(scores)))
+        table = scores.reshape(len(scores), -1)
+        columns, rejected = self.columns_of(labels, max(2, table.shape[1]))
+        decided = with_top_class(scores, columns, probabilities=self.probabilities)
+        self.overruled += int((np.nan_to_num(decided.reshape(table.shape) - table) != 0).any(1).sum())
+        return decided if rejected is None else Screened(decided, rejected)
+
+    def columns_of(self, labels: Array, width: int) -> tuple[Array, Array | None]:
+        """The column of each answer, and which answers are rejections if those have no column of their own."""
+        known, answers = self._columns(width), labels.ravel().tolist()
         rejects = self.reject_label is not None and self.reject_label not in known
-        answers = labels.ravel().tolist()
-        rejected = np.array([rejects and str(answer) == str(self.reject_label) for answer in answers])
-        if unknown := [answer for answer in labels.ravel()[~rejected].tolist() if answer not in known]:
+        rejected = np.array([rejects and _same_label(answer, self.reject_label) for answer in answers])
+        self.answered.update(labels.ravel()[~rejected].tolist())
+        unknown = [answer for answer in self.answered if answer not in known]
+        if {-1, 0} <= self.answered and known.get(-1) == known.get(0):  # so -1 is not the other side of +1
+            unknown.append(-1)
+        if unknown:
             raise InputError(
                 f"the model's predict answers {unknown[0]!r}, which has no column among its scores: if that is a "
                 "rejection, name it with reject_label (--reject-label); else audit a function that calls predict"
             )
-        columns = np.array([known.get(answer, -1) for answer in answers])
-        decided = with_top_class(scores, columns, probabilities=self.probabilities)
-        self.overruled += int((np.nan_to_num(decided.reshape(table.shape) - table) != 0).any(1).sum())
-        return Screened(decided, rejected) if rejects else decided
+        return np.array([known.get(answer, -1) for answer in answers]), rejected if rejects else None
 
     def _columns(self, width: int) -> dict[Any, int]:
         """The column of each answer. A word among numbers turns them all into text."""
-        numbered = [] if hasattr(self.estimator, "classes_") else [list(range(width)), [-1, 1][: 2 * (width == 2)]]
+        listed = getattr(self.estimator, "classes_", None) is not None
+        numbered = [] if listed else [list(range(width)), [-1, 1][: 2 * (width == 2)]]
         known = {name: at for names in reversed(numbered + self.spellings) for at, name in enumerate(names[:width])}
         known.pop(self.reject_label if numbered else None, None)
         return {str(name): at for name, at in known.items()} | known
+
+
+def _same_label(answer: Any, label: Any) -> bool:
+    return bool(answer == label) or str(answer) == str(label)
+
+
+class DecidedLabels(DecidedScores):
+    """The same for several labels: each label's score is put on the side that `predict` gives."""
+
+    hides_boundary = True
+
+    def __call__(self, x: Any) -> Any:
+        output = getattr(self.estimator, self.__name__)(copy.deepcopy(x))
+        scores = np.array(_as_one_matrix(output, self.estimator), np.float64).reshape(len(x), -1)
+        labels = np.asarray(_as_one_matrix(self.estimator.predict(x), self.estimator)).reshape(len(x), -1)
+        if labels.dtype.kind == "f" and not is_whole(labels):
+            return scores  # its `predict` gives scores too
+        if labels.shape != scores.shape:
+            raise InputError(
+                f"the model's predict gives {labels.shape[1]} columns and its {self.__name__} {scores.shape[1]}, but "
+                "several labels need one of each for a label: audit a function that returns those"
+            )
+        present = self._present(labels)
+        self.overruled += int((present != (scores > (0.5 if self.probabilities else 0))).any(1).sum())
+        return with_labels(
+            torch.from_numpy(scores), torch.from_numpy(present), probabilities=self.probabilities
+        ).numpy()
+
+    def _present(self, labels: Array) -> Array:
+        classes = _classes_of_labels(self.estimator)
+        if any(len(each) > 2 for each in classes):
+            raise InputError("the model's predict has over two classes for an output, so it gives no set of labels")
+        if labels.dtype.kind not in "biuf" and classes:
+            return np.asarray(labels == [each[-1] for each in classes])
+        self.answered.update(np.unique(labels).tolist())
+        if not (self.answered <= {0, 1} or self.answered <= {-1, 1}):
+            odd = next(answer for answer in self.answered if answer not in (0, 1))
+            raise InputError(f"the model's predict answers {odd!r} for a label: audit a function that gives 0 or 1")
+        return np.asarray(labels == 1)
 
 
 def with_top_class(scores: Array, columns: Array, *, probabilities: bool) -> Array:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from unmask.errors import InputError, ServiceError, ShapeRefused, first_line
 from unmask.targets.base import out_of_memory
 from unmask.targets.model import ModelTarget
+from unmask.targets.modules import DecidedModule
+from unmask.targets.own_predict import UnreadPredict
 
 _ABOUT_TYPES = re.compile(r"dtype|scalar type|input type|\b(Long|Double|Half|Byte|u?int\d+)\b", re.IGNORECASE)
 
@@ -25,7 +27,8 @@ def first_answer(target: ModelTarget, x: Tensor) -> tuple[ModelTarget, Any]:
         target = replace(target, takes_tensors=takes_tensors, needs_autograd=needs_autograd)
         try:
             with torch.no_grad():
-                return target, target.call(target.shaped(x))
+                output = target.call(target.shaped(x))
+            return _with_predict_read(target), output
         except (InputError, ServiceError):
             raise
         except Exception as error:
@@ -49,6 +52,15 @@ def first_answer(target: ModelTarget, x: Tensor) -> tuple[ModelTarget, Any]:
     raise ShapeRefused(
         f"the model fails on a {dtype} batch of shape {(len(x), *target.shape)} ({_cause(errors[0])}): {advice}"
     ) from errors[0]
+
+
+def _with_predict_read(target: ModelTarget) -> ModelTarget:
+    """The target that asks a module in the way that its first call has shown to be right."""
+    if not isinstance(unread := target.function, UnreadPredict) or unread.function is None:
+        return target
+    target = replace(target, function=unread.function, calls=2 if isinstance(unread.function, DecidedModule) else 1)
+    message = "The module's forward was audited. If the service calls its predict, audit a function that does."
+    return target if unread.understood else target.with_remark("assumption", message)
 
 
 def _cause(error: Exception) -> str:

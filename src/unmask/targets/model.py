@@ -17,7 +17,9 @@ from unmask.options import Setup
 from unmask.targets.base import Meter, Target
 from unmask.targets.devices import tensors_of
 from unmask.targets.estimators import DecidedScores, estimator_method
+from unmask.targets.modules import for_copy, forward_of
 from unmask.targets.outputs import Reader, Screened, screened_labels, unscreened
+from unmask.targets.own_predict import module_function
 from unmask.targets.traits import Traits, sound, traits_of
 
 LARGE_INPUT, MANY_WEIGHTS = 3 * 64 * 64, 5_000_000
@@ -56,7 +58,7 @@ class ModelTarget(Target):
 
     def with_model(self, model: Any, meter: Meter) -> Self:
         """This probed target for another copy of the model. `model` is None while the target is sent to a worker."""
-        function = model if self.function is self.model else self.function
+        function = model if self.function is self.model else for_copy(self.function, model)
         return replace(self, model=model, function=function, meter=meter, traits=replace(self.traits, digest=None))
 
     def with_remark(self, code: str, message: str) -> Self:
@@ -74,7 +76,9 @@ class ModelTarget(Target):
     @property
     def hides_boundary(self) -> bool:
         """Whether no margin shows how near an answer is to changing, as none shows a detector's edge."""
-        return self.reader.labels_only or self.reader.top_k > 0 or self.reject_column is not None
+        decided = inspect.unwrap(self.function)
+        steered = isinstance(decided, DecidedScores) and decided.hides_boundary
+        return steered or self.reader.labels_only or self.reader.top_k > 0 or self.reject_column is not None
 
     @property
     def repeatable_scores(self) -> list[float]:
@@ -145,7 +149,7 @@ def prediction_function(model: Any, setup: Setup | None = None) -> Callable[[Any
     """The model's prediction method, for arrays or tensors. An estimator gets flat rows with its columns' names."""
     method = prediction_method(model, setup)
     count, names = getattr(model, "n_features_in_", None), getattr(model, "feature_names_in_", None)
-    if count is None or method is model:
+    if count is None or method is model or isinstance(model, nn.Module):
         return method
     frame = None if names is None else imported("pandas").DataFrame
 
@@ -160,7 +164,9 @@ def prediction_function(model: Any, setup: Setup | None = None) -> Callable[[Any
 def prediction_method(model: Any, setup: Setup | None = None) -> Callable[[Any], Any]:
     if isinstance(model, type):
         raise InputError(f"{model.__name__} is a class: pass an instance of it, with its weights loaded")
-    if not isinstance(model, nn.Module) and (method := estimator_method(model, setup or Setup())) is not None:
+    if isinstance(model, nn.Module):
+        return forward_of(model) if setup is None else module_function(model, setup)
+    if (method := estimator_method(model, setup or Setup())) is not None:
         return method
     if not callable(model):
         raise InputError(f"the model is a {type(model).__name__}: give a torch module, an estimator or a function")

@@ -76,7 +76,7 @@ class Reader:
 
     def read(self, values: Any, like: Tensor) -> Tensor:
         if self.top_k:
-            return torch.as_tensor(ranked_scores(_numpy(values).ravel().tolist(), self.classes), device=like.device)
+            return torch.as_tensor(ranked_scores(as_numpy(values).ravel().tolist(), self.classes), device=like.device)
         if self.form == "labels":
             return self._one_hot(values, like)
         scores = torch.as_tensor(values if isinstance(values, Tensor) else np.array(values), device=like.device)
@@ -95,7 +95,7 @@ class Reader:
         return self.criterion.decision_scores(scores)
 
     def _one_hot(self, values: Any, like: Tensor) -> Tensor:
-        labels = _numpy(values).reshape(len(like), 1)
+        labels = as_numpy(values).reshape(len(like), 1)
         known = labels == np.array(self.classes)
         if labels.dtype.kind in "OU":  # JSON, or a word for rejection, may have turned numbers into text
             known = labels.astype(str) == np.array(self.classes).astype(str)
@@ -118,7 +118,7 @@ def choose_entry(output: Any, entry: int | str | None, rows: int, accuracy: Call
         return entry
     if not entries:
         return None
-    arrays = {key: _numpy(value) for key, value in entries.items() if isinstance(value, Tensor | np.ndarray)}
+    arrays = {key: as_numpy(value) for key, value in entries.items() if isinstance(value, Tensor | np.ndarray)}
     usable = {key: value for key, value in arrays.items() if _one_row_each(value, rows)}
     named = [key for key in _SCORE_KEYS if key in usable]
     if named or len(usable) == 1:
@@ -132,7 +132,7 @@ def choose_entry(output: Any, entry: int | str | None, rows: int, accuracy: Call
 
 def entry_values(output: Any, entry: int | str | None, rows: int) -> Array:
     picked = output if entry is None else _entries(output)[entry]
-    values = _numpy(picked)
+    values = as_numpy(picked)
     if not _one_row_each(values, rows):
         found = f"shape {values.shape}" if values.ndim else type(picked).__name__
         raise InputError(f"the model returned {found} for {rows} rows: it must return scores or a label for each row")
@@ -144,9 +144,9 @@ def guess_form(values: Array, elsewhere: Callable[[], Array]) -> Form:
     if values.shape[1] == 1:
         if values.dtype.kind != "f":
             return "labels"
-        if _whole(values) or in_unit_range(values):
+        if is_whole(values) or in_unit_range(values):
             values = np.concatenate([values, elsewhere()])
-        return "labels" if _whole(values) else "probabilities" if in_unit_range(values) else "logits"
+        return "labels" if is_whole(values) else "probabilities" if in_unit_range(values) else "logits"
     if values.dtype.kind not in "biuf":
         raise InputError(f"the model returns {values.shape[1]} columns of {values.dtype}: return scores or one label")
     finite = values[np.isfinite(values).all(1)]
@@ -162,7 +162,7 @@ def _entries(output: Any) -> Mapping[Any, Any]:
     return {"logits": output.logits} if hasattr(output, "logits") else {}
 
 
-def _numpy(values: Any) -> Array:
+def as_numpy(values: Any) -> Array:
     if isinstance(values, Tensor):
         values = values.detach().cpu()
         values = (values.float() if values.dtype == torch.bfloat16 else values).numpy()
@@ -175,7 +175,7 @@ def _one_row_each(values: Array, rows: int) -> bool:
     return sum(size > 1 for size in values.shape[1:]) <= 1
 
 
-def _whole(values: Array) -> bool:
+def is_whole(values: Array) -> bool:
     finite = values[np.isfinite(values)]
     return len(finite) > 0 and bool((finite == finite.round()).all())
 

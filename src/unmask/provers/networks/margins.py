@@ -13,6 +13,7 @@ from unmask.provers.networks import estimators
 from unmask.provers.networks.graph import Graph
 from unmask.provers.networks.tracing import FORMATS, traced
 from unmask.targets.model import ModelTarget
+from unmask.targets.modules import DecidedModule
 
 LARGEST_DIFFERENCE = 1e-3  # as a share of the margins; rounding explains nothing larger
 ERROR_FACTOR = 8  # a proof must clear this many times the largest difference seen
@@ -71,6 +72,9 @@ def _obstacle(target: ModelTarget) -> str | None:
     reasons = {
         "the audit has no access to the model's weights": own.remote,
         "the model gives labels and no scores": target.reader.labels_only,
+        "the module's predict decides, which need not be its top score": (
+            isinstance(target.function, DecidedModule) and target.function.hides_boundary
+        ),
         "the model is random": target.random,
         "the model can reject an input": target.reject_column is not None,
         "a row's answer depends on its batch": target.batching.company is not None,
