@@ -1,5 +1,7 @@
 """A module's own `predict`, and that of an estimator of several labels, is what is judged."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -19,6 +21,7 @@ from unmask.models.normalised import normalised
 from unmask.options import Setup
 from unmask.targets import steering
 from unmask.targets.estimators import estimator_method
+from unmask.targets.modules import for_copy
 from unmask.targets.own_predict import module_function
 
 # The second class leads from 0.5 on, and has a probability of 0.8 from 0.6386 on.
@@ -101,6 +104,13 @@ def test_a_predict_that_differs_is_judged_and_forward_guides(name, tmp_path):
     assert (report.access, broken(report), report.counts.proved) == ("gradients", [2, 3], 0)
     assert "predict-differs" in codes(report) and "masked-gradient" not in codes(report)
     assert report.verdict == "consistent" and unmask.verify(tmp_path, model, X, CAUTIOUS)
+
+
+def test_a_worker_asks_its_own_copy_of_the_module():
+    function = module_function(module(*DIFFERING["threshold"]), Setup())
+    assert function(X).argmax(1).tolist() == CAUTIOUS
+    sent = pickle.loads(pickle.dumps(for_copy(function.function, None)))
+    assert for_copy(sent, module(*AGREEING["argmax"]))(X).argmax(1).tolist() == TOP
 
 
 def needle(self, x):

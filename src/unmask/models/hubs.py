@@ -166,6 +166,7 @@ def _take_labels_from(path: Path, config: Any, arguments: Mapping[str, Any]) -> 
     labels = tuned.get("id2label", {0: "LABEL_0", 1: "LABEL_1"})  # it leaves out what is at its default
     if "id2label" not in arguments and arguments.get("num_labels", len(labels)) == len(labels):
         config.id2label = {int(column): label for column, label in labels.items()}
+    config.architectures = tuned.get("architectures", config.architectures)  # DeiT has two kinds of head
     config.problem_type = arguments.get("problem_type", tuned.get("problem_type"))
 
 

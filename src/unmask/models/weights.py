@@ -69,7 +69,7 @@ def _likeliest(states: Sequence[State], model: nn.Module) -> list[Reading]:
     """The states that have any of the model's names, the fullest first. Else the largest, which it may rename."""
     names = model.state_dict(keep_vars=True).keys()
     layers = [name for name, _ in model.named_modules(remove_duplicate=False)]
-    spelt = {_plain(name): name for name in [*reversed(layers), *names]}  # without wrappers -> as in the model
+    spelt = {_plain(name): name for name in [*layers, *names]}  # without wrappers -> as in the model
     readings = [_reading(state, set(names), spelt) for state in states]
     readings.sort(key=lambda reading: (-reading.matched, -len(reading.entries)))
     return [reading for reading in readings if reading.matched][:MOST_TRIED] or readings[:1]

@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from unmask.targets.traits import traits_of
 
 BATCH_ROWS, BATCH_VALUES = 128, 1 << 20  # on the CPU
 MEMORY_FOR_A_BATCH = 4 << 30  # bytes; a GPU gets as many such batches at once as its memory has room for
+
+Model = TypeVar("Model")
 
 
 def tensors_of(model: Any) -> list[Tensor]:
@@ -65,7 +67,7 @@ def _runs_on(device: torch.device, model: nn.Module, rows: Tensor) -> bool:
     return True
 
 
-def copy_of(model: Any) -> Any:
+def copy_of(model: Model) -> Model:
     """A deep copy, also of layers that keep a weight computed from others, as pruning and `weight_norm` do."""
     modules = model.modules() if isinstance(model, nn.Module) else ()
     held = [value for module in modules for value in vars(module).values() if isinstance(value, Tensor)]

@@ -130,7 +130,8 @@ class DecidedScores:
         if unknown:
             raise InputError(
                 f"the model's predict answers {unknown[0]!r}, which has no column among its scores: if that is a "
-                "rejection, name it with reject_label (--reject-label); else audit a function that calls predict"
+                "rejection, name it with reject_label (--reject-label); if a class, list them all with classes "
+                "(--classes); else audit a function that calls predict"
             )
         return np.array([known.get(answer, -1) for answer in answers]), rejected if rejects else None
 

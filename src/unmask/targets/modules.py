@@ -117,7 +117,7 @@ class DecidedModule(DecidedScores):
         chosen = torch.as_tensor(columns, device=logits.device)
         self.overruled += int(((logits.argmax(1) != chosen) & (chosen >= 0)).sum())
         logits = steering.with_class(logits, chosen)
-        decided = logits.softmax(1) if self.stated == "probabilities" else logits
+        decided = _like(scores, logits.softmax(1) if self.stated == "probabilities" else logits)
         return decided if rejected is None else Screened(decided, rejected)
 
 
@@ -128,7 +128,7 @@ class TaggingModule(DecidedModule):
         answers, scores = self.checked(self.answers(x)), scores.reshape(len(x), -1)
         present = torch.as_tensor(answers > (0.5 if self.gives_probabilities else 0), device=scores.device)
         self.overruled += int((present != (scores > (0.5 if self.probabilities else 0))).any(1).sum())
-        return steering.with_labels(scores, present, probabilities=self.probabilities)
+        return _like(scores, steering.with_labels(scores, present, probabilities=self.probabilities))
 
 
 class ValuingModule(DecidedModule):
@@ -153,6 +153,11 @@ class ValuingModule(DecidedModule):
             return values * change.exp() if self.gives_probabilities else values + change
         slope = values * (1 - values) if self.gives_probabilities else 1
         return values + slope * (change[:, 1:] - change[:, :1])
+
+
+def _like(scores: Tensor, steered: Tensor) -> Tensor:
+    """The steered scores in the model's own format, unless that is too coarse for their leads."""
+    return steered if scores.dtype == torch.float64 else steered.float()
 
 
 @sound

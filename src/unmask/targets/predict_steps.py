@@ -100,7 +100,7 @@ class _Exported(np.ndarray[Any, Any]):
         exported.recording, exported.flags.writeable = recording, False
         return exported
 
-    def argmax(self, axis: Any = None, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def argmax(self, axis: Any = None, *args: Any, **kwargs: Any) -> Any:
         result = np.asarray(self).argmax(axis, *args, **kwargs)
         if self.recording is not None:
             result = _Exported.of(result, self.recording)

@@ -25,7 +25,7 @@ def with_class(logits: Tensor, columns: Tensor) -> Tensor:
     fixed, column = logits.detach().nan_to_num(neginf=-1e4), columns.clamp(min=0)[:, None]
     best_other = fixed.scatter(1, column, -torch.inf).amax(1, keepdim=True)
     margin = fixed.gather(1, column) - best_other
-    lift = (_steered(margin, best_other.abs()) - margin).masked_fill(columns[:, None] < 0, 0)
+    lift = (_steered(margin, best_other.abs() + margin.abs()) - margin).masked_fill(columns[:, None] < 0, 0)
     return logits.where(logits != -torch.inf, fixed).scatter_add(1, column, lift)
 
 
