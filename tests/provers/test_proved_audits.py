@@ -205,11 +205,11 @@ def test_a_row_that_is_proved_and_broken_withdraws_every_proof(monkeypatch):
     assert (report.verdict, report.counts.proved, "proof-refuted" in codes(report)) == ("inconclusive", 0, True)
 
 
-def test_rows_that_a_withdrawn_proof_spared_make_the_audit_inconclusive(monkeypatch):
+def test_a_copy_that_disagrees_leaves_an_audit_without_proofs(monkeypatch):
     def disagree(*_):
         raise Disagreement("the graph differs")
 
     monkeypatch.setattr(BranchAndBound, "run", disagree)
     report = proved(line(0))
-    assert (report.verdict, report.counts.proved) == ("inconclusive", 0)
-    assert any("withdrawn proofs" in found.message for found in report.findings)
+    assert (report.verdict, report.counts.proved) == ("consistent", 0)
+    assert any("the graph differs" in found.message for found in report.findings)

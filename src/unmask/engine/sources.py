@@ -49,7 +49,7 @@ def model_from(model: Any, loading: Loading | None = None, criterion: Criterion 
 
 def _refuse_other_problem(model: Any, criterion: Criterion | None) -> None:
     """A hub model's config may say that its outputs are no rival classes."""
-    problem = getattr(model, "problem_type", None) if isinstance(model, HubClassifier) else None
+    problem = model.problem_type if isinstance(model, HubClassifier) else None
     if problem in OTHER_PROBLEMS and (criterion is None or criterion.has_classes):
         raise InputError(
             f"the model's config has the problem_type {problem}, so its top score is no answer: "

@@ -283,15 +283,12 @@ def _with_company(target: ModelTarget, probes: Probes, numbers: Array) -> ModelT
 
 def _check_predict(target: ModelTarget, probes: Probes, boundary: Boundary | None) -> ModelTarget:
     """Note whether `predict` overrules the scores. Every call asks it too, so this only decides what is reported."""
-    if isinstance(target.model, nn.Module) and callable(getattr(target.model, "predict", None)):
-        message = "The module's forward was audited. If the service calls its predict, audit a function that does."
-        return target.with_remark("assumption", message)
     if not isinstance(asked := inspect.unwrap(target.function), DecidedScores):
         return target
     if not asked.overruled and boundary is None:
         _boundary(target, probes)  # another threshold shows there first
     message = (
-        f"The model's predict does not always give the class that its {asked.__name__} puts first. Every row and "
+        f"The model's predict does not always give the answer of its {asked.__name__}. Every row and "
         "example was judged by predict."
     )
     return target.with_remark("predict-differs", message) if asked.overruled else target
