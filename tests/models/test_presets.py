@@ -199,9 +199,9 @@ def test_a_way_to_ask_is_given_up_once_and_a_worker_is_told(tmp_path):
 
     with serving(answer, tmp_path, path=INFER) as server:
         assert (model := load_model(server.url)).predict(ROWS[:, None]) == pytest.approx(SCORES)
-        assert (len(server.seen), model.meter.forward) == (4, 3 * len(ROWS))
+        assert (len(server.seen), model.meter.forward) == (6, 5 * len(ROWS))
         assert pickle.loads(pickle.dumps(model)).predict(ROWS[:, None]) == pytest.approx(SCORES)
-    assert len(server.seen) == 5
+    assert len(server.seen) == 7
 
 
 def test_the_error_of_the_plainest_request_is_shown(tmp_path):

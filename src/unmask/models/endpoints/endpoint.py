@@ -1,6 +1,8 @@
 """An HTTP endpoint as a model: rows become requests, and replies become scores or labels."""
 
 import math
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -10,16 +12,21 @@ import numpy as np
 
 from unmask.errors import InputError, RequestRefused, ServiceError, ServiceInterrupted
 from unmask.models.endpoints.answers import AnswerBook, keys_of
-from unmask.models.endpoints.api import Api, Rows
+from unmask.models.endpoints.api import Api, Received, Rows
 from unmask.models.endpoints.described import Described
 from unmask.models.endpoints.endpoint_file import EndpointFile
 from unmask.models.endpoints.outputs import Outputs
 from unmask.models.endpoints.presets import preset_for
 from unmask.models.endpoints.replies import ReplyReader
 from unmask.models.endpoints.secrets import digest_without_credentials
-from unmask.models.endpoints.transport import Transport
+from unmask.models.endpoints.transport import Refusal, Transport
 from unmask.targets.base import Meter
 from unmask.targets.traits import Traits
+
+_ABOUT_COLUMNS = (
+    "The columns were sent by name: if the model needs another order, list them so in request.columns, and if it "
+    'takes no names, write request.format = "tensor" and put the table\'s columns in its order'
+)
 
 
 class Endpoint:
@@ -74,14 +81,15 @@ class Endpoint:
         return output
 
     def _rows(self, x: Any) -> Rows:
-        columns = self.columns
+        columns, text_columns = self.columns, tuple[str, ...]()
         if not isinstance(x, np.ndarray):  # a DataFrame, whose cells keep their own types
+            text_columns = tuple(str(name) for name, cells in x.items() if _holds_text(cells))
             x, columns = x.astype(object).where(x.notna(), None).to_numpy(), columns or [*map(str, x.columns)]
             if not all(isinstance(cell, str | int | None) or np.isfinite(cell) for cell in x.ravel()):
                 raise InputError("a row holds infinity, which JSON cannot carry: leave the row out")
         if columns is not None and x[0].size != len(columns):
             raise InputError(f"rows have {x[0].size} features but request.columns names {len(columns)}: mend it")
-        return Rows(x, columns, self.bounds)
+        return Rows(x, columns, self.bounds, text_columns)
 
     def _answers(self, rows: Rows, size: int) -> list[tuple[Any, bool]]:
         """Each row's answer, saved or newly requested. An earlier round's answers do not count against this cap."""
@@ -106,25 +114,59 @@ class Endpoint:
     def _ask(self, rows: Rows) -> list[tuple[Any, bool]]:
         """Each row's answer, and whether it was rejected."""
         bodies, count = self.api.bodies(rows, self.transport.extra), len(rows.values)
-        way, charge_again = self.way or 0, partial(self._spend, count, again=True)
+        charge_again = partial(self._spend, count, again=True)
         self._spend(count)
-        while True:
-            trial = self.way is None and way + 1 < len(bodies)
-            try:
-                contents = self.transport.post(bodies[way], charge_again, trial=trial)
-                break
-            except RequestRefused:
-                if not trial:
-                    raise
-            charge_again()
-            way += 1
-        self.way = way
-        if contents is None:
+        try:
+            if self.way is None and len(bodies) > 1:
+                received = self._find_way(bodies, charge_again)
+            else:
+                received = self.transport.post(bodies[self.way or 0], charge_again, trial=False)
+                self.way = self.way or 0
+        except RequestRefused as error:
+            if self.way is None and self.api.sends_names(rows):
+                raise _extended(error, [_ABOUT_COLUMNS]) from None
+            raise
+        if received is None:
             return [(None, True)]
-        return ReplyReader(self.reply, self.api, self.transport.secrets).answers(contents, count)
+        return ReplyReader(self.reply, self.api, self.transport.secrets).answers(received, count)
+
+    def _find_way(self, bodies: list[dict[str, Any]], charge_again: Callable[[], None]) -> Received | None:
+        """The reply to the first way of asking that the service accepts. If it accepts none, each cause is shown."""
+        post, refusals = partial(self.transport.post, on_retry=charge_again), list[Refusal]()
+        for way, body in enumerate(bodies):
+            try:
+                received = post(body, trial=True)
+            except Refusal as refusal:
+                refusals.append(refusal)
+                charge_again()
+                continue
+            if refusals and refusals[0].status == 500:  # a passing fault must not cost the best way for good
+                charge_again()
+                with suppress(Refusal):
+                    received, way = post(bodies[0], trial=True), 0
+            self.way = way
+            return received
+        try:
+            received = post(bodies[0], trial=False)
+        except ServiceError as error:
+            others = dict.fromkeys(refusal.failure for refusal in refusals if refusal.failure not in str(error))
+            raise _extended(error, [f"Asked in another way, it gave {failure}" for failure in others]) from None
+        self.way = 0
+        return received
 
     def _spend(self, rows: int, *, again: bool = False) -> None:
         if rows > self.allowance:
             raise ServiceInterrupted("the daily cap is spent: the same command goes on from here")
         self.meter.charge(rows * again)
         self.allowance -= rows
+
+
+def _holds_text(cells: Any) -> bool:
+    """Whether a DataFrame's column is one of text. Such a column keeps its type where all its cells are missing."""
+    values = cells.cat.categories if cells.dtype == "category" else cells.dropna()
+    return cells.dtype.kind == "O" and (values.empty or any(isinstance(value, str) for value in values))
+
+
+def _extended(error: ServiceError, sentences: list[str]) -> ServiceError:
+    kind = RequestRefused if isinstance(error, RequestRefused) else type(error)
+    return kind(". ".join([*error.args, *sentences]))

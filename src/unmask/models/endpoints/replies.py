@@ -1,11 +1,10 @@
 """Find each row's answer in a reply, by the paths of the endpoint file or else by the usual names."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
 from unmask.errors import ServiceError
-from unmask.models.endpoints.api import Api
+from unmask.models.endpoints.api import Api, Received
 from unmask.models.endpoints.endpoint_file import Reply
 from unmask.models.endpoints.error_text import quoted_body, quoted_json, reported_error
 from unmask.models.endpoints.predictions import Unreadable, by_usual_names, prediction
@@ -18,19 +17,19 @@ class ReplyReader:
     api: Api
     secrets: Secrets
 
-    def answers(self, contents: bytes, rows: int) -> list[tuple[Any, bool]]:
+    def answers(self, received: Received, rows: int) -> list[tuple[Any, bool]]:
         """Each row's answer as `prediction` gives it, and whether it was rejected."""
         try:
-            return self._checked(json.loads(contents), rows)
+            return self._checked(self.api.parsed(received), received, rows)
         except ValueError:
-            said = quoted_body(contents, self.secrets)
+            said = quoted_body(received.contents, self.secrets)
             raise ServiceError(f"the endpoint's reply is not JSON{said}: check the url") from None
         except RecursionError:
             raise ServiceError("the endpoint's reply is nested too deeply: check the url") from None
 
-    def _checked(self, whole: Any, rows: int) -> list[tuple[Any, bool]]:
+    def _checked(self, whole: Any, received: Received, rows: int) -> list[tuple[Any, bool]]:
         """Beside an error there may be a default answer, which must not pass for a wrong one."""
-        reply, failure = self.api.readable(whole, rows), reported_error(whole)
+        reply, failure = self.api.readable(whole, received, rows), reported_error(whole)
         try:
             pairs = self._read(reply, rows)
         except Unreadable as error:

@@ -4,6 +4,7 @@ import json
 import ssl
 import time
 import weakref
+import zlib
 from collections.abc import Callable, Collection
 from datetime import UTC
 from email.utils import parsedate_to_datetime
@@ -14,8 +15,10 @@ import httpx
 from tenacity import Retrying, retry_if_result, stop_after_attempt
 
 from unmask.errors import InputError, RequestRefused, ServiceError, first_line, refuse_on_error
+from unmask.models.endpoints.api import Received
 from unmask.models.endpoints.endpoint_file import EndpointFile
 from unmask.models.endpoints.error_text import quoted_body
+from unmask.models.endpoints.pace import Pace
 from unmask.models.endpoints.secrets import Secrets
 
 TRANSIENT_STATUSES = {408, 425, 429, 500, 502, 503, 504}
@@ -34,9 +37,21 @@ _USUAL_MEND = (
 )
 
 
+class Refusal(RequestRefused):
+    """A refusal with its parts. `failure` has the status and the service's own words."""
+
+    def __init__(self, status: int, failure: str, mend: str) -> None:
+        super().__init__(f"the endpoint answers with {failure}: {mend}")
+        self.status, self.failure = status, failure
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RequestRefused, self.args
+
+
 class Transport:
-    def __init__(self, file: EndpointFile, folder: Path) -> None:
-        self.file, self.folder, self.limits, self.next_request_time = file, folder, file.limits, 0.0
+    def __init__(self, file: EndpointFile, folder: Path, pace: Pace | None = None) -> None:
+        self.file, self.folder, self.limits = file, folder, file.limits
+        self.pace = pace or Pace(file.limits.rate)
         self.secrets = Secrets()
         address, headers, self.extra = self.secrets.filled([file.url.strip(), file.headers, file.request.extra])
         try:
@@ -63,27 +78,27 @@ class Transport:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker connects for itself, with the secrets of its own environment."""
-        return Transport, (self.file, self.folder)
+        return Transport, (self.file, self.folder, self.pace if self.limits.rate else None)
 
     def metadata(self, path: str) -> dict[str, Any]:
         """The JSON object at another path of the same server, if any: a gateway may let only predictions through."""
-        contents = self._send({"method": "GET", "url": self.url.copy_with(path=path)}, NO_METADATA, (), lambda: None)
+        received = self._send({"method": "GET", "url": self.url.copy_with(path=path)}, NO_METADATA, (), lambda: None)
         try:
-            return dict(json.loads(contents or b""))
+            return dict(json.loads(received.contents)) if received else {}
         except (TypeError, ValueError, RecursionError):
             return {}
 
-    def post(self, body: dict[str, Any], on_retry: Callable[[], None], *, trial: bool) -> bytes | None:
-        """The reply's body, or None for a status that rejects the row. `on_retry` may refuse a retry by raising.
+    def post(self, body: dict[str, Any], on_retry: Callable[[], None], *, trial: bool) -> Received | None:
+        """The reply, or None for a status that rejects the row. `on_retry` may refuse a retry by raising.
 
-        A `trial` asks in a way that the server may not know, so status 500 is taken for a refusal.
+        A `trial` asks in a way that the server may not know, so the statuses 415 and 500 are taken for refusals.
         """
         request = {"method": "POST", "url": self.url, **body}
-        return self._send(request, self.file.reply.reject_status, (500,) * trial, on_retry)
+        return self._send(request, self.file.reply.reject_status, (415, 500) if trial else (), on_retry)
 
     def _send(
         self, request: dict[str, Any], expected: Collection[int], final: Collection[int], on_retry: Callable[[], None]
-    ) -> bytes | None:
+    ) -> Received | None:
         limits, attempts = self.limits, self.limits.retries + 1
         retrying = Retrying(
             retry=retry_if_result(lambda outcome: isinstance(outcome, str)),
@@ -99,10 +114,9 @@ class Transport:
 
     def _attempt(
         self, request: dict[str, Any], expected: Collection[int], final: Collection[int]
-    ) -> bytes | str | None:
+    ) -> Received | str | None:
         """Send one request. A string describes a failure that is worth a retry."""
-        time.sleep(max(0, self.next_request_time - time.monotonic()))
-        self.next_request_time = time.monotonic() + (1 / self.limits.rate if self.limits.rate else 0)
+        self.pace.wait_for_turn()
         try:
             response, contents = self._exchange(request)
         except httpx.HTTPError as error:
@@ -110,27 +124,40 @@ class Transport:
         if response.status_code in expected:
             return None
         if response.is_success:
-            return contents
+            return Received(contents, response.headers)
         failure, wait = self._transient_failure(response.status_code, contents, final), _retry_after(response)
         if wait > self.limits.longest_wait:
             raise ServiceError(
                 f"the endpoint asks for a wait of {wait:.0f} s with {failure}: raise limits.longest_wait"
             )
-        self.next_request_time = max(self.next_request_time, time.monotonic() + wait)
+        self.pace.hold(wait)
         return failure
 
     def _exchange(self, request: dict[str, Any]) -> tuple[httpx.Response, bytes]:
         deadline, contents = time.monotonic() + self.limits.timeout, bytearray()
         with self.secrets.out_of_logs(), self.client.stream(**request) as response:
-            for chunk in response.iter_bytes():
+            for chunk in response.iter_raw():
                 contents += chunk
-                if len(contents) > 1e6 * self.limits.reply_megabytes:
-                    raise ServiceError(
-                        f"a reply is over {self.limits.reply_megabytes:g} MB: raise limits.reply_megabytes"
-                    )
+                self._check_size(contents)
                 if time.monotonic() > deadline:
                     raise httpx.ReadTimeout("the reply did not end in time")
+        if response.headers.get("Content-Encoding", "").lower() in ("gzip", "deflate"):
+            return response, self._unpacked(bytes(contents))
         return response, bytes(contents)
+
+    def _unpacked(self, contents: bytes) -> bytes:
+        """HTTPX would unpack a piece of any size, and through any number of layers."""
+        most_bytes = int(min(1e6 * self.limits.reply_megabytes, 1 << 62))
+        try:
+            unpacked = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(contents, most_bytes + 1)  # either header
+        except zlib.error as error:
+            raise httpx.DecodingError(str(error)) from None
+        self._check_size(unpacked)
+        return unpacked
+
+    def _check_size(self, contents: bytes | bytearray) -> None:
+        if len(contents) > 1e6 * self.limits.reply_megabytes:
+            raise ServiceError(f"a reply is over {self.limits.reply_megabytes:g} MB: raise limits.reply_megabytes")
 
     def _transient_failure(self, code: int, contents: bytes, final: Collection[int]) -> str:
         """Describe a status that is worth a retry, and raise for any other."""
@@ -140,8 +167,10 @@ class Transport:
         failure = status + quoted_body(contents, self.secrets)
         if code in TRANSIENT_STATUSES and code not in final:
             return failure
-        kind = RequestRefused if code in (*REFUSING_STATUSES, *final) else ServiceError
-        raise kind(f"the endpoint answers with {failure}: {_MENDS.get(code, _USUAL_MEND)}")
+        mend = _MENDS.get(code, _USUAL_MEND)
+        if code in (*REFUSING_STATUSES, *final):
+            raise Refusal(code, failure, mend)
+        raise ServiceError(f"the endpoint answers with {failure}: {mend}")
 
 
 def _retry_after(response: httpx.Response) -> float:

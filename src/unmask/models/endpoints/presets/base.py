@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from unmask.data.images import levels
+from unmask.data.limits import MOST_AXES
 from unmask.data.npz import Array
 from unmask.errors import InputError, ShapeRefused
 from unmask.models.endpoints.api import Api, Rows
@@ -45,9 +46,10 @@ class Preset(Api):
         self.limit: int | None = None  # the most rows that the server takes at once
         try:
             self.inspect(transport)
+            self._check_sizes()
         except InputError:
             raise
-        except (AttributeError, KeyError, TypeError, ValueError):
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError):
             raise InputError(
                 f"the server's metadata are not those of {self.name}: check the url, or describe the endpoint with "
                 "request.format in an endpoint .toml file"
@@ -57,6 +59,7 @@ class Preset(Api):
             raise self._several_inputs()
         self.columns = [own.name for own in self.inputs] if several else None
         self.uploads = "png" if any(own.is_image for own in self.inputs) else None
+        self.half_precision = [declared.datatype for declared in self.inputs] == ["FP16"]
 
     def inspect(self, transport: Transport) -> None:
         """Set `inputs` and `limit` from the server's metadata."""
@@ -69,21 +72,41 @@ class Preset(Api):
     def with_columns(self, rows: Rows) -> list[dict[str, Any]]:
         """The JSON of each way to send the rows by the names of their columns."""
 
+    def encodings(self, request: dict[str, Any]) -> list[dict[str, Any]]:
+        """The ways to put one request's JSON on the wire, as arguments of HTTPX."""
+        return [{"json": request}]
+
     def most_rows(self, shape: tuple[int, ...]) -> int:
         if (declared := self._declared_shape()) and declared[0] != ANY:
             return declared[0] if _fitted(shape, declared[1:]) else 1
         usual = max(1, min(MOST_ROWS, MOST_VALUES // math.prod(shape)))
         return min(self.batch or usual, self.limit or self.batch or usual)
 
+    def sends_names(self, rows: Rows) -> bool:
+        return rows.columns is not None and (len(self.inputs) != 1 or rows.columns == [self.inputs[0].name])
+
     def bodies(self, rows: Rows, extra: dict[str, Any]) -> list[dict[str, Any]]:
         if len(self.inputs) > 1 and rows.columns is None:
             raise self._several_inputs()
-        by_name = rows.columns is not None and (len(self.inputs) != 1 or rows.columns == [self.inputs[0].name])
-        ways = self.with_columns(rows) if by_name else self.with_tensor(self._tensor(rows))
-        if not self.inputs and (by_name or rows.values.ndim > 2) and not _text_column(rows):
-            # It may take flat rows, as an estimator does. If not, the plain request's error is the one to show.
-            ways = [*ways, *self.with_tensor(self._tensor(rows._replace(values=rows.flat))), ways[-1]]
-        return [{"json": extra | way} for way in ways]
+        by_name = self.sends_names(rows)
+        ways = self.with_columns(self._as_declared(rows)) if by_name else self.with_tensor(self._tensor(rows))
+        if not self.inputs and not by_name and rows.values.ndim > 2:  # it may take flat rows, as an estimator does
+            ways += self.with_tensor(self._tensor(rows._replace(values=rows.flat)))
+        return [body for way in ways for body in self.encodings(extra | way)]
+
+    def _check_sizes(self) -> None:
+        shapes = [declared.shape or () for declared in self.inputs]
+        sizes = [size for shape in shapes for size in shape if size != ANY]
+        if min([*sizes, self.limit or 1]) < 1 or any(len(shape) > MOST_AXES for shape in shapes):
+            raise ValueError("no tensor has such a shape")
+
+    def _as_declared(self, rows: Rows) -> Rows:
+        """The rows with each column's cells in its declared type. MLServer would read a number as empty text."""
+        datatypes, cells = {declared.name: declared.datatype for declared in self.inputs}, rows.flat.astype(object)
+        for at, name in enumerate(rows.columns or ()):
+            if name in datatypes:
+                cells[:, at] = [_typed_cell(cell, datatypes[name]) for cell in cells[:, at]]
+        return rows._replace(values=cells)
 
     def _declared_shape(self) -> tuple[int, ...] | None:
         """That of the only input. A lone axis of any size says nothing about the rows."""
@@ -112,10 +135,10 @@ class Preset(Api):
                 f"the served model takes text or files as {name!r}, and unmask cannot attack text. If it takes image "
                 'files, describe it with format = "image" in an endpoint .toml file'
             )
-        if column := _text_column(rows):
+        if rows.text_columns:
             raise InputError(
-                f"the served model takes one array of numbers, but column {column!r} holds text: ignore that column "
-                "in the threat, or encode it as the model expects"
+                f"the served model takes one array of numbers, but column {rows.text_columns[0]!r} holds text: "
+                "ignore that column in the threat, or encode it as the model expects"
             )
         if own.is_image:
             return levels(rows.values, rows.bounds)
@@ -139,9 +162,16 @@ class Preset(Api):
         return InputError(f"the served model takes {len(self.inputs)} inputs ({names}), but unmask changes one: {mend}")
 
 
-def _text_column(rows: Rows) -> str | None:
-    cells = zip(rows.columns or (), rows.flat.T, strict=False) if rows.values.dtype == object else ()
-    return next((name for name, column in cells if any(isinstance(cell, str) for cell in column)), None)
+def _typed_cell(cell: Any, datatype: str) -> Any:
+    """A cell as text, a whole number or a truth value, where the type calls for that and nothing is lost."""
+    if cell is None or isinstance(cell, str):
+        return cell
+    if datatype == "BOOL" and cell in (0, 1):
+        return bool(cell)
+    if datatype == "BYTES":
+        is_whole = isinstance(cell, float) and cell.is_integer()
+        return str(int(cell) if is_whole else cell)
+    return int(cell) if "INT" in datatype and cell % 1 == 0 else cell
 
 
 def _fitted(shape: tuple[int, ...], declared: tuple[int, ...]) -> tuple[int, ...] | None:

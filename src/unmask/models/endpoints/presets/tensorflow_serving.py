@@ -1,5 +1,6 @@
 """The Predict API of TensorFlow Serving in its row format, which is also KServe's V1 protocol."""
 
+from collections.abc import Container
 from typing import Any
 
 from unmask.data.npz import Array
@@ -28,9 +29,16 @@ class TensorFlowServing(Preset):
         return [{"instances": tensor.tolist()}]
 
     def with_columns(self, rows: Rows) -> list[dict[str, Any]]:
-        nested = {own.name for own in self.inputs if len(own.shape or ()) == 2}
-        records = [{name: [cell] if name in nested else cell for name, cell in row.items()} for row in rows.records()]
-        return [{"instances": records}]
+        records = rows.records()
+        nested = {declared.name for declared in self.inputs if len(declared.shape or ()) == 2}
+        ways = [{"instances": [_with_lists(record, nested) for record in records]}]
+        if not self.inputs:  # KServe's own servers make a DataFrame of each instance, for which a cell must be a list
+            ways.append({"instances": [_with_lists(record, record) for record in records]})
+        return ways
+
+
+def _with_lists(record: dict[str, Any], nested: Container[str]) -> dict[str, Any]:
+    return {name: [cell] if name in nested else cell for name, cell in record.items()}
 
 
 def _input(name: str, tensor: dict[str, Any]) -> Input:
