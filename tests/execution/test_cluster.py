@@ -1,7 +1,10 @@
 """Audits on a real Ray cluster of two workers on this machine."""
 
 import os
+import pickle
 import signal
+import time
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +15,9 @@ from loans import loans, pipeline, threat
 from service import serving, tensors
 
 import unmask
+from unmask.execution import shipping
+from unmask.execution.shared_pace import Pacers
+from unmask.models.loading import load_model
 
 pytestmark = pytest.mark.slow
 
@@ -100,6 +106,33 @@ def test_an_endpoint_and_its_wrapper_run_there(tmp_path):
         report = audit(wrapper, 0.1, x, [0] * 600, served=server.file, ray="auto", max_queries=20_000)
         assert sum(len(request.json["instances"]) for request in server.seen) == report.cost.queries
     assert report.counts.broken == (x.sum(1) < 1).sum()
+
+
+def test_the_rate_limit_holds_for_all_workers_together(tmp_path):
+    import ray
+
+    @ray.remote
+    def ask(payload):
+        pickle.loads(payload).predict(np.zeros((1, 2), np.float32))
+
+    with serving(tensors, tmp_path, limits="rate = 5") as server, closing(Pacers()) as pacers:
+        payload = shipping.packed(load_model(server.file), pacers)
+        ray.get([ask.remote(payload) for _ in range(2)])  # so that the workers are up
+        began = time.monotonic()
+        ray.get([ask.remote(payload) for _ in range(6)])
+    assert max(request.time for request in server.seen) - began >= 1
+
+
+@pytest.mark.all_queries
+@pytest.mark.parametrize("slope", [1, 0], ids=["sound", "masked"])
+def test_a_service_with_a_supplied_gradient_gets_no_more_than_the_report_counts(slope, tmp_path):
+    def gradient(x, weights):
+        return -slope * weights[:, 1:] * np.ones_like(x)
+
+    x = torch.rand(600, 2, generator=torch.Generator().manual_seed(0)) / 2 + 0.4
+    with serving(tensors, tmp_path) as server:
+        report = audit(server.file, 0.1, x, [0] * 600, gradient=gradient, ray="auto", max_queries=15_000)
+    assert sum(len(request.json["instances"]) for request in server.seen) == report.cost.queries <= 15_000
 
 
 def test_the_command_sends_a_factory_and_a_file_and_stops_on_a_models_error(command, network, rows):

@@ -4,7 +4,7 @@ import os
 import pickle
 import uuid
 from collections.abc import Callable, Generator, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from unmask.core.results import ShardResult
 from unmask.data.npz import Array
 from unmask.errors import InputError, first_line, imported
 from unmask.execution import shipping
+from unmask.execution.shared_pace import Pacers
 from unmask.execution.store import State
 from unmask.execution.tasks import ShardTask, run_task
 from unmask.schedule.run import Run
@@ -21,6 +22,8 @@ from unmask.version import __version__
 
 RETRIES = 3
 AHEAD = 4  # times the tasks in flight: how far later shards may get ahead of one that is slow
+
+Outcomes = Generator[tuple[ShardTask, ShardResult, BaseException | None], None, None]
 
 _opened: dict[str, tuple[Run, ExitStack]] = {}  # on a worker: the last audit that it served
 
@@ -54,17 +57,25 @@ class Cluster:
     workers: int | None
     token: str | None  # of the progress folder
 
-    def run(
-        self, run: Run, tasks: Iterator[ShardTask], announce: Callable[[str], None]
-    ) -> Generator[tuple[ShardTask, ShardResult, BaseException | None], None, None]:
+    def run(self, run: Run, tasks: Iterator[ShardTask], announce: Callable[[str], None]) -> Outcomes:
+        judge = run.judged.target
+        if (judge.traits.remote or judge.meter.limit is not None) and _repeats_queries(run):
+            for task in tasks:  # here, since the workers' diagnoses would be queries beyond the cap and the count
+                yield task, *run_task(run, task, announce)
+            return
+        with closing(Pacers()) as pacers:
+            yield from self._on_workers(run, tasks, announce, shipping.packed((self.opener, run.sample), pacers))
+
+    def _on_workers(
+        self, run: Run, tasks: Iterator[ShardTask], announce: Callable[[str], None], payload: bytes
+    ) -> Outcomes:
         ray, resource = imported("ray", "ray"), "GPU" if self.on_gpus else "CPU"
         if not (slots := int(ray.cluster_resources().get(resource, 0))):
             raise InputError(f"the Ray cluster has no {resource}: add a node, or choose another device")
-        # A dead worker's queries are gone, so to try again could pass a cap on an endpoint.
-        judge = run.judged.target
-        retries = 0 if judge.traits.remote and judge.meter.limit is not None else RETRIES
+        # A dead worker's queries are gone, so to try again could pass the cap.
+        retries = RETRIES if run.judged.target.meter.limit is None else 0
         remote = ray.remote(num_cpus=1, num_gpus=int(self.on_gpus), max_retries=retries, max_calls=0)(_on_worker)
-        audit = uuid.uuid4().hex, __version__, self.token, [ray.put(shipping.packed((self.opener, run.sample)))]
+        audit = uuid.uuid4().hex, __version__, self.token, [ray.put(payload)]
         running, window, task = dict[Any, ShardTask](), self.workers or slots, next(tasks, None)
         try:
             while running or task is not None:
@@ -90,6 +101,15 @@ class Cluster:
                     ray.cancel(reference, force=True)
 
 
+def _repeats_queries(run: Run) -> bool:
+    """Whether each worker would have to diagnose the judge again. Only a sound gradient can be taken over."""
+    if run.sample is None or run.case.target.access != "gradients":
+        return False
+    if run.case.target.meter is not run.judged.target.meter:  # only a wrapper is diagnosed
+        return False
+    return run.sample.sound is None or (run.deployment is not None and run.deployment.detector is not None)
+
+
 def _on_worker(
     name: str, version: str, token: str | None, payload: list[Any], task: ShardTask, rows: Array
 ) -> tuple[bytes, BaseException | None]:
@@ -101,7 +121,7 @@ def _on_worker(
         torch.set_num_threads(1)  # so that sums come out alike on every node
         opener, sample = pickle.loads(imported("ray").get(payload[0]))
         run = opener.open().run
-        with run.case.target.meter.from_zero(None, None):  # the cap has paid for this once
+        with run.case.target.meter.from_zero(None, None):  # the report has counted this once
             run.diagnose(sample)
         _opened[name] = run, opener.stack
     run = _opened[name][0]

@@ -6,10 +6,12 @@ from importlib.metadata import packages_distributions
 from typing import Any
 
 from unmask.errors import InputError, first_line, imported
+from unmask.execution.shared_pace import Pacers, SharedPace
+from unmask.models.endpoints.pace import Pace
 from unmask.models.loading import file_behind, from_contents
 
 
-def packed(value: Any) -> bytes:
+def packed(value: Any, pacers: Pacers) -> bytes:
     """A pickle for the user's own cluster. It is never stored."""
     cloudpickle = imported("ray.cloudpickle", "ray")
 
@@ -17,6 +19,8 @@ def packed(value: Any) -> bytes:
         def reducer_override(self, part: Any) -> Any:
             if (path := file_behind(part)) is not None:  # sessions and exported graphs cannot be pickled
                 return from_contents, (path, path.read_bytes())
+            if isinstance(part, Pace):
+                return SharedPace, (pacers.take_over(part),)
             return super().reducer_override(part)
 
     installed = {*packages_distributions(), *sys.stdlib_module_names, "unmask", "__main__"}
