@@ -72,6 +72,32 @@ def test_images_in_parquet_by_file_or_by_split(tmp_path):
     assert read_data(first, None, [0], size=2).x.shape == (1, 3, 2, 2)
 
 
+@pytest.mark.parametrize("start", ["train", "latest-train", "trainval", "festival_training"])
+def test_training_files_are_audited_only_by_name(start, tmp_path):
+    images = idx(tmp_path / f"a/{start}-images-idx3-ubyte", X[:, 0])
+    idx(tmp_path / f"a/{start}-labels-idx1-ubyte", Y)
+    for file, x in ((images, X[:, 0]), (pictures(tmp_path / f"b/{start}-00000.parquet", slice(None)), X)):
+        with pytest.raises(unmask.InputError, match=f"only training files.*{file.name}"):
+            read_data(file.parent, None, None)
+        assert has(read_data(file, None, None), x, Y)
+        assert has(read_data(file.parent, None, None, split="train"), x, Y)
+
+
+@pytest.mark.parametrize("name", ["validation-0", "pretrained-test", "held_out"])
+def test_training_files_are_left_out_beside_any_others(name, tmp_path):
+    pictures(tmp_path / "train.parquet", slice(0, 5))
+    pictures(tmp_path / f"{name}.parquet", slice(5, 8))
+    assert has(read_data(tmp_path, None, None), X[5:8], Y[5:8])
+
+
+def test_training_arrays_are_audited_only_by_name(tmp_path):
+    np.savez(path := tmp_path / "a.npz", x_train=X, y_train=Y)
+    with pytest.raises(unmask.InputError, match=r"no test rows.*--keys x_train,y_train"):
+        read_data(path, None, None)
+    assert has(read_data(path, None, None, keys=["x_train", "y_train"]), X, Y)
+    assert has(read_data(path, None, None, split="train"), X, Y)
+
+
 def test_parquet_labels_that_are_unclear_or_hidden(tmp_path):
     path = pictures(tmp_path / "a.parquet", slice(0, 2), fine_label=[7, 9], coarse_label=[-1, -1])
     assert has(read_data(path, "fine_label", None), X[:2], [7, 9])
@@ -104,6 +130,12 @@ def test_arff_gives_the_frame_of_its_csv(encoding, newline, tmp_path):
     (tmp_path / "a.arff").write_text(ARFF, encoding, newline=newline)
     (tmp_path / "a.csv").write_text(CSV)
     pd.testing.assert_frame_equal(read_frame(tmp_path / "a.arff"), read_frame(tmp_path / "a.csv"))
+
+
+@pytest.mark.parametrize("weight", [",{5}", ", { 0.25 }", " {2}", "\t{1e-3} % light"])
+def test_the_weight_of_an_arff_row_is_no_cell(weight, tmp_path):
+    (tmp_path / "a.arff").write_text(f"{ARFF}7,'{{3}}',0{weight}\n")
+    assert read_frame(tmp_path / "a.arff").iloc[-1].tolist() == [7, "{3}", 0]
 
 
 @pytest.mark.parametrize(

@@ -357,10 +357,14 @@ def test_a_rule_that_divides_by_zero_is_broken_but_an_empty_cell_is_excused():
     assert report.table.breaches == {"count / size <= 2": 2}
 
 
-def test_text_becomes_categories_in_sorted_order():
-    table = pd.DataFrame({"kind": ["b", "a"], "label": [1, 0]})
+def test_codes_of_categories_are_not_guessed():
+    table = pd.DataFrame({"kind": ["c", "b"], "label": [1, 0]})
     file = {"features": {"kind": {"type": "category", "cost": 1}}}
-    assert audit(table, model=lambda x: x.kind.cat.codes.astype(int), file=file).clean_accuracy == 1
+    by_code, by_word = (lambda x: 1 * (x.kind.cat.codes == 2)), (lambda x: 1 * (x.kind.cat.as_unordered() == "c"))
+    with pytest.raises(unmask.InputError, match="reads column 'kind' by the codes"):
+        audit(table, model=lambda x: x.kind.cat.codes.astype(int), file=file)
+    assert audit(table, model=by_word, file=file).clean_accuracy == 1
+    assert audit(table.astype({"kind": pd.CategoricalDtype([*"abc"])}), model=by_code, file=file).clean_accuracy == 1
 
 
 def test_only_an_ignored_column_may_hold_lists():

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,16 +16,19 @@ from torch import Tensor
 
 from unmask.core.case import Case, Prior, labelled, target_classes
 from unmask.core.inputs import Inputs
+from unmask.core.table_reading import reading_for, with_reading
 from unmask.criteria.base import Criterion
 from unmask.criteria.values import ValueCriterion
 from unmask.data.cells import folded
 from unmask.data.dataset import Dataset, Rows, as_array, choose_rows, plain_labels, plain_values, stripped
 from unmask.data.npz import Array
 from unmask.data.spellings import unified
-from unmask.data.table import Table
+from unmask.data.table import ORIGIN, Table
 from unmask.data.table_files import read_frame
 from unmask.errors import DataMismatch, InputError, unknown
-from unmask.models.frames import TableTarget, given_columns, respelt
+from unmask.models.encoders import dropped_columns
+from unmask.models.frames import TableTarget, fitted_names, given_columns, respelt
+from unmask.models.table_answers import refuse_unknown_codes
 from unmask.options import Setup
 from unmask.targets.assumptions import Probes
 from unmask.targets.base import Meter
@@ -41,6 +45,8 @@ from unmask.threats.tables.threat_file import TableThreat, ThreatFile
 
 SHARD_ROWS = 256
 DONORS = 512
+
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,14}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +110,9 @@ def table_from(x: Any, file: ThreatFile) -> Table:
     unread = set(file.ignore) - used - {*file.label_columns}
     if isinstance(x, str | os.PathLike):
         x = read_frame(Path(x), [*file.text, *unread], decimal=file.decimal, sheet=file.sheet, columns=file.columns)
+        for name in (name for name in x if folded(name) in set(map(folded, unread - {*file.text}))):
+            if x[name].dtype == object and x.attrs.get(ORIGIN) and all(map(_WHOLE.fullmatch, map(str, x[name]))):
+                x[name] = x[name].astype(np.int64)  # nothing is lost, and a model that was fitted on it needs numbers
     return Table.from_frame(x, unread)
 
 
@@ -155,10 +164,11 @@ def open_table(
 ) -> Iterator[TableCase]:
     """Probe a model of a table's rows, and hold it in audit mode. The rows are the same `beside` any other case."""
     file, meter = data.file, meter or Meter(setup.max_queries)
+    if isinstance(beside, TableCase):  # a service was trained as its copy was
+        file = file.model_copy(update={"missing": beside.constraints.file.missing})
     device = choose_device(model, setup.device)  # the searches of a table run on the CPU
     table = (constraints := Constraints.of(file, respelt(data.table, model))).table
-    withheld = [table.position(name, "ignore") for name in [*file.ignore, *file.label_columns]]
-    given = given_columns(table, model, withheld, constraints.free)
+    given = given_columns(table, model, _withheld(table, file, model), constraints.free)
     if not {*constraints.free, *constraints.moving} & set(given):
         raise InputError("no column that the threat lets change reaches the model: check [features] and ignore")
     if file.goal is not None and setup.target_class is not None:
@@ -167,6 +177,9 @@ def open_table(
         seed_model(device, setup.seed)
         if traits_of(model).remote:
             model.count_on(meter)
+        as_written = TableTarget.over(model, table, given, meter, setup)
+        reading = prior.once("cells", lambda: reading_for(as_written, constraints, data.rows, threat.eps))
+        table = (constraints := with_reading(constraints, reading)).table
         target = prior.target(
             model, meter, lambda: _probed(TableTarget.over(model, table, given, meter, setup), data, setup, prior)
         )
@@ -178,6 +191,18 @@ def open_table(
         )
         changes, goals = ConstrainedChanges(threat.eps, constraints), target_classes(setup, data, labels, classes)
         yield TableCase(changes, inputs, labels, setup, goals, goal, target=target, data=data)
+
+
+def _withheld(table: Table, file: ThreatFile, model: Any) -> list[int]:
+    """The columns to keep from the model. It gets an ignored one that it was fitted on, and a label that it drops."""
+    ignored = [table.position(name, "ignore") for name in file.ignore]
+    labels = [table.position(name, "label") for name in file.label_columns]
+    if (names := fitted_names(model)) is not None:
+        dropped = {table.find(name) for name in dropped_columns(model, names)}
+        return [at for at in labels if at not in dropped]
+    if getattr(model, "n_features_in_", None) == len(table.columns) - len(labels):
+        return labels
+    return ignored + labels
 
 
 def table_labels(table: Table, file: ThreatFile, y: Any) -> Array:
@@ -234,6 +259,7 @@ def _probed(target: TableTarget, data: TableData, setup: Setup, prior: Prior) ->
             recorded=prior.batches,
         )
         formed = target.in_its_form(probes.x)
+        refuse_unknown_codes(formed, probes.x)
         formed = replace(formed, supplied_gradient=setup.gradient and formed.whole_rows(setup.gradient))
         return connect(formed, probes, np.concatenate([labels[selected[first]], labels]), setup, None)
 

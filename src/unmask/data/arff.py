@@ -9,7 +9,8 @@ from unmask.errors import InputError
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _ATTRIBUTE = re.compile(rf"@attribute\s+({_QUOTED}|[^\s{{]+)\s*(\S*)", re.IGNORECASE)
-_CELL = re.compile(rf" *+({_QUOTED}|[^,\t%]*+) *+(,|\t|%.*|$)")
+_WEIGHT = r"\{[\d.eE+ -]++\}\s*+(?:%.*)?$"  # of the row in training, for which an audit has no use
+_CELL = re.compile(rf" *+({_QUOTED}|(?:(?!{_WEIGHT})[^,\t%])*+) *+(,?\s*+{_WEIGHT}|,|\t|%.*|$)")
 
 
 def is_arff(head: Iterable[str]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from unmask.data.dataset import Dataset, Extra, Rows, as_array, check_layout, choose_rows
-from unmask.data.npz import READ_ERRORS, Archive, Array, Header
+from unmask.data.npz import ALWAYS_UNPACKED, MOST_AXES, MOST_EXPANSION, READ_ERRORS, Archive, Array, Header
 from unmask.data.stored import StoredRows, rows_of
 from unmask.data.torch_files import NeedsUnpickling, read_torch_file
 from unmask.errors import InputError, as_float, first_line, no_text, refuse_on_error, unknown
@@ -18,6 +18,7 @@ from unmask.errors import InputError, as_float, first_line, no_text, refuse_on_e
 INPUTS = ("x", "images", "image", "inputs", "input", "data", "features", "pixel_values")
 LABELS = ("y", "labels", "label", "targets", "target")
 SPLITS = ("train", "val", "valid", "validation", "test")
+LISTED_BYTES = 64  # what an entry of a list counts as, since NumPy walks through each
 
 
 def chosen_keys(names: Sequence[str], keys: Sequence[str] | None, source: str, split: str = "test") -> tuple[str, str]:
@@ -35,6 +36,12 @@ def chosen_keys(names: Sequence[str], keys: Sequence[str] | None, source: str, s
             return inputs[0], labels[0]
     if list(names) == ["arr_0", "arr_1"]:
         return "arr_0", "arr_1"
+    for inputs, labels in zip(_matches(names, INPUTS, "train")[:2], _matches(names, LABELS, "train")[:2], strict=True):
+        if len(inputs) == len(labels) == 1:
+            raise InputError(
+                f"{source} has training rows, on which a model looks better than it is, but no test rows among "
+                f"{list(names)[:12]}: name the arrays to audit, as in --keys {inputs[0]},{labels[0]}"
+            )
     raise InputError(
         f"{source} has no array 'x' and 'y', only {list(names)[:12]}: name the rows and the labels with --keys X,Y"
     )
@@ -89,6 +96,7 @@ def read_arrays(path: Path, y: Any, rows: Rows, keys: Sequence[str] | None, spli
         tensors = _tensors(path)
         x_key, y_key = chosen_keys(list(tensors), keys, str(path), split)
         shapes = {name: tuple(getattr(tensor, "shape", ())) for name, tensor in tensors.items()}
+        _check_expansion(path, [tensors[x_key], tensors[y_key]])
         data = Dataset.from_arrays(tensors[x_key], tensors[y_key], rows)
         return replace(data, extras=_extras(shapes, x_key, y_key))
     archive = Archive(path)
@@ -137,12 +145,34 @@ def _stored(path: Path) -> Array | StoredRows:
         return StoredRows(path.open("rb"), offset, np.arange(shape[0]), shape[1:], dtype)
 
 
+def _check_expansion(path: Path, arrays: list[Any]) -> None:
+    """Refuse arrays that a small file spells out by repeating a list, a tensor or, with strides of 0, a value."""
+    sizes = dict[int, int]()
+
+    def size_of(value: Any, depth: int) -> int:
+        if not isinstance(value, list | tuple):
+            if hasattr(value, "shape"):
+                return int(math.prod(max(1, side) for side in value.shape) * value.itemsize)
+            return LISTED_BYTES + 4 * len(value) if isinstance(value, str | bytes) else LISTED_BYTES
+        if depth > MOST_AXES:
+            raise InputError(f"{path} has lists nested deeper than {MOST_AXES} levels: save x and y as tensors")
+        if id(value) not in sizes:
+            sizes[id(value)] = LISTED_BYTES + sum(size_of(entry, depth + 1) for entry in value)
+        return sizes[id(value)]
+
+    if size_of(arrays, 0) > max(ALWAYS_UNPACKED, MOST_EXPANSION * path.stat().st_size):
+        raise InputError(
+            f"{path} repeats its values until they take over {MOST_EXPANSION} times its size: "
+            "if that is meant, save x and y with numpy.savez"
+        )
+
+
 def _tensors(path: Path) -> Mapping[str, Any]:
     """The tensors of a safetensors or PyTorch file by name, read without running its code."""
     try:
         contents = read_torch_file(path)
         pairs = zip("xy", contents, strict=True) if isinstance(contents, list | tuple) else contents.items()
-        return {str(name): tensor for name, tensor in pairs}
+        return {str(name): tensor for name, tensor in pairs if isinstance(name, str | int)}
     except NeedsUnpickling as error:
         raise InputError(
             f"{path} holds more than tensors ({error}): save x and y as tensors, or with numpy.savez"

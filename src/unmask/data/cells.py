@@ -10,7 +10,14 @@ import numpy as np
 
 from unmask.errors import InputError
 
-MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "?", "<na>"}  # among numbers; among text, only ""
+# What `pandas.read_csv` and `read_excel` take for missing in any column, even in quotes.
+PANDAS_MISSING = frozenset(
+    {
+        *("NA", "N/A", "n/a", "<NA>", "#NA", "#N/A", "#N/A N/A", "None", "NULL", "null"),
+        *("NaN", "nan", "-NaN", "-nan", "1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"),
+    }
+)
+MISSING = {"", "?", *map(str.lower, PANDAS_MISSING)}  # among numbers; among text, that depends on the model
 EXACT = 2**53  # whole numbers from here on do not survive as floats
 FLOAT_DIGITS = 308
 

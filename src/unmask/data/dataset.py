@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from unmask.data.limits import check_value
-from unmask.data.npz import Array
+from unmask.data.npz import MOST_AXES, Array
 from unmask.errors import DataMismatch, InputError, no_text
 
 Rows = slice | Sequence[int] | Array | None
@@ -140,9 +140,11 @@ def check_layout(x: tuple[int, ...], dtype: np.dtype[Any], y: tuple[int, ...]) -
         raise InputError(f"x holds {dtype} values: give real numbers")
     if len(x) < 2:
         raise InputError(f"x has shape {x}: its first axis must count rows, as in x[None] or x[:, None]")
+    if len(x) > MOST_AXES:
+        raise InputError(f"x has {len(x)} axes: give at most {MOST_AXES}")
     if 0 in x:
         raise InputError(f"x has shape {x}, so there is nothing to audit: give at least one row with one feature")
     if math.prod(x[1:]) > LARGEST_ROW:
         raise InputError(f"x has rows of shape {x[1:]}, of more than {LARGEST_ROW:,} values: make them smaller")
-    if len(y) not in (1, 2) or y[0] != x[0]:
+    if len(y) not in (1, 2) or y[0] != x[0] or 0 in y:
         raise InputError(f"x has {x[0]} rows but y has shape {y}: give one label for each row")

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from unmask.data.dataset import Dataset, Rows
-from unmask.data.npz import Array
-from unmask.data.text_files import read_bytes
+from unmask.data.npz import MOST_AXES, Array
+from unmask.data.splits import files_for
+from unmask.data.text_files import opened
 from unmask.errors import InputError
 
 LARGEST_FILE = 1_000_000_000  # bytes, after unpacking
 TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _NAME = re.compile(r"(.*?)(images|labels)[-._]idx\d[-._]\w+(\.gz)?", re.IGNORECASE)
-_SPLITS = {"test": ("test", "t10k"), "train": ("train",)}
 
 
 def _files(folder: Path, kind: str) -> dict[str, Path]:
@@ -34,10 +34,10 @@ def read_idx(path: Path, y: Any, rows: Rows, split: str) -> Dataset:
     folder, name = path if path.is_dir() else path.parent, _NAME.fullmatch(path.name)
     if path.is_dir():
         images = _files(folder, "images")
-        own = [start for start in images if len(images) == 1 or any(word in start for word in _SPLITS[split])]
-        if len(own) != 1:
+        chosen = files_for(split, images.values(), folder)
+        if len(chosen) != 1:
             raise InputError(f"{path} has {len(images)} idx files of images: name the one to use")
-        start, path = own[0], images[own[0]]
+        start, path = next((start, file) for start, file in images.items() if file in chosen)
     elif name and name[2].lower() == "images":
         start = name[1].lower()
     else:
@@ -49,10 +49,18 @@ def read_idx(path: Path, y: Any, rows: Rows, split: str) -> Dataset:
 
 
 def _array(path: Path) -> Array:
-    raw = read_bytes(path, LARGEST_FILE, "save the rows to audit on their own", unzip=True)
-    if len(raw) < 4 or raw[:2] != b"\0\0" or raw[2] not in TYPES or len(raw) < (start := 4 + 4 * raw[3]):
-        raise InputError(f"{path} does not begin as an idx file does: download it again")
-    shape, dtype = np.frombuffer(raw[4:start], ">u4").tolist(), np.dtype(TYPES[raw[2]])
-    if (size := start + math.prod(shape) * dtype.itemsize) != len(raw):
-        raise InputError(f"{path} has {len(raw):,} bytes, but its header calls for {size:,}: download it again")
-    return np.frombuffer(raw, dtype, offset=start).astype(dtype.newbyteorder("=")).reshape(shape)
+    with opened(path, unzip=True) as file:
+        magic = file.read(4)
+        if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in TYPES or len(sizes := file.read(4 * magic[3])) % 4:
+            raise InputError(f"{path} does not begin as an idx file does: download it again")
+        shape, dtype = np.frombuffer(sizes, ">u4").tolist(), np.dtype(TYPES[magic[2]])
+        if not 0 < len(shape) <= MOST_AXES or 0 in shape:
+            raise InputError(f"{path} declares an array that is empty or has over {MOST_AXES} axes: download it again")
+        start, size = file.tell(), math.prod(shape) * dtype.itemsize
+        if start + size > LARGEST_FILE:
+            raise InputError(f"{path} declares more than {LARGEST_FILE:,} bytes: save the rows to audit on their own")
+        raw = file.read(size + 1)
+    if len(raw) != size:
+        has = "more bytes" if len(raw) > size else f"{start + len(raw):,} bytes"
+        raise InputError(f"{path} has {has}, but its header calls for {start + size:,}: download it again")
+    return np.frombuffer(raw, dtype).astype(dtype.newbyteorder("=")).reshape(shape)

@@ -16,7 +16,6 @@ DEEPEST = 100  # levels of tables and lists
 MOST_CELLS = 200_000
 LONGEST_CELL = 131_072  # characters, as in Python's csv
 MOST_DIGITS = 100
-MOST_AXES = 32  # of an array, as in NumPy 1
 
 _MANY_DIGITS = re.compile(rf"(?<!\d)\d{{{MOST_DIGITS + 1}}}")
 

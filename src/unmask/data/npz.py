@@ -13,13 +13,26 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
+from unmask.data.zips import open_zip
 from unmask.errors import InputError, first_line, refuse_on_error
 
 Array = NDArray[Any]
 
 PIECE_BYTES = 1 << 22
+MOST_AXES = 32  # as in NumPy 1
 ALWAYS_UNPACKED, MOST_EXPANSION = 1 << 28, 100
 READ_ERRORS = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, struct.error)
+
+
+class _ShortReads(NamedTuple):
+    """NumPy reads a header of any stated length before it refuses a long one."""
+
+    file: IO[bytes]
+
+    def read(self, size: int) -> bytes:
+        if size > PIECE_BYTES:
+            raise ValueError(f"it claims {size:,} bytes")
+        return self.file.read(size)
 
 
 class Header(NamedTuple):
@@ -31,11 +44,13 @@ class Header(NamedTuple):
     def read(cls, file: IO[bytes]) -> "Header":
         try:
             read_header = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-            header = cls(*read_header(file))
+            header = cls(*read_header(_ShortReads(file)))  # type: ignore[arg-type]
         except Exception as error:  # NumPy gives it to Python's own parser
             raise ValueError(f"its header is damaged: {first_line(error)[:100]}") from error
         if min(header.shape, default=0) < 0:
             raise ValueError("its shape is negative")
+        if len(header.shape) > MOST_AXES:
+            raise ValueError(f"it has more than {MOST_AXES} axes")
         return header
 
     @property
@@ -127,7 +142,7 @@ class Archive:
         with refuse_on_error(f"{self.path} is not a readable .npz file", "write it with numpy.savez", *READ_ERRORS):
             if not self.path.exists():
                 raise InputError(f"{self.path} does not exist: check the path")
-            with zipfile.ZipFile(self.path) as archive:
+            with open_zip(self.path) as archive:
                 yield archive
 
     @contextmanager

@@ -10,11 +10,12 @@ import numpy as np
 from unmask.data.dataset import Dataset, Rows, as_array, choose_rows
 from unmask.data.folders import LABEL_COLUMNS, dark_note
 from unmask.data.media import Embedded, read_images
+from unmask.data.parquet_sizes import check_size
+from unmask.data.splits import files_for
 from unmask.errors import InputError, imported, refuse_on_error, unknown
 
 SUFFIXES = (".parquet", ".pq")
 ROWS_AT_ONCE = 64
-_SPLITS = {"test": ("test", "val"), "train": ("train",)}  # each in the order of preference
 
 
 def _image_columns(file: Path) -> list[str]:
@@ -35,13 +36,14 @@ def holds_parquet_images(path: Path) -> bool:
 
 def read_parquet_images(path: Path, y: Any, rows: Rows, size: Sequence[int] | None, split: str) -> Dataset:
     """`path` is one file, or a folder whose files for `split` are read in order. `y` names the column of labels."""
-    every, parquet = _files(path), imported("pyarrow.parquet")
-    of_split = ([own for own in every if word in own.name.lower()] for word in _SPLITS[split])
-    files = next(filter(None, of_split), every)
+    parquet = imported("pyarrow.parquet")
+    files = files_for(split, _files(path), path) if path.is_dir() else [path]
     if len(images := _image_columns(files[0])) != 1:
         raise InputError(f"{files[0]} has {len(images)} columns of images: save one of them with the labels")
     label = _label_column(files[0], [name for name in parquet.read_schema(files[0]).names if name not in images], y)
     with refuse_on_error(f"{path} is not readable Parquet", "save it again"):
+        for file in files:
+            check_size(file)
         columns = [parquet.read_table(file, columns=[label])[label].to_pylist() for file in files]
     labels = np.fromiter((value for column in columns for value in column), object)
     chosen = choose_rows(rows, len(labels))

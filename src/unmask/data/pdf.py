@@ -1,6 +1,5 @@
 """Find the tables of a PDF by their horizontal rules, each with its caption."""
 
-import io
 import logging
 import re
 from bisect import bisect
@@ -16,8 +15,7 @@ from unmask.data.printed import PrintedTable
 from unmask.data.text_files import read_bytes
 from unmask.errors import InputError, imported, refuse_on_error
 
-LARGEST_PDF = 100_000_000  # bytes
-MOST_PAGES = 300
+LARGEST_PDF = 100_000_000  # bytes, also after unpacking
 NARROWEST = 60  # points; a shorter rule underlines a word or divides a fraction
 MOST_RULES = 300  # on a page; the widest are kept, since the rest belong to drawings
 
@@ -26,14 +24,13 @@ _CAPTION = re.compile(r"(?:Table|TABLE|Tab\.) ?[A-Z]?[\dIVXL]+(?:\.\d+)?(?:[:.]|
 
 
 def pdf_tables(path: Path) -> list[PrintedTable]:
-    pdfplumber = imported("pdfplumber", "pdf")
+    imported("pdfplumber", "pdf")
+    from unmask.data.pdf_pages import pages_of
+
     logging.getLogger("pdfminer").setLevel(logging.ERROR)  # it remarks on each odd font and colour
     raw, found, has_text = read_bytes(path, LARGEST_PDF, "give only the pages of results", unzip=True), [], False
-    unreadable = refuse_on_error(f"{path} is not a readable PDF", "save it again, without a password")
-    with unreadable, pdfplumber.open(io.BytesIO(raw)) as document:
-        if len(document.pages) > MOST_PAGES:
-            raise InputError(f"{path} has more than {MOST_PAGES} pages: give only the pages of results")
-        for page in document.pages:
+    with refuse_on_error(f"{path} is not a readable PDF", "save it again, without a password"):
+        for page in pages_of(raw, path, LARGEST_PDF):
             words = words_on(page)
             has_text = has_text or bool(words)
             for rows, caption in _page_tables(words, _rules(page), page.width):

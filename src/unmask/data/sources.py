@@ -14,6 +14,7 @@ from typing import Literal, Protocol
 
 from unmask.data.printed import LARGEST_TEXT
 from unmask.data.text_files import as_text, read_bytes
+from unmask.data.zips import open_zip
 from unmask.errors import InputError, refuse_on_error
 
 LARGEST_ARCHIVE = 300_000_000  # bytes after unpacking, pictures included
@@ -107,7 +108,7 @@ def unpacked(path: Path, kind: Literal["zip", "tar"]) -> Archive:
 
 
 def _zip_members(path: Path) -> Iterator[tuple[str, bytes]]:
-    with zipfile.ZipFile(path) as archive:
+    with open_zip(path) as archive:
         limits = _Limits(path)
         for member in archive.infolist():
             if limits.admit(member.filename, member.file_size) and not member.is_dir():

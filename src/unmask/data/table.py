@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -14,6 +15,10 @@ from unmask.data.npz import Array
 from unmask.errors import InputError, imported, no_text, unknown
 
 Kind = Literal["integer", "real", "boolean", "text"]
+# A DataFrame or Parquet file has types. ARFF marks missing cells. CSV and XLSX do neither, and "padded" is a CSV file
+# whose spaces after the delimiters were dropped.
+Origin = Literal["typed", "arff", "plain", "padded"]
+ORIGIN = "unmask_origin"  # its key in a DataFrame's `attrs`
 
 PROSE_WORDS = 4  # in a cell, on average
 INDEX_LEFT_OUT = (
@@ -28,6 +33,7 @@ class Column:
     kind: Kind
     words: list[Any] = field(default_factory=list)  # the values of a text column
     dtype: Any = None  # of pandas, for a text column that is categorical or holds dates
+    stand_ins: Mapping[str, Any] = field(default_factory=dict)  # what the model is given for a cell, by its text
 
     def text(self, value: float) -> str:
         if math.isnan(value):
@@ -58,11 +64,13 @@ class Column:
 
     def series(self, values: Array, *, categorical: bool = False) -> Any:
         pandas = imported("pandas")
+        if self.stand_ins:
+            return self._standing_in(values, categorical=categorical)
         if self.kind == "text":
             codes = np.nan_to_num(values, nan=-1).astype(np.int64)
             if isinstance(self.dtype, pandas.CategoricalDtype):
                 return pandas.Categorical.from_codes(codes, self.words, self.dtype.ordered)
-            if categorical:  # sorted as by astype("category"), since some models read only the codes
+            if categorical:  # sorted as by astype("category")
                 return pandas.Categorical.from_codes(codes, self.words).reorder_categories(sorted(self.words, key=str))
             words = np.empty(len(self.words) + 1, object)
             words[:] = [*self.words, np.nan]
@@ -72,11 +80,32 @@ class Column:
         whole = self.kind == "integer" and ((np.abs(values) < EXACT) & (values == values.round())).all()
         return values.astype(np.int64) if whole else values
 
+    def _standing_in(self, values: Array, *, categorical: bool) -> Any:
+        pandas = imported("pandas")
+        if self.kind == "text":
+            codes = np.nan_to_num(values, nan=-1).astype(np.int64)
+            cells = [
+                *(self.stand_ins.get(str(word), word) if word != "" else word for word in self.words),
+                self.stand_ins.get("", np.nan),
+            ]
+        else:
+            distinct, codes = np.unique(values, return_inverse=True)
+            cells = [self.stand_ins.get(text, text or np.nan) for text in map(self.text, distinct.tolist())]
+        choices = pandas.Series(cells, dtype=object)
+        series, known = choices.iloc[codes].reset_index(drop=True), choices.dropna()
+        if len(known) and not any(isinstance(cell, str) for cell in known):
+            return series.infer_objects()
+        if self.kind == "text" and (categorical or isinstance(self.dtype, pandas.CategoricalDtype)):
+            typed = isinstance(self.dtype, pandas.CategoricalDtype)
+            return pandas.Categorical(series, known.unique() if typed else sorted(known.unique(), key=str))
+        return series
+
 
 @dataclass(frozen=True)
 class Table:
     columns: list[Column]
     values: Array  # (rows, columns), float64; NaN is an empty cell
+    origin: Origin = "typed"
 
     def __len__(self) -> int:
         return len(self.values)
@@ -89,12 +118,12 @@ class Table:
         if 0 in frame.shape:
             raise InputError("the table is empty: give at least one row with one column")
         names = [str(name) for name in frame.columns]
-        if twice := [name for name in names if names.count(name) > 1]:
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
             raise InputError(f"the table has two columns called {twice[0]!r}: rename one")
         loose = set(map(folded, unread))
         encoded = (_encoded(name, frame.iloc[:, at], loose=folded(name) in loose) for at, name in enumerate(names))
         columns, values = zip(*encoded, strict=True)
-        return cls(list(columns), np.stack(values, 1))
+        return cls(list(columns), np.stack(values, 1), frame.attrs.get(ORIGIN, "typed"))
 
     @property
     def names(self) -> list[str]:

@@ -5,6 +5,7 @@ import gzip
 import itertools
 import zlib
 from array import array
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
@@ -15,6 +16,8 @@ from unmask.data import cells
 from unmask.data.arff import arff_lines, is_arff
 from unmask.data.cells import Line
 from unmask.data.headers import column_names, header_index
+from unmask.data.parquet_sizes import check_size
+from unmask.data.table import ORIGIN, Origin
 from unmask.data.text_files import as_text, delimiter_of
 from unmask.data.workbooks import has_uncomputed_formulas, read_workbook
 from unmask.errors import InputError, first_line, imported, refuse_on_error, unknown
@@ -56,13 +59,9 @@ def read_frame(
 
 
 def _read_parquet(path: Path) -> Any:
-    parquet = imported("pyarrow.parquet")
     with refuse_on_error(f"{path} is not a readable Parquet file", "save it again"):
-        about = parquet.read_metadata(path)
-        unpacked = sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
-        if about.num_rows * about.num_columns <= MOST_CELLS and unpacked <= 2 * LARGEST_TABLE:
-            return imported("pandas").read_parquet(path)
-    raise _too_large(path)
+        check_size(path, MOST_CELLS, LARGEST_TABLE)
+        return imported("pandas").read_parquet(path)
 
 
 def _read_xlsx(path: Path, text: Collection[str], sheet: str | None, columns: Sequence[str]) -> Any:
@@ -76,7 +75,7 @@ def _read_xlsx(path: Path, text: Collection[str], sheet: str | None, columns: Se
             f"column {empty.idxmax()!r} is empty, and {path} has formulas without results: "
             "open it in a spreadsheet, and save it"
         )
-    return frame
+    return _marked(frame, "plain")
 
 
 def _main_sheet(path: Path, sheets: dict[str, list[Line]]) -> list[Line]:
@@ -103,10 +102,18 @@ def _too_large(path: Path) -> InputError:
     )
 
 
+def _check_text_size(path: Path, raw: IO[bytes]) -> None:
+    """This keeps nothing, so a small archive of a huge table is refused at little cost."""
+    size, marks = 0, Counter[bytes]()
+    for block in iter(lambda: raw.read(1 << 20), b""):
+        size += len(block)
+        marks.update({mark: block.count(mark) for mark in (b",", b";", b"\t", b"|", b"\n") if mark in block})
+        if size > LARGEST_TABLE or max(marks.values(), default=0) > MOST_CELLS:
+            raise _too_large(path)
+
+
 def _read_csv(path: Path, raw: IO[bytes], text: Collection[str], decimal: str | None, columns: Sequence[str]) -> Any:
-    raw.seek(LARGEST_TABLE)  # this keeps nothing, so a small archive of a huge table is refused at little cost
-    if raw.read(1):
-        raise _too_large(path)
+    _check_text_size(path, raw)
     file = as_text(raw, newline="")
 
     def lines() -> Iterator[str]:
@@ -120,14 +127,21 @@ def _read_csv(path: Path, raw: IO[bytes], text: Collection[str], decimal: str | 
     head = list(itertools.islice(rest := lines(), HEAD_LINES))
     if is_arff(head) or ".arff" in path.name.lower()[-8:]:  # its comments may be longer than the head
         header = next(declared := iter(arff_lines(path, itertools.chain(head, rest))))
-        return _frame(path, itertools.chain([header], declared), text, ",", ".", header[1])
+        return _marked(_frame(path, itertools.chain([header], declared), text, ",", ".", header[1]), "arff")
     head = ["\n" if number == 0 and line.lower().startswith("sep=") else line for number, line in enumerate(head)]
     delimiter = delimiter_of(head)
     # Where the header has no space after its delimiters, a model may have learnt the cells with theirs.
     padded = all(2 * line.count(f"{delimiter} ") > line.count(delimiter) for line in head if delimiter in line)
     spaced = delimiter != "\t" and (padded or any(f'{delimiter} "' in line for line in head))
     records = _records(path, itertools.chain(head, rest), delimiter, spaced=spaced)
-    return _frame(path, _non_blank(records), text, delimiter, decimal, columns)
+    return _marked(
+        _frame(path, _non_blank(records), text, delimiter, decimal, columns), "padded" if spaced else "plain"
+    )
+
+
+def _marked(frame: Any, origin: Origin) -> Any:
+    frame.attrs[ORIGIN] = origin
+    return frame
 
 
 def _records(path: Path, lines: Iterable[str], delimiter: str, *, spaced: bool) -> Iterator[Line]:

@@ -7,7 +7,8 @@ import math
 import re
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +20,27 @@ from unmask.errors import InputError, first_line
 _EVIDENCE = re.compile(rb"\xff\xfe|\xfe\xff|.*[\x80-\xff](?=[^\x80-\xbf])|.*", re.DOTALL)
 
 
-def read_bytes(path: Path, limit: int, advice: str, *, unzip: bool = False) -> bytes:
-    """A file of at most `limit` bytes. `advice` ends the refusal of a larger one, and `unzip` allows gzip."""
+@contextmanager
+def opened(path: Path, *, unzip: bool) -> Iterator[io.BufferedIOBase]:
+    """A file to read bytes from, whose faults become refusals. `unzip` allows gzip."""
     try:
         with path.open("rb") as file:
-            raw = (gzip.GzipFile(fileobj=file) if unzip and file.peek(2)[:2] == b"\x1f\x8b" else file).read(limit + 1)
+            yield gzip.GzipFile(fileobj=file) if unzip and file.peek(2)[:2] == b"\x1f\x8b" else file
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise InputError(f"{path} is a damaged gzip file ({first_line(error)}): save it again") from error
     except OSError as error:
         raise InputError(f"cannot read {path} ({error.strerror}): check the path") from error
-    if len(raw) > limit:
+
+
+def read_bytes(path: Path, limit: int, advice: str, *, unzip: bool = False) -> bytes:
+    """A file of at most `limit` bytes. `advice` ends the refusal of a larger one."""
+    with opened(path, unzip=unzip) as file:
+        raw = io.BytesIO()  # in blocks, since a single read sets the whole limit aside
+        while raw.tell() <= limit and raw.write(file.read(1 << 20)):
+            pass
+    if raw.tell() > limit:
         raise InputError(f"{path} is larger than {limit:,} bytes: {advice}")
-    return raw
+    return raw.getvalue()
 
 
 def as_text(file: Any, newline: str | None = None) -> io.TextIOWrapper:

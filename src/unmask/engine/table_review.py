@@ -63,8 +63,11 @@ def _reading(audit: Finished, checklist: Checklist) -> None:
     padded = [
         column.name
         for column in (case.table.columns[at] for at in case.target.given)
-        if any(re.fullmatch(r"\s.*|.*\s|0\d+", str(word)) for word in column.words)
+        if any(re.fullmatch(r"\s.*|.*\s|0\d+", str(column.stand_ins.get(word, word))) for word in column.words)
     ]
+    for name, words in case.constraints.file.missing.items():
+        if words and name not in stated.missing:
+            checklist.report("assumption", f"In {name}, the model was given {' and '.join(words)} as a missing cell.")
     for remark in (*case.target.read_as_text(), *case.target.unseen_categories()):
         checklist.report("assumption", f"{remark}.")
     if case.table.has_index and 0 not in case.target.given:

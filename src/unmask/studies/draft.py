@@ -52,7 +52,7 @@ def draft_threat(table: Any, *, label: str | None = None, evade: Any = None, col
     remarks = []
     for name, members in (groups | alone).items():
         if gives_away(data.values[:, members], labels):
-            remarks.append(f"{name} gives the label away, so it is ignored. Undo that if the model reads it.")
+            remarks.append(f"{name} gives the label away, so it is ignored.")
             ignored, rest = ignored + members, [at for at in rest if at not in members]
             groups.pop(name, None)
         elif data.columns[members[0]].kind != "text" and separates(data.values[:, members[0]], labels):
@@ -71,7 +71,7 @@ def draft_threat(table: Any, *, label: str | None = None, evade: Any = None, col
         *[_one_line(columns=list(columns))] * bool(columns),
         _one_line(label=data.names[own]),
         f"{'# ' * (evade is None)}{_one_line(evade=evaded)}    # only rows of this class are attacked",
-        f"{_one_line(ignore=[data.names[at] for at in ignored])}    # not given to the model",
+        f"{_one_line(ignore=[data.names[at] for at in ignored])}    # given only to a model that was fitted on them",
         'rules = []    # such as "bytes >= 24 * packets"',
         "\n[features]",
         *features,

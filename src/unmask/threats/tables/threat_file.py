@@ -55,6 +55,7 @@ class ThreatFile(Section):
     goal: Value | None = None
     ignore: list[str] = []
     text: list[str] = []
+    missing: dict[str, list[str]] = {}  # the words that stand for a missing cell, by column
     decimal: Literal[".", ","] | None = None
     sheet: str | None = None
     columns: list[str] = []

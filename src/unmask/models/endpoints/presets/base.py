@@ -7,8 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from unmask.data.images import levels
-from unmask.data.limits import MOST_AXES
-from unmask.data.npz import Array
+from unmask.data.npz import MOST_AXES, Array
 from unmask.errors import InputError, ShapeRefused
 from unmask.models.endpoints.api import Api, Rows
 from unmask.models.endpoints.endpoint_file import EndpointFile

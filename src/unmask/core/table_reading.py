@@ -1,0 +1,241 @@
+"""Give a model the cells of a text file as it had them in training: "None" may have been a word, or missing.
+
+Where the model lists a column's categories, those decide. Any other model is asked about both readings.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from unmask.data.cells import MISSING, PANDAS_MISSING
+from unmask.data.npz import Array
+from unmask.data.readings import StandIns, as_listed, as_numbers
+from unmask.data.table import Table
+from unmask.errors import InputError
+from unmask.models.encoders import listed_categories
+from unmask.models.frames import TableTarget
+from unmask.models.table_answers import Answers, alike, answers_with
+from unmask.threats.tables.constraints import Constraints, deviation
+
+Reading = dict[int, StandIns]  # by column
+
+LOCAL_PROBES, REMOTE_PROBES, LEAST_PROBES = 512, 64, 4  # rows for each question
+QUESTIONS = 4  # about one doubt, at most
+SHARE_OF_CAP = 0.1
+
+
+class Doubt(NamedTuple):
+    """Words of one column that pandas reads in another way."""
+
+    column: int
+    by_pandas: StandIns
+    likelier: StandIns  # for a model to which it makes no difference
+
+    @property
+    def is_about_missing(self) -> bool:
+        return self.by_pandas.keys() <= PANDAS_MISSING
+
+
+def with_reading(constraints: Constraints, reading: Reading) -> Constraints:
+    """The constraints with a table that gives cells so. Their threat file says which words were taken for missing."""
+    table, missing = constraints.table, dict(constraints.file.missing)
+    for at, stand_ins in reading.items():
+        markers = sorted(PANDAS_MISSING.intersection(table.columns[at].words))
+        if markers and at not in _stated(constraints):
+            missing[table.names[at]] = [word for word in markers if _is_missing(stand_ins.get(word, word))]
+    return replace(
+        constraints, table=_read(table, reading), file=constraints.file.model_copy(update={"missing": missing})
+    )
+
+
+def reading_for(target: TableTarget, constraints: Constraints, attacked: Array, eps: float) -> Reading:
+    """What the model is to be given in place of which cells. `attacked` are the numbers of the rows to attack."""
+    table, file, stated = constraints.table, constraints.file, _stated(constraints)
+    listed = listed_categories(target.model, target.names)
+    reading, doubts = Reading(), list[Doubt]()
+    for at, name in zip(target.given, target.names, strict=True):
+        column, stand_ins = table.columns[at], StandIns()
+        if table.origin != "typed":
+            if name in listed:
+                stand_ins = as_listed(column, listed[name])
+            elif at in target.recodings:  # a booster finds its own codes, and takes any other word for missing
+                unknown = PANDAS_MISSING.intersection(column.words).difference(target.recodings[at].categories)
+                stand_ins = dict.fromkeys(unknown, math.nan)
+            elif table.origin != "arff" and column.kind == "text":
+                if at in map(table.find, {*file.ignore} - {*file.text}):  # it is text only since it was left unread
+                    stand_ins = as_numbers(word for word in column.words if word not in PANDAS_MISSING)
+                doubts += _doubts(constraints, at, spelt=bool(stand_ins), stated=at in stated)
+        if at in stated:
+            stand_ins = {word: value for word, value in stand_ins.items() if not _is_missing(value)}
+            stand_ins |= dict.fromkeys(stated[at], math.nan)
+        if column.kind == "text" and _knows_only_none(listed.get(name, [])):  # an encoder tells None from NaN
+            stand_ins = {
+                word: None if _is_missing(value) else value for word, value in ({"": None} | stand_ins).items()
+            }
+        reading[at] = stand_ins
+    if doubts:
+        probes = _Probes(constraints, attacked, eps, _probe_count(target, len(doubts)), doubts)
+        reading = _by_asking(target, probes, reading)
+    return reading
+
+
+def _stated(constraints: Constraints) -> dict[int, list[str]]:
+    """The words that the threat file calls missing, by column."""
+    table, stated = constraints.table, {}
+    for name, words in constraints.file.missing.items():
+        if table.columns[at := table.position(name, "missing")].kind == "text":
+            stated[at] = words
+        elif odd := [word for word in words if word.lower() not in MISSING]:
+            raise InputError(f"missing lists {odd[0]!r} for {name!r}, which is no column of text: empty those cells")
+    return stated
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or value != value
+
+
+def _knows_only_none(categories: list[Any]) -> bool:
+    return {category is None for category in categories if _is_missing(category)} == {True}
+
+
+def _read(table: Table, reading: Reading) -> Table:
+    return table.with_columns({at: replace(table.columns[at], stand_ins=cells) for at, cells in reading.items()})
+
+
+def _doubts(constraints: Constraints, at: int, *, spelt: bool, stated: bool) -> list[Doubt]:
+    """A column's doubts: about the form of its words unless that is `spelt`, and about missing ones unless `stated`."""
+    table, doubts = constraints.table, list[Doubt]()
+    words = [*map(str, table.columns[at].words)]
+    ordinary = [word for word in words if word not in PANDAS_MISSING]
+    if ordinary and not spelt and at not in map(table.find, constraints.file.text):
+        if numbers := as_numbers(ordinary):
+            doubts.append(Doubt(at, numbers, likelier=numbers))
+        elif table.origin == "padded":
+            doubts.append(Doubt(at, {word: f" {word}" for word in ordinary}, likelier={}))
+    for word in () if stated else sorted(PANDAS_MISSING.intersection(words)):
+        doubts.append(Doubt(at, {word: math.nan}, likelier={word: math.nan}))
+    return doubts
+
+
+def _probe_count(target: TableTarget, doubts: int) -> int:
+    count = REMOTE_PROBES if target.traits.remote else LOCAL_PROBES
+    if target.meter.limit is not None:
+        count = min(count, int(SHARE_OF_CAP * target.meter.limit) // (QUESTIONS * doubts * target.calls))
+    return max(LEAST_PROBES, count)
+
+
+@dataclass
+class _Probes:
+    """Real rows and allowed changes of them, since a reading may matter only once a row is changed."""
+
+    constraints: Constraints
+    attacked: Array
+    eps: float
+    count: int
+    doubts: list[Doubt]
+
+    def rows(self, doubt: Doubt | None) -> Array:
+        """Rows that all hold the words in question, and no other word that may be missing."""
+        table, rng = self.constraints.table, np.random.default_rng(0)
+        codes = [] if doubt is None else self._codes(doubt)
+        affected = (
+            self.attacked if doubt is None else self.attacked[np.isin(table.values[self.attacked, doubt.column], codes)]
+        )
+        numbers = rng.integers(len(table), size=self.count)
+        numbers[::2] = rng.choice(affected if len(affected) else self.attacked, len(numbers[::2]))
+        rows = table.values[numbers]
+        rows[self.count // 4 :] = self._changed(rows[self.count // 4 :], rng)
+        for other in (other for other in self.doubts if other.is_about_missing):
+            cells, words = rows[:, other.column], table.columns[other.column].words
+            ordinary = next((code for code, word in enumerate(words) if word not in PANDAS_MISSING), None)
+            if ordinary is not None:
+                cells[np.isin(cells, self._codes(other))] = ordinary
+        if doubt is not None:
+            cells = rows[:, doubt.column]
+            cells[:] = np.where(np.isin(cells, codes), cells, rng.choice(codes, self.count))
+        return np.asarray(rows)
+
+    def _codes(self, doubt: Doubt) -> list[int]:
+        words = self.constraints.table.columns[doubt.column].words
+        return [code for code, word in enumerate(words) if str(word) in doubt.by_pandas]
+
+    def _changed(self, originals: Array, rng: np.random.Generator) -> Array:
+        rows, constraints = originals.copy(), self.constraints
+        for number in constraints.numbers:
+            values, cost = originals[:, number.column], number.feature.cost
+            reach = 2 * self.eps / cost if cost else 3 * deviation(constraints.table.values[:, number.column])
+            moved = values + reach * rng.uniform(-1, 1, len(rows))
+            moved = moved.round() if number.feature.type == "integer" else moved
+            rows[:, number.column] = np.where(rng.random(len(rows)) < 0.5, moved.clip(*number.ends(values)), values)
+        for choice in constraints.choices:
+            switched = np.flatnonzero(rng.random(len(rows)) < 0.25)
+            rows[np.ix_(switched, choice.columns)] = rng.choice(choice.options, len(switched))
+        constraints.recompute(originals, rows)
+        faulty = np.any([*constraints.faults(originals, rows).values()], 0)
+        return np.where(faulty[:, None], originals, rows)
+
+
+def _by_asking(target: TableTarget, probes: _Probes, settled: Reading) -> Reading:
+    table = probes.constraints.table
+
+    def answers(reading: Reading, rows: Array) -> Answers | None:
+        return answers_with(target, _read(table, reading), rows)
+
+    def adding(reading: Reading, at: int, stand_ins: StandIns) -> Reading:
+        return reading | {at: reading[at] | stand_ins}
+
+    # The model has to answer at all before one column's readings can be compared.
+    spellings = [doubt for doubt in probes.doubts if not doubt.is_about_missing]
+    starts = [
+        settled | {doubt.column: choose(doubt) | settled[doubt.column] for doubt in spellings}
+        for choose in (lambda doubt: doubt.likelier, lambda doubt: doubt.by_pandas, lambda doubt: {})
+    ]
+    few = probes.rows(None)[:LEAST_PROBES]
+    reading = next((start for start in starts if not spellings or answers(start, few) is not None), None)
+    if reading is None:
+        return settled  # it fails for another reason, which the first probes will give
+    for doubt in sorted(probes.doubts, key=lambda doubt: doubt.is_about_missing):
+        at, rows = doubt.column, probes.rows(doubt)
+        others = reading if doubt.is_about_missing else reading | {at: settled[at]}
+        chosen = _choice(doubt, lambda cells: answers(adding(others, at, cells), rows))  # noqa: B023
+        if chosen is None:
+            raise _ambiguous(table.names[at], doubt)
+        reading = adding(others, at, chosen)
+    return reading
+
+
+def _choice(doubt: Doubt, ask: Callable[[StandIns], Answers | None]) -> StandIns | None:
+    """The reading that the model's answers show, or None if they show none."""
+    written, by_pandas = ask({}), ask(doubt.by_pandas)
+    if written is None and by_pandas is None:
+        return None
+    if written is None or by_pandas is None:
+        return doubt.by_pandas if written is None else {}
+    if alike(written, by_pandas):
+        return doubt.likelier
+    # It knows a word if it treats that otherwise than it treats any made-up one.
+    made_up, other_made_up = (ask({word: f"{mark}{word}~" for word in doubt.by_pandas}) for mark in "!~")
+    if not alike(made_up, other_made_up):
+        return None
+    knows_written, knows_by_pandas = not alike(written, made_up), not alike(by_pandas, made_up)
+    if doubt.is_about_missing:  # an answer of its own to a missing cell is no sign that this word was one
+        return {} if knows_written else None
+    if knows_written == knows_by_pandas:
+        return None
+    return {} if knows_written else doubt.by_pandas
+
+
+def _ambiguous(name: str, doubt: Doubt) -> InputError:
+    word, value = next(iter(doubt.by_pandas.items()))
+    if doubt.is_about_missing:
+        return InputError(
+            f"{word!r} in column {name!r} is a missing cell to pandas, and the model does not show whether it was one "
+            f'in training: write missing = {{ "{name}" = ["{word}"] }} in the threat file if so, and [] if not'
+        )
+    return InputError(
+        f"{word!r} in column {name!r} is {value!r} to pandas, and the model does not show which it had in training: "
+        "list the column under text in the threat file for the first, or audit a DataFrame or a Parquet file"
+    )
