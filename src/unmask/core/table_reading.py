@@ -44,7 +44,7 @@ def with_reading(constraints: Constraints, reading: Reading) -> Constraints:
     table, missing = constraints.table, dict(constraints.file.missing)
     for at, stand_ins in reading.items():
         markers = sorted(PANDAS_MISSING.intersection(table.columns[at].words))
-        if markers and at not in _stated(constraints):
+        if markers and table.origin != "typed" and at not in _stated(constraints):
             missing[table.names[at]] = [word for word in markers if _is_missing(stand_ins.get(word, word))]
     return replace(
         constraints, table=_read(table, reading), file=constraints.file.model_copy(update={"missing": missing})
