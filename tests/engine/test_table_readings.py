@@ -16,6 +16,8 @@ from sklearn.tree import DecisionTreeClassifier
 import unmask
 from unmask.data.cells import PANDAS_MISSING
 
+pytestmark = pytest.mark.slow
+
 CALLS = np.tile(np.arange(13), 3)
 FILE = {"label": "churn", "evade": 1, "features": {"calls": {"type": "integer", "min": 0, "cost": 1}}}
 AS_WORDS = {"keep_default_na": False, "dtype": {"line": str}}
@@ -116,7 +118,7 @@ def test_an_attacker_may_choose_the_word_that_was_missing(tmp_path):
         (["home", "work", "None"], ",", {}, "error"),
         (["01", "02", "007"], ",", AS_WORDS, "ignore"),
         (["01", "02", "007"], ",", {}, "ignore"),
-        (["home", "work", "none"], ", ", {}, "ignore"),
+        (["home", "work", "None"], ", ", {}, "ignore"),
         (["home", "work", "none"], ", ", {"skipinitialspace": True}, "ignore"),
     ],
 )
@@ -133,6 +135,15 @@ def test_a_function_that_shows_nothing_is_refused_until_the_threat_says(tmp_path
     assert audit(model, path, {"missing": {"line": []}}).counts.broken != 6
 
 
+def test_another_fault_of_the_model_is_not_blamed_on_a_word(tmp_path):
+    path = saved(tmp_path, ["home", "work", "None"])
+    with pytest.raises(unmask.InputError, match="KeyError: 'minutes'"):
+        audit(lambda rows: rows["minutes"], path)
+    with serving(lambda _: (401, {}, b""), tmp_path, path="/invocations") as server:  # noqa: SIM117
+        with pytest.raises(unmask.InputError, match="status 401"):
+            audit(server.url, path)
+
+
 def test_a_reading_that_matters_only_after_a_change_is_noticed(tmp_path):
     (path := tmp_path / "rows.csv").write_text("calls,line,churn\n10,NA,1\n10,home,1\n")
     by_word = audit(lambda rows: 1 * (rows.calls > np.where(rows.line == "NA", 8, 2)), path)
@@ -140,7 +151,6 @@ def test_a_reading_that_matters_only_after_a_change_is_noticed(tmp_path):
     assert audit(lambda rows: 1 * (rows.calls > 8), path).counts.broken == 2
 
 
-@pytest.mark.slow
 def test_a_service_is_asked_within_its_cap(tmp_path):
     model = fitted(pd.read_csv(path := saved(tmp_path, ["home", "work", "None"]), **AS_WORDS))
 

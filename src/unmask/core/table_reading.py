@@ -4,12 +4,14 @@ Where the model lists a column's categories, those decide. Any other model is as
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
-import numpy as np
+import torch
 
+from unmask.core.table_probes import Probes
 from unmask.data.cells import MISSING, PANDAS_MISSING
 from unmask.data.npz import Array
 from unmask.data.readings import StandIns, as_listed, as_numbers
@@ -18,12 +20,14 @@ from unmask.errors import InputError
 from unmask.models.encoders import listed_categories
 from unmask.models.frames import TableTarget
 from unmask.models.table_answers import Answers, alike, answers_with
-from unmask.threats.tables.constraints import Constraints, deviation
+from unmask.targets.connect import with_first_rows
+from unmask.threats.tables.constraints import Constraints
 
 Reading = dict[int, StandIns]  # by column
+Ask = Callable[[StandIns], Answers | None]
 
 LOCAL_PROBES, REMOTE_PROBES, LEAST_PROBES = 512, 64, 4  # rows for each question
-QUESTIONS = 4  # about one doubt, at most
+QUESTIONS = 4  # about one doubt, as a rule
 SHARE_OF_CAP = 0.1
 
 
@@ -77,8 +81,9 @@ def reading_for(target: TableTarget, constraints: Constraints, attacked: Array, 
             }
         reading[at] = stand_ins
     if doubts:
-        probes = _Probes(constraints, attacked, eps, _probe_count(target, len(doubts)), doubts)
-        reading = _by_asking(target, probes, reading)
+        marked = {doubt.column for doubt in doubts if doubt.is_about_missing}
+        probes = Probes(constraints, attacked, eps, _probe_count(target, len(doubts)), marked)
+        reading = _by_asking(target, probes, doubts, reading)
     return reading
 
 
@@ -114,7 +119,7 @@ def _doubts(constraints: Constraints, at: int, *, spelt: bool, stated: bool) -> 
         if numbers := as_numbers(ordinary):
             doubts.append(Doubt(at, numbers, likelier=numbers))
         elif table.origin == "padded":
-            doubts.append(Doubt(at, {word: f" {word}" for word in ordinary}, likelier={}))
+            doubts.append(Doubt(at, _padded(ordinary), likelier={}))
     for word in () if stated else sorted(PANDAS_MISSING.intersection(words)):
         doubts.append(Doubt(at, {word: math.nan}, likelier={word: math.nan}))
     return doubts
@@ -127,87 +132,48 @@ def _probe_count(target: TableTarget, doubts: int) -> int:
     return max(LEAST_PROBES, count)
 
 
-@dataclass
-class _Probes:
-    """Real rows and allowed changes of them, since a reading may matter only once a row is changed."""
+def _by_asking(target: TableTarget, probes: Probes, doubts: list[Doubt], settled: Reading) -> Reading:
+    """The reading with each doubt settled. Those about a column's form come before those about missing words."""
+    table, reading = probes.constraints.table, _any_that_works(target, probes, doubts, settled)
 
-    constraints: Constraints
-    attacked: Array
-    eps: float
-    count: int
-    doubts: list[Doubt]
+    def answers(others: Reading, at: int, rows: Array, stand_ins: StandIns) -> Answers | None:
+        return answers_with(target, _read(table, others | {at: others[at] | stand_ins}), rows)
 
-    def rows(self, doubt: Doubt | None) -> Array:
-        """Rows that all hold the words in question, and no other word that may be missing."""
-        table, rng = self.constraints.table, np.random.default_rng(0)
-        codes = [] if doubt is None else self._codes(doubt)
-        affected = (
-            self.attacked if doubt is None else self.attacked[np.isin(table.values[self.attacked, doubt.column], codes)]
-        )
-        numbers = rng.integers(len(table), size=self.count)
-        numbers[::2] = rng.choice(affected if len(affected) else self.attacked, len(numbers[::2]))
-        rows = table.values[numbers]
-        rows[self.count // 4 :] = self._changed(rows[self.count // 4 :], rng)
-        for other in (other for other in self.doubts if other.is_about_missing):
-            cells, words = rows[:, other.column], table.columns[other.column].words
-            ordinary = next((code for code, word in enumerate(words) if word not in PANDAS_MISSING), None)
-            if ordinary is not None:
-                cells[np.isin(cells, self._codes(other))] = ordinary
-        if doubt is not None:
-            cells = rows[:, doubt.column]
-            cells[:] = np.where(np.isin(cells, codes), cells, rng.choice(codes, self.count))
-        return np.asarray(rows)
-
-    def _codes(self, doubt: Doubt) -> list[int]:
-        words = self.constraints.table.columns[doubt.column].words
-        return [code for code, word in enumerate(words) if str(word) in doubt.by_pandas]
-
-    def _changed(self, originals: Array, rng: np.random.Generator) -> Array:
-        rows, constraints = originals.copy(), self.constraints
-        for number in constraints.numbers:
-            values, cost = originals[:, number.column], number.feature.cost
-            reach = 2 * self.eps / cost if cost else 3 * deviation(constraints.table.values[:, number.column])
-            moved = values + reach * rng.uniform(-1, 1, len(rows))
-            moved = moved.round() if number.feature.type == "integer" else moved
-            rows[:, number.column] = np.where(rng.random(len(rows)) < 0.5, moved.clip(*number.ends(values)), values)
-        for choice in constraints.choices:
-            switched = np.flatnonzero(rng.random(len(rows)) < 0.25)
-            rows[np.ix_(switched, choice.columns)] = rng.choice(choice.options, len(switched))
-        constraints.recompute(originals, rows)
-        faulty = np.any([*constraints.faults(originals, rows).values()], 0)
-        return np.where(faulty[:, None], originals, rows)
-
-
-def _by_asking(target: TableTarget, probes: _Probes, settled: Reading) -> Reading:
-    table = probes.constraints.table
-
-    def answers(reading: Reading, rows: Array) -> Answers | None:
-        return answers_with(target, _read(table, reading), rows)
-
-    def adding(reading: Reading, at: int, stand_ins: StandIns) -> Reading:
-        return reading | {at: reading[at] | stand_ins}
-
-    # The model has to answer at all before one column's readings can be compared.
-    spellings = [doubt for doubt in probes.doubts if not doubt.is_about_missing]
-    starts = [
-        settled | {doubt.column: choose(doubt) | settled[doubt.column] for doubt in spellings}
-        for choose in (lambda doubt: doubt.likelier, lambda doubt: doubt.by_pandas, lambda doubt: {})
-    ]
-    few = probes.rows(None)[:LEAST_PROBES]
-    reading = next((start for start in starts if not spellings or answers(start, few) is not None), None)
-    if reading is None:
-        return settled  # it fails for another reason, which the first probes will give
-    for doubt in sorted(probes.doubts, key=lambda doubt: doubt.is_about_missing):
-        at, rows = doubt.column, probes.rows(doubt)
-        others = reading if doubt.is_about_missing else reading | {at: settled[at]}
-        chosen = _choice(doubt, lambda cells: answers(adding(others, at, cells), rows))  # noqa: B023
+    for doubt in sorted(doubts, key=lambda doubt: doubt.is_about_missing):
+        at = doubt.column
+        if not doubt.is_about_missing:
+            reading[at] = settled[at]
+        ask, padded = partial(answers, reading, at, probes.holding(at, doubt.by_pandas)), _padded(doubt.by_pandas)
+        keeps_spaces = any(isinstance(cell, str) for cell in reading[at].values())
+        if doubt.is_about_missing and table.origin == "padded" and (keeps_spaces or _knows(padded, ask)):
+            chosen: StandIns | None = padded  # after a space, pandas knows no marker
+        else:
+            chosen = _choice(doubt, ask)
         if chosen is None:
             raise _ambiguous(table.names[at], doubt)
-        reading = adding(others, at, chosen)
+        reading[at] = reading[at] | chosen
     return reading
 
 
-def _choice(doubt: Doubt, ask: Callable[[StandIns], Answers | None]) -> StandIns | None:
+def _any_that_works(target: TableTarget, probes: Probes, doubts: list[Doubt], settled: Reading) -> Reading:
+    """A reading on which the model answers at all, so that one column's readings can be compared."""
+    table, rows = probes.constraints.table, probes.rows()
+    forms = [doubt for doubt in doubts if not doubt.is_about_missing]
+    likelier = settled | {doubt.column: doubt.likelier | settled[doubt.column] for doubt in forms}
+    by_pandas = settled | {doubt.column: doubt.by_pandas | settled[doubt.column] for doubt in forms}
+    for reading in (likelier, by_pandas, settled) if forms else (settled,):
+        if answers_with(target, _read(table, reading), rows[:LEAST_PROBES]) is not None:
+            return dict(reading)
+    # It fails for another reason, which this raises. If it only needs larger batches, it cannot be asked.
+    with_first_rows(target, len(rows), lambda first: target.in_its_form(torch.from_numpy(rows[first])))
+    raise _ambiguous(table.names[doubts[0].column], doubts[0])
+
+
+def _padded(words: Iterable[str]) -> StandIns:
+    return {word: f" {word}" for word in words}
+
+
+def _choice(doubt: Doubt, ask: Ask) -> StandIns | None:
     """The reading that the model's answers show, or None if they show none."""
     written, by_pandas = ask({}), ask(doubt.by_pandas)
     if written is None and by_pandas is None:
@@ -217,7 +183,7 @@ def _choice(doubt: Doubt, ask: Callable[[StandIns], Answers | None]) -> StandIns
     if alike(written, by_pandas):
         return doubt.likelier
     # It knows a word if it treats that otherwise than it treats any made-up one.
-    made_up, other_made_up = (ask({word: f"{mark}{word}~" for word in doubt.by_pandas}) for mark in "!~")
+    made_up, other_made_up = _to_made_up(doubt.by_pandas, ask)
     if not alike(made_up, other_made_up):
         return None
     knows_written, knows_by_pandas = not alike(written, made_up), not alike(by_pandas, made_up)
@@ -226,6 +192,16 @@ def _choice(doubt: Doubt, ask: Callable[[StandIns], Answers | None]) -> StandIns
     if knows_written == knows_by_pandas:
         return None
     return {} if knows_written else doubt.by_pandas
+
+
+def _knows(stand_ins: StandIns, ask: Ask) -> bool:
+    answers, (made_up, other_made_up) = ask(stand_ins), _to_made_up(stand_ins, ask)
+    return answers is not None and alike(made_up, other_made_up) and not alike(answers, made_up)
+
+
+def _to_made_up(words: Collection[str], ask: Ask) -> list[Answers | None]:
+    """The answers with two made-up words in place of each of these."""
+    return [ask({word: f"{mark}{word}~" for word in words}) for mark in "!~"]
 
 
 def _ambiguous(name: str, doubt: Doubt) -> InputError:

@@ -133,6 +133,6 @@ class _Page(Page):
         self.device = device
 
     @cached_property
-    def layout(self) -> Any:  # type: ignore[override]
+    def layout(self) -> Any:
         _Interpreter(self.device.rsrcmgr, self.device).process_page(self.page_obj)
         return self.device.get_result()

@@ -52,7 +52,7 @@ def draft_threat(table: Any, *, label: str | None = None, evade: Any = None, col
     remarks = []
     for name, members in (groups | alone).items():
         if gives_away(data.values[:, members], labels):
-            remarks.append(f"{name} gives the label away, so it is ignored.")
+            remarks.append(f"{name} gives the label away, so it is ignored. Undo that if the attacker can change it.")
             ignored, rest = ignored + members, [at for at in rest if at not in members]
             groups.pop(name, None)
         elif data.columns[members[0]].kind != "text" and separates(data.values[:, members[0]], labels):
