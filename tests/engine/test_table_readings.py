@@ -199,3 +199,10 @@ def test_a_model_that_reads_the_label_is_refused(tmp_path):
     table = pd.DataFrame({"calls": [1, 9], "churn": [0, 1]})
     with pytest.raises(unmask.InputError, match="reads column 'churn'"):
         audit(DecisionTreeClassifier().fit(table, table.churn), table)
+
+
+def test_a_report_keeps_its_reading_apart_from_its_threat(tmp_path):
+    model = fitted(table := pd.read_csv(path := saved(tmp_path, ["home", "work", "None"])))
+    report = audit(model, path)
+    assert not model.predict(report.examples[["calls", "line"]]).any()
+    assert report.threat.digest == audit(model, table).threat.digest

@@ -209,3 +209,13 @@ def test_a_packed_reply_is_held_to_the_limit_as_it_unpacks(tmp_path):
     small = gzip.compress(b'{"predictions": [[1, 2]]}')
     with serving(lambda _: (200, {"Content-Encoding": "gzip"}, small), tmp_path, path="/invocations") as server:
         assert load_model(server.url).predict(ROWS[:1]).tolist() == [[1, 2]]
+
+
+def test_the_budget_holds_for_what_a_server_of_half_precision_receives(tmp_path):
+    answer, metadata = as_triton("FP16", True)
+    x = np.array([[0.3, -0.1]], np.float32)
+    with serving(answer, tmp_path, path=INFER, metadata=metadata) as server:
+        report = unmask.audit(server.url, x, [0], threat=unmask.Linf(0.04), bounds=(-1, 1), max_queries=500)
+    sent = report.examples.x_adv.astype(np.float16).astype(float)
+    assert (report.counts.broken, sent.tolist()) == (1, report.examples.x_adv.tolist())
+    assert np.abs(sent - x.astype(np.float16)).max() <= 0.04

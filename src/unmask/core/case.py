@@ -211,6 +211,8 @@ def device_for(model: Any, data: Dataset, setup: Setup) -> torch.device:
 
 
 def input_dtype(model: Any, data: Dataset) -> torch.dtype:
+    if traits_of(model).half_precision:
+        return torch.float16
     own = {"f2": torch.float16, "f8": torch.float64}.get(data.x.dtype.str[1:], torch.float32)
     return next((tensor.dtype for tensor in tensors_of(model) if tensor.is_floating_point()), own)
 

@@ -116,6 +116,8 @@ class Tables(Domain):
         file = (threat := TableThreat(report.table.threat, report.threat.eps))._contents
         if _threat_hash(file) != report.threat.digest:
             raise Unverifiable("the threat in report.json is not the one that it hashed")
+        # The report lists every word that its audit took for missing, so the model is not asked again.
+        file = file.model_copy(update={"missing": {name: [] for name in report.table.columns} | file.missing})
         table = table_from(x, file)
         if [table.find(name) for name in report.table.columns] != list(range(len(table.columns))):
             raise DataMismatch("the table's columns are not those in report.json")
@@ -138,7 +140,7 @@ class Tables(Domain):
 
 def _threat_hash(file: ThreatFile) -> str:
     """How the data were saved is no part of the threat."""
-    entries = _entries(file.model_copy(update={"decimal": None, "sheet": None, "columns": []}))
+    entries = _entries(file.model_copy(update={"decimal": None, "sheet": None, "columns": [], "missing": {}}))
     return hashlib.sha256(json.dumps(entries, sort_keys=True).encode()).hexdigest()
 
 

@@ -21,6 +21,7 @@ class Traits:
     calibrated: bool = True  # its logits are those of its probabilities
     movable: bool = True  # it can be moved to another device
     remote: bool = False
+    half_precision: bool = False  # it is sent 16-bit floats
     batch: int | None = None  # the most rows that reach it together, where it splits batches itself
     uploads: ImageType | None = None  # it is sent 8-bit images
     approximate_gradient: bool = False  # on purpose, so it need not match differences of the scores

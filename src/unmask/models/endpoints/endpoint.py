@@ -37,7 +37,7 @@ class Endpoint:
             self.api: Api = Described(file.request) if file.request.format else preset_for(file, self.transport)
         except ServiceError as error:  # in asking for its metadata
             raise InputError(str(error)) from None
-        self.traits = Traits(remote=True, uploads=self.api.uploads)
+        self.traits = Traits(remote=True, uploads=self.api.uploads, half_precision=self.api.half_precision)
         self.classes_, self.feature_names_in_ = file.reply.classes, self.columns or self.api.columns
         self.digest = digest_without_credentials(file)
         self.way: int | None = None  # which of the API's ways to ask the service accepts, once it has answered
