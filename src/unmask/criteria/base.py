@@ -61,6 +61,10 @@ class Criterion:
         """The model's logits or log-probabilities, changed so that the margins below are 0 at the decision."""
         return scores
 
+    def ordering(self) -> Criterion:
+        """The criterion that says only which end of the scores wins. Its `decision_scores` undoes itself."""
+        return Criterion()
+
     def as_classes(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """The scores with a column for each answer that a row can get, and each row's right column."""
         return scores, labels

@@ -31,6 +31,9 @@ class LowestScore(Criterion):
     def decision_scores(self, scores: Tensor) -> Tensor:
         return -scores
 
+    def ordering(self) -> Criterion:
+        return self
+
     def linear_margins(self, label: Tensor, classes: int) -> tuple[Tensor, Tensor]:
         weights, offsets = super().linear_margins(label, classes)
         return -weights, offsets

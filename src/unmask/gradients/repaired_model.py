@@ -1,11 +1,14 @@
 """A module with the model's own answers, whose backward pass to the input goes through a repaired view."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from unmask.gradients.known_losses import recognised
+from unmask.gradients.proxy import ThroughProxy
+from unmask.gradients.views import Averaged, Negated, Repaired
 from unmask.record import Finding
 from unmask.targets.base import Target
 from unmask.targets.model import ModelTarget, applied
@@ -18,7 +21,10 @@ class RepairedModel(nn.Module):
     def __init__(self, target: ModelTarget, view: Target, findings: list[Finding]) -> None:
         super().__init__()
         self.model, self.findings = target.model, findings
-        self._target, self._view = target, view
+        # Under a threshold the view's scores are a single difference, from which no score's gradient can be had.
+        ordering = target.criterion.ordering()
+        self._target = replace(target, criterion=ordering, reader=replace(target.reader, criterion=ordering))
+        self._view = _view_of(self._target, like=view)
         self.training = getattr(target.model, "training", False)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -33,7 +39,8 @@ class RepairedModel(nn.Module):
         reader, view = self._target.reader, self._view
         weights, answer = (part.reshape(len(x), -1).float().nan_to_num(0) for part in (weights, answer))
         probabilities = reader.form == "probabilities"
-        loss = recognised(answer, weights)
+        oriented = view.criterion.decision_scores  # from the model's order to the view's, and back
+        loss = recognised(oriented(answer), oriented(weights))
         weights = weights * answer if probabilities and not view.stands_in else weights
         if weights.shape[1] == 1:  # the only score is the second class's
             weights = torch.cat([torch.zeros_like(weights), weights], 1)
@@ -41,10 +48,10 @@ class RepairedModel(nn.Module):
         def objective(scores: Tensor, _: Tensor, part: slice) -> Tensor:
             finite = scores.nan_to_num(0, 0, 0)
             if not view.stands_in:
-                return (finite * weights[part]).sum(1)
+                return (oriented(finite) * weights[part]).sum(1)
             gap = view.criterion.leads(scores.detach()).clamp(min=1)[:, None]
             # Probabilities may be saturated, so those that stand in are softened.
-            given = weights[part] * ((scores / gap).softmax(1) if probabilities else finite)
+            given = weights[part] * ((oriented(scores) / gap).softmax(1) if probabilities else oriented(finite))
             if loss is None:
                 return given.sum(1)
             return torch.where(loss.factor[part] != 0, loss.weights_at(scores.detach(), gap, part) * finite, given).sum(
@@ -53,6 +60,21 @@ class RepairedModel(nn.Module):
 
         with audit_mode(self.model, x.device, keep_mode=True):
             return view.gradient(x.flatten(1), objective)[2].reshape(x.shape)
+
+
+def _view_of(model: ModelTarget, like: Target) -> Target:
+    """The view of this model that `like` is of another."""
+    match like:
+        case Averaged():
+            return Averaged(_view_of(model, like.base), like.draws)
+        case Negated():
+            return Negated(_view_of(model, like.base))
+        case Repaired():
+            return Repaired(model, like.repairs)
+        case ThroughProxy():
+            return ThroughProxy(model, like.proxy, like.columns)
+    assert isinstance(like, ModelTarget)
+    return model
 
 
 class _RepairedBackward(torch.autograd.Function):
