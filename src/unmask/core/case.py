@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from typing_extensions import TypeVar
 
 from unmask.core.inputs import Inputs, input_space
-from unmask.core.truths import judging_by, true_values
+from unmask.core.truths import bound_to_rows, judging_by
 from unmask.criteria.values import ValueCriterion
 from unmask.data.dataset import Dataset, as_array, plain_labels
 from unmask.data.npz import Array
@@ -202,8 +202,8 @@ def labelled(
     """The target as it judges these rows, and their labels: output columns, or places among their true values."""
     if not isinstance(criterion := setup.criterion, ValueCriterion):
         return target, class_columns()
-    truths = prior.once("truths", lambda: true_values(target, inputs, criterion))
-    return judging_by(target, criterion, truths), np.arange(len(truths))
+    bound = prior.once("truths", lambda: bound_to_rows(target, inputs, criterion))
+    return judging_by(target, bound), np.arange(len(bound.truths))
 
 
 def device_for(model: Any, data: Dataset, setup: Setup) -> torch.device:

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from unmask.criteria.base import Flag
-from unmask.criteria.values import TIE, Part, ValueCriterion
-from unmask.errors import InputError, as_float
+from unmask.criteria.values import TIE, Guess, Part, Sample, ValueCriterion, commonest_answer
+from unmask.errors import InputError, as_float, unknown
 from unmask.text import quoted
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+KINDS_OF_REFERENCES = ("inputs", "embeddings")
+NEARLY_ALL, FEWEST_PAIRS = 0.95, 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,7 +24,8 @@ class Match(ValueCriterion):
 
     `y` is 1 where the two are the same person or thing, and else 0. `references` has one for each row or one for all,
     as embeddings or as inputs for the model to embed; or it names an .npy or .npz file of them. The report gives
-    dodging (a true match is lost) and impersonation (a false one is gained) apart.
+    dodging (a true match is lost) and impersonation (a false one is gained) apart. Where an input and an embedding
+    have the same shape, `references_are` says which of the two the references are.
     """
 
     name, linear = "match", False
@@ -31,19 +35,23 @@ class Match(ValueCriterion):
             "references", "The model gives embeddings, which match these from a cosine of --threshold on.", "path"
         ),
         "threshold": Flag("threshold", ""),
+        "references_are": Flag("references_are", "inputs or embeddings, where both have the same shape.", "text"),
     }
 
     references: Any
     threshold: float
+    references_are: Literal["inputs", "embeddings"] | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.threshold, str | bool) or not -1 < as_float(self.threshold) < 1:
             raise InputError(f"the threshold is {quoted(self.threshold)}: give a cosine above -1 and below 1")
         object.__setattr__(self, "threshold", float(self.threshold))
+        if self.references_are not in (None, *KINDS_OF_REFERENCES):
+            raise unknown("kind of references", self.references_are, KINDS_OF_REFERENCES)
 
     @classmethod
     def restored(cls, settings: Mapping[str, Any]) -> Self:
-        return cls(None, **settings)  # the references are in the evidence
+        return cls(None, **settings, references_are="embeddings")  # which are in the evidence
 
     def settings(self) -> dict[str, Any]:
         return {"threshold": self.threshold}
@@ -71,11 +79,24 @@ class Match(ValueCriterion):
     def truth_name(self, truth: Tensor, outputs: Sequence[str]) -> str:
         return "a match" if truth[0] else "no match"
 
+    def guess(self, truths: Tensor, right: Tensor, sample: Sample, outputs: Sequence[str]) -> Guess:
+        same = truths[:, :1]
+        if same.all() and self._matches_anyone(sample):
+            return Guess('always answering "a match", as the model does to other rows\' references', same[:, 0], right)
+        return commonest_answer(same, right, lambda answer: self.truth_name(answer, outputs))
+
     def parts(self, truths: Tensor, outputs: Sequence[str]) -> dict[str, Part]:
         return {"dodging": Part(truths[:, 0] == 1), "impersonation": Part(truths[:, 0] == 0)}
 
     def typical_gap(self, scores: Tensor) -> float:
         return 0.1  # of cosines
+
+    def _matches_anyone(self, sample: Sample) -> bool:
+        """Whether rows match the other rows' references too. One reference for all rows cannot show that."""
+        references, outputs = _unit(sample.truths[:, 1:]), sample.outputs
+        if len(outputs) < FEWEST_PAIRS or ((references == references[0]).all() and (outputs != outputs[0]).any()):
+            return False
+        return float((outputs @ references.T >= self.threshold).double().mean()) >= NEARLY_ALL
 
 
 def _unit(rows: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from unmask.criteria.base import Flag
-from unmask.criteria.values import TIE, Part, ValueCriterion
+from unmask.criteria.values import TIE, Guess, Part, Sample, ValueCriterion, commonest_answer
 from unmask.errors import InputError, whole_number
 from unmask.text import quoted
 
@@ -55,12 +55,20 @@ class MultiLabel(ValueCriterion):
         return [f"label {outputs[at]} turned" for at in self._columns(len(outputs))]
 
     def truth_name(self, truth: Tensor, outputs: Sequence[str]) -> str:
-        present = [outputs[at] for at in self._columns(len(outputs)) if truth[at]]
-        return f"label{'s' * (len(present) > 1)} {', '.join(present)}" if present else "no label"
+        return self._present(truth[self._columns(len(outputs))], outputs)
+
+    def guess(self, truths: Tensor, right: Tensor, sample: Sample, outputs: Sequence[str]) -> Guess:
+        answers = truths[:, self._columns(len(outputs))]
+        return commonest_answer(answers, right, lambda answer: self._present(answer, outputs))
 
     def parts(self, truths: Tensor, outputs: Sequence[str]) -> dict[str, Part]:
         every, columns = truths[:, 0] >= 0, self._columns(len(outputs))
         return {f"label {outputs[at]}": Part(every, MultiLabel([at]) if len(columns) > 1 else None) for at in columns}
+
+    def _present(self, answer: Tensor, outputs: Sequence[str]) -> str:
+        """The labels in an answer, which has an entry for each column that matters."""
+        present = [outputs[at] for at, is_set in zip(self._columns(len(outputs)), answer, strict=True) if is_set]
+        return f"label{'s' * (len(present) > 1)} {', '.join(present)}" if present else "no label"
 
     def _columns(self, count: int) -> list[int]:
         return list(range(count) if self.labels is None else self.labels)

@@ -4,12 +4,14 @@ Such a criterion only says by how much each way of being wrong is passed: its `e
 output is wrong. `Bound` joins it to the true values of an audit's rows, and makes a classifier of the two. That has a
 first class "right" with a score of 0, and a class for each excess. A row's label is then its place among the true
 values. So every search, repair and prover works on it as it is.
+
+Excesses have no units: searches compare them with one another, so rescaling one output must not change them.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -26,6 +28,32 @@ class Part(NamedTuple):
 
     rows: Tensor  # to which it applies
     narrower: ValueCriterion | None = None  # under which nothing else counts, if that needs a search of its own
+
+
+class Sample(NamedTuple):
+    """The model's outputs on some clean rows, as `decision_scores` gives them, with those rows' true values."""
+
+    outputs: Tensor
+    truths: Tensor
+
+
+class Guess(NamedTuple):
+    """The best way to answer without looking at the input, and the model, on the same rows."""
+
+    description: str  # such as "the best constant"
+    chances: Tensor  # that it gets each row right
+    model_right: Tensor
+    is_one_kind: bool = False  # it is right on one kind of row, so the other rows may weigh as much
+
+
+def commonest_answer(answers: Tensor, right: Tensor, name: Callable[[Tensor], str]) -> Guess:
+    """The guess where each row has some `answers` of yes or no. If all rows have the same, it is to toss coins."""
+    kinds, counts = answers.unique(dim=0, return_counts=True)
+    if len(kinds) == 1:
+        return Guess("tossing coins", answers.new_full(right.shape, 0.5 ** answers.shape[1]), right)
+    commonest = kinds[counts.argmax()]
+    hits = (answers == commonest).all(1)
+    return Guess(f'always answering "{name(commonest)}"', hits.double(), right, is_one_kind=True)
 
 
 @dataclass(frozen=True)
@@ -53,6 +81,10 @@ class ValueCriterion(Criterion, ABC):
     def truth_name(self, truth: Tensor, outputs: Sequence[str]) -> str:
         """A row's true values, for rows.csv."""
 
+    @abstractmethod
+    def guess(self, truths: Tensor, right: Tensor, sample: Sample, outputs: Sequence[str]) -> Guess | None:
+        """What a model that is `right` on these rows must beat, or None if it plainly does more than guess."""
+
     def outputs_for(self, truths: Tensor) -> int:
         """How many outputs the model must give."""
         return truths.shape[1]
@@ -77,6 +109,8 @@ class Bound(Criterion):
     criterion: ValueCriterion
     truths: Tensor  # in float64
     from_probabilities: bool  # the scores are the logarithms of probabilities
+    sample: Sample
+    units: Tensor | None = None  # of each output, where the criterion has no scale to take them from
 
     def under(self, narrower: ValueCriterion) -> Bound:
         return replace(self, criterion=narrower)
@@ -85,7 +119,7 @@ class Bound(Criterion):
         outputs = scores[:, -self._width :].double()  # a lone output comes after a column of its own making
         # In the scores' own precision, so that a probability of exactly one half is a tie.
         outputs = outputs - scores.new_tensor(0.5).log() if self.from_probabilities else outputs
-        excesses = self.criterion.excesses(outputs, self.truths[labels.to(self.truths.device)].to(scores.device))
+        excesses = self._excesses(outputs, self.truths[labels.to(self.truths.device)].to(scores.device))
         padded = excesses.new_zeros(len(excesses), 1 + excesses.shape[1])
         padded[:, 1:] = excesses
         return padded.to(scores.dtype), labels.new_zeros(labels.shape)
@@ -108,6 +142,9 @@ class Bound(Criterion):
     def parts(self, classes: Sequence[Any]) -> dict[str, Part]:
         return self.criterion.parts(self.truths, self._names(classes))
 
+    def guess(self, labels: Tensor, right: Tensor, classes: Sequence[Any]) -> Guess | None:
+        return self.criterion.guess(self.truths[labels], right, self.sample, self._names(classes))
+
     def why_not_linear(self) -> str | None:
         if not self.criterion.linear:
             return f"the margin of the criterion {self.criterion.name} is not linear in the model's outputs"
@@ -121,9 +158,15 @@ class Bound(Criterion):
         zero = truth.new_zeros(classes)
 
         def margins(outputs: Tensor) -> Tensor:
-            return -self.criterion.excesses(outputs[None, -self._width :], truth)[0]
+            scores = self.criterion.decision_scores(outputs[None])
+            return -self._excesses(scores[:, -self._width :], truth)[0]
 
         return torch.autograd.functional.jacobian(margins, zero), margins(zero)
+
+    def _excesses(self, outputs: Tensor, truths: Tensor) -> Tensor:
+        if self.units is not None:
+            outputs = outputs / self.units.to(outputs.device)
+        return self.criterion.excesses(outputs, truths)
 
     @property
     def _width(self) -> int:

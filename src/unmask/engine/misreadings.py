@@ -10,31 +10,80 @@ import torch
 from torch import Tensor
 
 from unmask.checks.checklist import Checklist
-from unmask.checks.statistics import binomial_tail
+from unmask.checks.statistics import binomial_tail, exceeds
 from unmask.core.case import Case
 from unmask.core.rows import Row
 from unmask.criteria.lowest_score import LowestScore
+from unmask.criteria.values import Bound, Guess
 from unmask.engine.domain import Finished
 
-ROWS, FEWEST_ROWS = 128, 10
+ROWS, FEWEST_ROWS, FEWEST_OF_A_CLASS = 128, 10, 3
+BARELY = 0.05  # above chance
 POOR = 0.5
 FAIR = 0.4  # of the way from chance to all rows right
 IMAGENET = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])
 _SWAPPED = "the two classes are swapped (--classes), or the lowest score wins (--lowest-score)"
 
 
+def check_guessing(audit: Finished, checklist: Checklist) -> None:
+    """Warn of a model that does no better than one that ignores its input. No attack can move such a model."""
+    case, rows = audit.run.judged, audit.run.results.rows
+    evaluated = torch.tensor([row.status != "unevaluated" for row in rows])
+    right = torch.tensor([row.status in ("broken", "robust") for row in rows])
+    if audit.execution.stopped_by is not None or not right.any():
+        return
+    if not isinstance(criterion := case.target.criterion, Bound):
+        _check_one_class(rows, checklist)
+        return
+    guess = criterion.guess(torch.from_numpy(case.labels)[evaluated], right[evaluated], case.target.reader.classes)
+    if guess is not None and not _is_beaten(guess):
+        message = (
+            f"The model is right on {int(guess.model_right.sum())} of {len(guess.chances)} clean rows, which is no "
+            f"better than chance: {guess.description} gets {float(guess.chances.sum()):.3g} right."
+        )
+        checklist.report("near-chance", message)
+
+
+def _is_beaten(guess: Guess) -> bool:
+    right, chance = guess.model_right, float(guess.chances.mean())
+    if chance < 1 and not _is_near_chance(int(right.sum()), len(right), chance):
+        return True
+    if not guess.is_one_kind:
+        return False
+    # Where one answer is by far the commonest, a useful model may be wrong more often than that constant.
+    common, rare = right[guess.chances == 1].double(), right[guess.chances == 0].double()
+    found, false_alarms = float(rare.mean()), 1 - float(common.mean())
+    if found - false_alarms >= FAIR:
+        return True
+    return found - false_alarms >= 2 * BARELY and exceeds(found, len(rare), false_alarms, len(common), 0.01)
+
+
+def _is_near_chance(right: int, rows: int, chance: float) -> bool:
+    # Among many classes, a model that gets the wrong scale or channels can stay far above chance.
+    could_be_luck = right / rows < chance + BARELY or binomial_tail(right, rows, chance) > 0.01
+    return could_be_luck and right / rows < chance + FAIR * (1 - chance)
+
+
+def _check_one_class(rows: list[Row], checklist: Checklist) -> None:
+    """Warn if the rows of only one class are ever right, however many classes the model has that they lack."""
+    labels = {row.label for row in rows if row.status in ("broken", "robust")}
+    others = sum(row.status == "clean_wrong" and row.label not in labels for row in rows)
+    is_reported = any(found.code == "near-chance" for found in checklist.findings)
+    if len(labels) == 1 and others >= FEWEST_OF_A_CLASS and not is_reported:
+        message = f"Only rows of class {labels.pop()} are right, and none of the {others} others, which is chance."
+        checklist.report("near-chance", message)
+
+
 def check_accuracy(audit: Finished, checklist: Checklist) -> None:
-    """Warn of a clean accuracy near chance, or of a low one whose cause was found."""
+    """Warn of a classifier's clean accuracy near chance, or of a low one whose cause was found."""
     run, execution = audit.run, audit.execution
     case, statuses = run.judged, [row.status for row in run.results.rows]
     rows, right = len(statuses) - statuses.count("unevaluated"), statuses.count("broken") + statuses.count("robust")
     if rows < FEWEST_ROWS or execution.stopped_by is not None or not case.target.criterion.has_classes:
         return
     chance = 1 / len(case.classes)
-    # Among many classes, a model that gets the wrong scale or channels can stay far above chance.
-    could_be_luck = binomial_tail(right, rows, chance) > 0.01 and right / rows < chance + FAIR * (1 - chance)
-    near_chance = right / rows < chance + 0.05 or could_be_luck
-    if not near_chance and (recall := _mean_recall(run.results.rows)) < chance + 0.05:
+    near_chance = _is_near_chance(right, rows, chance)
+    if not near_chance and (recall := _mean_recall(run.results.rows)) < chance + BARELY:
         message = (
             f"{right} of {rows} clean rows are right, but only because one class is common: averaged over the classes, "
             f"{recall:.1%} are, and chance is {chance:.1%}."
@@ -52,7 +101,7 @@ def _mean_recall(rows: list[Row]) -> float:
     """The balanced accuracy, over the classes with enough rows to show anything. 1 if those are fewer than two."""
     totals = Counter(row.label for row in rows if row.status != "unevaluated")
     right = Counter(row.label for row in rows if row.status in ("broken", "robust"))
-    recalls = [right[label] / total for label, total in totals.items() if total >= 3]
+    recalls = [right[label] / total for label, total in totals.items() if total >= FEWEST_OF_A_CLASS]
     return fmean(recalls) if len(recalls) > 1 else 1.0
 
 
