@@ -78,7 +78,7 @@ CODES: dict[str, Code] = {
     "narrow-range": Code("warning", "Calibrate a wider grid, and look at the contact sheet."),
     "sliver-of-bounds": Code("warning", "Give the bounds that the data really have, and eps in the same units."),
     "budget-covers-everything": Code("warning", "Give eps in the units of the bounds, such as 8/255 on [0, 1]."),
-    "budget-below-one-level": Code("warning", "Give eps in the units of the bounds, such as 8 on [0, 255]."),
+    "budget-below-one-level": Code("warning", "Give a larger eps, in the units of the bounds or the costs."),
     "gradient-improved": Code("note", "Nothing: the figures include the repair."),
     "defence-structure": Code("note", "Nothing: the figures include the attacks that were made for it."),
     "random-operation": Code("note", "Nothing: attacks average over it."),

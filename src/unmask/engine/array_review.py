@@ -9,7 +9,8 @@ from unmask.checks.effort import LEAST_GRADIENTS, least_queries
 from unmask.checks.symptoms import check_symptoms
 from unmask.data.spellings import alike, described
 from unmask.engine.domain import Finished
-from unmask.engine.misreadings import check_accuracy
+from unmask.engine.empty_budget import check_budget_acts
+from unmask.engine.misreadings import check_accuracy, check_guessing
 from unmask.engine.review import check_proofs, readings
 from unmask.render.words import listed
 from unmask.targets import devices
@@ -128,6 +129,8 @@ def _budget(audit: Finished, checklist: Checklist) -> None:
         checklist.report(
             "budget-below-one-level", f"A budget of {eps:.3g} changes no 8-bit value. Was {255 * eps:g} meant?"
         )
+    else:
+        check_budget_acts(audit, checklist, lambda x: threat.can_change(x, space))
 
 
 def _options(audit: Finished, checklist: Checklist) -> None:
@@ -147,4 +150,16 @@ def _options(audit: Finished, checklist: Checklist) -> None:
         checklist.report("eval-mode", "The model was in training mode. It was audited in eval mode.")
 
 
-CHECKS = (check_accuracy, _searches, _defence, _labels, _curve, _effort, _proofs, _budget, readings, _options)
+CHECKS = (
+    check_accuracy,
+    check_guessing,
+    _searches,
+    _defence,
+    _labels,
+    _curve,
+    _effort,
+    _proofs,
+    _budget,
+    readings,
+    _options,
+)

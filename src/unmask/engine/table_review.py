@@ -11,6 +11,8 @@ from unmask.core.table_case import TableCase
 from unmask.data.spellings import alike, described
 from unmask.data.table import INDEX_LEFT_OUT, NO_HEADER
 from unmask.engine.domain import Finished
+from unmask.engine.empty_budget import check_budget_acts
+from unmask.engine.misreadings import check_guessing
 from unmask.engine.review import check_proofs, readings
 from unmask.threats.tables.evaluation import evaluate
 
@@ -99,4 +101,11 @@ def _searches(audit: Finished, checklist: Checklist) -> None:
         checklist.report("low-effort", message + cause)
 
 
-CHECKS = (readings, _data, _reading, _searches)
+def _budget(audit: Finished, checklist: Checklist) -> None:
+    """Whether any change that the budget affords reaches the model."""
+    case = cast(TableCase, audit.run.judged)
+    given = list(case.target.given)
+    check_budget_acts(audit, checklist, lambda x: bool(case.threat.changeable_columns(x.numpy())[given].any()))
+
+
+CHECKS = (readings, check_guessing, _data, _reading, _searches, _budget)

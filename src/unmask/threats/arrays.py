@@ -134,6 +134,10 @@ class Norm(ArrayThreat):
     def diameter(self, space: Space) -> float:
         return float(self.size(space.width[None].double()))
 
+    def can_change(self, x: Tensor, space: Space) -> bool:
+        step = space.smallest_changes(x).min().double()
+        return bool(step.isfinite() and self.size(step.view(1, 1)) <= self.eps * (1 + 1e-6))
+
     def render(self, delta: Tensor, region: Region, *, within_budget: bool = True) -> Tensor:
         space = region.space
         if space.levels is None:

@@ -78,6 +78,10 @@ class Threat(ABC):
         No margin shows how near the boundary the `blind` examples are. Among them, the `tied` ones lie exactly on it.
         """
 
+    @abstractmethod
+    def can_change(self, x: Tensor, space: Space) -> bool:
+        """Whether the budget allows any change to any of these rows, beyond one that is lost to rounding."""
+
     def diameter(self, space: Space) -> float:
         """The budget at which the curve ends."""
         return 2 * self.eps

@@ -69,6 +69,9 @@ class Patch(ArrayThreat):
     def check(self, space: Space) -> None:
         check_images(self.name, space)
 
+    def can_change(self, x: Tensor, space: Space) -> bool:
+        return self.eps >= 1  # `check` has seen that every pixel has room
+
     def measure(self, codes: Tensor, x: Tensor, space: Space) -> Tensor:
         return _box(by_channel(codes.to(x) != x, space).any(1))[1].amax(1).double()
 

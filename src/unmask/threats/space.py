@@ -50,6 +50,18 @@ class Space:
         level = ((x - self.lower) / self.level_step).round()
         return self.clip(self.lower + level * self.width / self._top_level)
 
+    def smallest_changes(self, x: Tensor) -> Tensor:
+        """The smallest change that each feature can hold among rows like these. It is infinite without any room.
+
+        A number format holds far smaller changes near 0, but a model's sums lose those.
+        """
+        largest = x.abs().amax(0)
+        usual = largest[largest > 0].median() if largest.any() else largest.new_ones(())
+        sizes = torch.maximum(largest, torch.minimum(usual, self.width)).to(self.dtype)
+        spacing = (sizes - sizes.nextafter(torch.zeros_like(sizes))).to(x.dtype)
+        steps = spacing if self.levels is None else torch.maximum(spacing, self.level_step)
+        return steps.masked_fill(self.upper <= self.lower, torch.inf)
+
     def storable(self, x: Tensor) -> Tensor:
         return x.to(self.dtype).to(x.dtype)
 

@@ -79,6 +79,9 @@ class Universal(Threat, Generic[Base]):
     def check(self, space: Space) -> None:
         self.base.check(space)
 
+    def can_change(self, x: Tensor, space: Space) -> bool:
+        return self.base.can_change(x, space)
+
     def untouched(self, x: Tensor, space: Space) -> Tensor:
         return x.new_zeros(len(x), 1 + self.landing + self.blank(space).shape[1])
 

@@ -20,6 +20,7 @@ from unmask.threats.space import Region, Space
 
 ROUNDING = 1e-5  # of a norm that is summed in float32
 RENDERING = 1e-3  # of the range: how far other hardware may move a rendered pixel
+PROBING_STEPS = 4
 OVER_BOUND = "hidden variables that pass their bound"
 LEAST_SIZE = 1e-12  # a distortion at rest may already change the image, so it is not the untouched input
 
@@ -50,6 +51,25 @@ class Distortion(ArrayThreat):
 
     def check(self, space: Space) -> None:
         check_images(self.name, space)
+
+    def can_change(self, x: Tensor, space: Space) -> bool:
+        """Climbs towards the largest change of one pixel. What a size of 0 changes is no work of the budget."""
+        if not self.eps:
+            return False
+        generator = torch.Generator(x.device).manual_seed(0)
+        region = self.opening(replace(space, levels=None), x, self.eps, generator)[0]
+        at_rest = self.render(region.blank(), region.with_radius(torch.zeros_like(region.radius)))
+        visible = torch.maximum(space.smallest_changes(x) / 2, ROUNDING * space.width)  # half a step rounds to one
+        variable = self.sample(region, generator)
+        for _ in range(PROBING_STEPS):
+            images, pull_back = self.linearised(variable, region)
+            change = images - at_rest
+            if (change.abs() > visible).any():
+                return True
+            largest = change.abs() == change.abs().amax(1, keepdim=True)
+            step = self.direction(pull_back(change.sign().where(largest, 0)), variable, region)
+            variable = self.project(variable + 2 * step, region)
+        return False
 
     def opening(
         self, space: Space, x: Tensor, eps: Tensor | float, generator: torch.Generator, start: Tensor | None = None

@@ -3,7 +3,7 @@
 For a number the entry is its change. For a choice it is the position of the new option, counted from 1.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from unmask.data.npz import Array
 from unmask.threats.tables.constraints import Constraints, deviation, differs, limit
 
 REPAIRS = 4
+MIXTURES = 32
 FAR = 10  # where neither a range nor the budget limits a column, searches go this many times its spread
 
 
@@ -57,6 +58,20 @@ class Moves:
         if searchable:
             down, up = np.where(np.isinf(down), -self.far[rows], down), np.where(np.isinf(up), self.far[rows], up)
         return self._rounded(rows, down), self._rounded(rows, up)
+
+    def simplest(self, radius: Array, rng: np.random.Generator) -> Iterator[Array]:
+        """Yields a change for every row: each of one feature, and then mixtures, which a rule may call for."""
+        down, up = self.room(np.arange(len(radius)), radius)
+        one_unit = [np.where(self.whole, side.clip(-1, 1), side / 1000) for side in (down, up)]
+        single = np.eye(self.width)
+        for moved in (down, up, *one_unit):
+            yield from (moved[:, [at]] * single[at] for at in range(self.count))
+        for at, options in enumerate(self.options, self.count):
+            yield from (np.tile(pick * single[at], (len(radius), 1)) for pick in range(1, options + 1))
+        for _ in range(MIXTURES if self.constraints.clauses else 0):
+            picks = rng.integers(self.options + 1, size=(len(radius), len(self.options)))
+            changes = np.hstack([rng.uniform(down, up), picks])
+            yield np.where(rng.random(changes.shape) < max(2 / self.width, 0.25), changes, 0)
 
     def cost(self, changes: Array) -> Array:
         return np.asarray(np.abs(changes[:, : self.count]) @ self.unit + (changes != 0) @ self.fixed)

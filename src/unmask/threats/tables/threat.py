@@ -6,12 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from unmask.data.npz import Array
 from unmask.threats.arrays import PULL_BACK
 from unmask.threats.base import Threat
 from unmask.threats.space import Space
 from unmask.threats.tables.constraints import Constraints, differs, limit
+from unmask.threats.tables.moves import Moves
 
 LAST_DIGITS = 1e-13  # readers of CSV differ by this share of a number
+IMPERCEPTIBLE = 1e-7  # of a column's spread
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,22 @@ class ConstrainedChanges(Threat):
 
     def limit(self, eps: float, space: Space) -> float:
         return limit(eps)
+
+    def can_change(self, x: Tensor, space: Space) -> bool:
+        return bool(self.changeable_columns(x.numpy()).any())
+
+    def changeable_columns(self, originals: Array) -> Array:
+        """Which columns some affordable, legal change to one of these rows is seen to move."""
+        moves, rng = Moves(self.constraints, originals), np.random.default_rng(0)
+        least = np.zeros(originals.shape[1])
+        least[moves.columns] = np.where(moves.whole, 0, IMPERCEPTIBLE * moves.scale)
+        changeable, radius = np.zeros(originals.shape[1], bool), np.full(len(originals), self.eps)
+        rows = np.arange(len(originals))
+        for changes in moves.simplest(limit(1) * radius, rng):
+            changes[:, : moves.count][np.abs(changes[:, : moves.count]) <= least[moves.columns]] = 0
+            proposals = moves.legalised(rows, changes, radius, rng)
+            changeable |= differs(proposals.examples, originals)[np.isfinite(proposals.costs)].any(0)
+        return changeable
 
     def faults(self, codes: Tensor, x: Tensor, space: Space) -> dict[str, Tensor]:
         found = self.constraints.faults(x.numpy(), codes.numpy())
