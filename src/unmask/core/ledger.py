@@ -7,6 +7,7 @@ from torch import Tensor
 
 from unmask.core.case import Case
 from unmask.core.judge import Reading, answers, clean_vote, confirm, fooled_share
+from unmask.data.npz import Array
 
 CLOSE = 1e-5  # a size within this share of its floor is the smallest
 STEP_PAST = 5e-4  # how far beyond the boundary an example is moved when the judge has no margin to go by
@@ -40,7 +41,7 @@ class Ledger:
         self.clean_rejected = torch.zeros_like(wrong)
 
     @classmethod
-    def opened(cls, case: Case[Any], shard: slice) -> "Ledger":
+    def opened(cls, case: Case[Any], shard: slice | Array) -> "Ledger":
         """A ledger that holds the target's answers to the clean rows."""
         x, labels = case.inputs[shard], torch.as_tensor(case.labels[shard], device=case.device)
         wrong, answer, unusable = clean_vote(case, x, labels)
@@ -112,6 +113,10 @@ class Ledger:
 
     def forget_rejections(self, rows: Tensor) -> None:
         self.rejected[rows] = False
+
+    def forget_examples(self) -> None:
+        self.size[self.open] = torch.inf
+        self.finder, self.breaker = [""] * len(self.x), [""] * len(self.x)
 
     def offer(self, rows: Tensor, examples: Tensor, finder: str, eps: float | None = None) -> None:
         """Judge examples, several to a row if need be. Those meant to fit `eps` are first rounded inward."""

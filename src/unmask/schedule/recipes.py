@@ -88,9 +88,9 @@ RECIPES: dict[type, Recipe] = {
         random_search=SparseRS,
         checklist=partial(check_against_random, SparseRS),
     ),
-    Spatial: Recipe(name="spatial-v1", with_gradients=None, without_gradients=SpatialSchedule, random_search=Noise),
+    Spatial: Recipe(name="spatial-v2", with_gradients=None, without_gradients=SpatialSchedule, random_search=Noise),
     # It has an adversary of its own, which needs no schedule from here.
-    Universal: Recipe(name="universal-v1", with_gradients=GradientSchedule, without_gradients=ScoreSchedule),
+    Universal: Recipe(name="universal-v2", with_gradients=GradientSchedule, without_gradients=ScoreSchedule),
     Distortion: Recipe(
         name="default-v2",
         with_gradients=DistortionSchedule,

@@ -1,108 +1,54 @@
-"""Fit one perturbation on some rows, and score it on the others.
-
-The fit is stochastic ascent on batches of rows, after Shafahi, Najibi, Xu, Dickerson, Davis and Goldstein (2020). A
-row that is already fooled stops pulling. A patch is fitted through fresh landings, as by Brown et al. (2017).
-"""
+"""Fit one perturbation on some rows, and score it on the others. A cap shortens the fit, and not the scoring."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from unmask.attacks.ascent import cosine
 from unmask.attacks.runner import Runner
+from unmask.attacks.universal import BATCH, Fit, Fitted
+from unmask.checks.checklist import Checklist
+from unmask.checks.comparisons import Result, check_order
 from unmask.core.case import Case
-from unmask.core.judge import answers, fooled_share
+from unmask.core.judge import DRAWS, answers, fooled_share
 from unmask.core.ledger import Ledger
 from unmask.core.results import SearchCounts, ShardResult
-from unmask.errors import InputError
+from unmask.criteria.values import Bound
+from unmask.errors import InputError, OutOfQueries
+from unmask.gradients.diagnosis import Diagnosis
 from unmask.gradients.sound import Sound
-from unmask.gradients.views import Transferred
 from unmask.options import Options
+from unmask.record import Finding
 from unmask.schedule.adversary import Adversary
 from unmask.schedule.base import Schedule
-from unmask.targets.base import Target, View
+from unmask.targets.base import View
 from unmask.threats.universal import Universal
 
 STEPS = {"quick": 60, "standard": 200, "thorough": 1000}
-BATCH, LARGE_BATCH = 64, 16
-MORE_BY_SCORES = 6  # times the steps
-SCOUTING_STEPS = 6  # for each place that a patch may have
-MOMENTUM = 0.7
 FRESH_LANDINGS = 10
+SCORING_QUERIES = 8  # for each row and each set of goals: its clean answer, and its examples as the judge sees them
+BUDGET_SHARE = 0.8  # of the queries for fitting; the rest are for the curve
+NAME = "universal"
 
 
-class Fitted(NamedTuple):
-    perturbation: Tensor
-    choice: Tensor  # of a landing
+def _codes(case: Case[Any], fitted: Fitted, eps: float, rows: int, shard: object, draw: int = 0) -> Tensor:
+    """A code for each row of a shard. A random landing depends on nothing but the row and the `draw`."""
+    generator, threat = case.generator(shard, "landing", draw), case.threat
+    codes: Tensor = threat.code(
+        fitted.perturbation, threat.landings(fitted.choice, rows, eps, case.space, generator), eps
+    )
+    return codes
 
 
-@dataclass
-class Fit:
-    """The ascent on the rows of `ledger` that the model gets right."""
-
-    threat: Universal[Any]
-    ledger: Ledger
-    oracle: Target
-    generator: torch.Generator
-
-    def __post_init__(self) -> None:
-        self.space, self.rows = self.ledger.case.space, self.ledger.standing(0)
-        self.by_scores = self.oracle.access != "gradients"
-
-    def best(self, eps: float, steps: int) -> Fitted:
-        """A short fit for each landing that may be chosen, longer ones for the best, and the whole for one."""
-        tried = [Fitted(self.threat.blank(self.space), choice) for choice in self.threat.choices(eps, self.space)]
-        for length, kept in ((SCOUTING_STEPS, 3), (steps // 5, 1)) if len(tried) > 1 else ():
-            tried = [self.ascend(own, eps, length) for own in tried]
-            tried = sorted(tried, key=lambda own: -self._worth(own, eps))[:kept]
-        return self.ascend(tried[0], eps, steps)
-
-    def ascend(self, start: Fitted, eps: float, steps: int) -> Fitted:
-        perturbation, mean = start.perturbation, torch.zeros_like(start.perturbation)
-        count = LARGE_BATCH if self.oracle.large else BATCH
-        for step in range(steps := steps * (MORE_BY_SCORES if self.by_scores else 1)):
-            rows = self.rows[torch.randint(len(self.rows), (count,), generator=self.generator, device=mean.device)]
-            landings = self.threat.landings(start.choice, count, eps, self.space, self.generator)
-            gradient = self._gradient(perturbation.expand(count, -1), landings, rows, eps).nan_to_num(0, 0, 0)
-            mean = (0.95 if self.by_scores else MOMENTUM) * mean + F.normalize(
-                gradient.mean(0, keepdim=True), eps=1e-30
-            )
-            share = cosine(0.3, 0.02, step, steps) / (3 if self.by_scores else 1)
-            perturbation = self.threat.stepped(perturbation, mean, share, eps, self.space)
-        return Fitted(perturbation, start.choice)
-
-    def _gradient(self, each: Tensor, landings: Tensor, rows: Tensor, eps: float) -> Tensor:
-        def changed(perturbations: Tensor) -> Tensor:
-            return self.threat.applied(perturbations, landings, self.ledger.x[rows], eps, self.space)
-
-        if self.by_scores:
-            noise = torch.empty_like(each).bernoulli_(generator=self.generator).mul(2).sub(1)
-            size = self.threat.noise(eps, self.space)
-            ahead, behind = (
-                self._loss(self.oracle.scores(changed(each + sign * size * noise)), rows) for sign in (1, -1)
-            )
-            return (ahead - behind).to(noise)[:, None] * noise
-        with torch.enable_grad():
-            x = changed(leaf := each.clone().requires_grad_())
-        gradient = self.oracle.gradient(x.detach(), lambda scores, _, part: self._loss(scores, rows[part]))[2]
-        return torch.autograd.grad(x, leaf, gradient.nan_to_num(0, 0, 0))[0]
-
-    def _loss(self, scores: Tensor, rows: Tensor) -> Tensor:
-        labels, goals = self.ledger.aim(rows)
-        margins = self.oracle.criterion.margin(self.oracle.attacker_scores(scores, labels), labels, goals)
-        scale = max(self.oracle.typical_gap / 4, 1e-12)
-        return -(2 + margins / scale).clamp(min=0).log1p()  # rows that are far from falling pull less too
-
-    def _worth(self, fitted: Fitted, eps: float) -> float:
-        x = self.ledger.x[rows := self.rows[: 2 * (LARGE_BATCH if self.oracle.large else BATCH)]]
-        each, landings = fitted.perturbation.expand(len(x), -1), fitted.choice.expand(len(x), -1)
-        return float(
-            self._loss(self.oracle.scores(self.threat.applied(each, landings, x, eps, self.space)), rows).nanmean()
-        )
+def _fooled(ledger: Ledger, codes: Tensor, rows: Tensor) -> Tensor:
+    """Which of these rows their codes fool, on one draw."""
+    case, (labels, goals) = ledger.case, ledger.aim(rows)
+    examples = case.threat.decode(codes[rows], ledger.x[rows], case.space)
+    return fooled_share(case.target, answers(case.target, examples, labels, 1), labels, goals) > 0
 
 
 @dataclass(kw_only=True)
@@ -110,41 +56,38 @@ class UniversalSchedule(Schedule):
     """Gives each row the fitted perturbation, once."""
 
     fitted: dict[float, Fitted]  # by budget
+    beyond: Tensor  # the shard's rows that the point at twice the budget may add
+    doubts: list[Finding]
 
     def at_budget(self) -> None:
+        self.ledger.forget_examples()  # those of an earlier round, under another cap, are of another fit
         self.preferred = self.ledger.blank()  # so that the evidence has the one perturbation for every broken row
         self._offer(self.preferred, self.rows, self.eps)
         self.ledger.absorb(self.preferred)
 
     def curve(self) -> None:
         self._offer(self.ledger, self.rows[self.ledger.broken()[self.rows]], self.eps / 2)
-        self._offer(self.ledger, self.ledger.standing(self.eps, self.rows), 2 * self.eps)
+        self._offer(self.ledger, self.ledger.standing(self.eps, self.beyond), 2 * self.eps)
 
-    def _offer(self, ledger: Ledger, rows: Tensor, eps: float) -> None:
-        if eps in self.fitted and len(rows):
-            with self.runner.beside("attack", ledger=ledger).logged("universal", "labels", {}, eps, len(rows)):
-                ledger.offer(rows, self.codes(eps, 0)[rows], "universal")
-                ledger.charge(rows, 1)
-
-    def codes(self, eps: float, draw: int) -> Tensor:
-        """A code for each row of the shard. A random landing depends on nothing but the row and the `draw`."""
-        threat = self.threat
-        assert isinstance(threat, Universal)
-        generator, (perturbation, choice) = self.case.generator(self.runner.key[0], "landing", draw), self.fitted[eps]
-        return threat.code(
-            perturbation, threat.landings(choice, len(self.ledger.x), eps, self.case.space, generator), eps
-        )
+    def findings(self) -> list[Finding]:
+        return self.doubts
 
     def record(self, result: ShardResult) -> None:
         """Adds the share of further landings on which each right row is fooled."""
-        threat = self.threat
-        assert isinstance(threat, Universal)
-        if threat.lands_at_random and len(rows := self.rows) and self.eps:
-            target, labels, shares = self.case.target, self.ledger.labels[rows], []
-            for draw in range(1, 1 + FRESH_LANDINGS):
-                examples = threat.decode(self.codes(self.eps, draw)[rows], self.ledger.x[rows], self.case.space)
-                shares.append(fooled_share(target, answers(target, examples, labels, 1), labels))
-            result.arrays["shares fooled"] = torch.stack(shares).mean(0).cpu().numpy()
+        assert isinstance(self.threat, Universal)
+        if self.threat.lands_at_random and len(self.rows) and self.eps:
+            draws = range(1, 1 + FRESH_LANDINGS)
+            fooled = [_fooled(self.ledger, self._codes(self.eps, draw), self.rows) for draw in draws]
+            result.arrays["shares fooled"] = torch.stack(fooled).double().mean(0).cpu().numpy()
+
+    def _offer(self, ledger: Ledger, rows: Tensor, eps: float) -> None:
+        if eps in self.fitted and len(rows):
+            with self.runner.beside("attack", ledger=ledger).logged(NAME, "labels", {}, eps, len(rows)):
+                ledger.offer(rows, self._codes(eps, 0)[rows], NAME)
+                ledger.charge(rows, 1)
+
+    def _codes(self, eps: float, draw: int) -> Tensor:
+        return _codes(self.case, self.fitted[eps], eps, len(self.ledger.x), self.runner.key[0], draw)
 
 
 class UniversalAdversary(Adversary):
@@ -155,42 +98,125 @@ class UniversalAdversary(Adversary):
         if case.target.access == "labels" and fitting.surrogate is None:
             raise InputError("labels alone cannot guide a universal perturbation: give scores, or a surrogate")
         self.fitting, self.fitted, self.diagnosis = fitting, dict[float, Fitted](), None
+        self.beyond = torch.zeros(len(case.labels), dtype=torch.bool, device=case.device)
+        self.sheet = Checklist()  # about the fit
 
     def diagnose(self, x: Tensor, labels: Tensor, known: Sound | None = None) -> None:
-        fitting, case, threat = self.fitting, self.fitting.case, self.case.threat
-        assert isinstance(threat, Universal)
-        ledger = Ledger.opened(case, slice(0, len(case.labels)))
-        if not len(rows := ledger.standing(0)):
-            raise InputError("the model is wrong on every row that the perturbation is to be fitted on: give more rows")
-        fitting.diagnose(ledger.x[rows[:BATCH]], ledger.labels[rows[:BATCH]])
-        assert fitting.diagnosis is not None
-        oracle = fitting.diagnosis.oracle
-        if not fitting.has_gradients:
-            oracle = (
-                View(oracle, access="scores") if fitting.surrogate is None else Transferred(oracle, fitting.surrogate)
-            )
-        if (
-            case.goals is not None
-            and (aimed := ledger.blank(torch.as_tensor(case.goals, device=case.device))).open.any()
-        ):
-            ledger = aimed
-        fit, steps = Fit(threat, ledger, oracle, case.generator("universal")), STEPS[self.options.effort]
-        if threat.eps:
-            self.fitted[threat.eps] = fit.best(threat.eps, steps)
-            for eps in (threat.eps / 2, 2 * threat.eps):
-                self.fitted[eps] = fit.ascend(self.fitted[threat.eps], eps, steps // 4)
-        self.diagnosis = replace(fitting.diagnosis, oracle=self.case.target, proxies=[], traced=False)
-        self.arithmetic = fitting.arithmetic
+        ledger, goals = self._rows_to_fit()
+        diagnosis = self._diagnosed(ledger)
+        if self.case.threat.eps:
+            aimed = ledger.blank(goals)
+            self._fit(self._fits(aimed if aimed.open.any() else ledger, diagnosis))
+        self.diagnosis = replace(diagnosis, oracle=self.case.target, proxies=[], traced=False)
+        self.arithmetic = self.fitting.arithmetic
 
     def search(self, runner: Runner, ceiling: float = math.inf, counts: SearchCounts | None = None) -> list[Schedule]:
-        (schedule := UniversalSchedule(runner, self.preset, fitted=self.fitted)).at_budget()
+        beyond = self.beyond[self.case.shards()[runner.key[0]]].nonzero()[:, 0]
+        schedule = UniversalSchedule(runner, self.preset, fitted=self.fitted, beyond=beyond, doubts=self.sheet.findings)
+        schedule.at_budget()
         return [schedule]
 
     def cap_is_tight(self, rows: int) -> bool:
         return False
 
-    def use_supplied(self, runner: Runner, checklist: object) -> None:
+    def use_supplied(self, runner: Runner, checklist: Checklist | None) -> None:
         """The fit has used them."""
+        if checklist is not None:
+            checklist.add(self.sheet)
 
     def follow_surrogate(self, runner: Runner, ledger: Ledger) -> None:
         """The fit has used it."""
+
+    def _spare_queries(self) -> float:
+        """Those that are left once every row can be scored."""
+        target, threat = self.case.target, self.case.threat
+        assert isinstance(threat, Universal)
+        ledgers = 1 if self.case.goals is None else 2
+        if isinstance(target.criterion, Bound):
+            ledgers += len(target.criterion.parts(target.reader.classes))
+        each = SCORING_QUERIES * ledgers * (DRAWS if target.random else 1)
+        each += FRESH_LANDINGS if threat.lands_at_random else 0
+        left = target.meter.ceiling() - target.meter.forward
+        return max(left / 10, left - each * target.rows_sent(len(self.case.labels)))
+
+    def _rows_to_fit(self) -> tuple[Ledger, Tensor | None]:
+        """As many of the rows as a tenth of any cap affords, and their goals."""
+        case = self.fitting.case
+        each = case.target.query_cost * (DRAWS if case.target.random else 1)
+        count = int(min(len(case.labels), max(4, self._spare_queries() / (10 * each))))
+        positions = np.linspace(0, len(case.labels) - 1, count).round().astype(int)
+        ledger = Ledger.opened(case, positions)
+        if not ledger.open.any():
+            raise InputError("the model is wrong on every row that the perturbation is to be fitted on: give more rows")
+        return ledger, None if case.goals is None else torch.as_tensor(case.goals[positions], device=case.device)
+
+    def _diagnosed(self, ledger: Ledger) -> Diagnosis:
+        """Where the cap does not cover the diagnosis, the fit follows the gradient as it is."""
+        fitting, meter, rows = self.fitting, self.case.target.meter, ledger.standing(0)[:BATCH]
+        with suppress(OutOfQueries), meter.reserving(meter.limit or 0):
+            fitting.diagnose(ledger.x[rows], ledger.labels[rows])
+        if fitting.diagnosis is not None:
+            return fitting.diagnosis
+        self.sheet.report("low-effort", "max_queries did not cover the diagnosis, so a hidden gradient would not show.")
+        return Diagnosis(fitting.case.target)
+
+    def _fits(self, ledger: Ledger, diagnosis: Diagnosis) -> list[Fit]:
+        """The model's own fit, unless it gives only labels, and then that of any surrogate."""
+        case, threat, oracle = self.fitting.case, self.case.threat, diagnosis.oracle
+        assert isinstance(threat, Universal)
+        if diagnosis.after is not None and diagnosis.after.missing:
+            oracle = View(oracle, access="scores")
+        fits = [] if oracle.access == "labels" else [Fit(threat, ledger, oracle, case.generator(NAME))]
+        if self.surrogate is not None:
+            fits.append(Fit(threat, ledger, self.surrogate, case.generator(NAME, "surrogate")))
+        return fits
+
+    def _fit(self, fits: list[Fit]) -> None:
+        eps, steps = self.case.threat.eps, STEPS[self.options.effort]
+        candidates = [fit.best(eps, steps, self._allowance(fit, BUDGET_SHARE)) for fit in fits]
+        if (followed := candidates[0].slopes) < fits[0].least_slopes:
+            message = f"max_queries let the fit follow {followed} slopes; a verdict needs {fits[0].least_slopes}."
+            self.sheet.report("low-effort", message)
+        winner = self._winner(fits, candidates)
+        fit, self.fitted[eps] = fits[winner], candidates[winner]
+        for budget, share in ((2 * eps, 0.4), (eps / 2, 0.5)):
+            further = fit.ascend(self.fitted[eps], budget, steps // 4, self._allowance(fit, share))
+            if further.slopes:
+                self.fitted[budget] = further
+        if 2 * eps in self.fitted and self._spare_queries() > 3 * self.case.target.rows_sent(len(self.beyond)):
+            self.beyond = self._added_beyond()
+
+    def _allowance(self, fit: Fit, share: float) -> float:
+        return math.inf if fit.oracle is self.surrogate else share * self._spare_queries()
+
+    def _winner(self, fits: list[Fit], candidates: list[Fitted]) -> int:
+        """The candidate that fools the model itself on more of the fitted rows."""
+        if len(fits) == 1:
+            return 0
+        ledger, eps = fits[0].ledger, self.case.threat.eps
+        scored = ledger.blank(ledger.goals, replace(ledger.case, threat=self.case.threat))
+        rows = fits[0].spread_rows(self._spare_queries() / 2)
+        direct, transferred = (
+            Result(name, _fooled(scored, _codes(self.case, fitted, eps, len(ledger.x), "fit"), rows).tolist())
+            for name, fitted in zip(("the target's own fit", "the surrogate's"), candidates, strict=True)
+        )
+        if not fits[0].by_scores:
+            check_order(self.sheet, "gradients-beat-transfer", "gradients-outdone", direct, transferred)
+        return int(sum(transferred.wrong) > sum(direct.wrong))
+
+    def _added_beyond(self) -> Tensor:
+        """The rows to add at twice the budget, so that the point there counts as many as one perturbation fools.
+
+        A row that is broken within the budget stays so on the curve. So for each of those that the larger perturbation
+        misses, one of the rows that it gains is left out.
+        """
+        case, eps, fooled = self.case, self.case.threat.eps, list[Tensor]()
+        for index, shard in enumerate(case.shards()):
+            x, labels = case.inputs[shard], torch.as_tensor(case.labels[shard], device=case.device)
+            wrong = fooled_share(case.target, answers(case.target, x, labels, 1), labels) > 0
+            ledger, rows = Ledger(case, x, labels, wrong), torch.arange(len(x), device=case.device)
+            codes = (_codes(case, self.fitted[budget], budget, len(x), index) for budget in (eps, 2 * eps))
+            fooled.append(torch.stack([_fooled(ledger, each, rows) & ledger.open for each in codes]))
+        within, larger = torch.cat(fooled, 1)
+        gained, missed = larger & ~within, int((within & ~larger).sum())
+        return gained & (gained.cumsum(0) > missed)
