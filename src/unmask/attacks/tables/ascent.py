@@ -4,6 +4,8 @@ Slopes are taken across a whole step of each feature, through the derived column
 has one too. The model's gradient prices those steps where there is one, and else its scores do.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -15,6 +17,17 @@ STEP_SIZES = np.array([1, 0.5, 0.2, 0.05])
 CHEAPER = np.array([0.997, 0.98, 0.9, 0.7, 0.4])  # shares of the budget
 REACHES = (1, 0.3, 0.1)  # of a feature's room, for its slope
 MOST_OPTIONS = 16  # of a choice, in one step
+
+
+class Probes(NamedTuple):
+    """Changes that differ from each row's present one in a single feature."""
+
+    changes: Array  # (rows, probes, features): each number lower, each number higher, and then the picks
+    features: Array  # that each probe moves
+    spans: Array  # between each number's two probes
+    picks: list[Array]  # the options that are tried for each choice
+    down: Array  # each number's room
+    up: Array
 
 
 def ascend(search: TableSearch, rows: Array, budget: float, queries: int, share: float, *, gradients: bool) -> None:
@@ -35,7 +48,11 @@ def _steps(search: TableSearch, rows: Array, budget: float, steps: int, gradient
         if not len(rows := search.unsettled(rows, budget)):
             return
         radius, here = search.radius(rows, budget), current[rows]
-        gains, targets = _gains(search, rows, here, radius, REACHES[step % len(REACHES)], gradients)
+        probes = _probes(search, rows, here, radius, REACHES[step % len(REACHES)])
+        if not step and not search.target.criterion.has_classes:
+            current[rows] = _nearest_fault(search, rows, here, radius, probes, gradients)
+            continue
+        gains, targets = _gains(search, probes, _margins(search, rows, here, probes.changes, gradients))
         corner = _corner(search, gains, targets, radius)
         line = here[:, None] + STEP_SIZES[:, None] * (corner - here)[:, None]
         line[..., count:] = np.where(STEP_SIZES[:, None] > 0.3, corner[:, None, count:], here[:, None, count:])
@@ -44,10 +61,24 @@ def _steps(search: TableSearch, rows: Array, budget: float, steps: int, gradient
         current[rows] = tried[np.arange(len(rows)), margins.argmin(1)]
 
 
-def _gains(
-    search: TableSearch, rows: Array, here: Array, radius: Array, reach: float, gradients: bool
-) -> tuple[Array, Array]:
-    """Returns by how much each feature should lower the margin, and the value within the budget that does so."""
+def _nearest_fault(
+    search: TableSearch, rows: Array, here: Array, radius: Array, probes: Probes, gradients: bool
+) -> Array:
+    """Tries the best change towards each way of being wrong, and returns the one that comes closest.
+
+    An accurate model without classes is about as far from each of them, so the margin alone would settle on any one.
+    """
+    if gradients:
+        faults = range(1, len(search.case.answer_names))
+        margins = [_linear_margins(search, rows, here, probes.changes, fault) for fault in faults]
+    else:
+        margins = search.margins_of_faults(rows, probes.changes)
+    corners = np.stack([_corner(search, *_gains(search, probes, each), radius) for each in margins], 1)
+    tried, _, reached = search.attempt(rows, corners, radius)
+    return np.asarray(tried[np.arange(len(rows)), reached.argmin(1)])
+
+
+def _probes(search: TableSearch, rows: Array, here: Array, radius: Array, reach: float) -> Probes:
     moves, count = search.moves, search.moves.count
     down, up = moves.room(rows, radius)
     step = np.maximum(reach * (up - down), moves.whole)
@@ -56,27 +87,36 @@ def _gains(
     probed = np.concatenate([np.tile(np.arange(count), 2), *([at] * len(p) for at, p in enumerate(picks, count))])
     probes = here[:, None].repeat(len(probed), 1)
     probes[:, np.arange(len(probed)), probed] = np.hstack([*ends, *(np.tile(each, (len(rows), 1)) for each in picks)])
-    if gradients:
-        margins = _linear_margins(search, rows, here, probes)
-    else:
-        margins = search.attempt(rows, probes, np.full(len(rows), np.inf))[2]
+    return Probes(probes, probed, ends[1] - ends[0], picks, down, up)
 
+
+def _margins(search: TableSearch, rows: Array, here: Array, probes: Array, gradients: bool) -> Array:
+    if gradients:
+        return _linear_margins(search, rows, here, probes)
+    return search.attempt(rows, probes, np.full(len(rows), np.inf))[2]
+
+
+def _gains(search: TableSearch, probes: Probes, margins: Array) -> tuple[Array, Array]:
+    """Returns by how much each feature should lower the margin, and the value within the budget that does so."""
+    count = search.moves.count
     with np.errstate(all="ignore"):
-        slope = (margins[:, :count] - margins[:, count : 2 * count]) / (ends[1] - ends[0])
+        slope = (margins[:, :count] - margins[:, count : 2 * count]) / probes.spans
         slope = np.nan_to_num(slope, posinf=0, neginf=0)
-        targets = [np.where(slope > 0, up, down)]
+        targets = [np.where(slope > 0, probes.up, probes.down)]
         gains = [slope * targets[0]]
-        for feature, options in enumerate(picks, count):
-            by_option = margins[:, probed == feature]
+        for feature, options in enumerate(probes.picks, count):
+            by_option = margins[:, probes.features == feature]
             targets.append(options[by_option.argmin(1), None])
             gains.append(np.nan_to_num(by_option[:, :1] - by_option.min(1, keepdims=True), posinf=0))
     return np.hstack(gains), np.hstack(targets)
 
 
-def _linear_margins(search: TableSearch, rows: Array, here: Array, probes: Array) -> Array:
+def _linear_margins(search: TableSearch, rows: Array, here: Array, probes: Array, fault: int | None = None) -> Array:
     target, moves, labels, goals = search.runner.oracle, search.moves, search.ledger.labels[rows], search.ledger.goals
 
     def objective(scores: Tensor, _: Tensor, part: slice) -> Tensor:
+        if fault is not None:
+            return -target.criterion.as_classes(scores, labels[part])[0][:, fault]
         scores = target.attacker_scores(scores, labels[part])
         return target.criterion.margin(scores, labels[part], None if goals is None else goals[rows][part])
 

@@ -101,6 +101,18 @@ class TableSearch:
         legal, costs, margins = (np.concatenate(column) for column in zip(*parts, strict=True))
         return legal.reshape(changes.shape), costs.reshape(-1, tries), margins.reshape(-1, tries)
 
+    def margins_of_faults(self, rows: Array, changes: Array) -> list[Array]:
+        """For each way of being wrong, the margins of several changes to each row. The judge sees none of them."""
+        owners, flat = rows.repeat(changes.shape[1]), changes.reshape(-1, self.moves.width)
+        proposals = self.moves.legalised(owners, flat, np.full(len(owners), np.inf), self.rng)
+        margins = np.full((len(owners), len(self.case.answer_names) - 1), np.inf)
+        if len(legal := np.flatnonzero(np.isfinite(proposals.costs))):
+            self.reserve(len(legal))
+            scores = self.target.scores(torch.from_numpy(proposals.examples[legal]))
+            self.ledger.charge(torch.from_numpy(owners[legal]), 1)
+            margins[legal] = -self.target.criterion.as_classes(scores, self.ledger.labels[owners[legal]])[0][:, 1:]
+        return [each.reshape(changes.shape[:2]) for each in margins.T]
+
     def offer(self, proposals: Proposals) -> Array:
         """Ask the model about each distinct, legal proposal, and have the judge see the best. Returns margins."""
         margins = np.full(len(proposals.rows), np.inf)
