@@ -1,7 +1,8 @@
 """Fit one perturbation on some rows, and score it on the others. A cap shortens the fit, and not the scoring."""
 
 import math
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,14 +26,31 @@ from unmask.options import Options
 from unmask.record import Finding
 from unmask.schedule.adversary import Adversary
 from unmask.schedule.base import Schedule
-from unmask.targets.base import View
+from unmask.targets.base import Meter, View
 from unmask.threats.universal import Universal
 
 STEPS = {"quick": 60, "standard": 200, "thorough": 1000}
 FRESH_LANDINGS = 10
 SCORING_QUERIES = 8  # for each row and each set of goals: its clean answer, and its examples as the judge sees them
-BUDGET_SHARE = 0.8  # of the queries for fitting; the rest are for the curve
+# Of the queries that are spare at the time: for the fitted rows' clean answers, the diagnosis and the fit at the budget.
+ROWS_SHARE, DIAGNOSIS_SHARE, BUDGET_SHARE = 0.2, 0.7, 0.8
 NAME = "universal"
+
+
+@contextmanager
+def _spending_at_most(meter: Meter, queries: float) -> Iterator[None]:
+    if meter.limit is None:
+        yield
+        return
+    spent = 0, 0
+    try:
+        with meter.from_zero(int(queries), meter.log):
+            try:
+                yield
+            finally:
+                spent = meter.forward, meter.backward
+    finally:
+        meter.charge(*spent)
 
 
 def _codes(case: Case[Any], fitted: Fitted, eps: float, rows: int, shard: object, draw: int = 0) -> Tensor:
@@ -140,10 +158,12 @@ class UniversalAdversary(Adversary):
         return max(left / 10, left - each * target.rows_sent(len(self.case.labels)))
 
     def _rows_to_fit(self) -> tuple[Ledger, Tensor | None]:
-        """As many of the rows as a tenth of any cap affords, and their goals."""
+        """As many of the rows as a share of any cap affords, and their goals."""
         case = self.fitting.case
         each = case.target.query_cost * (DRAWS if case.target.random else 1)
-        count = int(min(len(case.labels), max(4, self._spare_queries() / (10 * each))))
+        count = int(min(len(case.labels), max(2, ROWS_SHARE * self._spare_queries() / each)))
+        if count < min(len(case.labels), BATCH):
+            self.sheet.report("low-effort", f"max_queries let the fit see only {count} of its {len(case.labels)} rows.")
         positions = np.linspace(0, len(case.labels) - 1, count).round().astype(int)
         ledger = Ledger.opened(case, positions)
         if not ledger.open.any():
@@ -153,7 +173,7 @@ class UniversalAdversary(Adversary):
     def _diagnosed(self, ledger: Ledger) -> Diagnosis:
         """Where the cap does not cover the diagnosis, the fit follows the gradient as it is."""
         fitting, meter, rows = self.fitting, self.case.target.meter, ledger.standing(0)[:BATCH]
-        with suppress(OutOfQueries), meter.reserving(meter.limit or 0):
+        with suppress(OutOfQueries), _spending_at_most(meter, DIAGNOSIS_SHARE * self._spare_queries()):
             fitting.diagnose(ledger.x[rows], ledger.labels[rows])
         if fitting.diagnosis is not None:
             return fitting.diagnosis
