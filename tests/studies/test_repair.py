@@ -112,3 +112,41 @@ def test_a_gradient_that_cannot_be_repaired_is_reported(network, digits):
 def test_what_cannot_be_repaired_is_refused(build, message, network, digits):
     with pytest.raises(unmask.InputError, match=message):
         unmask.repair(build(network), *digits, threat=THREAT)
+
+
+@pytest.mark.parametrize("form", ["logits", "probabilities"])
+@pytest.mark.parametrize(
+    ("criterion", "outputs"),
+    [(unmask.LowestScore(), 10), (unmask.LowestScore(), 1), (unmask.Threshold(0.8), 2), (unmask.Threshold(0.3), 1)],
+    ids=repr,
+)
+def test_each_score_keeps_its_own_gradient_under_any_criterion(criterion, outputs, form, network, digits):
+    def after(scores):
+        logits = scores[:, :outputs] / 10
+        if form == "logits":
+            return logits
+        return logits.sigmoid() if outputs == 1 else logits.softmax(1)
+
+    plain, masked = (zoo.Wrapped(network, before, after) for before in (nn.Identity(), zoo.reversed_slope))
+    x, weights = digits[0], torch.randn(40, outputs, generator=torch.Generator().manual_seed(0))
+    logits = F.pad(network(x)[:, :outputs] / 10, (int(outputs == 1), 0))
+    y = criterion.answer(criterion.decision_scores(logits))
+    repaired, leaf = unmask.repair(masked, x, y, threat=THREAT, criterion=criterion, output=form), x.clone()
+    ours, exact = (torch.autograd.grad(model(leaf.requires_grad_()), leaf, weights)[0] for model in (repaired, plain))
+    assert torch.allclose(ours, exact, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda network, x, y: defences.AntiAdversary(network),
+        lambda network, x, y: defences.KernelHead(network, x[300:700], y[300:700]),
+    ],
+    ids=["loop", "head"],
+)
+@pytest.mark.slow
+def test_scores_that_stand_in_for_costs_keep_their_sign(build, network, digits, all_digits):
+    model = zoo.Wrapped(build(network, *all_digits), after=torch.neg)
+    repaired = unmask.repair(model, *digits, threat=THREAT, criterion=unmask.LowestScore())
+    attacked, judge = (Calls(lambda x, costs=costs: -costs(x)) for costs in (repaired, model))
+    assert max(standing_after_pgd(attacked, judge, *digits, loss) for loss in (F.cross_entropy, margin, dlr)) <= 4

@@ -32,10 +32,16 @@ class Proxy(Repair):
     cause: Feature
     repairs: frozenset[Repair] = frozenset()  # for the part of the model that it runs
     runs_model: bool = True  # and so shares its randomness and its needs of a batch
+    opposite: bool = False  # the model answers with costs, but the scores inside it are highest for that answer
 
     def logits(self, model: Repaired, x: Tensor) -> Tensor:
         """Differentiable scores for flat rows. `model` is the audited model with this proxy's `repairs`."""
         raise NotImplementedError
+
+    def decided(self, model: Repaired, values: Tensor) -> Tensor:
+        """Scores from inside the model, as its criterion reads them."""
+        logits = as_logits(values)
+        return logits if self.opposite else model.criterion.decision_scores(logits)
 
     def describe(self) -> str:
         """What is attacked, worded to follow "attacking"."""

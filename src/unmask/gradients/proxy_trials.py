@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from unmask.criteria.lowest_score import LowestScore
 from unmask.errors import InputError
 from unmask.gradients import operations as ops
 from unmask.gradients.base import Repair, Watch
@@ -64,6 +65,7 @@ def tried(proxies: Iterable[Proxy], experiment: Experiment, solution: Solution) 
             with may_fail(target.model):
                 gradients[0] = sample.gradient(solution.view, sample.start)
         with may_fail(target.model):
+            proxy = _oriented(proxy, experiment)
             view = _view(proxy, experiment)
             gradient = sample.gradient(view, sample.start).nan_to_num(0, 0, 0)
             same = [F.cosine_similarity(gradient, other, eps=1e-30).mean() > SAME_GRADIENT for other in gradients]
@@ -98,6 +100,18 @@ def guided(solution: Solution, trials: Trials, experiment: Experiment) -> Soluti
     gap = best.view.criterion.typical_gap(best.view.scores(experiment.sample.x))
     view = Guided(experiment.averaged(experiment.target), experiment.averaged(best.view), gap)
     return Solution(view, best.outcome, solution.gains | gains)
+
+
+def _oriented(proxy: Proxy, experiment: Experiment) -> Proxy:
+    """A model may turn scores into costs at its very end, so a proxy is read in the way that agrees with it."""
+    sample, criterion = experiment.sample, experiment.target.criterion
+    if not isinstance(criterion, LowestScore):
+        return proxy
+
+    def agreeing(reading: Proxy) -> int:
+        return int((criterion.answer(_view(reading, experiment).scores(sample.x)) == sample.labels).sum())
+
+    return max(proxy, replace(proxy, opposite=True), key=agreeing)
 
 
 def _view(proxy: Proxy, experiment: Experiment) -> ThroughProxy:

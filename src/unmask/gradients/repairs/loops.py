@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from unmask.gradients.base import Repair, Watch
@@ -62,7 +63,9 @@ class FirstScores(Unrolled):
             values = node.value
             if values is None or values.shape[:-1] != (len(final),) or not holds_classes(values.shape[1], graph):
                 continue
-            if (criterion.answer(as_logits(values)) == criterion.answer(final)).float().mean() >= LEAST_AGREEMENT:
+            readings = as_logits(values), criterion.ordering().decision_scores(as_logits(values))
+            answers = torch.stack([criterion.answer(scores) for scores in readings])
+            if (answers == criterion.answer(final)).float().mean(1).max() >= LEAST_AGREEMENT:
                 watch = Watch(node.place, node.key)
                 yield cls(node.place, cause=cause, repairs=frozenset([watch]), watch=watch)
                 return
@@ -70,7 +73,7 @@ class FirstScores(Unrolled):
     def read(self, model: Repaired, x: Tensor) -> Tensor:
         self.watch.seen.clear()
         model.forward(x)
-        return model.criterion.decision_scores(as_logits(self.watch.seen[0].to(x.device)))
+        return self.decided(model, self.watch.seen[0].to(x.device))
 
     def describe(self) -> str:
         return f"the first scores, from {self.place},"

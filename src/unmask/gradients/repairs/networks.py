@@ -12,7 +12,7 @@ from unmask.checks.places import Place
 from unmask.gradients.base import Repair
 from unmask.gradients.experiment import Experiment
 from unmask.gradients.graph import nominated_in
-from unmask.gradients.proxy import Proxy, as_logits, pooled
+from unmask.gradients.proxy import Proxy, pooled
 from unmask.gradients.structure import Network, holds_classes
 from unmask.gradients.surrogates import straight_through
 from unmask.gradients.trace import scores_in
@@ -22,10 +22,10 @@ MOST_SUBMODULES = 32  # that are tried although the model never calls them
 MOST_CALLS = 4  # of one network, whose gradients are pooled
 
 
-def _logits(network: Network, inputs: Tensor, model: Repaired) -> Tensor:
+def _scores(network: Network, inputs: Tensor, model: Repaired) -> Tensor:
     scores = scores_in(model.run(network.module, inputs))
     assert scores is not None
-    return model.criterion.decision_scores(as_logits(scores))
+    return scores
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -53,7 +53,8 @@ class InnerNetwork(Proxy):
 
     def logits(self, model: Repaired, x: Tensor) -> Tensor:
         inputs = model.model.shaped(x)
-        return pooled(torch.stack([_logits(own, own.prepared(inputs), model) for own in self.networks]))
+        members = [_scores(network, network.prepared(inputs), model) for network in self.networks]
+        return pooled(torch.stack([self.decided(model, scores) for scores in members]))
 
     def describe(self) -> str:
         if not self.networks[0].calls:
@@ -84,7 +85,7 @@ class BypassedNetwork(Proxy):
             prepared = network.prepared(inputs)
             points = [rows for batch in given[-self.last_only :] for rows in _copies(batch, prepared)]
             for rows in points[:: -(-len(points) // MOST_CALLS)]:
-                members.append(_logits(network, straight_through(rows, prepared), model))
+                members.append(self.decided(model, _scores(network, straight_through(rows, prepared), model)))
         return pooled(torch.stack(members))
 
     def describe(self) -> str:
