@@ -197,3 +197,15 @@ def test_without_stopping_early_an_example_goes_deeper(network, digits):
 def test_what_a_distortion_cannot_do_is_refused(x, options, message, network):
     with pytest.raises(unmask.InputError, match=message):
         unmask.audit(network, x, [0] * 4, threat=unmask.Fog(1), **options)
+
+
+@pytest.mark.parametrize("access", ["gradients", "scores"])
+def test_a_row_that_only_a_weaker_distortion_turns_is_broken(access):
+    """Gabor noise always reaches its full strength somewhere, and the model falls only to a peak of about 0.1."""
+    model = Calls(lambda x: 0.02 - (x.flatten(1).amax(1, keepdim=True) - 0.3).abs())
+    options = {"effort": "quick", "access": access, "output": "logits"}
+    reports = [
+        unmask.audit(model, torch.full((2, 1, 6, 6), 0.2), [0, 0], threat=unmask.Gabor(eps), **options)
+        for eps in (0.1, 0.4)
+    ]
+    assert [report.counts.broken for report in reports] == [2, 2]

@@ -22,6 +22,7 @@ from unmask.threats import Distortion
 from unmask.threats.distortions.base import LEAST_SIZE
 
 HALVINGS = 5
+WEAKER = (1 / 2, 1 / 4, 1 / 8)  # shares of the budget
 
 
 class DistortionSchedule(Schedule):
@@ -38,6 +39,7 @@ class DistortionSchedule(Schedule):
                 break
             self._round(number, steps, rows, eps, share=0.4)
             late = len(rows) - len(self.ledger.standing(eps, rows))
+        self._weaker()
         standing = len(self.ledger.standing(eps, self.rows))
         fallen = Counter(plain=len(self.rows) - standing)
         self.counts.add(attacked=len(self.rows), broken_by=fallen, late=late * bool(standing))
@@ -64,6 +66,14 @@ class DistortionSchedule(Schedule):
             self.ledger.offer(rows, self.threat.scaled(codes, middle), "rescaled")
             works = self.ledger.size[rows] < before
             low, high = torch.where(works, low, middle), torch.where(works, middle, high)
+
+    def _weaker(self) -> None:
+        """A strength in a formula is used in full, so no search at the budget passes through a weaker distortion."""
+        for share in () if self.threat.bounds_variable else WEAKER:
+            rows = self.ledger.standing(self.eps, self.rows)
+            self._round(0, self.preset.distorted[0], rows, share * self.eps, share=0.1)
+        if self.threat.at_rest:
+            self._round(0, 1, self.ledger.standing(self.eps, self.rows), min(self.eps, LEAST_SIZE), share=0.05)
 
     def _round(self, number: int, steps: int, rows: Tensor, eps: float, share: float) -> None:
         if not len(rows):
