@@ -161,13 +161,14 @@ class Norm(ArrayThreat):
         stored = space.storable(codes)
         if space.levels or self.order == 0:
             return stored
-        for _ in range(4):
+        for slack in (0, 0, 0, 0, 1e-9):  # in float64 the rescaling itself can round outward
             sizes = self.measure(stored, x, space)
             if not (over := sizes > eps).any():
                 break
             origin = x[over].double()
             delta = stored[over].double() - origin
-            exact = origin + (delta.clamp(-eps, eps) if self.order == math.inf else delta * (eps / sizes[over, None]))
+            factor = (1 - slack) * eps / sizes[over, None]
+            exact = origin + (delta.clamp(-eps, eps) if self.order == math.inf else delta * factor)
             rounded = exact.to(space.dtype)
             outward = (rounded.double() - origin).abs() > (exact - origin).abs()
             stored = stored.clone()
