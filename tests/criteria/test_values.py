@@ -283,3 +283,53 @@ def test_a_service_that_names_its_numbers_is_read_in_the_listed_order(form, tmp_
         assert [row.status for row in audit(service.file, 0.1, x, y, **options).rows] == ["broken", "robust", "broken"]
         with pytest.raises(unmask.InputError, match=r"by name \(wet, hot\).*reply.classes"):
             audit(service.url, 0.1, x, y, **options)
+
+
+def test_an_output_that_is_off_by_exactly_its_tolerance_is_right():
+    x = torch.arange(30.0)[:, None].expand(-1, 2)
+    y = x + torch.tensor([3, -7])
+    report = audit(Calls(lambda x: x), 0, x, y, criterion=unmask.Regression([3, 7]), bounds=(0, 30))
+    assert report.counts.clean_wrong == 0
+
+
+@pytest.mark.parametrize("access", ["gradients", "scores"])
+@pytest.mark.parametrize("search", ["table", "universal"])
+@pytest.mark.slow
+@pytest.mark.all_queries
+def test_the_one_output_that_can_be_made_wrong_is_found(search, access):
+    """The model is exact, so all outputs are equally far from wrong. Only nearly the best change turns the third."""
+    model, x, _ = linear_case(6, shape=(20,), classes=4, rows=6)
+    x = 0.2 + 0.6 * x
+    tolerances = EPS * model[1].weight.detach().abs().sum(1) * torch.tensor([1.2, 1.2, 0.93, 1.2])
+    options = {"criterion": unmask.Regression(tolerances), "access": access, "effort": "quick"}
+    if search == "universal":
+        report = audit(model, EPS, x, model(x), universal=True, **options)
+    else:
+        table = pd.DataFrame(x.double().numpy()).add_prefix("f")
+        features = {name: {"type": "real", "max_change": EPS, "cost": 1} for name in table}
+        threat = unmask.TableThreat({"features": features}, 20 * EPS)
+        report = unmask.audit(model, table, model(x).detach(), threat=threat, relax=False, **options)
+    assert report.counts.broken == report.counts.evaluated
+
+
+def test_references_of_the_shape_of_an_embedding(tmp_path):
+    model, x, _ = linear_case(8, shape=(6,), classes=6, rows=8)
+    embeddings, y = model(x).detach(), [1] * 8
+    with pytest.raises(unmask.InputError, match="could be inputs or embeddings"):
+        audit(model, 0.01, x, y, criterion=unmask.Match(x, 0.99))
+    stated = audit(model, 0.01, x, y, criterion=unmask.Match(x, 0.99, "inputs"), out=tmp_path)
+    assert stated.counts.clean_wrong == 0
+    assert audit(model, 0.01, x, y, criterion=unmask.Match(embeddings, 0.99)).counts == stated.counts
+    assert unmask.verify(tmp_path, model, x, y)
+
+
+def test_stored_embeddings_that_could_be_inputs_still_verify(tmp_path):
+    model, x = Calls(lambda x: x.flip(1) ** 2), linear_case(8, shape=(6,), rows=8)[1]
+    audit(model, 0.1, x, [1] * 8, criterion=unmask.Match(x, 0.99, "inputs"), out=tmp_path)
+    assert unmask.verify(tmp_path, model, x, [1] * 8)
+
+
+def test_references_on_another_scale_than_the_rows_are_refused():
+    model, x, _ = linear_case(8, shape=(6,), rows=8)
+    with pytest.raises(unmask.InputError, match="far outside the bounds"):
+        audit(model, 0.01, x, [1] * 8, criterion=unmask.Match(255 * x, 0.9))

@@ -273,3 +273,83 @@ def test_a_value_of_a_universal_patch_can_leave_its_bound_again():
     """The best values are 0.9, which the first long steps overshoot."""
     model = Calls(lambda x: 0.005 - (x[:, 0, :2, :2] - 0.9).square().sum((1, 2))[:, None])
     assert audit(model, torch.zeros(8, 1, 4, 4), [0] * 8, unmask.Patch(2), universal=True).counts.broken == 4
+
+
+def falls_to(change):
+    """A model that is wrong only on nearly this one image, and gives no hint of that elsewhere."""
+    return Calls(lambda x: 0.5 - (x - change).abs().flatten(1).sum(1, keepdim=True).clamp(max=1))
+
+
+TEXTURE = (torch.rand(1, 1, 24, 24, generator=torch.Generator().manual_seed(0)) > 0.5).float()
+
+
+@pytest.mark.parametrize("effort", ["quick", "standard"])
+@pytest.mark.parametrize(("degrees", "shift", "down", "right"), [(0, 3, 1, -2), (25, 3.5, 2, 1), (5, 17, -11, 13)])
+def test_every_shift_by_whole_pixels_is_tried(degrees, shift, down, right, effort):
+    moved = torch.tensor(ndimage.shift(TEXTURE, (0, 0, down, right), order=0))
+    assert audit(falls_to(moved), TEXTURE, [0], unmask.Spatial(degrees, shift), effort=effort).counts.broken == 1
+
+
+def test_a_shift_hides_no_turn_and_a_cap_that_skips_shifts_is_no_answer():
+    turned = unmask.Spatial(7).apply(torch.tensor([[1.0, 0, 0]]), torch.tensor(7.0), TEXTURE)
+    assert audit(falls_to(turned), TEXTURE, [0], unmask.Spatial(30, 2)).rows[0].size == pytest.approx(7)
+    assert "low-effort" in codes(audit(falls_to(-TEXTURE), TEXTURE, [0], unmask.Spatial(30, 9), max_queries=1000))
+
+
+@pytest.mark.parametrize("access", ["gradients", "scores"])
+@pytest.mark.parametrize("threat", [unmask.Linf(0.08), unmask.Patch(2), unmask.Patch(3, placement="random")], ids=repr)
+@pytest.mark.slow
+def test_a_cap_shortens_the_universal_fit_and_every_row_is_scored(threat, access):
+    model, x, y, _ = universal_case()
+    tight, capped, free = (
+        audit(model, x, y, threat, universal=True, access=access, max_queries=cap) for cap in (800, 9000, None)
+    )
+    assert (tight.complete, tight.verdict, "low-effort" in codes(tight)) == (True, "inconclusive", True)
+    assert (capped.complete, capped.verdict, capped.cost.queries <= 9000) == (True, "consistent", True)
+    assert capped.counts.broken >= free.counts.broken - 3 > 0
+
+
+def test_each_point_of_a_universal_curve_is_the_work_of_one_perturbation():
+    """Adding 0.1 turns the rows at 0.2. The best change of 0.2 goes past those, and turns the rows at 0.6 instead."""
+
+    def model(x):
+        return 1 - torch.minimum((x[:, :1] - 0.3).abs() / 0.05, (x[:, :1] - 0.8).abs() / 0.06)
+
+    x = torch.tensor([[0.2], [0.6], [0.6]]).repeat(20, 1)
+    report = audit(Calls(model), x, [0] * 60, unmask.Linf(0.1), universal=True, output="logits")
+    scored = x[[row.row for row in report.rows]]
+    assert report.counts.broken == (scored < 0.5).sum()
+    assert 1 - report.curve[-1].robust_accuracy == pytest.approx((scored > 0.5).float().mean())
+
+
+@pytest.mark.parametrize("access", ["gradients", "scores", "labels"])
+def test_a_universal_fit_uses_the_surrogate_where_that_is_better(access):
+    """The target's scores show nothing but the answer, and the surrogate is the model behind them."""
+    inner, x, y, _ = universal_case()
+    flat = Calls(lambda x: torch.tensor(np.sign(inner(x).detach().numpy())) + 0 * x.sum((1, 2, 3))[:, None])
+    options = {"universal": True, "output": "logits"}
+    direct = audit(inner, x, y, unmask.Linf(0.05), **options)
+    guided = audit(flat, x, y, unmask.Linf(0.05), access=access, surrogate=inner, repair=False, **options)
+    assert guided.counts.broken == direct.counts.broken > 0
+
+
+def test_a_misleading_surrogate_does_not_weaken_a_universal_fit():
+    model, x, y, _ = universal_case()
+    backwards = Calls(lambda x: -model(x) - 20)
+    report = audit(model, x, y, unmask.Linf(0.08), universal=True, access="scores", surrogate=backwards)
+    assert report.counts == audit(model, x, y, unmask.Linf(0.08), universal=True, access="scores").counts
+
+
+def test_a_universal_audit_that_goes_on_under_a_larger_cap_keeps_one_perturbation(tmp_path):
+    model, x, y, _ = universal_case()
+    options = {"threat": unmask.Linf(0.15), "universal": True, "access": "scores", "out": tmp_path}
+
+    def stopping(done, total, search):
+        if search == "curve":
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        audit(model, x, y, max_queries=2000, progress=stopping, **options)
+    assert unmask.Report.load(tmp_path).counts.broken
+    assert "resumed" in codes(audit(model, x, y, max_queries=5000, **options))
+    assert unmask.verify(tmp_path, model, x, y).problems == []

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from unmask.attacks.points import Points
+from unmask.checks.codes import finding
+from unmask.record import Finding
 from unmask.schedule.base import Schedule
 from unmask.threats import Spatial
 from unmask.threats.images import shape_of
@@ -46,7 +48,7 @@ class SpatialSchedule(Schedule):
         super().__post_init__()
         assert isinstance(self.threat, Spatial)
         self.allowed = Moves(turns=bool(self.threat.degrees), shifts=bool(self.threat.shift))
-        self.shift = self.threat.shift
+        self.shift, self.misses_shifts = self.threat.shift, False
 
     def at_budget(self) -> None:
         if all(self.allowed):
@@ -54,6 +56,11 @@ class SpatialSchedule(Schedule):
             self._search_fully(Moves(turns=False, shifts=True), NARROWER_SHARE)
             self._search_fully(Moves(turns=True, shifts=False), NARROWER_SHARE)
         self._search_fully(self.allowed, 1)
+
+    def findings(self) -> list[Finding]:
+        if self.misses_shifts and len(self.ledger.standing(self.eps, self.rows)):
+            return [finding("low-effort", "max_queries did not cover every shift by whole pixels.")]
+        return []
 
     def curve(self) -> None:
         grids = GRIDS[self.preset.name][:-1][:2]
@@ -78,9 +85,12 @@ class SpatialSchedule(Schedule):
             return among[:0]
         points, spacing = self._points(moves, grids)
         near = len(points) // (4 * KEPT * REFINEMENTS) + 1  # points around each of the best, in each refinement
+        first = self._points(moves, grids[:1])[0]  # the points that a cap must leave
         if whole_steps and not all(moves):
-            points = torch.cat([points, self._whole_steps(eps, moves)])
+            needed = torch.cat([first, self._whole_steps(eps, moves)])
+            first, points = needed, torch.cat([needed, points[len(first) :]])
         left = self.affordable(rows, len(points) + KEPT * REFINEMENTS * near, share)
+        self.misses_shifts |= eps == self.eps and whole_steps and not moves.turns and left < len(first)
         best = points.new_full((len(rows), KEPT), torch.inf), points.new_zeros(len(rows), KEPT, 3)
         best = self._try(eps, rows, points[: max(0, left)].expand(len(rows), -1, -1), best)
         # The same draws for every row and every threat, so that a wider threat repeats a narrower one's search.

@@ -32,7 +32,7 @@ from unmask.threats.universal import Universal
 STEPS = {"quick": 60, "standard": 200, "thorough": 1000}
 FRESH_LANDINGS = 10
 SCORING_QUERIES = 8  # for each row and each set of goals: its clean answer, and its examples as the judge sees them
-# Of the queries that are spare at the time: for the fitted rows' clean answers, the diagnosis and the fit at the budget.
+# Of the queries that are then spare: for the fitted rows' clean answers, the diagnosis and the fit at the budget.
 ROWS_SHARE, DIAGNOSIS_SHARE, BUDGET_SHARE = 0.2, 0.7, 0.8
 NAME = "universal"
 
@@ -181,19 +181,24 @@ class UniversalAdversary(Adversary):
         return Diagnosis(fitting.case.target)
 
     def _fits(self, ledger: Ledger, diagnosis: Diagnosis) -> list[Fit]:
-        """The model's own fit, unless it gives only labels, and then that of any surrogate."""
+        """The model's own fit, unless it gives only labels, and then those of any proxies and surrogate."""
         case, threat, oracle = self.fitting.case, self.case.threat, diagnosis.oracle
         assert isinstance(threat, Universal)
         if diagnosis.after is not None and diagnosis.after.missing:
             oracle = View(oracle, access="scores")
         fits = [] if oracle.access == "labels" else [Fit(threat, ledger, oracle, case.generator(NAME))]
+        for number, tried in enumerate(diagnosis.proxies):
+            if not tried.is_own:
+                fits.append(Fit(threat, ledger, tried.view, case.generator(NAME, "proxy", number)))
         if self.surrogate is not None:
             fits.append(Fit(threat, ledger, self.surrogate, case.generator(NAME, "surrogate")))
         return fits
 
     def _fit(self, fits: list[Fit]) -> None:
         eps, steps = self.case.threat.eps, STEPS[self.options.effort]
-        candidates = [fit.best(eps, steps, self._allowance(fit, BUDGET_SHARE)) for fit in fits]
+        metered, candidates = sum(fit.oracle is not self.surrogate for fit in fits), list[Fitted]()
+        for done, fit in enumerate(fits):
+            candidates.append(fit.best(eps, steps, self._allowance(fit, BUDGET_SHARE / max(1, metered - done))))
         if (followed := candidates[0].slopes) < fits[0].least_slopes:
             message = f"max_queries let the fit follow {followed} slopes; a verdict needs {fits[0].least_slopes}."
             self.sheet.report("low-effort", message)
@@ -210,19 +215,20 @@ class UniversalAdversary(Adversary):
         return math.inf if fit.oracle is self.surrogate else share * self._spare_queries()
 
     def _winner(self, fits: list[Fit], candidates: list[Fitted]) -> int:
-        """The candidate that fools the model itself on more of the fitted rows."""
+        """The candidate that fools the model itself on most of the fitted rows."""
         if len(fits) == 1:
             return 0
         ledger, eps = fits[0].ledger, self.case.threat.eps
         scored = ledger.blank(ledger.goals, replace(ledger.case, threat=self.case.threat))
-        rows = fits[0].spread_rows(self._spare_queries() / 2)
-        direct, transferred = (
-            Result(name, _fooled(scored, _codes(self.case, fitted, eps, len(ledger.x), "fit"), rows).tolist())
-            for name, fitted in zip(("the target's own fit", "the surrogate's"), candidates, strict=True)
-        )
-        if not fits[0].by_scores:
+        if not len(rows := fits[0].spread_rows(self._spare_queries() / len(fits))):
+            return len(fits) - 1  # a surrogate's fit is the only one that so tight a cap has not cut short
+        codes = (_codes(self.case, fitted, eps, len(ledger.x), "fit") for fitted in candidates)
+        fooled = [_fooled(scored, each, rows).tolist() for each in codes]
+        if self.surrogate is not None and not fits[0].by_scores:
+            direct = Result("the target's own fit", max(fooled[:-1], key=sum))
+            transferred = Result("the surrogate's", fooled[-1])
             check_order(self.sheet, "gradients-beat-transfer", "gradients-outdone", direct, transferred)
-        return int(sum(transferred.wrong) > sum(direct.wrong))
+        return fooled.index(max(fooled, key=sum))
 
     def _added_beyond(self) -> Tensor:
         """The rows to add at twice the budget, so that the point there counts as many as one perturbation fools.
