@@ -245,4 +245,4 @@ class UniversalAdversary(Adversary):
             fooled.append(torch.stack([_fooled(ledger, each, rows) & ledger.open for each in codes]))
         within, larger = torch.cat(fooled, 1)
         gained, missed = larger & ~within, int((within & ~larger).sum())
-        return gained & (gained.cumsum(0) > missed)
+        return torch.logical_and(gained, gained.cumsum(0) > missed)
