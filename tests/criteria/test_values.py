@@ -333,3 +333,16 @@ def test_references_on_another_scale_than_the_rows_are_refused():
     model, x, _ = linear_case(8, shape=(6,), rows=8)
     with pytest.raises(unmask.InputError, match="far outside the bounds"):
         audit(model, 0.01, x, [1] * 8, criterion=unmask.Match(255 * x, 0.9))
+
+
+@pytest.mark.parametrize("threat", [unmask.L2(0.1), unmask.JpegL2(1)], ids=repr)
+def test_the_touchy_output_among_many_is_found(threat):
+    """All are exact and have one tolerance, but the last moves three times as far as any other."""
+    model, x, _ = linear_case(9, shape=(1, 8, 8), classes=20, rows=6)
+    model[1].weight.data = nn.functional.normalize(model[1].weight.data) * torch.tensor([1.0] * 19 + [3])[:, None]
+    x, tolerance = 0.2 + 0.6 * x, 0.2 if threat.name == "l2" else 0.3
+    report = audit(
+        model, threat.eps, x, model(x), type(threat), criterion=unmask.Regression(tolerance), effort="standard"
+    )
+    assert report.counts.broken == 6
+    assert all(row.answer.startswith("output 19") for row in report.rows)

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 
 from unmask.attacks.losses import margin_loss
-from unmask.attacks.runner import Runner
-
-SLOPE_PROBES = 16
+from unmask.attacks.runner import SLOPE_PROBES, Runner
 
 
 def linear_step(runner: Runner, rows: Tensor, rivals: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -35,20 +33,8 @@ def linear_step(runner: Runner, rows: Tensor, rivals: Tensor | None) -> tuple[Te
 def shortlist(runner: Runner, rows: Tensor, count: int) -> Tensor:
     """Returns up to `count` wrong classes a row: the best by score, then the nearest by their response to noise."""
     by_score = runner.rivals[rows]
-    if by_score.shape[1] <= count:
-        return by_score
-    ledger, space = runner.ledger, runner.ledger.case.space
-    region, generator = space.around(ledger.x[rows], 0), runner.generator("shortlist")
-
-    def gaps(scores: Tensor) -> Tensor:
-        scores, right = runner.oracle.criterion.as_classes(scores, ledger.labels[rows])
-        return scores.gather(1, right[:, None]) - scores.gather(1, by_score)
-
-    clean = gaps(runner.clean_scores[rows])
-    response = torch.zeros_like(clean)
-    for _ in range(min(SLOPE_PROBES, 2 * count)):
-        noisy = space.clip(region.x + 0.01 * space.width * region.normal(generator))
-        response += (gaps(runner.oracle.scores(noisy)) - clean).square()
-    distance = (clean / response.sqrt()).nan_to_num(torch.inf)
+    if by_score.shape[1] <= count or not runner.oracle.criterion.has_classes:  # those are ranked so already
+        return by_score[:, :count]
+    distance = runner.distances(rows, by_score, min(SLOPE_PROBES, 2 * count))
     distance[:, : count // 2] = -1
     return by_score.gather(1, distance.argsort(dim=1, stable=True)[:, :count])

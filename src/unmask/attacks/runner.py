@@ -20,6 +20,8 @@ from unmask.targets.state import keyed_seed
 
 _COUNTS = ("rows", "broke", "forward", "backward")
 
+SLOPE_PROBES = 16
+
 
 @dataclass
 class AttackLog:
@@ -59,12 +61,35 @@ class Runner:
 
     @cached_property
     def rivals(self) -> Tensor:
-        """Each row's wrong classes, from the highest clean score to the lowest."""
+        """Each row's wrong classes, from the highest clean score to the lowest.
+
+        An accurate model without classes is about as far from each way of being wrong, so those go by their response.
+        """
         scores, right = self.oracle.criterion.as_classes(self.clean_scores, self.ledger.labels)
         scores = scores.nan_to_num(0).scatter(1, right[:, None], -torch.inf)
         if (rejection := self.oracle.harmless_column) is not None:
             scores[:, rejection] = -torch.inf
-        return scores.argsort(dim=1, descending=True, stable=True)[:, : -1 if rejection is None else -2]
+        by_score = scores.argsort(dim=1, descending=True, stable=True)[:, : -1 if rejection is None else -2]
+        if self.oracle.criterion.has_classes or by_score.shape[1] <= 2:
+            return by_score
+        distances = self.distances(torch.arange(len(scores), device=scores.device), by_score, SLOPE_PROBES)
+        return by_score.gather(1, distances.argsort(dim=1, stable=True))
+
+    def distances(self, rows: Tensor, rivals: Tensor, probes: int) -> Tensor:
+        """How far each row is from each of its `rivals`, as a multiple of how far noise moves it towards that one."""
+        ledger, space = self.ledger, self.ledger.case.space
+        region, generator = space.around(ledger.x[rows], 0), self.generator("shortlist")
+
+        def gaps(scores: Tensor) -> Tensor:
+            scores, right = self.oracle.criterion.as_classes(scores, ledger.labels[rows])
+            return scores.gather(1, right[:, None]) - scores.gather(1, rivals)
+
+        clean = gaps(self.clean_scores[rows])
+        response = torch.zeros_like(clean)
+        for _ in range(probes):
+            noisy = space.clip(region.x + 0.01 * space.width * region.normal(generator))
+            response += (gaps(self.oracle.scores(noisy)) - clean).square()
+        return (clean / response.sqrt()).nan_to_num(torch.inf)
 
     def beside(self, purpose: str, oracle: Target | None = None, ledger: Ledger | None = None) -> "Runner":
         """Returns a runner whose searches are reported under `purpose`, perhaps with another oracle or ledger."""

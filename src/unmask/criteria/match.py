@@ -100,5 +100,5 @@ class Match(ValueCriterion):
 
 
 def _unit(rows: Tensor) -> Tensor:
-    lengths: Tensor = rows.norm(dim=1, keepdim=True)
-    return rows / lengths.clamp(min=1e-30)
+    lengths: Tensor = rows.double().norm(dim=1, keepdim=True)  # squares of small values would underflow
+    return rows / lengths.clamp(min=1e-30).to(rows.dtype)
