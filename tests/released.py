@@ -52,3 +52,7 @@ def build(shift=0.0):
     model.weight.data, model.bias.data = torch.tensor([[0, 0], [-1.0, -1]]), torch.tensor([0, 0.8 + shift])
     return model
 """
+
+
+def priced(x):
+    return x * torch.tensor([1.0, 5000])

@@ -13,8 +13,20 @@ import pandas as pd
 import pytest
 import torch
 import typer
-from exact import X, Y, audit, codes, line
-from released import COUNTS, COUNTS_THREAT, MATCHES, MATCHING, ROOT, SHIFTED, STORED, VERSION_1, encoder, flagged
+from exact import Calls, X, Y, audit, codes, line
+from released import (
+    COUNTS,
+    COUNTS_THREAT,
+    MATCHES,
+    MATCHING,
+    ROOT,
+    SHIFTED,
+    STORED,
+    VERSION_1,
+    encoder,
+    flagged,
+    priced,
+)
 from safetensors.torch import save_file
 from service import serving, tensors
 
@@ -101,6 +113,15 @@ def test_an_unfinished_audit_with_proofs_goes_on(command):
         audit("model.py:build", 0.05, *MANY, output="logits", **options)
     report = audit("model.py:build", 0.05, *MANY, **options)
     assert ("resumed" in codes(report), report.counts.broken, report.counts.proved) == (True, 5 * 26, 15 * 26)
+
+
+def test_an_unfinished_regression_goes_on(tmp_path):
+    shutil.copytree(STORED / "unfinished-regression", out := tmp_path / "out")
+    options = {"criterion": unmask.Regression([0.1, 300]), "out": out}
+    with pytest.raises(unmask.InputError, match="the model's answers"):
+        audit(Calls(lambda x: 1.1 * priced(x)), 0.04, X, priced(X), **options)
+    report = audit(Calls(priced), 0.04, X, priced(X), **options)
+    assert ("resumed" in codes(report), report.counts.robust) == (True, 20)
 
 
 def test_a_stopped_audit_opens_and_claims_no_clean_accuracy():

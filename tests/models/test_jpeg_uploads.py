@@ -53,6 +53,15 @@ def test_the_file_is_within_the_budget_and_fools_the_service(threat, order, leve
     assert "jpeg-uploads" in codes(report)
 
 
+@pytest.mark.slow
+def test_a_row_that_needs_the_whole_budget_is_no_comfort(tmp_path):
+    """At 7 levels the searches keep to 6, and the second row needs 6.5."""
+    with serving(answer, tmp_path, BATCHES) as server:
+        report = audit(server.file, 7 / 255, X[[0, 1] * 3], [0] * 6, attack=unmask.attacks.Square(queries=600))
+    assert (report.counts.broken, report.untuned) == (0, [1, 3, 5])
+    assert "3 of 6 rows broken" in repr(unmask.gate(report, max_success_rate=0.25))
+
+
 def test_pixels_within_the_budget_do_not_count_if_their_file_is_not(tmp_path):
     def beyond_reach(request):
         return [0, np.abs(decoded(request.body) - X[0]).max() - 4.5]

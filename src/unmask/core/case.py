@@ -239,7 +239,8 @@ def _probed(
             recorded=prior.batches,
             in_batches=prior.in_batches,
         )
-        return connect(target, probes, np.concatenate([data.y[first], data.y]), setup, folders)
+        labels = [data.y[first], data.y if data.sampled_from is None else data.sampled_from]
+        return connect(target, probes, np.concatenate(labels), setup, folders)
 
     return with_first_rows(target, len(data), attempt)
 

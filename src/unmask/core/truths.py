@@ -58,7 +58,7 @@ def bound_to_rows(target: ModelTarget, inputs: Inputs, criterion: ValueCriterion
 def judging_by(target: ModelTarget, bound: Bound) -> Any:
     if bound.units is None:
         return replace(target, criterion=bound)
-    # The probes measured the two highest outputs, and in those outputs' own units.
+    # The probes measured the outputs in their own units.
     return replace(target, criterion=bound, typical_gap=1.0, noise=target.noise / float(bound.units.max()))
 
 

@@ -131,9 +131,13 @@ class Criterion:
         chosen = scores.new_zeros(scores.shape).scatter_(1, self.answer(scores)[:, None], 1)
         return chosen + 0 * scores.amax(1, keepdim=True)
 
-    def best_two(self, scores: Tensor) -> Tensor:
-        """The columns of each row's answer and of the next best one."""
-        return scores.topk(2, dim=1).indices
+    def deciding(self, scores: Tensor, usual: Tensor) -> tuple[Tensor, Tensor]:
+        """The numbers that decide each row's answer, given its `usual` scores, and the scores that set their size.
+
+        The probes of a model watch these for chance and for the batch. Here it is the margin between the two best.
+        """
+        pair = scores.gather(-1, usual.topk(2, dim=1).indices.expand(*scores.shape[:-1], 2))
+        return pair[..., :1] - pair[..., 1:], pair[..., :1]
 
     def lifted(self, scores: Tensor, columns: Tensor, lead: float) -> Tensor:
         """The scores with each row's given column ahead by `lead`, where it was behind. A column of -1 is none."""

@@ -96,6 +96,9 @@ class ValueCriterion(Criterion, ABC):
         sizes = scores.abs()[scores.isfinite() & (scores != 0)]
         return float(sizes.median()) if len(sizes) else 1.0
 
+    def deciding(self, scores: Tensor, usual: Tensor) -> tuple[Tensor, Tensor]:
+        return scores, scores  # any output can be the wrong one
+
     def labels_only(self, scores: Tensor) -> Tensor:
         return scores  # without the true values there is no answer to reduce them to
 

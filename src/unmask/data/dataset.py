@@ -48,6 +48,7 @@ class Dataset:
     assumptions: list[str] = field(default_factory=list)  # for the report's notes
     extras: list[Extra] = field(default_factory=list)
     references: Array | None = None  # that each row is to be matched with
+    sampled_from: Array | None = None  # the labels of all the rows that these were drawn from, each once
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -146,5 +147,7 @@ def check_layout(x: tuple[int, ...], dtype: np.dtype[Any], y: tuple[int, ...]) -
         raise InputError(f"x has shape {x}, so there is nothing to audit: give at least one row with one feature")
     if math.prod(x[1:]) > LARGEST_ROW:
         raise InputError(f"x has rows of shape {x[1:]}, of more than {LARGEST_ROW:,} values: make them smaller")
+    if len(y) > 2 and len(x) > 2 and y[0] == x[0] and y[-2:] in (x[-2:], x[1:3]):
+        raise InputError("y has a mask for each image, and unmask cannot audit segmentation: give one label for each")
     if len(y) not in (1, 2) or y[0] != x[0] or 0 in y:
         raise InputError(f"x has {x[0]} rows but y has shape {y}: give one label for each row")

@@ -12,7 +12,6 @@ from unmask.engine.domain import Finished
 from unmask.engine.empty_budget import check_budget_acts
 from unmask.engine.misreadings import check_accuracy, check_guessing
 from unmask.engine.review import check_proofs, readings
-from unmask.render.words import listed
 from unmask.targets import devices
 
 
@@ -96,9 +95,6 @@ def _proofs(audit: Finished, checklist: Checklist) -> None:
         checklist.report(
             "no-proof", "Rows are left without a proof: a service or its stages judge, and not the network."
         )
-    if run.total.disagrees and run.total.solved:
-        spared = f"The withdrawn proofs of {listed(run.total.solved)} may have spared searches"
-        checklist.report("low-effort", f"{spared}, so audit again without --prove.")
     proved = sum(row.proof == "safe" for row in run.results.rows)
     if audit.options.prove or proved or run.total.refuted:
         check_proofs(audit, checklist, proved)

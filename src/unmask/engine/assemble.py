@@ -35,6 +35,7 @@ from unmask.report import figures
 from unmask.schedule import adaptive, rates
 from unmask.schedule.expectation import scoring_draws
 from unmask.schedule.run import Run
+from unmask.schedule.tuned_files import untuned_rows
 from unmask.targets.devices import tensors_of
 from unmask.version import __version__
 
@@ -124,6 +125,7 @@ def outcome(audit: Finished, wrapper: str | None) -> dict[str, Any]:
         "cross_check": options.attack
         and CrossCheck(broken=total.missed, unchecked=total.counts.get("not cross-checked", 0)),
         "narrow": total.narrow,
+        "untuned": untuned_rows(run.judged, rows),
         "rejection": _rejection(run),
         "served": served and served.model_copy(update={"wrapper": wrapper}),
         "left_out": list(options.left_out),

@@ -30,7 +30,8 @@ def narrowed(data: Dataset, options: Options) -> tuple[Dataset, Options, Sampled
         options = replace(options, max_queries=min(cap, options.max_queries or cap))
     if np.ndim(goals) and len(goals) == len(data):
         options = replace(options, target_class=np.asarray(goals)[chosen])
-    return data.only(chosen), options, Sampled(len(data), cap)
+    labels = np.unique(data.y) if data.y.ndim == 1 else None  # so that the pilot knows the classes that it did not draw
+    return replace(data.only(chosen), sampled_from=labels), options, Sampled(len(data), cap)
 
 
 def priced(sampled: Sampled, run: Run, queries: int) -> Pilot:

@@ -155,8 +155,8 @@ def readings(audit: Finished, checklist: Checklist) -> None:
         checklist.report(
             "jpeg-uploads",
             "Rows were sent as JPEG files of the highest quality, which decode about one level of 255 away from their "
-            "pixels. An example's size is that of its pixels or of its decoded file, whichever is larger. So searches "
-            "kept about one level inside the budget, and an attacker who tunes each file may break a few more rows.",
+            "pixels. An example's size is that of its pixels or of its decoded file, whichever is larger. The rows "
+            "that fall only to a file just beyond the budget are listed as untuned, since a tuned file may break them.",
         )
     for remark in judge.remarks:
         checklist.report(*remark)

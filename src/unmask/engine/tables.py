@@ -89,7 +89,9 @@ class Tables(Domain):
         return (len(case.target.given),), case.target.form
 
     def fingerprints(self, run: Run) -> dict[str, Any]:
-        return {"goals": None if run.case.goals is None else run.case.goals.tolist()}
+        case = cast(TableCase, run.case)
+        missing = {column: words for column, words in case.constraints.file.missing.items() if words}
+        return {"goals": None if case.goals is None else case.goals.tolist(), "missing cells": missing or None}
 
     def evidence(self, audit: Finished) -> tuple[TableEvidence, dict[str, Any]]:
         case, results = cast(TableCase, audit.run.judged), audit.run.results

@@ -41,10 +41,3 @@ def other_audit(stored: Identity, current: Identity) -> list[str]:
 
 def differing(one: Mapping[str, str], other: Mapping[str, str]) -> list[str]:
     return [name for name in {**one, **other} if one.get(name) != other.get(name)]
-
-
-def from_version_1_progress(keys: Mapping[str, Any], answers: list[float], current: Identity) -> Identity:
-    """The identity of progress that lists some options and fingerprints as plain `keys`. Others are taken to agree."""
-    unlisted = {name: text for name, text in current.audit.items() if name not in keys}
-    listed = {name: value for name, value in keys.items() if name != "given examples"}  # `adaptive` now covers those
-    return Identity(audit=unlisted | digests(listed), answers=answers)

@@ -14,7 +14,8 @@ from pydantic import BaseModel, Field, ValidationError
 from unmask.core.results import holds_proofs
 from unmask.data.files import make_folder, write_whole
 from unmask.errors import InputError, ServiceInterrupted, other_version
-from unmask.execution.identity import from_version_1_progress, other_audit
+from unmask.execution.identity import other_audit
+from unmask.execution.migration import from_version_1_progress, version_1_proofs_hold
 from unmask.gradients.sound import Sound
 from unmask.models.endpoints.answers import AnswerBook
 from unmask.record import Identity
@@ -122,14 +123,13 @@ class Store:
         recipe = stored.get("recipe") or ""
         if recipe != current(recipe):
             stored["recipe"], state.began_under = current(recipe), recipe
-        keys = {name: value for name, value in state.identity.items() if name not in measured}
-        earlier = state.audit or from_version_1_progress(keys, state.probes, identity)
+        earlier = state.audit or from_version_1_progress(state.identity, [*measured], state.probes, identity)
         unlike = [name for name, value in _as_json(measured).items() if stored.get(name) != value]
         return unlike or other_audit(earlier, identity)
 
     def _code_may_differ(self, identity: Identity) -> bool:
-        if self.state.audit is None:  # it does not say which arguments its model was built with
-            return "model_args" in identity.audit
+        if self.state.audit is None:
+            return not version_1_proofs_hold(self.state.identity, identity)
         return self.state.audit.code != identity.code
 
     def _forget_proofs(self) -> None:

@@ -416,6 +416,7 @@ class Record(Part):
     binarization: Binarization | None = None
     cross_check: CrossCheck | None = None
     narrow: list[int] = []  # rows that count as robust, although an example fooled the model too narrowly to replay
+    untuned: list[int] = []  # rows that count as robust, although a JPEG file that is tuned for them may break them
     layers: list[Layer] = []
     left_out: list[str] = []  # layers of the real service that the user says are not in the model
     rejection: Rejection | None = None

@@ -1,7 +1,7 @@
 """The names of recipes, and which of them can be set side by side."""
 
 # A later default searches under the same rules, so what was stored under an earlier one stays usable with it.
-SUCCESSORS = {"default-v1": "default-v2"}
+SUCCESSORS = {"default-v1": "default-v2", "spatial-v1": "spatial-v2", "universal-v1": "universal-v2"}
 
 
 def current(recipe: str) -> str:

@@ -15,7 +15,7 @@ MISREAD = {
     "nothing-to-attack": "the model is wrong even without an attack",
     "near-chance": "the model does little better than guessing even without an attack",
     "budget-covers-everything": "the attacker was allowed to replace the whole input",
-    "budget-below-one-level": "the allowed change is too small to alter a pixel",
+    "budget-below-one-level": "the allowed change is too small to alter anything",
 }
 FEW_ROWS = 20
 MARKS: dict[Outcome, str] = {"fails": "✕", "weak": "!", "unknown": "?", "stands": "–", "proved": "✓"}
@@ -62,12 +62,17 @@ def of_audit(record: Record, doubts: Sequence[str]) -> Answer:
         decision = "Do not ship on the strength of this report. The service may be much weaker than its copy."
         return unknown("the service itself was not searched in full", decision)
     if fooled:
-        share = _share(fooled, counts.attacked) + " or more" * bool(_undecided(record))
+        at_risk = min(counts.attacked, fooled + _at_edge(record))
+        share = _share(at_risk, counts.attacked) + " or more" * bool(_undecided(record))
         decision = f"Ship it only if you can accept that such an attacker succeeds on {share} of {noun}s."
         headline = f"The model can be fooled on some {noun}s."
         if 2 * proved_rows(record) > counts.evaluated + counts.unevaluated:
             headline = f"The model can be fooled on some {noun}s, though most of those tested are proved safe."
         return Answer("weak", headline, sentence, decision, rows)
+    if _at_edge(record):
+        share = _share(_at_edge(record), counts.attacked)
+        decision = f"Ship it only if you can accept that such an attacker may succeed on {share} or more of {noun}s."
+        return Answer("weak", f"The model is on the edge for some {noun}s.", sentence, decision, rows)
     if not _undecided(record):
         decision = f"Safe against this attacker on these {noun}s. Other {noun}s and larger changes were not tested."
         return Answer("proved", "The model is proved to withstand this attacker.", sentence, decision, rows)
@@ -85,6 +90,11 @@ def _share(count: int, total: int) -> str:
 def _missed(record: Record) -> int:
     """The rows that a named attack left standing, but that the default searches broke."""
     return len(record.cross_check.broken) if record.cross_check else 0
+
+
+def _at_edge(record: Record) -> int:
+    """The rows whose example is too narrow to replay, or lies just beyond the budget for want of a tuned file."""
+    return len({*record.narrow, *record.untuned})
 
 
 def _undecided(record: Record) -> int:
@@ -118,8 +128,8 @@ def _sentence(record: Record, noun: str) -> str:
         parts.append(
             f"For {'all' if proved == counts.attacked else proved}, it is proved that no allowed change can do so."
         )
-    if record.narrow:
-        parts.append(f"On {len(record.narrow)} more, a wrong answer was seen by a margin too small to repeat.")
+    if _at_edge(record):
+        parts.append(f"For another {_at_edge(record)}, a wrong answer was seen at the very edge of the budget.")
     return " ".join(parts)
 
 

@@ -121,7 +121,7 @@ class Report(Record):
     @property
     def examples(self) -> Any:
         """One for each row that was broken within the budget: `row` and `x_adv`, or for a table a DataFrame."""
-        examples = self._evidence.examples()
+        examples: Any = self._evidence.examples()
         for name, words in self.table.threat.get("missing", {}).items() if self.table else ():
             if name in examples:  # as the model was given them
                 examples[name] = examples[name].mask(examples[name].isin(words))

@@ -22,6 +22,7 @@ from unmask.schedule.expectation import expected_accuracy
 from unmask.schedule.proving import prove
 from unmask.schedule.rates import count_parts
 from unmask.schedule.transfer import Transfer, pass_on
+from unmask.schedule.tuned_files import search_whole_room
 from unmask.targets.state import seed_model
 
 RESERVED = 4  # queries for each row that a capped local model must leave, so that its examples can still be judged
@@ -122,6 +123,8 @@ class ShardRun:
             self.log.announce("checks")
             self.adversary.check(runner, self.result)
         self.log.announce("curve")
+        if own.finished:
+            search_whole_room(self.adversary, runner)
         for schedule in own.schedules:
             schedule.curve()
             schedule.record(self.result)

@@ -64,8 +64,9 @@ def gate(
         f"{found.severity} {found.code}: {found.message}" for found in audit.findings if found.severity != "note"
     ]
     before = None if baseline is None else _baseline(audit, baseline)
-    if before is not None and before.recipe != audit.recipe:
-        remarks.append(f"The baseline was made by {before.recipe}. A rise may come from stronger attacks.")
+    if before is not None and (before.recipe, before.versions["unmask"]) != (audit.recipe, audit.versions["unmask"]):
+        maker = f"{before.recipe} in unmask {before.versions['unmask']}"
+        remarks.append(f"The baseline was made by {maker}. A rise may come from stronger attacks.")
     if audit.counts.attacked and not audit.counts.unevaluated:  # or there is no rate, and the gate has failed already
         if max_success_rate is not None:
             conditions += limit_conditions(audit, max_success_rate)
@@ -109,8 +110,9 @@ def _loaded(given: Report | Folder) -> tuple[Report, list[Condition]]:
 def _meaningless(report: Report) -> Condition | None:
     reasons = [f"{found.code}: {found.message}" for found in report.findings if found.code in DOUBTS]
     right, evaluated = report.counts.attacked, report.counts.evaluated
-    # On a few rows the audit makes no such finding. A table's rows are those of the attacked classes alone.
-    if not reasons and report.table is None and 0 < right <= evaluated / len(report.subject.classes):
+    # On a few rows the audit makes no such finding for a classifier. A table's rows are of the attacked classes alone.
+    by_classes = report.table is None and words.has_classes(report)
+    if not reasons and by_classes and 0 < right <= evaluated / len(report.subject.classes):
         reasons.append(f"Only {right} of {evaluated} clean rows are right, which is no better than chance.")
     if not report.threat.eps:
         reasons.append("The budget is 0, so nothing was attacked.")

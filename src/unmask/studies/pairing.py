@@ -39,8 +39,8 @@ def _other_options(one: Record, other: Record) -> list[str]:
 
 
 def uncounted(record: Record) -> set[int]:
-    """The rows that count as robust although an example was seen: too narrow to replay, or missed by a named attack."""
-    return {*record.narrow, *(record.cross_check.broken if record.cross_check else ())}
+    """The rows that count as robust although an example was seen: at the very edge, or missed by a named attack."""
+    return {*record.narrow, *record.untuned, *(record.cross_check.broken if record.cross_check else ())}
 
 
 def change(before: Report, after: Report) -> Change:

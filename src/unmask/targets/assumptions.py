@@ -178,15 +178,14 @@ def _noise(target: ModelTarget, x: Tensor, scores: Tensor, *, again: bool = Fals
         repeats = max(1, min(repeats, target.meter.limit // (20 * target.rows_sent(len(x)))))
     answers = torch.stack([scores, *(target.scores(x) for _ in range(repeats))])
     answers = answers[:, ~unusable(answers.flatten(0, 1)).view(len(answers), -1).any(0)].nan_to_num(neginf=0)
-    best = target.criterion.best_two(answers.mean(0)).expand(len(answers), -1, -1)
-    pair = answers.gather(2, best)
-    margins = pair[..., 0] - pair[..., 1]
-    odd = int(((margins - margins.median(0).values).abs() > 4 * target.tolerance(pair[0, :, 0])).any(1).sum())
+    margins, sizes = target.criterion.deciding(answers, answers.mean(0))
+    moved = (margins - margins.median(0).values).abs() > 4 * target.tolerance(sizes[0])
+    odd = int(moved.flatten(1).any(1).sum())
     if not odd:
         return 0.0
     if odd == 1 and repeats > 1 and target.traits.remote and not again:  # it may have been one bad reply
         return _noise(target, x, target.scores(x), again=True)
-    return float(margins.var(0).mean().sqrt())
+    return float(margins.var(0).mean(0).max().sqrt())
 
 
 def _rare_noise(target: ModelTarget, probes: Probes) -> float:

@@ -120,16 +120,15 @@ def mean_scores(target: ModelTarget, x: Tensor) -> Tensor:
 
 def nearly_equal(target: ModelTarget, one: Tensor, other: Tensor) -> bool:
     """Whether two ways of batching the same rows give margins, and so figures, that hardly differ."""
-    best = target.criterion.best_two(one)
-    shift = (one.gather(1, best).diff(dim=1) - other.gather(1, best).diff(dim=1)).abs().nan_to_num(0)
+    shift = (target.criterion.deciding(one, one)[0] - target.criterion.deciding(other, one)[0]).abs().nan_to_num(0)
     shift[unusable(one) != unusable(other)] = torch.inf
-    return bool(shift.mean() <= CLOSE * target.typical_gap + target.noise)
+    return bool(shift.mean(0).max() <= CLOSE * target.typical_gap + target.noise)
 
 
 def _differ(target: ModelTarget, one: Tensor, other: Tensor, *, whole: bool = False) -> Tensor:
     """Which rows differ beyond rounding and chance. Scores are (draws, rows, classes).
 
-    It compares the margin between the two best classes, or with `whole` every score.
+    It compares what decides the answer, such as the margin between the two best classes, or with `whole` every score.
     """
     lost = (unusable(one.flatten(0, 1)) != unusable(other.flatten(0, 1))).view(one.shape[:2]).all(0)
     precision = max(target.precision, torch.finfo(torch.float32).eps)
@@ -142,8 +141,7 @@ def _differ(target: ModelTarget, one: Tensor, other: Tensor, *, whole: bool = Fa
         allowed = max(8 * precision, min(ROUNDING * precision, 1e-3)) * (largest + 4 * target.typical_gap)
     change = (one - other).nan_to_num(0).clamp(-1e30, 1e30).double()
     if not whole:
-        best = target.criterion.best_two(one.nan_to_num(0).mean(0))
-        change = change.gather(2, best.expand(len(change), -1, -1)).diff(dim=2)
+        change = target.criterion.deciding(change, one.nan_to_num(0).mean(0))[0]
     chance = torch.zeros(())
     if len(change) > 1:
         noise = one.nan_to_num(0, 0, 0).std(0).amax(1, keepdim=True)

@@ -31,6 +31,10 @@ class InJpegFile(Norm):
     def room(self, eps: Any) -> Any:
         """How large a change of the pixels may be if its file is to stay within `eps`. It may be negative."""
 
+    @abstractmethod
+    def with_whole_room(self) -> Self:
+        """The wider threat whose searches change the pixels by all of this budget, as a tuned file can."""
+
     @property
     def level(self) -> float:
         return (self.bounds[1] - self.bounds[0]) / 255
@@ -66,13 +70,23 @@ class LinfInJpegFile(InJpegFile, Linf):
     def room(self, eps: Any) -> Any:
         return eps - self.level
 
+    def with_whole_room(self) -> Self:
+        return replace(self, eps=self.eps + self.level)
+
 
 @dataclass(frozen=True)
 class L2InJpegFile(InJpegFile, L2):
     def room(self, eps: Any) -> Any:
         """The file's error is all but orthogonal to the change. Their product adds less than one more level."""
-        left = eps**2 - ERROR_VARIANCE * math.prod(self.shape) * self.level**2
+        left = eps**2 - self._error**2
         return (left * (left > 0)) ** 0.5 - self.level
+
+    def with_whole_room(self) -> Self:
+        return replace(self, eps=math.hypot(self.eps + self.level, self._error))
+
+    @property
+    def _error(self) -> float:
+        return math.sqrt(ERROR_VARIANCE * math.prod(self.shape)) * self.level
 
 
 def in_jpeg_file(threat: Any) -> InJpegFile:
