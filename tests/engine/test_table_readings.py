@@ -10,7 +10,7 @@ from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, OrdinalEncoder
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, OrdinalEncoder
 from sklearn.tree import DecisionTreeClassifier
 
 import unmask
@@ -206,3 +206,16 @@ def test_a_report_keeps_its_reading_apart_from_its_threat(tmp_path):
     report = audit(model, path)
     assert not model.predict(report.examples[["calls", "line"]]).any()
     assert report.threat.digest == audit(model, table).threat.digest
+
+
+@pytest.mark.parametrize("words", [["True", "", "False"], ["1", "2", "?"], ["?", "1", "2"]])
+@pytest.mark.parametrize("as_text", [True, False])
+def test_codes_with_gaps_reach_the_model_as_pandas_left_them_or_as_numbers(words, as_text, tmp_path):
+    table = pd.read_csv(path := saved(tmp_path, words))
+
+    def prepared(cells):
+        return cells.astype(str) if as_text else cells.apply(pd.to_numeric, errors="coerce").astype(float).fillna(-1)
+
+    model = fitted(table, FunctionTransformer(prepared), OneHotEncoder(handle_unknown="ignore"))
+    assert audit(hidden(model), path).counts == audit(hidden(model), table).counts
+    assert audit(model, path).counts.clean_wrong == 0

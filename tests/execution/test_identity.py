@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from exact import Calls, X, Y, audit, codes, line, r
-from released import MATCHES, MATCHING, encoder
+from released import GREY, MATCHES, MATCHING, STORED, encoder
 from service import serving, tensors
 from torch import nn
 
@@ -109,6 +109,61 @@ def test_no_proof_is_kept_for_a_model_whose_settings_have_changed(tmp_path):
     assert stop.value.partial_report.rows[10].proof == "safe"  # (0.505, 0.505) is within 0.05 of the dent
     resumed = audit(Dented(1.0), 0.05, *MANY, prove=True, out=tmp_path)
     assert ("resumed" in codes(resumed), resumed.rows[10].proof) == (True, "")
+
+
+CUT = 0.0
+
+
+def by_global(x):
+    """Class 1 also wins on the rows of X within CUT of 0.55, which are not among the first."""
+    return r(x) + ((x[:, :1] - 0.55).abs() < CUT) * torch.tensor([0, 1])
+
+
+@pytest.mark.slow
+def test_an_edit_that_no_probe_shows_keeps_no_shard_and_replaces_no_report(tmp_path, monkeypatch):
+    with pytest.raises(KeyboardInterrupt):
+        audit(Calls(by_global), 0, *MANY, out=tmp_path, progress=after_one_shard)
+    with monkeypatch.context() as edited:
+        edited.setitem(globals(), "CUT", 0.01)
+        assert audit(Calls(by_global), 0, *MANY, out=tmp_path).counts.clean_wrong == 2 * 26
+    with pytest.raises(unmask.InputError, match=r"differs in the model's code \(CUT\)"):
+        audit(Calls(by_global), 0, *MANY, out=tmp_path)
+
+
+class Counting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.sizes = 0, []
+
+    def forward(self, x):
+        self.rows += len(x)
+        self.sizes.append(len(x))
+        return r(x)
+
+
+@pytest.mark.slow
+def test_a_models_own_counts_are_no_edit(tmp_path):
+    with pytest.raises(KeyboardInterrupt):
+        audit(model := Counting(), 0.05, *MANY, out=tmp_path, progress=after_one_shard)
+    before, report = model.rows, audit(model, 0.05, *MANY, out=tmp_path)
+    assert model.rows - before < 0.7 * report.cost.forward
+    assert audit(model, 0.05, *MANY, out=tmp_path).complete
+
+
+@pytest.mark.slow
+def test_uar_takes_no_outcome_from_before_an_edit(tmp_path):
+    class Shifted(nn.Module):
+        def __init__(self, low):
+            super().__init__()
+            self.low = low
+
+        def forward(self, x):
+            mean = x.mean((1, 2, 3))
+            return 20 * (mean - 0.5) + 9 * ((mean > self.low) & (mean < 0.43))
+
+    scoring = {"table": STORED / "settings" / "ata.toml", "out": tmp_path, "overwrite": True}
+    scores = [unmask.uar(Shifted(low), GREY, [0] * 4, **scoring).models[0] for low in (0.43, 0.41)]
+    assert [score.clean_accuracy for score in scores] == [100, 75]
 
 
 @pytest.mark.slow

@@ -9,7 +9,9 @@ import torch
 from exact import Calls, X, Y, audit, line, message, r
 
 import unmask
+from unmask.data.paths import portable, without_paths
 from unmask.models.arguments import without_secrets
+from unmask.report.sharing import portable_values
 
 SECRET = "open-sesame-open-sesame"
 MASKED = """
@@ -117,6 +119,15 @@ def test_the_words_of_a_models_error_are_not_stored(tmp_path):
         audit(Calls(model), 0.05, X, Y, out=tmp_path, progress=progress)
     assert "stopped by ConnectionError" in message(unmask.Report.load(tmp_path), "stopped-early")
     assert holding(tmp_path, SECRET) == []
+
+
+@pytest.mark.parametrize("form", ["{}", "hf:{}", "file://{}", "--dir={}", "from {} on"])
+def test_a_path_is_known_within_other_text(form, tmp_path):
+    text = form.format(tmp_path / "hub")
+    stored = [without_paths(text), portable_values({"a": [text]}), portable_values({"a": {text: 1}})]
+    stored += [portable(text)] if " " not in form else []
+    assert tmp_path.name not in json.dumps(stored)
+    assert portable("http://localhost/tmp/a") == without_paths("http://localhost/tmp/a") == "http://localhost/tmp/a"
 
 
 def test_saving_does_not_seal_an_edit(tmp_path):

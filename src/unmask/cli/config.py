@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError, create_model
 
 from unmask.cli.flags import FLAGS, spelling_of
-from unmask.cli.values import names_a_model_file
+from unmask.cli.values import SPELLINGS, names_a_model_file
 from unmask.data.settings import Section, explained, read_toml
 from unmask.errors import InputError
 from unmask.text import quoted
@@ -37,6 +37,9 @@ def read_config(path: Path, known: Collection[str] = FLAGS.keys(), **written: st
             raise InputError(f"{name} in {path} is {quoted(value)}, as a backslash starts an escape: use / in paths")
         if isinstance(value, str) and spellings[name].is_path(value):
             options[name] = str(path.parent / value)
+        elif isinstance(value, str) and spellings[name] is SPELLINGS["model"] and value.startswith("hf:"):
+            folder = path.parent / value.removeprefix("hf:")
+            options[name] = f"hf:{folder}" if folder.is_dir() else value
     return options | ({"defenses": read_stages(options["defenses"], path)} if "defenses" in options else {})
 
 

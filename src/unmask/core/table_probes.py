@@ -40,8 +40,11 @@ class Probes:
         rows[:, at] = np.where(np.isin(rows[:, at], codes), rows[:, at], np.resize(codes, self.count))
         return rows
 
-    def _codes(self, at: int, words: Container[str]) -> list[int]:
-        return [code for code, word in enumerate(self.constraints.table.columns[at].words) if str(word) in words]
+    def _codes(self, at: int, words: Container[str]) -> list[float]:
+        column = self.constraints.table.columns[at]
+        if column.kind != "text":
+            return [value for value, _ in column.unconverted if column.text(value) in words]
+        return [code for code, word in enumerate(column.words) if str(word) in words]
 
     def _changed(self, originals: Array, rng: np.random.Generator) -> Array:
         rows, constraints = originals.copy(), self.constraints

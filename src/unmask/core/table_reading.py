@@ -15,7 +15,7 @@ from unmask.core.table_probes import Probes
 from unmask.data.cells import MISSING, PANDAS_MISSING
 from unmask.data.npz import Array
 from unmask.data.readings import StandIns, as_listed, as_numbers
-from unmask.data.table import Table
+from unmask.data.table import Column, Table
 from unmask.errors import InputError
 from unmask.models.encoders import listed_categories
 from unmask.models.frames import TableTarget
@@ -37,6 +37,7 @@ class Doubt(NamedTuple):
     column: int
     by_pandas: StandIns
     likelier: StandIns  # for a model to which it makes no difference
+    merges_words: bool = False  # the table has one value for cells that pandas keeps apart
 
     @property
     def is_about_missing(self) -> bool:
@@ -72,6 +73,8 @@ def reading_for(target: TableTarget, constraints: Constraints, attacked: Array, 
                 if at in map(table.find, {*file.ignore} - {*file.text}):  # it is text only since it was left unread
                     stand_ins = as_numbers(word for word in column.words if word not in PANDAS_MISSING)
                 doubts += _doubts(constraints, at, spelt=bool(stand_ins), stated=at in stated)
+            elif table.origin == "plain" and column.unconverted and not target.traits.remote:
+                doubts.append(_unconverted(column, at))
         if at in stated:
             stand_ins = {word: value for word, value in stand_ins.items() if not _is_missing(value)}
             stand_ins |= dict.fromkeys(stated[at], math.nan)
@@ -125,6 +128,12 @@ def _doubts(constraints: Constraints, at: int, *, spelt: bool, stated: bool) -> 
     return doubts
 
 
+def _unconverted(column: Column, at: int) -> Doubt:
+    by_pandas = {column.text(value): cell for value, cell in column.unconverted}
+    distinct = {repr(cell) for _, cell in column.unconverted}
+    return Doubt(at, by_pandas, likelier={}, merges_words=len(distinct) > len(by_pandas))
+
+
 def _probe_count(target: TableTarget, doubts: int) -> int:
     count = REMOTE_PROBES if target.traits.remote else LOCAL_PROBES
     if target.meter.limit is not None:
@@ -149,8 +158,8 @@ def _by_asking(target: TableTarget, probes: Probes, doubts: list[Doubt], settled
             chosen: StandIns | None = padded  # after a space, pandas knows no marker
         else:
             chosen = _choice(doubt, ask)
-        if chosen is None:
-            raise _ambiguous(table.names[at], doubt)
+        if chosen is None or (chosen and doubt.merges_words):
+            raise _ambiguous(table.columns[at], doubt)
         reading[at] = reading[at] | chosen
     return reading
 
@@ -166,7 +175,7 @@ def _any_that_works(target: TableTarget, probes: Probes, doubts: list[Doubt], se
             return dict(reading)
     # It fails for another reason, which this raises. If it only needs larger batches, it cannot be asked.
     with_first_rows(target, len(rows), lambda first: target.in_its_form(torch.from_numpy(rows[first])))
-    raise _ambiguous(table.names[doubts[0].column], doubts[0])
+    raise _ambiguous(table.columns[doubts[0].column], doubts[0])
 
 
 def _padded(words: Iterable[str]) -> StandIns:
@@ -204,7 +213,13 @@ def _to_made_up(words: Collection[str], ask: Ask) -> list[Answers | None]:
     return [ask({word: f"{mark}{word}~" for word in words}) for mark in "!~"]
 
 
-def _ambiguous(name: str, doubt: Doubt) -> InputError:
+def _ambiguous(column: Column, doubt: Doubt) -> InputError:
+    name = column.name
+    if column.kind != "text":
+        return InputError(
+            f"column {name!r} has gaps, so pandas makes no numbers of it, and the model does not show which it had in "
+            "training: list the column under text in the threat file, or audit a DataFrame or a Parquet file"
+        )
     word, value = next(iter(doubt.by_pandas.items()))
     if doubt.is_about_missing:
         return InputError(

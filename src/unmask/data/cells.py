@@ -20,6 +20,7 @@ PANDAS_MISSING = frozenset(
 MISSING = {"", "?", *map(str.lower, PANDAS_MISSING)}  # among numbers; among text, that depends on the model
 EXACT = 2**53  # whole numbers from here on do not survive as floats
 FLOAT_DIGITS = 308
+MOST_CODES = 200  # a column with more distinct numbers holds amounts, which no model learns as words
 
 _PLAIN = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
 _COMMA = re.compile(r"[+-]?((\d+|[1-9]\d{0,2}([. ]\d{3})+)(,\d+)?(e[+-]?\d+)?|inf(inity)?)", re.ASCII)
@@ -64,6 +65,19 @@ def numbers(cells: Sequence[str], column: str, *, decimal_comma: bool | None) ->
     if overflows or any(isinstance(value, int) and abs(value) >= EXACT for value in values):
         return None
     return values
+
+
+def unconverted(words: Sequence[str], values: Sequence[Any]) -> tuple[tuple[float, Any], ...]:
+    """Each value with the cell that pandas has for it, if a gap keeps pandas from making numbers of a column of codes.
+
+    It keeps truth values as objects beside a missing cell, and every cell as text beside a marker such as ?.
+    """
+    gaps = {word for word, value in zip(words, values, strict=True) if value != value}
+    is_text = not gaps <= {"", *PANDAS_MISSING}
+    if len(words) > MOST_CODES or not (is_text or (gaps and any(isinstance(value, bool) for value in values))):
+        return ()
+    cells = [math.nan if word in ("", *PANDAS_MISSING) else word for word in words] if is_text else values
+    return tuple(zip(map(float, values), cells, strict=True))
 
 
 def is_number(cell: object) -> bool:

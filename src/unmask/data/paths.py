@@ -6,12 +6,16 @@ from collections.abc import Iterable
 from pathlib import Path
 
 ELSEWHERE = ".../"  # stands for the folders that were left out
-_IN_TEXT = re.compile(r"""(?<![\w./:\\-])(?:/|[A-Za-z]:\\)[^\s'"`,;:()<>]+""")
+_PREFIX = re.compile(r"[a-z][\w-]+:(?=/[^/]|[A-Za-z]:)|file://|[\w-]+=")  # as in hf:/models/cats or --dir=/data
+_IN_TEXT = re.compile(r"""(?:(?<![\w./\\-])|(?<=file://))(?:/(?!/)|[A-Za-z]:\\)[^\s'"`,;:()<>]+""")
 _LIBRARIES = ("site-packages", "dist-packages")
 
 
 def portable(name: str) -> str:
     """A name that may be an absolute path, from the working folder, its repository or its library, or else alone."""
+    prefix = _PREFIX.match(name)
+    if prefix and Path(name[prefix.end() :]).is_absolute():
+        return prefix[0] + portable(name[prefix.end() :])
     path = Path(os.path.normpath(name))
     if not path.is_absolute():
         return name

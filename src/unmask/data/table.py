@@ -18,7 +18,7 @@ Kind = Literal["integer", "real", "boolean", "text"]
 # A DataFrame or Parquet file has types. ARFF marks missing cells. CSV and XLSX do neither, and "padded" is a CSV file
 # whose spaces after the delimiters were dropped.
 Origin = Literal["typed", "arff", "plain", "padded"]
-ORIGIN = "unmask_origin"  # its key in a DataFrame's `attrs`
+ORIGIN, UNCONVERTED = "unmask_origin", "unmask_unconverted"  # keys in a DataFrame's `attrs`
 
 PROSE_WORDS = 4  # in a cell, on average
 INDEX_LEFT_OUT = (
@@ -34,6 +34,7 @@ class Column:
     words: list[Any] = field(default_factory=list)  # the values of a text column
     dtype: Any = None  # of pandas, for a text column that is categorical or holds dates
     stand_ins: Mapping[str, Any] = field(default_factory=dict)  # what the model is given for a cell, by its text
+    unconverted: Sequence[tuple[float, Any]] = ()  # each number's cell as pandas has it, if that makes no numbers of it
 
     def text(self, value: float) -> str:
         if math.isnan(value):
@@ -93,6 +94,8 @@ class Column:
             cells = [self.stand_ins.get(text, text or np.nan) for text in map(self.text, distinct.tolist())]
         choices = pandas.Series(cells, dtype=object)
         series, known = choices.iloc[codes].reset_index(drop=True), choices.dropna()
+        if self.unconverted and self.stand_ins.keys() >= {self.text(value) for value, _ in self.unconverted}:
+            return series  # of objects, whatever the batch holds
         if len(known) and not any(isinstance(cell, str) for cell in known):
             return series.infer_objects()
         if self.kind == "text" and (categorical or isinstance(self.dtype, pandas.CategoricalDtype)):
@@ -123,6 +126,8 @@ class Table:
         loose = set(map(folded, unread))
         encoded = (_encoded(name, frame.iloc[:, at], loose=folded(name) in loose) for at, name in enumerate(names))
         columns, values = zip(*encoded, strict=True)
+        unconverted = frame.attrs.get(UNCONVERTED, {})
+        columns = tuple(replace(column, unconverted=unconverted.get(column.name, ())) for column in columns)
         return cls(list(columns), np.stack(values, 1), frame.attrs.get(ORIGIN, "typed"))
 
     @property

@@ -17,7 +17,7 @@ from unmask.data.arff import arff_lines, is_arff
 from unmask.data.cells import Line
 from unmask.data.headers import column_names, header_index
 from unmask.data.parquet_sizes import check_size
-from unmask.data.table import ORIGIN, Origin
+from unmask.data.table import ORIGIN, UNCONVERTED, Origin
 from unmask.data.text_files import as_text, delimiter_of
 from unmask.data.workbooks import has_uncomputed_formulas, read_workbook
 from unmask.errors import InputError, first_line, imported, refuse_on_error, unknown
@@ -184,15 +184,19 @@ def _frame(
         name: words[:1000] for name, (words, _) in zip(names, columns, strict=True) if cells.folded(name) not in kept
     }
     decimal_comma = cells.has_decimal_commas(samples, delimiter) if decimal is None else decimal == ","
+    unconverted = {}
     for position, (name, (words, codes)) in enumerate(zip(names, columns, strict=True)):
         if not name and not any(words):
             continue
         values = None if cells.folded(name) in kept else cells.numbers(words, name, decimal_comma=decimal_comma)
         column = np.array(values) if values else np.array([cells.unescaped(word) or np.nan for word in words], object)
         series.append(pandas.Series(column[codes], name=name or f"Unnamed: {position}", dtype=column.dtype))
+        unconverted[series[-1].name] = cells.unconverted(words, values) if values else ()
     if not series or not len(series[0]):
         raise no_rows
-    return pandas.concat(series, axis=1)
+    frame = pandas.concat(series, axis=1)
+    frame.attrs[UNCONVERTED] = {name: pairs for name, pairs in unconverted.items() if pairs}
+    return frame
 
 
 def _factorized_columns(path: Path, lines: Iterable[Line], width: int, *, ragged: bool) -> list[tuple[list[str], Any]]:

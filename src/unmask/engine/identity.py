@@ -11,14 +11,18 @@ from unmask.execution.identity import digests, option_digests
 from unmask.options import Binds, Options
 from unmask.record import Identity
 from unmask.schedule.run import Run
-from unmask.targets.digests import code_digest
 from unmask.targets.fingerprint import parameters_of, weights_hash
+from unmask.targets.settings import settings_of
 from unmask.threats.tables.threat_file import TableThreat
 
 PART_WAY = 0.3  # from a row to a corner of the bounds
 
 
-def identity_of(run: Run, options: Options, domain: Domain, judge_name: str, wrapper_name: str | None) -> Identity:
+def identity_of(
+    run: Run, options: Options, domain: Domain, names: tuple[str, str | None], settings: dict[str, str]
+) -> Identity:
+    """`names` are those of the judge and of any wrapper, and `settings` those of the models."""
+    judge_name, wrapper_name = names
     judge, searched = run.judged.target, run.case.target
     references = {"references": run.case.inputs.data.references}  # as given, since each model embeds them otherwise
     fingerprints = {
@@ -38,8 +42,13 @@ def identity_of(run: Run, options: Options, domain: Domain, judge_name: str, wra
         test=option_digests(options, Binds.BASELINE) | digests(references),
         answers=judge.repeatable_scores,
         far_answers=[] if on_table else _far_answers(run.judged),
-        code=None if judge.traits.remote else code_digest(judge.model),
+        settings=settings,
     )
+
+
+def model_settings(options: Options) -> dict[str, str]:
+    of_service = {} if options.served is None else settings_of(options.served)
+    return settings_of(options.model) | {f"the service's {name}": text for name, text in of_service.items()}
 
 
 def _far_answers(case: Case[Any]) -> list[float]:

@@ -13,13 +13,14 @@ from unmask.defenses import parts
 from unmask.engine import assemble, pilots
 from unmask.engine.context import RunContext
 from unmask.engine.domain import Domain, Finished
-from unmask.engine.identity import identity_of
+from unmask.engine.identity import identity_of, model_settings
 from unmask.engine.opening import Opener
 from unmask.engine.review import review
 from unmask.options import Options
 from unmask.record import Cost
 from unmask.report.claimant import Claimant
 from unmask.report.report import Report
+from unmask.targets.settings import steady
 
 
 class Names(NamedTuple):
@@ -42,10 +43,11 @@ class Job:
         began, options, was_training = time.perf_counter(), self.options, _in_training(self.options.model)
         context.attach(options.model if options.served is None else options.served)
         opener = Opener(self.domain, self.data, context.here(options), context.prior())
+        unprobed = model_settings(options)
         with opener.stack:
             run, model, weights = opener.open()
             measured = assemble.measured(run, self.domain, weights)
-            identity = identity_of(run, options, self.domain, *self.names)
+            identity = identity_of(run, options, self.domain, self.names, steady(unprobed, model_settings(options)))
             context.begin(run, Claimant(measured, identity, self.names.judge, *assemble.built_with(options)))
             execution = context.execute(run, partial(opener.for_worker, model))
             audit = Finished(run, execution, options, was_training)

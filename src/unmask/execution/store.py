@@ -3,7 +3,7 @@
 import json
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from unmask.gradients.sound import Sound
 from unmask.models.endpoints.answers import AnswerBook
 from unmask.record import Identity
 from unmask.record.recipes import current
+from unmask.targets.settings import changed
 
 PROGRESS = "progress"
 FORMAT_VERSION = 1
@@ -110,8 +111,8 @@ class Store:
             self.resumed, self.state = False, State(cap=self.state.cap)
         elif not self.resumed:  # without a state, nothing says whose shards these are
             self._remove(but=("command-", "answers-opening-"))
-        elif self._code_may_differ(identity):
-            self._forget_proofs()
+        else:
+            self._forget_what_may_not_hold(identity)
         self.note(measured=_as_json(measured), audit=identity, identity={}, probes=[], shard_values=shard_values)
 
     def _differences(self, measured: dict[str, Any], identity: Identity) -> list[str]:
@@ -127,17 +128,20 @@ class Store:
         unlike = [name for name, value in _as_json(measured).items() if stored.get(name) != value]
         return unlike or other_audit(earlier, identity)
 
-    def _code_may_differ(self, identity: Identity) -> bool:
+    def _forget_what_may_not_hold(self, identity: Identity) -> None:
+        """After an edit of the model, the same audit goes on, but nothing shows that its results so far still hold."""
         if self.state.audit is None:
-            return not version_1_proofs_hold(self.state.identity, identity)
-        return self.state.audit.code != identity.code
+            if not version_1_proofs_hold(self.state.identity, identity):
+                self._forget(holds_proofs)
+        elif changed(self.state.audit.settings, identity.settings):
+            self._forget(lambda shard: True)
+            self.state.sound = None
 
-    def _forget_proofs(self) -> None:
-        """A model that was mended answers as before, so its searches stand. But a proof is about all of its answers."""
+    def _forget(self, is_doubtful: Callable[[bytes], bool]) -> None:
         for log in self.folder.glob("calls-*"):
             log.unlink()
         for shard in self.folder.glob("shard-*.npz"):
-            if holds_proofs(shard.read_bytes()):
+            if is_doubtful(shard.read_bytes()):
                 shard.unlink()
 
     def note(self, **changes: Any) -> None:

@@ -67,7 +67,8 @@ def given_columns(table: Table, model: Any, withheld: list[int], changing: Colle
         given = [at for at in range(len(table.columns)) if at not in withheld]
         wanted = 0 in changing or getattr(model, "n_features_in_", None) == len(given)
         return [at for at in given if at or wanted or not table.has_index]
-    given = [table.position(name, "the model") for name in names]
+    # LightGBM writes an underscore for a space, also for the one after a header's comma.
+    given = [table.position(name if table.find(name) is not None else name.strip("_"), "the model") for name in names]
     if both := [table.names[at] for at in given if at in withheld]:
         raise InputError(f"the model reads column {both[0]!r}, which the threat withholds as label or ignored: mend it")
     return given

@@ -94,7 +94,7 @@ class Identity(Part):
     test: dict[str, str] = {}  # must be the same in a baseline, which is about another model
     answers: list[float] = []  # the model's scores on the first rows, since its weights may not show
     far_answers: list[float] = []  # and on a few points far from the data
-    code: str | None = None  # a digest of a local model's code and plain settings
+    settings: dict[str, str] = {}  # of a local model's code and plain attributes, by their names
 
 
 class Checksums(Part):

@@ -9,6 +9,7 @@ from unmask.models.arguments import without_secrets
 from unmask.record import Identity, Record
 from unmask.record.recipes import current
 from unmask.report.sharing import portable_values
+from unmask.targets.settings import changed
 
 # The fields in which a record holds what the options that are `RECORDED` come to.
 MEASURED = ("threat", "criterion", "access", "setting", "recipe", "hashes", "seed", "adaptive")
@@ -33,7 +34,8 @@ class Claimant(NamedTuple):
         if names := [name for name in MEASURED if ours[name] != theirs[name]]:
             return names
         if self.identity is not None and earlier.identity is not None:
-            return other_audit(earlier.identity, self.identity)
+            edited = changed(earlier.identity.settings, self.identity.settings)
+            return other_audit(earlier.identity, self.identity) or [f"the model's code ({name})" for name in edited[:1]]
         # Without an identity, nothing shows that an endpoint file still names the same service.
         unknown = self.identity is not None and self.model.lower().endswith(".toml")
         return [name for name in ours if ours[name] != theirs[name]] or (["its endpoint, perhaps"] if unknown else [])

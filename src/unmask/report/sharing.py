@@ -84,9 +84,16 @@ def portable_values(values: Any) -> Any:
     """The values with each path among them in a form that `verify` looks for again, from whichever folder it is run."""
 
     def marked(text: str) -> str:
-        return ELSEWHERE + portable(text).removeprefix(ELSEWHERE) if is_local(text) else text
+        if is_local(text):
+            return ELSEWHERE + portable(text).removeprefix(ELSEWHERE)
+        return text if without_paths(text) == text else HIDDEN  # a path within other text cannot be put back
 
-    return tree_map_only(str, marked, values)
+    if isinstance(values, Mapping):
+        has_paths = any(isinstance(key, str) and marked(key) != key for key in values)
+        return HIDDEN if has_paths else {key: portable_values(value) for key, value in values.items()}
+    if isinstance(values, list | tuple):
+        return [portable_values(value) for value in values]
+    return marked(values) if isinstance(values, str) else values
 
 
 def _shared_text(text: str) -> str:

@@ -38,6 +38,7 @@ from unmask.record import Finding
 from unmask.render.pictures import png_of
 from unmask.targets.base import Target
 from unmask.targets.fingerprint import weights_hash
+from unmask.targets.settings import settings_of, steady
 from unmask.targets.state import seed_model
 from unmask.threats import ArrayThreat, Linf
 from unmask.threats.images import shape_of
@@ -77,7 +78,8 @@ class AttackedModel:
             )
         self.shape, self.data_hash = shape_of(case.space), case.data_hash()
         self.weights = weights_hash(case.target.model)
-        self.probes = _probe_scores(case)
+        unprobed = settings_of(case.target.model)
+        self.probes = _probe_scores(case), steady(unprobed, settings_of(case.target.model))
         self.oracle: Target = case.target
         self.findings: list[Finding] = []
 

@@ -1,5 +1,6 @@
 """A short hash of any value that an audit is given, which is the same in every process that gives the same value."""
 
+import dis
 import functools
 import hashlib
 import inspect
@@ -18,26 +19,16 @@ from torch import Tensor, nn
 from unmask.targets.fingerprint import arrays_hash, weights_hash
 
 DEEPEST = 8
-_PLAIN = (type(None), str, bytes, Number, np.generic, os.PathLike)
+PLAIN = (type(None), str, bytes, Number, np.generic, os.PathLike)
 
 
 def digest(value: Any) -> str:
-    return _hashed(_described(value, DEEPEST))
+    return hashlib.sha256(json.dumps(_described(value, DEEPEST)).encode()).hexdigest()[:16]
 
 
-def code_digest(model: Any) -> str:
-    """A hash of what a model's weights do not show: its code, and the plain settings of its parts."""
-    parts = list(model.modules()) if isinstance(model, nn.Module) else [model]
-    return _hashed([_described(part, DEEPEST, whole=False) for part in parts])
-
-
-def _hashed(description: Any) -> str:
-    return hashlib.sha256(json.dumps(description).encode()).hexdigest()[:16]
-
-
-def _described(value: Any, depth: int, *, whole: bool = True) -> Any:
-    """The value as lists of text. Unless it is wanted `whole`, a module is described without its weights and parts."""
-    if isinstance(value, _PLAIN):
+def _described(value: Any, depth: int) -> Any:
+    """The value as lists of text."""
+    if isinstance(value, PLAIN):
         return str(value)
     if not depth:
         return type(value).__name__
@@ -55,16 +46,14 @@ def _described(value: Any, depth: int, *, whole: bool = True) -> Any:
     if isinstance(value, MethodType):
         return inner([value.__func__, value.__self__])
     if isinstance(value, FunctionType):
-        return [_code(value.__code__), {name: inner(entry) for name, entry in _surroundings(value).items()}]
+        fixed = {name: entry for name, entry in surroundings(value).items() if _is_fixed(entry, value.__module__)}
+        return [code_of(value.__code__), inner(fixed)]
     if is_dataclass(value) and not isinstance(value, type):  # without its defaults, so that it may gain fields
         settings = {field.name: getattr(value, field.name) for field in fields(value) if field.compare}
         defaults = {field.name: field.default for field in fields(value)}
         changed = {name: entry for name, entry in settings.items() if inner(entry) != inner(defaults[name])}
         return [type(value).__name__, inner(changed)]
-    settings = {name: entry for name, entry in getattr(value, "__dict__", {}).items() if _is_setting(name, entry)}
-    weights = weights_hash(value) if whole and not inspect.isclass(value) and not inspect.ismodule(value) else None
-    kind: type = type(value)
-    return [kind.__name__, weights, inner(settings), _methods(kind)]
+    return [type(value).__name__, None if inspect.isclass(value) else weights_hash(value)]
 
 
 def _array(value: Tensor | np.ndarray[Any, Any]) -> str:
@@ -73,36 +62,31 @@ def _array(value: Tensor | np.ndarray[Any, Any]) -> str:
     return f"{tuple(value.shape)} {arrays_hash(value)}"
 
 
-def _code(code: CodeType) -> list[Any]:
+def code_of(code: CodeType) -> list[Any]:
     constants = [
-        _code(entry) if isinstance(entry, CodeType) else _described(entry, DEEPEST) for entry in code.co_consts
+        code_of(entry) if isinstance(entry, CodeType) else _described(entry, DEEPEST) for entry in code.co_consts
     ]
     return [code.co_code.hex(), code.co_names, constants]
 
 
-def _surroundings(function: FunctionType) -> dict[str, Any]:
-    """The values that a function reads from around it, but for lists and dicts, which keep counts and logs."""
-    values = {"defaults": function.__defaults__, **(function.__kwdefaults__ or {})}
-    with suppress(ValueError):  # a variable that it would read is not bound yet
-        seen = inspect.getclosurevars(function)
-        values |= {**seen.globals, **seen.nonlocals}
-    return {name: value for name, value in sorted(values.items()) if _is_fixed(value, function.__module__)}
+def surroundings(function: FunctionType) -> dict[str, Any]:
+    """The values that a function reads from around it, by name."""
+    defaults = {f"the defaults of {function.__name__}": (function.__defaults__, function.__kwdefaults__)}
+    known = {name: function.__globals__[name] for name in _names(function.__code__) if name in function.__globals__}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it is not bound yet
+            known[name] = cell.cell_contents
+    return defaults | known
+
+
+def _names(code: CodeType) -> list[str]:
+    """The global names that this code reads, also in the functions and comprehensions within it."""
+    inner = [name for entry in code.co_consts if isinstance(entry, CodeType) for name in _names(entry)]
+    return [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"] + inner
 
 
 def _is_fixed(value: Any, module: str) -> bool:
+    """Lists and dicts are not, since a function may keep counts and logs in them."""
     if isinstance(value, FunctionType):
         return value.__module__ == module
-    return isinstance(value, (*_PLAIN, tuple, Tensor, np.ndarray, nn.Module)) or hasattr(value, "get_params")
-
-
-def _is_setting(name: str, value: Any) -> bool:
-    is_plain = isinstance(value, (*_PLAIN, tuple, FunctionType, MethodType, functools.partial, Tensor, np.ndarray))
-    return is_plain and name != "training" and not name.startswith("_")
-
-
-@functools.cache
-def _methods(kind: type) -> list[Any]:
-    """The code of the class's own methods. Torch's are left out, since they run alike for every module."""
-    classes = [base for base in kind.__mro__ if not base.__module__.startswith(("torch.", "builtins"))]
-    members = [member for base in classes for member in vars(base).values()]
-    return [_code(member.__code__) for member in members if isinstance(member, FunctionType)]
+    return isinstance(value, (*PLAIN, tuple, Tensor, np.ndarray, nn.Module))
