@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from exact import Calls, audit, codes, linear_case
+from exact import Calls, audit, codes, linear_case, message
 
 import unmask
 
@@ -85,3 +85,27 @@ def test_a_constant_on_a_table_does_not_pass(criterion):
 
 def test_a_classifier_that_gives_one_of_the_two_classes_that_the_rows_have():
     assert guesses(constant([1] + [0] * 9), [0, 1] * 20, None)
+
+
+@pytest.mark.parametrize(
+    ("outputs", "y", "criterion"),
+    [
+        ([3, 0], [0] * 24, None),
+        ([3, 0], [0] * 22 + [1] * 2, None),
+        ([-3] * 4, np.zeros((24, 4)), unmask.MultiLabel()),
+        ([2], [2.0] * 24, unmask.Regression(0.5)),
+    ],
+)
+def test_a_constant_is_found_where_the_labels_cannot_show_it(outputs, y, criterion):
+    images = torch.rand(24, 1, 6, 6, generator=torch.Generator().manual_seed(0))
+    model = torch.nn.Sequential(torch.nn.Flatten(), constant(outputs))
+    report = unmask.audit(model, images, y, threat=unmask.Spatial(10), criterion=criterion)
+    assert "very same output" in message(report, "near-chance")
+    assert not unmask.gate(report, max_success_rate=0.25).passed
+
+
+def test_a_model_that_is_sure_of_rows_of_one_class_is_no_constant():
+    images = 0.2 * torch.rand(24, 1, 6, 6, generator=torch.Generator().manual_seed(0))
+    model = Calls(lambda x: torch.nn.functional.one_hot((x.flatten(1).mean(1) > 0.6).long(), 2).float())
+    report = unmask.audit(model, images, [0] * 24, threat=unmask.Spatial(10))
+    assert report.counts.robust == 24 and "near-chance" not in codes(report)

@@ -131,6 +131,11 @@ def test_a_comparison_is_paired_and_sizes_only_rows_that_both_lost(tmp_path):
         unmask.compare([rows_audit(), rows_audit(eps=0.1)])
 
 
+def test_a_comparison_says_when_the_criterion_differs():
+    comparison = unmask.compare([rows_audit(), rows_audit(criterion=unmask.Threshold(0.6))])
+    assert any("what counts as a wrong answer" in caution for caution in comparison.cautions)
+
+
 def test_replayed_examples_show_rows_that_an_audit_missed():
     weak = rows_audit(0.02, attack=unmask.attacks.PGD(steps=1, step_size=1e-4, random_start=False))
     comparison = unmask.compare([rows_audit(), weak], models=[line(0), line(0.02)], x=X, y=Y)

@@ -6,7 +6,7 @@ import pytest
 import torch
 import whole_defences as defences
 import zoo
-from exact import Calls
+from exact import Calls, linear_case
 from torch import nn
 from torch.nn import functional as F
 
@@ -150,3 +150,14 @@ def test_scores_that_stand_in_for_costs_keep_their_sign(build, network, digits, 
     repaired = unmask.repair(model, *digits, threat=THREAT, criterion=unmask.LowestScore())
     attacked, judge = (Calls(lambda x, costs=costs: -costs(x)) for costs in (repaired, model))
     assert max(standing_after_pgd(attacked, judge, *digits, loss) for loss in (F.cross_entropy, margin, dlr)) <= 4
+
+
+def test_mean_and_std_describe_the_model_of_a_repair_and_of_a_lone_attack():
+    inner, x, _ = linear_case(3, rows=20)
+    y = (scores := inner((x - 0.1) / 0.3)).argmax(1)
+    assert torch.allclose(unmask.repair(inner, x, y, threat=THREAT, mean=0.1, std=0.3)(x), scores, atol=1e-5)
+    given = unmask.attacks.PGD()(inner, x, y, THREAT, mean=0.1, std=0.3)
+    inside = unmask.attacks.PGD()(Calls(lambda x: inner((x - 0.1) / 0.3)), x, y, THREAT)
+    assert given.success.any() and (given.success == inside.success).all()
+    with pytest.raises(unmask.InputError, match="unknown option 'effort'"):
+        unmask.repair(inner, x, y, threat=THREAT, effort="quick")

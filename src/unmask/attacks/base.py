@@ -11,12 +11,11 @@ from torch import Tensor
 
 from unmask.attacks.batch import SearchBatch, Trial
 from unmask.attacks.runner import Runner
-from unmask.core.case import Case, open_case
+from unmask.core.case import Case, open_alone
 from unmask.core.ledger import Ledger
 from unmask.core.truths import read_for
 from unmask.data.npz import Array
 from unmask.errors import InputError, OutOfQueries, positive_number, whole_number
-from unmask.options import Setup
 from unmask.targets.base import Access, grants
 from unmask.targets.state import seed_model
 from unmask.threats import ArrayThreat
@@ -69,7 +68,7 @@ class Attack(Stage):
 
         Without `stop_early` a row gets every step, and its example is the one that fooled the model most.
         """
-        with open_case(model, read_for(options.get("criterion"), x, y, None), threat, Setup(**options)) as case:
+        with open_alone(model, read_for(options.get("criterion"), x, y, None), threat, **options) as case:
             if reason := self.obstacle(case):
                 raise InputError(reason)
             try:

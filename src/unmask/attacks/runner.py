@@ -60,19 +60,21 @@ class Runner:
         return self.oracle.scores(self.ledger.x)
 
     @cached_property
-    def rivals(self) -> Tensor:
-        """Each row's wrong classes, from the highest clean score to the lowest.
-
-        An accurate model without classes is about as far from each way of being wrong, so those go by their response.
-        """
+    def rivals_by_score(self) -> Tensor:
+        """Each row's wrong classes, from the highest clean score to the lowest."""
         scores, right = self.oracle.criterion.as_classes(self.clean_scores, self.ledger.labels)
         scores = scores.nan_to_num(0).scatter(1, right[:, None], -torch.inf)
         if (rejection := self.oracle.harmless_column) is not None:
             scores[:, rejection] = -torch.inf
-        by_score = scores.argsort(dim=1, descending=True, stable=True)[:, : -1 if rejection is None else -2]
+        return scores.argsort(dim=1, descending=True, stable=True)[:, : -1 if rejection is None else -2]
+
+    @cached_property
+    def rivals(self) -> Tensor:
+        """The same, nearest first. A model without classes is about as far from each, so those go by their response."""
+        by_score = self.rivals_by_score
         if self.oracle.criterion.has_classes or by_score.shape[1] <= 2:
             return by_score
-        distances = self.distances(torch.arange(len(scores), device=scores.device), by_score, SLOPE_PROBES)
+        distances = self.distances(torch.arange(len(by_score), device=by_score.device), by_score, SLOPE_PROBES)
         return by_score.gather(1, distances.argsort(dim=1, stable=True))
 
     def distances(self, rows: Tensor, rivals: Tensor, probes: int) -> Tensor:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Generic
@@ -17,9 +17,10 @@ from unmask.core.truths import bound_to_rows, judging_by
 from unmask.criteria.values import ValueCriterion
 from unmask.data.dataset import Dataset, as_array, plain_labels
 from unmask.data.npz import Array
-from unmask.errors import InputError
+from unmask.errors import InputError, unknown
 from unmask.models.categories import refuse_codes
-from unmask.options import Options, Setup
+from unmask.models.normalised import Values, normalised
+from unmask.options import Options, Setup, described
 from unmask.record import Batches
 from unmask.targets.assumptions import Probes
 from unmask.targets.base import Meter
@@ -156,6 +157,15 @@ class Case(Generic[AnyThreat]):
 
     def _most_shard_rows(self) -> int:
         return min(SHARD_ROWS, self.shard_values // self.space.features)
+
+
+def open_alone(
+    model: Any, data: Dataset, threat: ArrayThreat, *, mean: Values = None, std: Values = None, **options: Any
+) -> AbstractContextManager[Case]:
+    """The case for a lone attack or repair, whose `options` are those of an audit that describe the model."""
+    if others := sorted(options.keys() - described(Setup)):
+        raise unknown("option", others[0], [*described(Setup), "mean", "std"])
+    return open_case(normalised(model, mean, std), data, threat, Setup(**options))
 
 
 @contextmanager

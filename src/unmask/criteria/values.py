@@ -114,15 +114,28 @@ class Bound(Criterion):
     from_probabilities: bool  # the scores are the logarithms of probabilities
     sample: Sample
     units: Tensor | None = None  # of each output, where the criterion has no scale to take them from
+    aims: Tensor | None = None  # for each row, the only excess that counts
 
     def under(self, narrower: ValueCriterion) -> Bound:
         return replace(self, criterion=narrower)
+
+    def aimed(self, labels: Tensor, answers: Tensor) -> Bound:
+        """The criterion under which each of these rows is wrong only with its own one of the wrong `answers`."""
+        aims = labels.new_zeros(len(self.truths))
+        aims[labels] = answers - 1
+        return replace(self, aims=aims)
+
+    def count_ways(self) -> int:
+        """In how many ways a row can be wrong."""
+        return self.criterion.excesses(self.sample.outputs[:1], self.sample.truths[:1]).shape[1]
 
     def as_classes(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         outputs = scores[:, -self._width :].double()  # a lone output comes after a column of its own making
         # In the scores' own precision, so that a probability of exactly one half is a tie.
         outputs = outputs - scores.new_tensor(0.5).log() if self.from_probabilities else outputs
         excesses = self._excesses(outputs, self.truths[labels.to(self.truths.device)].to(scores.device))
+        if self.aims is not None:
+            excesses = excesses.gather(1, self.aims[labels.to(self.aims.device), None].to(scores.device))
         padded = excesses.new_zeros(len(excesses), 1 + excesses.shape[1])
         padded[:, 1:] = excesses
         return padded.to(scores.dtype), labels.new_zeros(labels.shape)

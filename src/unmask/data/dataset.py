@@ -149,5 +149,7 @@ def check_layout(x: tuple[int, ...], dtype: np.dtype[Any], y: tuple[int, ...]) -
         raise InputError(f"x has rows of shape {x[1:]}, of more than {LARGEST_ROW:,} values: make them smaller")
     if len(y) > 2 and len(x) > 2 and y[0] == x[0] and y[-2:] in (x[-2:], x[1:3]):
         raise InputError("y has a mask for each image, and unmask cannot audit segmentation: give one label for each")
+    if len(y) > 2 and y[0] == x[0]:
+        raise InputError(f"y has shape {y}: flatten each row's true values, and the model's outputs in the same way")
     if len(y) not in (1, 2) or y[0] != x[0] or 0 in y:
         raise InputError(f"x has {x[0]} rows but y has shape {y}: give one label for each row")

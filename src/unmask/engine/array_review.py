@@ -10,7 +10,7 @@ from unmask.checks.symptoms import check_symptoms
 from unmask.data.spellings import alike, described
 from unmask.engine.domain import Finished
 from unmask.engine.empty_budget import check_budget_acts
-from unmask.engine.misreadings import check_accuracy, check_guessing
+from unmask.engine.misreadings import check_accuracy, check_constant, check_guessing
 from unmask.engine.review import check_proofs, readings
 from unmask.targets import devices
 
@@ -149,6 +149,7 @@ def _options(audit: Finished, checklist: Checklist) -> None:
 CHECKS = (
     check_accuracy,
     check_guessing,
+    check_constant,
     _searches,
     _defence,
     _labels,

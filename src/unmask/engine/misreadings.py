@@ -16,8 +16,10 @@ from unmask.core.rows import Row
 from unmask.criteria.lowest_score import LowestScore
 from unmask.criteria.values import Bound, Guess
 from unmask.engine.domain import Finished
+from unmask.errors import OutOfQueries
 
 ROWS, FEWEST_ROWS, FEWEST_OF_A_CLASS = 128, 10, 3
+PROBED_ROWS = 8
 BARELY = 0.05  # above chance
 POOR = 0.5
 FAIR = 0.4  # of the way from chance to all rows right
@@ -72,6 +74,24 @@ def _check_one_class(rows: list[Row], checklist: Checklist) -> None:
     if len(labels) == 1 and others >= FEWEST_OF_A_CLASS and not is_reported:
         message = f"Only rows of class {labels.pop()} are right, and none of the {others} others, which is chance."
         checklist.report("near-chance", message)
+
+
+def check_constant(audit: Finished, checklist: Checklist) -> None:
+    """Warn of a model that gives the same scores to everything. Rows that all have one label would not show it."""
+    case, rows = audit.run.judged, audit.run.results.rows
+    statuses, is_reported = {row.status for row in rows}, any(own.code == "near-chance" for own in checklist.findings)
+    if is_reported or audit.execution.stopped_by is not None or "robust" not in statuses or "broken" in statuses:
+        return
+    if any(row.status == "robust" and row.size is not None for row in rows):
+        return
+    x = case.inputs[np.linspace(0, len(rows) - 1, PROBED_ROWS).astype(int)]
+    noise = case.space.around(x, 0).normal(case.generator("constant"))
+    moves = [0 * noise, noise, torch.ones_like(noise), -torch.ones_like(noise)]
+    others = [case.space.clip(x + case.space.width * move) for move in moves]
+    with suppress(Exception, OutOfQueries):  # it may refuse such rows
+        scores = case.target.scores(case.space.on_grid(torch.cat(others)))
+        if (scores == scores[0]).all():
+            checklist.report("near-chance", "The model gives the very same output to clean rows and to noise.")
 
 
 def check_accuracy(audit: Finished, checklist: Checklist) -> None:

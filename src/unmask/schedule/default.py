@@ -14,6 +14,7 @@ from unmask.schedule.backup import Backup
 from unmask.schedule.base import Schedule
 from unmask.schedule.race import Entrant, Race, entrants
 from unmask.schedule.recipes import Recipe
+from unmask.schedule.ways import search_each_way
 
 LEAST_COMPANY = 4  # rows in a batch, from which on it pays to search in ordinary batches first
 
@@ -42,6 +43,17 @@ class DefaultSearches:
         self, runner: Runner, diagnosis: Diagnosis, preset: Preset, counts: SearchCounts, ceiling: float
     ) -> list[Schedule]:
         """Searches at the audit's budget. Returns the schedules that can go on to the curve."""
+        schedules = self._search(runner, diagnosis, preset, counts, ceiling)
+        search_each_way(
+            runner,
+            lambda aimed: self._search(aimed, diagnosis, preset, SearchCounts(), ceiling),
+            lambda: self.recipe.rivals(runner)[:, : preset.rivals],
+        )
+        return schedules
+
+    def _search(
+        self, runner: Runner, diagnosis: Diagnosis, preset: Preset, counts: SearchCounts, ceiling: float
+    ) -> list[Schedule]:
         recipe, symptoms, schedules = self.recipe, diagnosis.after, list[Schedule]()
 
         def search(schedule: Schedule) -> None:

@@ -1,7 +1,6 @@
 """The attack's success at each way of being wrong that a criterion reports apart, such as each of several labels."""
 
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from unmask.attacks.runner import Runner
@@ -13,6 +12,7 @@ from unmask.criteria.values import Bound, Part, ValueCriterion
 from unmask.errors import OutOfQueries
 from unmask.record import Rate
 from unmask.schedule.adversary import Adversary
+from unmask.schedule.ways import judged_by
 from unmask.targets.base import View
 
 
@@ -49,4 +49,4 @@ def _parts(case: Case[Any]) -> dict[str, Part]:
 def _under(case: Case, narrower: ValueCriterion) -> Case:
     bound = case.target.criterion
     assert isinstance(bound, Bound)
-    return replace(case, target=replace(case.target, criterion=bound.under(narrower)))
+    return judged_by(case, bound.under(narrower))

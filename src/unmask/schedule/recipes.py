@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -54,6 +55,7 @@ class Recipe:
     sent_alone: int | None = None  # the examples that are replayed at the end with a call each; else all, in a batch
     # Examples can be given, planted and moved along their line, and a large enough budget reaches every input.
     in_input_space: bool = False
+    rivals: Callable[[Runner], Tensor] = attrgetter("rivals")  # each row's wrong answers, nearest first
 
     def by_queries(self, runner: Runner, preset: Preset, ceiling: float, **settings: Any) -> Schedule:
         coarse = self.with_coarse_scores if runner.ledger.case.target.coarse else None
@@ -110,6 +112,7 @@ RECIPES: dict[type, Recipe] = {
         prepare=check_other_classes,
         frozen=FROZEN_TABLE_EFFORT,
         sent_alone=16,
+        rivals=attrgetter("rivals_by_score"),  # noise would make rows that cannot exist
     ),
 }
 

@@ -17,7 +17,7 @@ from unmask.render import comparison as shown
 from unmask.render import words
 from unmask.render.terminal import as_plain_text
 from unmask.report.report import Folder, Report
-from unmask.studies.pairing import ANOTHER_TEST, change, differences
+from unmask.studies.pairing import ANOTHER_TEST, CRITERION, change, differences
 
 
 class Comparison(ComparisonRecord):
@@ -48,7 +48,9 @@ def compare(
     for name, report in others:
         if fatal := [kind for kind in differences(first, report) if kind in ANOTHER_TEST]:
             raise InputError(f"{name} has {' and '.join(fatal)} than {first_name}: audit both in the same way")
-        cautions += [f"{name} has {kind}, so the attacks may be what differs." for kind in differences(first, report)]
+        for kind in differences(first, report):
+            cause = "what counts as a wrong answer" if kind == CRITERION else "the attacks"
+            cautions.append(f"{name} has {kind}, so {cause} may be what differs.")
     if (len(models), x is None) not in ((0, True), (len(named), False)) or len(weights) not in (0, len(models)):
         raise InputError("to replay examples, give the data and a model for each report, in their order")
     transfers = []

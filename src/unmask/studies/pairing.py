@@ -9,6 +9,7 @@ from unmask.record.recipes import current
 from unmask.report.report import Report
 
 ROWS, THREAT, REFERENCES = ANOTHER_TEST = "other rows", "another threat", "other references"
+CRITERION = "another criterion"
 
 
 def differences(one: Record, other: Record) -> list[str]:
@@ -18,7 +19,7 @@ def differences(one: Record, other: Record) -> list[str]:
     pairs: dict[str, list[object]] = {
         ROWS: [(record.hashes.data, record.hashes.rows) for record in (one, other)],
         THREAT: [record.threat.model_dump(exclude={"unit"}) for record in (one, other)],
-        "another criterion": [*criteria],
+        CRITERION: [*criteria],
         f"another recipe ({other.recipe}, not {one.recipe})": [current(one.recipe), current(other.recipe)],
         f"other adaptive attacks ({adaptive[1]}, not {adaptive[0]})": [*adaptive],
         f"other access ({other.access}, not {one.access})": [one.access, other.access],

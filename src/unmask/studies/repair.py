@@ -8,7 +8,7 @@ from unmask.attacks.runner import Runner
 from unmask.checks.checklist import Checklist
 from unmask.checks.codes import by_severity
 from unmask.checks.symptoms import check_symptoms
-from unmask.core.case import Case, open_case
+from unmask.core.case import Case, open_alone
 from unmask.core.effort import PRESETS
 from unmask.core.ledger import Ledger
 from unmask.criteria.values import ValueCriterion
@@ -17,7 +17,6 @@ from unmask.errors import InputError
 from unmask.gradients.diagnosis import diagnose
 from unmask.gradients.proxy import Guided
 from unmask.gradients.repaired_model import RepairedModel
-from unmask.options import Setup
 from unmask.record import Finding
 from unmask.schedule.race import Race, entrants
 from unmask.schedule.run import DIAGNOSED_ROWS
@@ -37,14 +36,14 @@ def repair(model: nn.Module, x: Any, y: Any = None, *, threat: ArrayThreat, **op
         model: a torch module that returns scores.
         x, y: some rows with their labels, in any form that `audit` takes. The repairs are chosen on up to 64 of them.
         threat: the norm and budget that the attacks will have.
-        options: those of `audit` that describe the model, such as `bounds` or `keep_mode`.
+        options: those of `audit` that describe the model, such as `bounds`, `mean` or `keep_mode`.
     """
     if not isinstance(model, nn.Module):
         raise InputError(f"the model is a {type(model).__name__}, which has no backward pass: give a torch module")
     if isinstance(options.get("criterion"), ValueCriterion):
         raise InputError("repair hands over the gradient of a classifier's scores: audit this model instead")
     options.setdefault("device", next((tensor.device for tensor in tensors_of(model)), "cpu"))
-    with open_case(model, read_data(x, y, None), threat, Setup(**options)) as case:
+    with open_alone(model, read_data(x, y, None), threat, **options) as case:
         target = case.target
         if target.access != "gradients" or target.reader.form == "labels":
             raise InputError("the model's answers cannot carry a gradient: make it return a tensor of scores")
