@@ -147,6 +147,6 @@ def test_the_command_sends_a_factory_and_a_file_and_stops_on_a_models_error(comm
     torch.onnx.export(network, (rows[0][:1],), "net.onnx", input_names=["x"], dynamic_axes={"x": [0]}, dynamo=False)
     options = "data.npz", "--eps", "0.1", "--effort", "quick", "--ray", "auto"
     assert command("audit", "net.onnx", *options, "--out", "out")[0] == 0
-    status, text, _ = command("audit", "model.py:build", *options, "--out", "failed")
+    status, _, text = command("audit", "model.py:build", *options, "--out", "failed")
     assert (status, "far from home" in " ".join(text.split())) == (3, True), text
     assert "has no GPU" in command("audit", "net.onnx", *options, "--device", "cuda")[2]

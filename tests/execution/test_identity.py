@@ -104,10 +104,11 @@ class Dented(nn.Module):
 
 @pytest.mark.slow
 def test_no_proof_is_kept_for_a_model_whose_settings_have_changed(tmp_path):
+    rows = MANY[0], Y + [1] * 500  # few are right, and so need a proof
     with pytest.raises(KeyboardInterrupt) as stop:
-        audit(Dented(0.0), 0.05, *MANY, prove=True, out=tmp_path, progress=after_one_shard)
+        audit(Dented(0.0), 0.05, *rows, prove=True, out=tmp_path, progress=after_one_shard)
     assert stop.value.partial_report.rows[10].proof == "safe"  # (0.505, 0.505) is within 0.05 of the dent
-    resumed = audit(Dented(1.0), 0.05, *MANY, prove=True, out=tmp_path)
+    resumed = audit(Dented(1.0), 0.05, *rows, prove=True, out=tmp_path)
     assert ("resumed" in codes(resumed), resumed.rows[10].proof) == (True, "")
 
 

@@ -56,8 +56,12 @@ def test_the_file_is_within_the_budget_and_fools_the_service(threat, order, leve
 @pytest.mark.slow
 def test_a_row_that_needs_the_whole_budget_is_no_comfort(tmp_path):
     """At 7 levels the searches keep to 6, and the second row needs 6.5."""
+
+    def gradient(x, weights):
+        return weights[:, 1, None, None, None] * np.ones_like(x)
+
     with serving(answer, tmp_path, BATCHES) as server:
-        report = audit(server.file, 7 / 255, X[[0, 1] * 3], [0] * 6, attack=unmask.attacks.Square(queries=600))
+        report = audit(server.file, 7 / 255, X[[0, 1] * 3], [0] * 6, attack="fgsm", gradient=gradient)
     assert (report.counts.broken, report.untuned) == (0, [1, 3, 5])
     assert "3 of 6 rows broken" in repr(unmask.gate(report, max_success_rate=0.25))
 

@@ -100,5 +100,8 @@ class Match(ValueCriterion):
 
 
 def _unit(rows: Tensor) -> Tensor:
-    lengths: Tensor = rows.double().norm(dim=1, keepdim=True)  # squares of small values would underflow
-    return rows / lengths.clamp(min=1e-30).to(rows.dtype)
+    # Squares of small values would underflow. A power of two rounds nothing, so stored references keep their hash.
+    exponents = rows.detach().abs().amax(1, keepdim=True).frexp().exponent.clamp(-100, 100)
+    scaled = rows * (-exponents.to(rows.dtype)).exp2()
+    lengths: Tensor = scaled.norm(dim=1, keepdim=True)
+    return scaled / lengths.clamp(min=1e-30)

@@ -18,7 +18,7 @@ from unmask.errors import InputError, first_line, refuse_on_error
 
 Array = NDArray[Any]
 
-PIECE_BYTES = 1 << 22
+PIECE_BYTES, HEADER_BYTES = 1 << 22, 1 << 20
 MOST_AXES = 32  # as in NumPy 1
 ALWAYS_UNPACKED, MOST_EXPANSION = 1 << 28, 100
 READ_ERRORS = (OSError, ValueError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error, struct.error)
@@ -30,7 +30,7 @@ class _ShortReads(NamedTuple):
     file: IO[bytes]
 
     def read(self, size: int) -> bytes:
-        if size > PIECE_BYTES:
+        if size > HEADER_BYTES:
             raise ValueError(f"it claims {size:,} bytes")
         return self.file.read(size)
 

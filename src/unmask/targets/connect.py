@@ -54,7 +54,7 @@ def with_first_rows(target: ModelTarget, rows: int, attempt: Callable[[Array], M
     A failed endpoint or a spent cap becomes bad input, unless the audit can go on later.
     """
     limit, refusals = target.meter.limit, list[InputError]()
-    size = min(PROBE_ROWS, rows, target.batch_size, max(1, limit // 40) if limit else PROBE_ROWS)
+    size = usual = min(PROBE_ROWS, rows, target.batch_size, max(1, limit // 40) if limit else PROBE_ROWS)
     sizes = sorted({*OTHER_BATCHES, min(target.batch_size, 1024)})
     others = [other for other in sizes if other > size] + [other for other in reversed(sizes) if other < size]
     while True:
@@ -66,7 +66,9 @@ def with_first_rows(target: ModelTarget, rows: int, attempt: Callable[[Array], M
         except InputError as error:
             refusals.append(error)
             if error.__cause__ is None:  # the model itself did not raise
-                raise
+                # A convolution takes a lone row that lacks an axis for an input without a batch.
+                cause = refusals[0] if size < usual else error
+                raise cause from cause.__cause__
             others = [other for other in others if target.meter.forward + 8 * other <= (limit or math.inf)]
             if not others:
                 raise refusals[0] from refusals[0].__cause__
