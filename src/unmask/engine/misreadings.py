@@ -77,12 +77,15 @@ def _check_one_class(rows: list[Row], checklist: Checklist) -> None:
 
 
 def check_constant(audit: Finished, checklist: Checklist) -> None:
-    """Warn of a model that gives the same scores to everything. Rows that all have one label would not show it."""
+    """Warn of a model that gives the same scores to everything. Rows that all have one label would not show it.
+
+    It asks the model after the searches, which may have spent any cap.
+    """
     case, rows = audit.run.judged, audit.run.results.rows
     statuses, is_reported = {row.status for row in rows}, any(own.code == "near-chance" for own in checklist.findings)
     if is_reported or audit.execution.stopped_by is not None or "robust" not in statuses or "broken" in statuses:
         return
-    if any(row.status == "robust" and row.size is not None for row in rows):
+    if case.setup.max_queries or any(row.status == "robust" and row.size is not None for row in rows):
         return
     x = case.inputs[np.linspace(0, len(rows) - 1, PROBED_ROWS).astype(int)]
     noise = case.space.around(x, 0).normal(case.generator("constant"))
