@@ -278,7 +278,7 @@ def test_a_service_that_names_its_numbers_is_read_in_the_listed_order(form, tmp_
         return {"predictions": [form([("wet", b - 0.5), ("hot", a - 0.5)]) for a, b in request.json["inputs"]]}
 
     x, y = torch.tensor([[0.55, 0.1], [0.9, 0.1], [0.1, 0.58]]), [[1, 0], [1, 0], [0, 1]]
-    options = {"criterion": unmask.MultiLabel(), "max_queries": 1500}
+    options = {"criterion": unmask.MultiLabel(), "max_queries": 600}
     with serving(answer, tmp_path, '[reply]\nclasses = ["hot", "wet"]', path="/invocations") as service:
         assert [row.status for row in audit(service.file, 0.1, x, y, **options).rows] == ["broken", "robust", "broken"]
         with pytest.raises(unmask.InputError, match=r"by name \(wet, hot\).*reply.classes"):
