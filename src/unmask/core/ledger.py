@@ -63,6 +63,10 @@ class Ledger:
         other.open = torch.zeros_like(other.open).index_fill_(0, rows, True)
         return other
 
+    def afresh(self, rows: Tensor, case: Case[Any]) -> "Ledger":
+        """A blank ledger under a variant of the case, in which all other rows count as wrong already."""
+        return Ledger(case, self.x, self.labels, torch.ones_like(self.open).index_fill_(0, rows, False))
+
     def broken(self, eps: float | None = None) -> Tensor:
         """The rows that have an example within `eps`, which by default is the audit's budget."""
         return self.open & (self.size <= self.case.limit(self.case.threat.eps if eps is None else eps))

@@ -70,10 +70,13 @@ def _check_one_class(rows: list[Row], checklist: Checklist) -> None:
     """Warn if the rows of only one class are ever right, however many classes the model has that they lack."""
     labels = {row.label for row in rows if row.status in ("broken", "robust")}
     others = sum(row.status == "clean_wrong" and row.label not in labels for row in rows)
-    is_reported = any(found.code == "near-chance" for found in checklist.findings)
-    if len(labels) == 1 and others >= FEWEST_OF_A_CLASS and not is_reported:
+    if len(labels) == 1 and others >= FEWEST_OF_A_CLASS and not _is_reported(checklist):
         message = f"Only rows of class {labels.pop()} are right, and none of the {others} others, which is chance."
         checklist.report("near-chance", message)
+
+
+def _is_reported(checklist: Checklist) -> bool:
+    return any(found.code == "near-chance" for found in checklist.findings)
 
 
 def check_constant(audit: Finished, checklist: Checklist) -> None:
@@ -82,10 +85,10 @@ def check_constant(audit: Finished, checklist: Checklist) -> None:
     It asks the model after the searches, which may have spent any cap.
     """
     case, rows = audit.run.judged, audit.run.results.rows
-    statuses, is_reported = {row.status for row in rows}, any(own.code == "near-chance" for own in checklist.findings)
-    if is_reported or audit.execution.stopped_by is not None or "robust" not in statuses or "broken" in statuses:
+    if _is_reported(checklist) or audit.execution.stopped_by is not None or case.setup.max_queries:
         return
-    if case.setup.max_queries or any(row.status == "robust" and row.size is not None for row in rows):
+    right = [row for row in rows if row.status in ("broken", "robust")]
+    if not right or any(row.status == "broken" or row.size is not None for row in right):
         return
     x = case.inputs[np.linspace(0, len(rows) - 1, PROBED_ROWS).astype(int)]
     noise = case.space.around(x, 0).normal(case.generator("constant"))

@@ -153,7 +153,7 @@ class Adversary:
         """Search these rows afresh in a variant of the searched `case`, and offer what falls to another ledger."""
         if not len(rows):
             return
-        searched = Ledger(case, judged.x, judged.labels, torch.ones_like(judged.open).index_fill_(0, rows, False))
+        searched = judged.afresh(rows, case)
         try:
             self.search(runner.beside(runner.purpose, ledger=searched), case.target.meter.ceiling())
         finally:

@@ -9,12 +9,10 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from unmask.attacks.runner import Runner
 from unmask.core.case import Case
-from unmask.core.ledger import Ledger
 from unmask.criteria.values import Bound
 from unmask.errors import OutOfQueries
 from unmask.targets.base import View
@@ -43,8 +41,7 @@ def judged_by(case: Case[Any], bound: Bound) -> Case[Any]:
 
 def _search_under(runner: Runner, bound: Bound, rows: Tensor, search: Callable[[Runner], object]) -> None:
     ledger = runner.ledger
-    left_out = torch.ones_like(ledger.open).index_fill_(0, rows, False)
-    own = Ledger(judged_by(ledger.case, bound), ledger.x, ledger.labels, left_out)
+    own = ledger.afresh(rows, judged_by(ledger.case, bound))
     try:
         search(runner.beside(runner.purpose, View(runner.oracle, criterion=bound), own))
     finally:
