@@ -52,11 +52,11 @@ def check_order_lazily(
 
 
 def check_grey_bound(checklist: Checklist, result: Result, largest_share: float) -> None:
-    """At L∞ 0.5 every input can become the same grey one, so no classifier beats guessing the commonest class."""
+    """At L∞ 0.5 every input can become the same grey one, so no classifier beats the best single answer."""
     rows = len(result.wrong)
     right = rows - sum(result.wrong)
     detail = (
-        f"{right} of {rows} sampled rows stay right at L∞ 0.5; the largest class holds {largest_share:.0%} of them."
+        f"{right} of {rows} sampled rows stay right at L∞ 0.5; one answer can suit {largest_share:.0%} of them."
     )
     failure = "impossible-robustness" if binomial_tail(right, rows, largest_share) < 0.01 else None
     checklist.judge("grey-bound", failure, detail, rows=rows, right=right, largest_share=largest_share)

@@ -33,18 +33,23 @@ class Flag(NamedTuple):
 class Criterion:
     """The default criterion, under which the answer is the class with the top score.
 
-    Another is a frozen dataclass that sets `name` and `flags`, and overrides `describe`. If its answer follows from the
-    scores alone, it overrides `decision_scores` and, for ties, `answer`. If being right also depends on the label, it
-    overrides `as_classes` and `answer_to`, as top_k.py does. Losses see only what `as_classes` returns, so the margins
-    are not for overriding. One for a model that gives values instead of classes derives from `ValueCriterion`.
+    Another is a frozen dataclass that sets `name` and `flags`, and overrides `describe`, which is all that a reader
+    learns of its settings. What else it overrides depends on what decides:
 
-    What it cannot be combined with follows from the class variables and from `obstacle`.
+    - The scores alone: `decision_scores` and, for ties, `answer`.
+    - The scores and the label: `as_classes`, `answer_to` and `chance`.
+    - More than the top class: those three, and as in top_k.py also `reads_ranks`, `labels_only` and `leads`.
+    - Values instead of classes: it derives from `ValueCriterion`.
+
+    Losses see only what `as_classes` returns, so the margins are not for overriding. What the criterion cannot be
+    combined with follows from the class variables and from `obstacle`.
     """
 
     name: ClassVar[str] = "top-class"
     flags: ClassVar[Mapping[str, Flag]] = {}  # the first one chooses this criterion
     reads_probabilities: ClassVar[bool] = False  # it is a threshold on one, in place of a model's own `predict`
-    reads_ranks: ClassVar[bool] = False  # it needs every class's score, and no one class is the answer
+    # No one class is the answer. That rules out labels alone, a model's own `predict`, detectors and target classes.
+    reads_ranks: ClassVar[bool] = False
     has_classes: ClassVar[bool] = True
 
     @classmethod
@@ -75,7 +80,7 @@ class Criterion:
         return Criterion()
 
     def as_classes(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """The scores with a column for each answer that a row can get, and each row's right column."""
+        """Scores in which the label leads exactly if the row is right, and the labels. Classes keep their columns."""
         return scores, labels
 
     def answer_names(self, classes: Sequence[Any]) -> list[str]:
@@ -85,6 +90,7 @@ class Criterion:
         return str(classes[label])
 
     def answer_to(self, scores: Tensor, labels: Tensor) -> Tensor:
+        """The column that counts as each row's answer. For a row that is right, it must be the label's."""
         return self.answer(self.as_classes(scores, labels)[0])
 
     def answer(self, scores: Tensor) -> Tensor:
@@ -107,7 +113,7 @@ class Criterion:
     def linear_margins(self, label: Tensor, classes: int) -> tuple[Tensor, Tensor]:
         """Weights on the model's logits, and offsets, of functions whose least is a row's margin. Provers bound these.
 
-        A criterion that does not state its own gets no proofs for networks.
+        They must give it exactly. A criterion that does not state its own gets no proofs for networks.
         """
         columns = label.new_ones(classes).double().diag()
         weights = columns[label] - columns[columns[label] == 0]
@@ -124,6 +130,11 @@ class Criterion:
     def fooled(self, scores: Tensor, labels: Tensor, goals: Tensor | None = None) -> Tensor:
         """Whether each row's answer is wrong. It must agree with the judge, so it is not for overriding."""
         return self.is_wrong(self.answer_to(scores, labels), labels, goals) & ~unusable(scores)
+
+    @final
+    def is_wrong_on_top(self, columns: Tensor, labels: Tensor, width: int) -> Tensor:
+        """Whether each row would be wrong if the given one of `width` columns were the only one with a score."""
+        return self.fooled(columns.new_zeros(len(columns), width).scatter_(1, columns[:, None], 1).double(), labels)
 
     def past_rejection(self, scores: Tensor, labels: Tensor, rejection: int) -> Tensor:
         """Scores for an attacker to whom a rejection is a failure: past the boundary, it counts for the right class.

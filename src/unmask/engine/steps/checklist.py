@@ -122,7 +122,9 @@ class TrialsInABall(Trials):
             self.checklist.mark("grey-bound", "not applicable", "One grey image can be right for several labels.")
             return
         grey = Result("L∞ 0.5", replace(PGD_TRIAL, steps=3 * STEPS).attempt(self.trials, rows, 0.5).won.tolist())
-        check_grey_bound(self.checklist, grey, float(self.ledger.labels[rows].bincount().max()) / len(rows))
+        labels, criterion = self.ledger.labels[rows], case.target.criterion
+        wrong = (criterion.is_wrong_on_top(one.expand_as(labels), labels, len(case.classes)) for one in labels.unique())
+        check_grey_bound(self.checklist, grey, max(int((~each).sum()) for each in wrong) / len(rows))
 
     def _against_queries(self, many_steps: Result) -> None:
         ledger, threat = self.ledger, self.shard.case.threat

@@ -14,7 +14,9 @@ class TargetClasses(Step):
     def __post_init__(self) -> None:
         case = self.shard.case
         assert case.goals is not None
-        self.hits = self.ledger.blank(torch.as_tensor(case.goals[self.shard.positions], device=case.device))
+        goals = torch.as_tensor(case.goals[self.shard.positions], device=case.device)
+        self.hits = self.ledger.blank(goals)
+        self.hits.open &= case.target.criterion.is_wrong_on_top(goals, self.ledger.labels, len(case.classes))
         self.shard.notes.hits = self.hits
 
     def follow_up(self) -> None:
