@@ -19,6 +19,8 @@ from unmask.core.shard import Shard
 from unmask.core.stage import Through
 from unmask.data.reading import read_data
 from unmask.engine.allocate import Allocator
+from unmask.engine.forecast import Luck
+from unmask.gradients.views import Negated
 from unmask.options import Setup
 
 ROWS = 400
@@ -93,7 +95,72 @@ def test_an_arm_gets_the_rows_within_its_reach_and_the_far_ones_least():
         jobs = tried(allocated(shard, Opening, Short), Short)
     assert shard.ledger.broken().nonzero()[:, 0].tolist() == list(range(40))
     tries = torch.tensor([row for job in jobs for row in job]).bincount(minlength=ROWS)
-    assert tries[40:80].min() > tries[200:240].median() > tries[-40:].median() == 0
+    assert tries[40:80].min() > tries[120:160].median() > tries[-40:].median()
+
+
+def test_a_margin_of_zero_that_the_judge_does_not_confirm_is_given_up():
+    """A lucky draw of a random model looks like this."""
+
+    class Lucky(Still):
+        fade = 0.99
+
+        def search(self, rows, tries, length):
+            trial = yield from super().search(rows, tries, length)
+            return replace(trial, margin=torch.zeros_like(trial.margin))
+
+    with opened(Calls(ladder), LADDER[-20:], [0] * 20, unmask.Linf(0.01)) as shard:
+        jobs = tried(allocated(shard, Lucky), Lucky)
+    assert 1 < len(jobs) < 30  # by its fade alone, it would get over 400
+
+
+def test_an_arm_shares_the_bad_luck_of_the_others_until_it_has_a_record():
+    class Teasing(Still):
+        """Brings the rows nearer, and breaks none."""
+
+        def moves(self, rows, tries):
+            return torch.full((len(rows),), 0.04)
+
+    class Later(Teasing):
+        refines = True
+
+        def moves(self, rows, tries):
+            return 1.01 * super().moves(rows, tries)
+
+    with opened(Calls(ladder), LADDER[120:], [0] * 280, unmask.Linf(0.2)) as shard:
+        _, teasing, later = allocated(shard, Opening, Teasing, Later).prospects
+        rows = shard.ledger.standing(0)[:1]
+        shared = later.forecast.gains(rows, 0)
+        alone = replace(later.forecast, luck_of_all=Luck()).gains(rows, 0)
+    assert teasing.forecast.luck.broke == 0
+    assert float(shared / alone) == pytest.approx(
+        1 / (1 + teasing.forecast.luck.foretold + later.forecast.luck.foretold)
+    )
+    assert shared < alone
+
+
+@pytest.mark.parametrize("is_same_view", [True, False])
+def test_jobs_run_side_by_side_only_if_they_can_share_calls(is_same_view):
+    class Slow(Still):
+        def opening(self, rows):
+            return rows[rows < 10]
+
+        def search(self, rows, tries, length):
+            yield from super().search(rows, tries, length)
+            return (yield from super().search(rows, tries, length))
+
+    class Other(Still):
+        through = (Through.DIFFERENCES,)
+
+        def opening(self, rows):
+            return rows[rows >= 10]
+
+    with opened(Calls(ladder), LADDER[:20], [0] * 20, unmask.Linf(0.2)) as shard:
+        other = Route(Through.DIFFERENCES, shard if is_same_view else shard.beside(oracle=Negated(shard.oracle)))
+        goals = [Goal(shard, Wanted.BUDGET, 0.2, rows) for rows in shard.ledger.standing(0).split(10)]
+        allocator = Allocator(goals, [Route(Through.GRADIENT, shard), other], [Slow, Other])
+        allocator.open()
+    ended = [type(outcome.job.arm) for outcome in allocator.outcomes]
+    assert ended == ([Other, Slow] if is_same_view else [Slow, Other])
 
 
 @pytest.mark.parametrize(("sample", "standing"), [(0, ROWS), (6, 40)])
@@ -144,7 +211,7 @@ def test_the_survey_alone_is_exact_on_a_linear_model(norm, seed):
         (ascents.FewestFeatures, "l0", Through.GRADIENT),
         (ascents.FromClosest, "l2", Through.GRADIENT),
         (ascents.TowardsRivals, "linf", Through.GRADIENT),
-        (by_scores.BriefSquare, "linf", Through.GRADIENT),
+        (by_scores.SquareFromClosest, "linf", Through.GRADIENT),
         (by_scores.Squares, "l2", Through.SCORES),
         (by_labels.Rays, "linf", Through.LABELS),
         (by_labels.BoundaryWalk, "l2", Through.LABELS),

@@ -55,9 +55,7 @@ def check_grey_bound(checklist: Checklist, result: Result, largest_share: float)
     """At L∞ 0.5 every input can become the same grey one, so no classifier beats the best single answer."""
     rows = len(result.wrong)
     right = rows - sum(result.wrong)
-    detail = (
-        f"{right} of {rows} sampled rows stay right at L∞ 0.5; one answer can suit {largest_share:.0%} of them."
-    )
+    detail = f"{right} of {rows} sampled rows stay right at L∞ 0.5; one answer can suit {largest_share:.0%} of them."
     failure = "impossible-robustness" if binomial_tail(right, rows, largest_share) < 0.01 else None
     checklist.judge("grey-bound", failure, detail, rows=rows, right=right, largest_share=largest_share)
 
@@ -68,12 +66,14 @@ def check_unbounded(checklist: Checklist, tried: int, failed: int) -> None:
     checklist.judge("unbounded-attack-succeeds", failure, detail, rows=tried, failed=failed)
 
 
-def outdone(attacked: int, plain: int, by_square: int, by_smoothing: int) -> bool:
+def outdone(attacked: int, plain: int, by_square: int, by_smoothing: int, remedied: int = 0) -> bool:
     """Returns whether random search does too much of the work to be put down to a rough loss."""
-    return by_square >= max(8, 0.1 * attacked, 0.25 * (attacked - plain), 2 * by_smoothing)
+    return by_square - remedied >= max(8, 0.1 * attacked, 0.25 * (attacked - plain), 2 * by_smoothing)
 
 
-def check_roughness(checklist: Checklist, attacked: int, plain: int, by_square: int, by_smoothing: int) -> None:
+def check_roughness(
+    checklist: Checklist, attacked: int, plain: int, by_square: int, by_smoothing: int, remedied: int = 0
+) -> None:
     """Compares the counts of rows first broken by plain gradients, by Square, and by smoothed gradients."""
     left, extra = attacked - plain, by_square + by_smoothing
     if extra >= max(2, 0.01 * attacked):
@@ -82,7 +82,7 @@ def check_roughness(checklist: Checklist, attacked: int, plain: int, by_square: 
             f"The loss is rough: of {left} rows that plain gradient searches left standing, Square broke {by_square} "
             f"and searches with smoothed gradients broke {by_smoothing}. The figures include them.",
         )
-    if outdone(attacked, plain, by_square, by_smoothing):
+    if outdone(attacked, plain, by_square, by_smoothing, remedied):
         detail = (
             f"Square broke {by_square} of {attacked} rows that gradients had missed; they broke {plain + by_smoothing}."
         )

@@ -20,6 +20,7 @@ class SearchCounts(Summed):
     by_plain: int = 0
     by_smoothing: int = 0
     by_queries: int = 0
+    remedied: int = 0  # of those by queries, by long runs after a repair, which are no evidence of a further mask
     late: int = 0  # broken in the last stretch of the searches
     sampled: int = 0
     sample_fell: int = 0
@@ -30,8 +31,8 @@ class SearchCounts(Summed):
     def broken(self) -> int:
         return self.by_plain + self.by_smoothing + self.by_queries
 
-    def shares(self) -> tuple[int, int, int, int]:
-        return self.attacked, self.by_plain, self.by_queries, self.by_smoothing
+    def shares(self) -> tuple[int, int, int, int, int]:
+        return self.attacked, self.by_plain, self.by_queries, self.by_smoothing, self.remedied
 
 
 @dataclass

@@ -95,7 +95,7 @@ QUICK = Effort(
 )
 STANDARD = Effort(
     name="standard",
-    budget=Pace(price=1e-4, steps=(20, 40, 70), pilot=16, sample=6, opening=10, horizon=2),
+    budget=Pace(price=6e-5, steps=(20, 40, 70), pilot=16, sample=6, opening=10, horizon=2),
     curve=Pace(price=1.2e-3, steps=(15, 30), pilot=10, sample=4, opening=10, horizon=1.6),
     sizes=Pace(price=8e-4, steps=(10, 20), pilot=16),
     rivals=9,

@@ -5,7 +5,7 @@ rows with the most expected gain for their cost (forecast.py), until the best of
 of which nothing is known yet is tried on a pilot: the rows nearest to the goal, and a random sample of the others, in
 case margins mislead. A cap on queries only ends the loop sooner.
 
-Several jobs run at once, at any budgets, so that they share the model's calls. One that ends is replaced.
+Jobs on one view run at once, at any budgets, so that they share the model's calls. One that ends is replaced.
 """
 
 import math
@@ -23,9 +23,10 @@ from unmask.attacks.calls import SharedCalls
 from unmask.core.effort import in_proportion
 from unmask.core.failures import failure_of, is_ours
 from unmask.core.judge import DRAWS
-from unmask.engine.forecast import Forecast, Start
+from unmask.engine.forecast import Forecast, Luck, Start
 
 FULL_CALL = 64  # lanes; with fewer running, a further job is started
+CALL_LANES = 2  # what a call costs beside its lanes, which a job must also be worth
 JOB_ROWS = 32  # above the floor, after which the forecast is brought up to date
 NEAR_THE_BEST = 0.4  # of its best row's worth, that each row of a job must have under a cap
 PILOT_CHANCE = 0.5  # that is granted to an arm of which nothing is known
@@ -91,13 +92,17 @@ class Allocator:
     samples: dict[Goal, Tensor] = field(init=False, default_factory=dict)
 
     def __post_init__(self) -> None:
+        luck = {goal: Luck() for goal in self.goals}
         self.prospects = [
-            Prospect(arm, Forecast.of(arm), torch.zeros_like(arm.shard.ledger.labels)) for arm in self._arms()
+            Prospect(arm, Forecast.of(arm, luck[arm.goal]), torch.zeros_like(arm.shard.ledger.labels))
+            for arm in self._arms()
         ]
         self.ceilings = {
             route: route.shard.oracle.meter.forward + self.share * route.shard.queries_left for route in self.routes
         }
         self.running: dict[Job, Start] = {}
+        self.credited = {goal: torch.zeros_like(goal.shard.ledger.open) for goal in self.goals}  # to some job
+        self.fruitful = set[tuple[Route, Goal]]()
 
     def begin(self) -> None:
         """Runs the openings that come before any proof. `run` goes on from there."""
@@ -122,8 +127,9 @@ class Allocator:
             while True:
                 while calls.lanes < FULL_CALL and not calls.ended:
                     job = self._next_job(prospects, beyond_openings)
-                    if job is None:
+                    if job is None or not self._can_share_calls(job):
                         break
+                    job.prospect.has_opened = True
                     job.arm.shard.log.stages.add(job.arm.name)
                     self.running[job] = job.prospect.forecast.start(job.rows)
                     calls.start(job, job.arm.search(job.rows, job.tries, job.length))
@@ -147,13 +153,17 @@ class Allocator:
 
     def _next_opening(self, prospects: list[Prospect]) -> Job | None:
         for prospect in (prospect for prospect in prospects if not prospect.has_opened):
-            arm, prospect.has_opened = prospect.arm, True
-            if not (arm.route.has_floor or arm.opens_anywhere):
-                continue
-            rows = arm.opening(arm.goal.open_rows())
-            if len(rows) and (job := self._within_cap(Job(prospect, rows, 0, arm.length(0), is_opening=True))):
-                return job
+            arm = prospect.arm
+            if arm.route.has_floor or arm.opens_anywhere:
+                rows = arm.opening(arm.goal.open_rows())
+                if len(rows) and (job := self._within_cap(Job(prospect, rows, 0, arm.length(0), is_opening=True))):
+                    return job
+            prospect.has_opened = True
         return None
+
+    def _can_share_calls(self, job: Job) -> bool:
+        """If not, it loses nothing by waiting, and gets more rows and a better forecast."""
+        return all(other.arm.shard.oracle is job.arm.shard.oracle for other in self.running)
 
     def _offers(self, prospect: Prospect) -> Iterator[Job]:
         """For each number of earlier tries, the rows that are due a try or worth one."""
@@ -173,17 +183,21 @@ class Allocator:
                 worth, order = (gains / cost).sort(descending=True, stable=True)
                 is_capped = self.ceilings[arm.route] < math.inf  # so the best rows must not wait for poor ones
                 least = max(goal.pace.price, NEAR_THE_BEST * float(worth[0]) if is_capped else 0)
-                chosen = rows[order][worth >= least][:JOB_ROWS]
-                if len(chosen):
-                    yield Job(prospect, chosen, tries, length, float(worth[0]))
+                count = min(JOB_ROWS, int((worth >= least).sum()))
+                if worth[:count].sum() >= goal.pace.price * (count + CALL_LANES):
+                    yield Job(prospect, rows[order[:count]], tries, length, float(worth[0]))
             elif self._may_pilot(prospect) and PILOT_CHANCE / cost >= goal.pace.price:
                 granted = goal.pace.price if arm.refines else PILOT_CHANCE / cost
                 yield Job(prospect, self._pilot(arm, rows), tries, length, granted)
 
     def _may_pilot(self, prospect: Prospect) -> bool:
         arm = prospect.arm
-        must_wait = arm.refines and any(job.arm.goal is arm.goal and not job.arm.refines for job in self.running)
-        return arm.goal.pace.pilot > 0 and not prospect.has_piloted and not must_wait
+        if arm.goal.pace.pilot == 0 or prospect.has_piloted:
+            return False
+        if not arm.refines:
+            return True
+        has_work_to_refine = arm.route.has_floor or (arm.route, arm.goal) in self.fruitful
+        return has_work_to_refine and all(job.arm.refines for job in self.running if job.arm.goal is arm.goal)
 
     def _free_rows(self, arm: Arm) -> Tensor:
         rows = arm.goal.open_rows()
@@ -225,7 +239,10 @@ class Allocator:
             prospect.has_failed = True
             arm.shard.log.failures.add(failure_of(arm.name, error))
             return
-        fallen = job.rows[arm.shard.ledger.broken(goal.eps)[job.rows] & ~self._credited(job)]
+        fallen = job.rows[(arm.shard.ledger.broken(goal.eps) & ~self.credited[goal])[job.rows]]
+        self.credited[goal][fallen] = True
+        if len(fallen) and not job.is_opening:
+            self.fruitful.add((arm.route, goal))
         if trial is not None:
             goal.note(arm.gauge, trial)
         prospect.forecast.learn(job.tries, began, prospect.forecast.reached(job.rows, trial), len(fallen))
@@ -234,11 +251,6 @@ class Allocator:
         won = job.rows[:0] if trial is None else trial.rows[trial.won]
         meter = arm.shard.oracle.meter
         self.outcomes.append(Outcome(job, fallen, won, meter.forward + meter.backward))
-
-    def _credited(self, job: Job) -> Tensor:
-        """Which of the job's rows another job has already brought to the goal."""
-        fallen = [outcome.fallen for outcome in self.outcomes if outcome.job.arm.goal is job.arm.goal]
-        return torch.isin(job.rows, torch.cat([job.rows[:0], *fallen]))
 
 
 def _queries_for_a_row(job: Job) -> float:

@@ -7,7 +7,7 @@ Towards a budget, the chance of a break is
 The `gap` is how far the row is from breaking, and the `reach` the largest drop in a gap that the arm has achieved on
 its latest tries. The chance falls slowly with the gap, since a rough loss has cliffs. `luck` is the breaks that the arm
 has had over those that the other factors foretold, so an arm whose drops lead nowhere is given up, and one that breaks
-rows against the odds gets more.
+rows against the odds gets more. Until an arm has a record of its own, it shares any bad luck of the others.
 """
 
 import math
@@ -34,12 +34,28 @@ class Start(NamedTuple):
 
 
 @dataclass
+class Luck:
+    """The breaks that have come, beside those that were foretold."""
+
+    broke: int = 0
+    foretold: float = 0
+
+    def add(self, broke: int, foretold: float) -> None:
+        self.broke += broke
+        self.foretold += foretold
+
+    def ratio(self, expected: float = 1) -> float:
+        """What was `expected` of it counts as much as one foretold break."""
+        return (self.broke + expected) / (self.foretold + 1)
+
+
+@dataclass
 class Forecast(ABC):
     arm: Arm
 
     @staticmethod
-    def of(arm: Arm) -> "Forecast":
-        return SizeForecast(arm) if arm.goal.wanted is Wanted.SIZES else BreakForecast(arm)
+    def of(arm: Arm, luck_of_all: Luck) -> "Forecast":
+        return SizeForecast(arm) if arm.goal.wanted is Wanted.SIZES else BreakForecast(arm, luck_of_all)
 
     @abstractmethod
     def gains(self, rows: Tensor, tries: int) -> Tensor | None:
@@ -66,14 +82,14 @@ class Forecast(ABC):
 
 @dataclass
 class BreakForecast(Forecast):
+    luck_of_all: Luck  # the arms at its goal
+    luck: Luck = field(default_factory=Luck)
     drops: dict[int, float] = field(default_factory=dict)  # the largest, on each try
-    foretold: float = 0
-    broke: int = 0
 
     def gains(self, rows: Tensor, tries: int) -> Tensor | None:
         if not any(seen <= tries for seen in self.drops):
             return None
-        luck = (self.broke + 1) / (self.foretold + 1)
+        luck = self.luck.ratio(expected=min(1, self.luck_of_all.ratio()))
         return (luck * self._chances(self.state(rows), tries)).clamp(max=1)
 
     def state(self, rows: Tensor) -> Tensor:
@@ -81,15 +97,18 @@ class BreakForecast(Forecast):
 
     def learn(self, tries: int, start: Start, after: Tensor, fallen: int) -> None:
         before = start.state
-        if self.arm.most_tries() > 1:  # any search would improve on a guess, so that speaks only for an opening
+        is_opening = self.arm.most_tries() <= 1
+        if not is_opening:  # any search would improve on a guess, so that speaks only for an opening
             after = torch.where(start.is_guessed & (after > 0), before, after)
-        measured = before.isfinite() & (before > 0)
+        measured = before.isfinite()  # also a gap of 0, which on a random model can be a lucky draw
         if not measured.any():
             return
         before, after = before[measured], after[measured]
         self.drops[tries] = max(self.drops.get(tries, 0), float((before - after).max()))
-        self.foretold += float(self._chances(before, tries).sum())
-        self.broke += fallen
+        foretold = float(self._chances(before, tries).sum())
+        self.luck.add(fallen, foretold)
+        if not is_opening:  # which takes the easy rows
+            self.luck_of_all.add(fallen, foretold)
 
     def _chances(self, gaps: Tensor, tries: int) -> Tensor:
         latest = max(seen for seen in self.drops if seen <= tries)

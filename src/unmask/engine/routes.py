@@ -15,7 +15,7 @@ from unmask.targets.base import Target
 OWN = "the model's own gradient"
 LEAD_DRAWS = 2  # for each step. With momentum, more steps of few draws beat few steps of many
 STEADIER_DRAWS, JUDGING_DRAWS = 6, 4
-WITHOUT_GRADIENTS = 1 / 20  # what a query counts for against the price, where nothing cheaper can be trusted
+WITHOUT_GRADIENTS = 1 / 12  # what a query counts for against the price, where nothing cheaper can be trusted
 SMOOTHING_PROBES = 25
 DIFFERENCES_QUERIES = 400  # for each feature of a row, that a survey by differences may take
 DIFFERENCES_SHARE = 0.3  # of the queries that are left

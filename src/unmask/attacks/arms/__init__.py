@@ -31,7 +31,7 @@ ARMS: tuple[type[Arm], ...] = (
     sizes.SoftPolish,
     sizes.SofterPolish,
     sizes.BlurredPolish,
-    by_scores.BriefSquare,
+    by_scores.SquareFromClosest,
     surrogates.Transfer,
     patches.SurrogatePlaces,
     by_scores.SmoothedDifferences,

@@ -135,7 +135,6 @@ class TowardsRivals(Ascent):
     name = "ascent towards each wrong class"
     refines = True
     points_per_step = RIVALS_AT_ONCE
-    fade = 0.5  # the next try has other classes
 
     def length(self, tries: int) -> int:
         return max(8, 2 * super().length(tries) // 5)

@@ -20,8 +20,8 @@ QUERIES_PER_SMOOTHED_STEP = 150
 ENDS = (0, *accumulate(STRETCHES))
 
 
-class BriefSquare(Arm):
-    """Square beside the gradient: at first from the closest point, to see if it adds anything, and later afresh."""
+class SquareFromClosest(Arm):
+    """Square beside the gradient. It starts briefly, to see if it adds anything, and each try is twice as long."""
 
     name = "Square beside the gradient"
     kind = SQUARES
@@ -29,13 +29,13 @@ class BriefSquare(Arm):
     evidence = Evidence.QUERIES
     refines = True
     passes_per_point = 2 / QUERIES_PER_STEP
+    fade = 0.9  # each try goes on from the last
 
     def length(self, tries: int) -> int:
-        queries = QUERIES_PER_STEP * super().length(tries)
-        return queries if tries < 2 else 3 * queries
+        return min(self.shard.effort.queries, 2**tries * QUERIES_PER_STEP * super().length(0))
 
     def search(self, rows: Tensor, tries: int, length: int) -> Steps[Trial]:
-        start = self.goal.closest_start(self.gauge, rows) if tries < 2 else None
+        start = self.goal.closest_start(self.gauge, rows)
         return Square(queries=length).stepwise(self.shard, rows, self.goal.eps, start=start)
 
 

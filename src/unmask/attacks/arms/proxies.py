@@ -28,7 +28,6 @@ class OnProxy(Arm):
     through = (Through.PROXY,)
     gauge = Gauge.JUDGED_MARGIN
     evidence = Evidence.PLAIN
-    fade = 0.5
 
     def length(self, tries: int) -> int:
         steps = self.shard.effort.lead_steps

@@ -18,6 +18,7 @@ from unmask.engine.routes import gradient_routes
 from unmask.engine.step import Scope, Step
 from unmask.threats.searches import ASCENT, EVERY_FEATURE, IN_A_BALL
 
+BRIEF_TRIES = 2  # of a search by queries
 LAST_STRETCH = 0.1  # of the passes after the openings
 
 SOME_GRADIENT = Need(
@@ -80,14 +81,17 @@ class GradientSearches(Step):
     def _count(self, allocator: Allocator) -> None:
         counts, standing = self.shard.result.searches, self.ledger.standing(self.eps, self.rows)
 
-        def fell_to(evidence: Evidence) -> int:
-            return sum(len(each.fallen) for each in allocator.outcomes if each.job.arm.evidence is evidence)
+        def fell_to(evidence: Evidence, least_tries: int = 0) -> int:
+            outcomes = (each for each in allocator.outcomes if each.job.tries >= least_tries)
+            return sum(len(each.fallen) for each in outcomes if each.job.arm.evidence is evidence)
 
         by_smoothing, by_queries = fell_to(Evidence.SMOOTHED), fell_to(Evidence.QUERIES)
         counts.attacked += len(self.rows)
         counts.by_smoothing += by_smoothing
         counts.by_queries += by_queries
         counts.by_plain += len(self.rows) - len(standing) - by_smoothing - by_queries
+        if self.audit.diagnosis is not None and self.audit.diagnosis.masked:
+            counts.remedied += fell_to(Evidence.QUERIES, least_tries=BRIEF_TRIES)
         if len(standing):
             counts.late += _late(allocator.outcomes)
         for sample in allocator.samples.values():

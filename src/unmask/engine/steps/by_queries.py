@@ -40,9 +40,9 @@ def trust_in_gradient(audit: Audit, shard: Shard) -> Trust:
     diagnosis, counts = audit.diagnosis, shard.result.searches
     if diagnosis is None or diagnosis.after is None or not diagnosis.after.trusted or shard.log.weakened:
         return Trust.NONE
-    # After a repair, even a few rows that only Square broke show that its brief runs are too short.
+    # After a repair, rows that only Square broke show that the gradient still misleads.
     left_by_gradient = counts.attacked - counts.by_plain - counts.by_smoothing
-    square_pays = diagnosis.masked and counts.by_queries >= max(2, 0.05 * left_by_gradient)
+    square_pays = diagnosis.masked and counts.by_queries >= max(4, 0.15 * left_by_gradient)
     if square_pays or outdone(*counts.shares()):
         return Trust.NONE
     return Trust.FITTED if diagnosis.fitted else Trust.FULL
