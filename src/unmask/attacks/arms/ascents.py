@@ -17,6 +17,8 @@ from unmask.threats.searches import COUNTED_FEATURES, EVERY_FEATURE, FEW_FEATURE
 
 PLAIN_SHARE = 0.1  # of the open rows
 RIVALS_AT_ONCE = 3
+# The first and last step, the softness and the jitter. Near a maximum, much smoothing only blurs where it lies.
+REFINEMENTS = ((0.8, 0.02, 0.15, 0.1), (0.5, 0.005, 0, 0), (1, 0.02, SOFT / 2, 0.3))
 
 
 class Ascent(Arm):
@@ -150,16 +152,15 @@ class TowardsRivals(Ascent):
 
 
 class FromClosest(Ascent):
-    """Fine steps, for a row at the very edge."""
+    """Goes on from the best point so far, with little smoothing."""
 
     name = "ascent from the closest point"
     refines = True
     fade = 0.8  # each try goes on from the last
 
     def search(self, rows: Tensor, tries: int, length: int) -> Steps[Trial]:
-        search = SmoothedAscent(steps=length, first_step=0.3, last_step=0.02, soften=SOFT / 2, jitter=0.3)
-        if tries % 3 == 1 and FEW_FEATURES in self.shard.case.threat.searches:
-            search = SmoothedAscent(steps=length, first_step=0.15, last_step=0.005, soften=SOFT)
+        first_step, last_step, soften, jitter = REFINEMENTS[tries % len(REFINEMENTS)]
+        search = SmoothedAscent(steps=length, first_step=first_step, last_step=last_step, soften=soften, jitter=jitter)
         return search.stepwise(self.shard, rows, self.goal.eps, start=self.goal.closest_start(self.gauge, rows))
 
 
