@@ -138,6 +138,17 @@ def test_an_arm_shares_the_bad_luck_of_the_others_until_it_has_a_record():
     assert shared < alone
 
 
+def test_a_row_that_another_arm_took_meanwhile_is_not_held_against_an_arm():
+    class Twin(Short):
+        def most_tries(self):
+            return 2
+
+    with opened(Calls(ladder), LADDER[:4], [0] * 4, unmask.Linf(0.2)) as shard:
+        _, first, second = allocated(shard, Opening, Short, Twin).prospects
+    assert (first.tries.tolist(), second.tries.tolist()) == ([1] * 4, [1] * 4)
+    assert (first.forecast.luck.broke, second.forecast.luck) == (4, Luck(0, 0))
+
+
 @pytest.mark.parametrize("is_same_view", [True, False])
 def test_jobs_run_side_by_side_only_if_they_can_share_calls(is_same_view):
     class Slow(Still):

@@ -239,13 +239,14 @@ class Allocator:
             prospect.has_failed = True
             arm.shard.log.failures.add(failure_of(arm.name, error))
             return
-        fallen = job.rows[(arm.shard.ledger.broken(goal.eps) & ~self.credited[goal])[job.rows]]
+        was_taken = self.credited[goal][job.rows]
+        fallen = job.rows[arm.shard.ledger.broken(goal.eps)[job.rows] & ~was_taken]
         self.credited[goal][fallen] = True
         if len(fallen) and not job.is_opening:
             self.fruitful.add((arm.route, goal))
         if trial is not None:
             goal.note(arm.gauge, trial)
-        prospect.forecast.learn(job.tries, began, prospect.forecast.reached(job.rows, trial), len(fallen))
+        prospect.forecast.learn(job.tries, began, prospect.forecast.reached(job.rows, trial), len(fallen), was_taken)
         prospect.tries[job.rows] += 1
         prospect.has_piloted |= not (job.is_opening or job.is_floor)
         won = job.rows[:0] if trial is None else trial.rows[trial.won]

@@ -76,8 +76,11 @@ class Forecast(ABC):
         return margins.scatter_reduce(0, trial.rows, trial.margin.double(), "amin")[rows].clamp(min=0)
 
     @abstractmethod
-    def learn(self, tries: int, start: Start, after: Tensor, fallen: int) -> None:
-        """Takes in a try that moved some rows from one `state` to another, and was the first to break `fallen`."""
+    def learn(self, tries: int, start: Start, after: Tensor, fallen: int, was_taken: Tensor) -> None:
+        """Takes in a try that moved some rows from one `state` to another, and was the first to break `fallen`.
+
+        A row that `was_taken` by another job meanwhile is no failure of this one.
+        """
 
 
 @dataclass
@@ -95,7 +98,7 @@ class BreakForecast(Forecast):
     def state(self, rows: Tensor) -> Tensor:
         return self.arm.goal.gaps(self.arm.gauge, rows)
 
-    def learn(self, tries: int, start: Start, after: Tensor, fallen: int) -> None:
+    def learn(self, tries: int, start: Start, after: Tensor, fallen: int, was_taken: Tensor) -> None:
         before = start.state
         is_opening = self.arm.most_tries() <= 1
         if not is_opening:  # any search would improve on a guess, so that speaks only for an opening
@@ -105,7 +108,7 @@ class BreakForecast(Forecast):
             return
         before, after = before[measured], after[measured]
         self.drops[tries] = max(self.drops.get(tries, 0), float((before - after).max()))
-        foretold = float(self._chances(before, tries).sum())
+        foretold = float(self._chances(before, tries)[~was_taken[measured]].sum())
         self.luck.add(fallen, foretold)
         if not is_opening:  # which takes the easy rows
             self.luck_of_all.add(fallen, foretold)
@@ -134,5 +137,5 @@ class SizeForecast(Forecast):
     def state(self, rows: Tensor) -> Tensor:
         return self.arm.shard.ledger.size[rows]
 
-    def learn(self, tries: int, start: Start, after: Tensor, fallen: int) -> None:
+    def learn(self, tries: int, start: Start, after: Tensor, fallen: int, was_taken: Tensor) -> None:
         self.shares.setdefault(tries, []).extend((1 - after / start.state).nan_to_num(0).tolist())
