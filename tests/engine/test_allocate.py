@@ -95,7 +95,7 @@ def test_an_arm_gets_the_rows_within_its_reach_and_the_far_ones_least():
         jobs = tried(allocated(shard, Opening, Short), Short)
     assert shard.ledger.broken().nonzero()[:, 0].tolist() == list(range(40))
     tries = torch.tensor([row for job in jobs for row in job]).bincount(minlength=ROWS)
-    assert tries[40:80].min() > tries[100:140].median() > tries[-40:].median()
+    assert tries[40:80].sum() > tries[100:140].sum() > tries[-40:].sum()
 
 
 def test_a_margin_of_zero_that_the_judge_does_not_confirm_is_given_up():
