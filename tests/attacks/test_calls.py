@@ -13,7 +13,7 @@ from unmask.attacks.smoothed_ascent import MinimumNormAscent, SmoothedAscent
 from unmask.attacks.softening import Slopes, softened
 from unmask.core.case import open_case
 from unmask.core.ledger import Ledger
-from unmask.core.shard import Shard
+from unmask.core.shard import Layer, Shard
 from unmask.data.reading import read_data
 from unmask.errors import OutOfQueries
 from unmask.options import Setup
@@ -83,7 +83,8 @@ def test_four_searches_take_the_calls_of_two(network, digits):
 
 def test_each_lane_gets_its_own_slope():
     x = torch.tensor([[-1.0, 2.0]]).repeat(4, 1).requires_grad_()
-    with softened([(1, Slopes({(2,): [0.5]}, 4)), (2, None), (1, Slopes({(2,): [1.0]}, 1))]):
+    layer = Layer("relu", (2,))
+    with softened([(1, Slopes({layer: [0.5]}, 4)), (2, None), (1, Slopes({layer: [1.0]}, 1))]):
         torch.relu(x * 1).sum().backward()
     exact = torch.tensor([0.0, 1.0])
     assert torch.allclose(x.grad, torch.stack([(x[0] / 2).sigmoid(), exact, exact, x[3].sigmoid()]))

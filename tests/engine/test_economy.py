@@ -12,6 +12,7 @@ import unmask
 from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.attacks.softening import Slopes, measure_widths, softened
 from unmask.core.case import open_case
+from unmask.core.shard import Layer
 from unmask.data.dataset import Dataset
 from unmask.options import Setup
 
@@ -25,7 +26,7 @@ def codes(report):
 @pytest.mark.parametrize("relu", [F.relu, torch.relu, nn.ReLU(inplace=True), torch.Tensor.relu_])
 def test_soft_slopes_leave_the_forward_pass_exact(relu):
     x = torch.tensor([[-1.0, 0.0, 2.0]], requires_grad=True)
-    with softened([(1, Slopes({(3,): [0.5]}, strength=4))]):
+    with softened([(1, Slopes({Layer("relu", (3,)): [0.5]}, strength=4))]):
         out = relu(x * 1)
     out.sum().backward()
     assert out.tolist() == [[0, 0, 2]]
@@ -35,7 +36,7 @@ def test_soft_slopes_leave_the_forward_pass_exact(relu):
 def test_each_layer_gets_the_width_by_which_its_input_moved():
     model, x = Wrapped(lambda x: (5 * (2 * x).relu()).relu()), torch.full((4, 2), 0.5)
     with open_case(model, Dataset.from_arrays(x, torch.zeros(4, dtype=int)), THREAT, Setup(output="logits")) as case:
-        assert measure_widths(case.target, x, x + 0.25) == {(2,): [0.5, 2.5]}
+        assert measure_widths(case.target, x, x + 0.25) == {("relu", (2,)): [0.5, 2.5]}
 
 
 def test_soft_slopes_wake_a_dead_unit():

@@ -12,9 +12,10 @@ from zoo import Wrapped, culprits
 
 import unmask
 from unmask import attacks
+from unmask.attacks.softening import soft_step
 from unmask.gradients.base import Repair
 from unmask.gradients.repairs import REPAIRS
-from unmask.gradients.surrogates import soft_step, straight_through
+from unmask.gradients.surrogates import straight_through
 
 EPS = 0.2  # the bare network has at most one row left
 

@@ -29,6 +29,7 @@ class SmoothedAscent(Search):
     soften: float = 0.0
     jitter: float = 0.0
     blur: float = 0.0  # as a share of the input's range
+    momentum: float = 0.0  # if 0, jitter brings its own
     random_start: bool = False
     loss: str | UserLoss = "margin"
 
@@ -48,7 +49,7 @@ class SmoothedAscent(Search):
         else:
             start = batch.threat.origin(region, batch.generator)
         loss = resolve(self.loss, region.space.shape)
-        smoothing = Smoothing(batch, region, steps, jitter=self.jitter, soften=self.soften)
+        smoothing = Smoothing(batch, region, steps, jitter=self.jitter, soften=self.soften, momentum=self.momentum)
         rule = annealed(self.first_step, self.last_step, smoothing=smoothing)
         return (yield from ascend(batch, loss, rule, start, steps, smoothing=smoothing, look_at_end=look_at_end))
 

@@ -2,7 +2,7 @@
 
 A trained network's loss has dead units and local maxima that plain gradients never get past and random search
 does. A smoothed loss has far fewer. There are three ways to smooth, and all fade over a run. Soft slopes act in the
-backward pass of each ReLU. Jitter is noise within the budget, so every noisy point is also a candidate. Blur is noise
+backward pass of hard units. Jitter is noise within the budget, so every noisy point is also a candidate. Blur is noise
 as strong as a large change of every feature at once: under L2, L1 and L0 that shows which few features deserve one.
 """
 
@@ -18,7 +18,7 @@ from unmask.attacks.ascent import Sharp, annealed, ascend
 from unmask.attacks.batch import SearchBatch
 from unmask.attacks.calls import Steps
 from unmask.attacks.losses import margin_loss
-from unmask.attacks.softening import Slopes, measure_widths, softened
+from unmask.attacks.softening import STEP, Slopes, measure_widths, softened
 from unmask.core.shard import Widths
 from unmask.threats import Region
 from unmask.threats.lp import unit
@@ -55,8 +55,9 @@ class Smoothing(Sharp):
         return self.threat.project(delta.addcmul(self.noise(step), self.threat.jitter(region), value=strength), region)
 
     def slopes(self, step: int) -> Slopes | None:
-        strength = self.soften * self._left(step)
-        return Slopes(self.widths, strength) if self.widths and strength > 0 else None
+        strength = max(0, self.soften * self._left(step))
+        has_soft_units = any(strength > 0 or layer.unit == STEP for layer in self.widths)
+        return Slopes(self.widths, strength) if has_soft_units else None
 
     def averaged(self, gradient: Tensor) -> Tensor:
         if not self.momentum:

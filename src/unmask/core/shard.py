@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,7 +26,15 @@ from unmask.targets.state import keyed_seed
 
 ATTACK = "attack"  # the purpose of the searches that follow the model itself, for the audit's figures
 
-Widths = dict[tuple[int, ...], list[float]]  # of soft slopes: for the layers of each shape, in running order
+
+class Layer(NamedTuple):
+    """A sort of layer of hard units."""
+
+    unit: str
+    shape: tuple[int, ...]  # for one row
+
+
+Widths = dict[Layer, list[float]]  # of soft slopes: for the layers of each sort, in running order
 
 
 @dataclass

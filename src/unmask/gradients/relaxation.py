@@ -11,9 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unmask.attacks.softening import soft_step
 from unmask.gradients import operations as ops
 from unmask.gradients.operations import Call
-from unmask.gradients.surrogates import soft_step, straight_through
+from unmask.gradients.surrogates import straight_through
 
 _VIEWS = {"view", "reshape", "flatten", "squeeze", "unsqueeze", "contiguous", "clone", "cpu", "cuda", "detach"}
 _CASTS = ops.CASTS | {"float", "double", "half", "bfloat16", "bool"}

@@ -33,12 +33,6 @@ def straight_through(value: Tensor, stand_in: Tensor) -> Tensor:
         return with_backward(value.detach(), stand_in.to(value.device, value.dtype).expand_as(value), None)
 
 
-def soft_step(values: Tensor) -> Tensor:
-    """A sigmoid wide enough that a typical entry lies on its slope."""
-    typical = values.detach().abs().nan_to_num(0, 0, 0).mean().clamp(min=1e-30)
-    return (values * (2 / typical)).sigmoid()
-
-
 def soft_choice(scores: Tensor, axis: int) -> Tensor:
     """Weights that favour the best entry along `axis`, at a temperature that lets the runners-up count."""
     best = scores.detach().topk(min(3, scores.shape[axis]), dim=axis).values

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from unmask.attacks.softening import soft_step
 from unmask.gradients import operations as ops
 from unmask.gradients import patches
 from unmask.gradients.base import Repair, RepairedPass
 from unmask.gradients.operations import Call, TracedCall
-from unmask.gradients.surrogates import soft_choice, soft_step, straight_through
+from unmask.gradients.surrogates import soft_choice, straight_through
 
 FAKE_QUANTISERS = {"fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"}
 SIGNS = {"sign", "sgn", "heaviside"}
