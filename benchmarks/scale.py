@@ -18,7 +18,8 @@ import torch
 import unmask
 from benchmarks.published import head, line, network_and_rows, photos
 from benchmarks.timing import stock_pgd, timed
-from unmask.models.hubs import from_hub, names_a_hub
+from unmask.models.hubs import names_a_hub
+from unmask.models.loading import load_model
 from unmask.record import Arithmetic
 from unmask.targets.acceleration import has_bfloat16
 
@@ -28,7 +29,7 @@ PGD_BATCH = 8  # the fastest on two cores
 
 def audited(name: str, rows: int, eps: float, **options):
     """The model, its rows, the report and the clock."""
-    model, x, y = (from_hub(name), *photos(224, rows)) if names_a_hub(name) else network_and_rows(name, 0, rows)
+    model, x, y = (load_model(name), *photos(224, rows)) if names_a_hub(name) else network_and_rows(name, 0, rows)
     watched = torch.nn.Identity() if options.get("compile") else model  # the clock's hooks would be compiled too
     with tempfile.TemporaryDirectory() as folder, timed(watched) as clock:
         report = unmask.audit(model, x, y, threat=unmask.Linf(eps), device="cpu", out=folder, **options)
