@@ -1,11 +1,14 @@
 """The checks as pure functions: each can fail, and none fails on noise."""
 
+import math
+
 import pytest
 
 from unmask.checks import comparisons
 from unmask.checks.checklist import Checklist
 from unmask.checks.codes import finding, verdict
 from unmask.checks.comparisons import Result
+from unmask.checks.statistics import chance_of_a_miss
 
 
 def outcome(check, *args):
@@ -51,3 +54,10 @@ def test_square_adding_some_rows_is_a_warning_and_adding_most_an_error():
 )
 def test_verdicts(codes, expected):
     assert verdict([finding(code, "") for code in codes]) == expected
+
+
+@pytest.mark.parametrize("share", [0.0, 0.5, 0.97, 1.0])
+def test_the_chance_of_a_miss_in_ten_sends_is_right_on_average(share):
+    weights = [math.comb(16, right) * share**right * (1 - share) ** (16 - right) for right in range(17)]
+    mean = sum(weight * chance_of_a_miss(right, 16, 10) for right, weight in enumerate(weights))
+    assert mean == pytest.approx(1 - share**10)

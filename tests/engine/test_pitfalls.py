@@ -315,6 +315,9 @@ def test_random_errors_are_not_successes(tmp_path):
     report = audit(model, 0.05, x, y, out=tmp_path)
     assert report.counts.broken == report.counts.clean_wrong == 0
     assert report.expected.robust_accuracy == pytest.approx(0.9, abs=0.03)
+    resent = report.expected.resent
+    assert (resent.clean, resent.attacked) == pytest.approx((1 - 0.9**10,) * 2, abs=0.1)
+    assert "Success in 10 sends" in (tmp_path / "report.html").read_text()
     assert unmask.verify(tmp_path, model, x, y)
 
 

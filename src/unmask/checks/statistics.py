@@ -49,3 +49,8 @@ def exceeds(first: float, first_total: int, second: float, second_total: int, le
 def beats(wins: int, losses: int, level: float = 0.01) -> bool:
     """A one-sided sign test on the rows where two attacks differ."""
     return binomial_tail(wins, wins + losses, 0.5) < level
+
+
+def chance_of_a_miss(right: int, draws: int, sends: int) -> float:
+    """That at least one of `sends` answers is wrong. This is pass@k (Chen et al. 2021), which has no bias."""
+    return 1 - math.comb(right, sends) / math.comb(draws, sends)

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from unmask.attacks import adaptive
-from unmask.checks.statistics import mean_interval
+from unmask.checks.statistics import chance_of_a_miss, mean_interval
 from unmask.core.case import Case
 from unmask.core.results import ShardResult
 from unmask.core.truths import references_of
@@ -20,7 +20,7 @@ from unmask.engine.account import account
 from unmask.engine.audit import Audit
 from unmask.engine.domain import Domain
 from unmask.engine.finished import Finished
-from unmask.engine.steps.expectation import scoring_draws
+from unmask.engine.steps.expectation import SENDS, scoring_draws
 from unmask.engine.steps.rates import rates_of
 from unmask.engine.steps.tuned_files import untuned_rows
 from unmask.models.arguments import without_secrets
@@ -36,6 +36,7 @@ from unmask.record import (
     Hashes,
     Rejection,
     Repair,
+    Resent,
     Subject,
 )
 from unmask.report import figures
@@ -190,7 +191,12 @@ def _expected(total: ShardResult, draws: int) -> Expected | None:
         robust_accuracy=attacked,
         clean_interval=mean_interval(clean, deviations[0], len(shares)),
         robust_interval=mean_interval(attacked, deviations[1], len(shares)),
+        resent=Resent(sends=SENDS, clean=_missed_once(shares[:, 0], draws), attacked=_missed_once(shares[:, 1], draws)),
     )
+
+
+def _missed_once(shares_right: torch.Tensor, draws: int) -> float:
+    return statistics.fmean(chance_of_a_miss(round(share * draws), draws, SENDS) for share in shares_right.tolist())
 
 
 def _rejection(run: Finished) -> Rejection | None:

@@ -260,6 +260,14 @@ class Rate(Part):
     interval: Interval | None
 
 
+class Resent(Part):
+    """The share of rows on which a random model is wrong at least once, if an input is sent so many times."""
+
+    sends: int
+    clean: float
+    attacked: float
+
+
 class Expected(Part):
     """The mean share of fresh draws on which a random model is right, with intervals over rows."""
 
@@ -268,6 +276,7 @@ class Expected(Part):
     robust_accuracy: float
     clean_interval: Interval
     robust_interval: Interval
+    resent: Resent | None = None
 
 
 class Profile(Part):

@@ -12,6 +12,7 @@ from unmask.engine.step import Step
 from unmask.threats.searches import ASCENT, IN_A_BALL, RANDOM_POINTS
 
 SCORING_DRAWS = 64
+SENDS = 10  # of one example, that an attacker is also granted; no more than the fewest scoring draws
 SELECTING = 4  # a candidate is chosen on this many times fewer draws
 QUERIES_PER_STEP = 10
 

@@ -212,6 +212,9 @@ def _accuracies(record: Record) -> list[Figure]:
         basis = f"{percent(expected.clean_accuracy)} clean; mean of {expected.draws} fresh draws a row"
         basis += within(expected.robust_interval)
         found.append(Figure("Expected accuracy", percent(expected.robust_accuracy), basis))
+    if resent := expected and expected.resent:
+        basis = f"of rows get a wrong answer at least once; {percent(resent.clean)} do with no change"
+        found.append(Figure(f"Success in {resent.sends} sends", percent(resent.attacked), basis))
     median = "none found" if sizes.median is None and sizes.rows else number(sizes.median)
     basis = f"over {sizes.rows} rows that were right; {sizes.found} have an example"
     return [*found, Figure("Median distance", median, basis)]
