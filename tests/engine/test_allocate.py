@@ -239,6 +239,15 @@ def test_each_arm_alone_breaks_what_is_well_within_the_budget_and_nothing_beyond
     assert not broken[distances > eps].any()
 
 
+def test_an_example_just_beyond_a_budget_of_the_curve_is_brought_within_it():
+    """The rows are 0.09025 from the boundary, and their examples 1% and 5% beyond the budget of 0.1."""
+    with opened(Calls(ladder), LADDER[[180, 180]], [0, 0], unmask.Linf(0.05)) as shard:
+        ledger, rows = shard.ledger, torch.arange(2)
+        ledger.offer(rows, ledger.x - torch.tensor([[0.101], [0.105]]), "given")
+        Allocator([Goal(shard, Wanted.NEAR, 0.1, rows)], [Route(Through.GRADIENT, shard)], ARMS).open()
+    assert ledger.broken(0.1).tolist() == [True, False]
+
+
 def test_differences_in_random_directions_see_past_steps():
     """Rounding makes the scores flat around each row, and there are too many features to try each."""
     model, x, y = linear_case(0, shape=(100,), classes=2, rows=4)

@@ -28,6 +28,7 @@ ARMS: tuple[type[Arm], ...] = (
     ascents.SparseAscent,
     ascents.FewestFeatures,
     ascents.FromClosest,
+    ascents.FromJustBeyond,
     ascents.FromSmallest,
     sizes.SoftPolish,
     sizes.SofterPolish,

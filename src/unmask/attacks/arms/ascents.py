@@ -17,6 +17,7 @@ from unmask.threats.searches import COUNTED_FEATURES, EVERY_FEATURE, FEW_FEATURE
 
 PLAIN_SHARE = 0.1  # of the open rows
 RIVALS_AT_ONCE = 3
+JUST_BEYOND = 1.02  # budgets
 # The first and last step, the softness and the jitter. Near a maximum, much smoothing only blurs where it lies.
 REFINEMENTS = ((0.8, 0.02, 0.15, 0.1), (0.5, 0.005, 0, 0), (1, 0.02, SOFT / 2, 0.3))
 
@@ -35,11 +36,10 @@ class PlainAscent(Ascent):
     """It goes first on the nearest rows, so that the report can say what smoothing added."""
 
     name = "plain ascent"
-    serves = (Wanted.BUDGET, Wanted.CURVE)
     evidence = Evidence.PLAIN
 
     def opening(self, rows: Tensor) -> Tensor:
-        count = max(self.goal.pace.pilot, int(PLAIN_SHARE * len(rows))) if self.goal.wanted is Wanted.BUDGET else 8
+        count = max(self.goal.pace.pilot, int(PLAIN_SHARE * len(rows)))
         return self.goal.nearest_first(Gauge.SIZE, rows)[:count]
 
     def most_tries(self) -> float:
@@ -180,6 +180,26 @@ class FromSmallest(Ascent):
         if tries % 2:
             search = SmoothedAscent(steps=length, first_step=1, soften=SOFTER[0], jitter=0.5)
         return search.stepwise(self.shard, rows, self.goal.eps, start=self.goal.smallest_start(rows))
+
+
+class FromJustBeyond(Ascent):
+    """Shrinking stops a little short, which moves a point of the curve where many examples are about that large."""
+
+    name = "ascent from an example just beyond"
+    serves = (Wanted.NEAR,)
+    gauge = Gauge.SIZE
+
+    def opening(self, rows: Tensor) -> Tensor:
+        if self.goal.eps == self.shard.eps:  # where every row has had more than this
+            return rows[:0]
+        return rows[self.shard.ledger.size[rows] <= JUST_BEYOND * self.goal.eps]
+
+    def most_tries(self) -> float:
+        return 0
+
+    def search(self, rows: Tensor, tries: int, length: int) -> Steps[Trial]:
+        start = self.goal.smallest_start(rows)
+        return SmoothedAscent(steps=length).stepwise(self.shard, rows, self.goal.eps, start=start)
 
 
 class SparseAscent(Ascent):

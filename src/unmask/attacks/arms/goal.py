@@ -18,7 +18,7 @@ class Wanted(Enum):
     BUDGET = auto()  # an example within the audit's budget
     CURVE = auto()  # one within another budget
     SIZES = auto()  # smaller examples
-    NEAR = auto()  # one within the audit's budget again, once the sizes say which rows are near
+    NEAR = auto()  # one within a budget again, once the sizes say which rows are near
 
 
 class Gauge(Enum):
@@ -61,7 +61,8 @@ class Goal:
     def open_rows(self) -> Tensor:
         ledger = self.shard.ledger
         rows = ledger.standing(self.eps, self.rows)
-        return rows[~ledger.safe()[rows]] if self.wanted in (Wanted.BUDGET, Wanted.NEAR) else rows
+        is_covered_by_proofs = self.wanted is not Wanted.SIZES and self.eps <= self.shard.eps
+        return rows[~ledger.safe()[rows]] if is_covered_by_proofs else rows
 
     def gaps(self, gauge: Gauge, rows: Tensor) -> Tensor:
         """How far these rows are from the goal. It is 0 for a row that has reached it."""

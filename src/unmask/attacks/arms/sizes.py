@@ -160,7 +160,7 @@ class Polish(Shrinking):
     fade = 0.3
 
     def polish(self, steps: int) -> MinimumNormAscent:
-        return MinimumNormAscent(steps=steps, soften=SOFT)
+        return MinimumNormAscent(steps=steps, soften=SOFT / 2)
 
     def search(self, rows: Tensor, tries: int, length: int) -> Steps[Trial]:
         return self.polish(length).stepwise(self.shard, rows, self.goal.eps, start=self.goal.smallest_start(rows))

@@ -144,5 +144,8 @@ class SmallerExamples(Step):
     def curve(self) -> None:
         routes = gradient_routes(self.audit, self.shard)
         Allocator([size_goal(self.shard, self.rows)], routes, self.arms).run()
-        if self.eps:
-            Allocator([Goal(self.shard, Wanted.NEAR, self.eps, self.rows)], routes, self.arms).run()
+        if not self.eps:
+            return
+        Allocator([Goal(self.shard, Wanted.NEAR, self.eps, self.rows)], routes, self.arms).run()
+        budgets = itertools.chain(*self.shard.case.threat.curve_budgets())
+        Allocator([Goal(self.shard, Wanted.NEAR, eps, self.rows) for eps in budgets], routes, self.arms).open()
