@@ -102,7 +102,6 @@ class Allocator:
         }
         self.running: dict[Job, Start] = {}
         self.credited = {goal: torch.zeros_like(goal.shard.ledger.open) for goal in self.goals}  # to some job
-        self.fruitful = set[tuple[Route, Goal]]()
 
     def begin(self) -> None:
         """Runs the openings that come before any proof. `run` goes on from there."""
@@ -196,8 +195,13 @@ class Allocator:
             return False
         if not arm.refines:
             return True
-        has_work_to_refine = arm.route.has_floor or (arm.route, arm.goal) in self.fruitful
+        has_work_to_refine = arm.route.has_floor or self._has_paid(arm.route, arm.goal)
         return has_work_to_refine and all(job.arm.refines for job in self.running if job.arm.goal is arm.goal)
+
+    def _has_paid(self, route: Route, goal: Goal) -> bool:
+        """Whether a job on this route has brought a row to the goal, other than an opening."""
+        jobs = (outcome.job for outcome in self.outcomes if len(outcome.fallen))
+        return any(job.arm.route is route and job.arm.goal is goal and not job.is_opening for job in jobs)
 
     def _free_rows(self, arm: Arm) -> Tensor:
         rows = arm.goal.open_rows()
@@ -242,8 +246,6 @@ class Allocator:
         was_taken = self.credited[goal][job.rows]
         fallen = job.rows[arm.shard.ledger.broken(goal.eps)[job.rows] & ~was_taken]
         self.credited[goal][fallen] = True
-        if len(fallen) and not job.is_opening:
-            self.fruitful.add((arm.route, goal))
         if trial is not None:
             goal.note(arm.gauge, trial)
         prospect.forecast.learn(job.tries, began, prospect.forecast.reached(job.rows, trial), len(fallen), was_taken)
