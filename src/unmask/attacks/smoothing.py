@@ -18,7 +18,7 @@ from unmask.attacks.ascent import Sharp, annealed, ascend
 from unmask.attacks.batch import SearchBatch
 from unmask.attacks.calls import Steps
 from unmask.attacks.losses import margin_loss
-from unmask.attacks.softening import STEP, Slopes, measure_widths, softened
+from unmask.attacks.softening import RELU, Slopes, measure_widths, softened
 from unmask.core.shard import Widths
 from unmask.threats import Region
 from unmask.threats.lp import unit
@@ -56,7 +56,7 @@ class Smoothing(Sharp):
 
     def slopes(self, step: int) -> Slopes | None:
         strength = max(0, self.soften * self._left(step))
-        has_soft_units = any(strength > 0 or layer.unit == STEP for layer in self.widths)
+        has_soft_units = any(strength > 0 or layer.unit != RELU for layer in self.widths)
         return Slopes(self.widths, strength) if has_soft_units else None
 
     def averaged(self, gradient: Tensor) -> Tensor:

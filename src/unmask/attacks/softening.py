@@ -6,6 +6,7 @@ Chandrakasan (2020) first used soft slopes against switching units; the measured
 
 A sign or a comparison has no slope until a repair gives it `soft_step`. That is as wide as the layer's values, which
 spreads the gradient over units that the budget cannot flip. So searches narrow it to the measured width too.
+A repaired rounding has a slope of 1 everywhere, which searches gather around its jumps in the same way.
 """
 
 from collections import Counter, defaultdict
@@ -21,13 +22,14 @@ from unmask.core.shard import Layer, Widths
 from unmask.targets.base import Target
 from unmask.targets.model import applied
 
-RELU, STEP = "relu", "step"
+RELU, STEP, STAIRS = "relu", "step", "stairs"
 _IN_PLACE = {torch.relu_, Tensor.relu_, torch.ops.aten.relu_.default}
 _RELUS = {F.relu, torch.relu, Tensor.relu, torch.ops.aten.relu.default, *_IN_PLACE}
 
 LOWEST = -12  # of a sigmoid's argument, since slopes further out would be denormal numbers, which are very slow
 EXACT = 1e30, -200  # a steepness and a lowest argument that give a lane the ReLU's own slope
-LEAST_STRENGTH = {RELU: 0, STEP: 0.25}  # a step has no slope of its own to fade to
+LEAST_STRENGTH = {RELU: 0, STEP: 0.25, STAIRS: 0.25}  # a step has no slope of its own to fade to
+FLAT = 1e-2, LOWEST  # and those that give a lane's stairs an even slope
 
 
 def soft_step(values: Tensor) -> Tensor:
@@ -36,6 +38,17 @@ def soft_step(values: Tensor) -> Tensor:
         stepped: Tensor = handle_torch_function(soft_step, (values,), values)
         return stepped
     return (values * _usual_steepness(values)).sigmoid()
+
+
+def soft_stairs(values: Tensor) -> Tensor:
+    """Stands for a rounding that jumps at each whole number. Its slope is 1, unless a search has `softened` it."""
+    if has_torch_function((values,)):
+        climbed: Tensor = handle_torch_function(soft_stairs, (values,), values)
+        return climbed
+    return values.clone()
+
+
+_UNITS: dict[object, str] = {soft_step: STEP, soft_stairs: STAIRS, **dict.fromkeys(_RELUS, RELU)}
 
 
 def _usual_steepness(values: Tensor) -> Tensor:
@@ -55,7 +68,7 @@ class Slopes(NamedTuple):
 
 
 class HardUnits(TorchFunctionMode):
-    """Within this context `unit` takes the place of every ReLU and soft step. Where it returns None, they run."""
+    """Within this context `unit` takes the place of every ReLU, step and rounding. Where it returns None, they run."""
 
     def __init__(self, unit: Callable[[Layer, Tensor], Tensor | None]) -> None:
         super().__init__()
@@ -63,8 +76,8 @@ class HardUnits(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if (func is soft_step or func in _RELUS) and args:
-            out = self.unit(Layer(STEP if func is soft_step else RELU, tuple(args[0].shape[1:])), args[0])
+        if func in _UNITS and args:
+            out = self.unit(Layer(_UNITS[func], tuple(args[0].shape[1:])), args[0])
             if out is not None:
                 return args[0].copy_(out) if func in _IN_PLACE or kwargs.get("inplace") else out
         return func(*args, **kwargs)
@@ -104,11 +117,11 @@ def softened(searches: Sequence[tuple[int, Slopes | None]]) -> HardUnits:
         soft = [steepness for steepness in each if steepness]
         if not soft:
             return None
-        function = _SoftRelu if layer.unit == RELU else _SoftStep
+        function = {RELU: _SoftRelu, STEP: _SoftStep, STAIRS: _SoftStairs}[layer.unit]
         # In a batch that the model has rearranged, or in too narrow a format, the lanes cannot be told apart.
         if len(searches) == 1 or x.shape[:1] != (sum(lanes),) or x.dtype == torch.float16:
             return applied(function, x, sum(soft) / len(soft), LOWEST)
-        usual = EXACT if layer.unit == RELU else (float(_usual_steepness(x)), LOWEST)
+        usual = {RELU: EXACT, STAIRS: FLAT}.get(layer.unit) or (float(_usual_steepness(x)), LOWEST)
         pairs = [(steepness, LOWEST) if steepness else usual for steepness in each]
         by_lane = x.new_tensor([pair for pair, count in zip(pairs, lanes, strict=True) for _ in range(count)])
         return applied(function, x, *by_lane.T.reshape(2, -1, *[1] * len(layer.shape)))
@@ -133,3 +146,13 @@ class _SoftStep(_SoftRelu):
         level: Tensor = (x * steepness).clamp_(lowest, -lowest).sigmoid_()
         ctx.save_for_backward(steepness * level * (1 - level))
         return level
+
+
+class _SoftStairs(_SoftRelu):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, steepness: Any, lowest: Any) -> Tensor:
+        """The slope of the nearest jump's sigmoid, scaled to a mean of 1 between two jumps."""
+        level = ((x - x.round()) * steepness).clamp_(lowest, -lowest).sigmoid_()
+        rise = torch.as_tensor(steepness / 4).tanh().clamp(min=1e-30)
+        ctx.save_for_backward(steepness / rise * level * (1 - level))
+        return x.clone()

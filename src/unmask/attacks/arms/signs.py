@@ -1,4 +1,4 @@
-"""Restarts for a network of signs or comparisons, such as a binarised or a spiking one."""
+"""Restarts for a network of signs, comparisons or roundings, such as a binarised, spiking or quantised one."""
 
 import math
 
@@ -9,7 +9,7 @@ from unmask.attacks.arms.goal import Wanted
 from unmask.attacks.batch import Trial
 from unmask.attacks.calls import Steps
 from unmask.attacks.smoothed_ascent import SmoothedAscent
-from unmask.attacks.softening import STEP
+from unmask.attacks.softening import RELU
 
 STRENGTHS = (2.0, 1.0, 4.0)  # of the slopes. Which is best differs between networks, so the tries take turns
 MOMENTUM = 0.8  # narrow slopes see few units at a time
@@ -21,7 +21,7 @@ class LooseAndTightSlopes(Ascent):
     fade = 0.8
 
     def most_tries(self) -> float:
-        has_steps = any(layer.unit == STEP for widths in self.shard.widths.values() for layer in widths)
+        has_steps = any(layer.unit != RELU for widths in self.shard.widths.values() for layer in widths)
         return math.inf if has_steps else 0
 
     def length(self, tries: int) -> int:

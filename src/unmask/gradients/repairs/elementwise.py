@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from unmask.attacks.softening import soft_step
+from unmask.attacks.softening import soft_stairs, soft_step
 from unmask.gradients import operations as ops
 from unmask.gradients import patches
 from unmask.gradients.base import Repair, RepairedPass
@@ -123,6 +123,8 @@ def _without_step(call: Call) -> Any:
         return 0 * x
     if call.name in SIGNS:
         return soft_step(x) * (1 if call.name == "heaviside" else 2)
+    if call.name in ops.ROUNDINGS and call.argument(1, "decimals") is None:
+        return soft_stairs(x - 0.5 if call.name == "round" else x)
     return x.clone()
 
 
@@ -141,7 +143,7 @@ def _relaxation(call: Call) -> tuple[Tensor, Tensor | None] | None:
             return None
         weights = soft_choice(CHOICES[call.name] * x, axis).movedim(axis, -1)
         return weights @ torch.arange(weights.shape[-1]).to(weights), weights
-    return x.clone(), None
+    return soft_stairs(x), None
 
 
 def _widened(call: Call, value: Tensor) -> Tensor:
