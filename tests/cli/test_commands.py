@@ -137,7 +137,8 @@ def test_ctrl_c_saves_what_is_known(run):
                 process.wait(0.1)
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 3
-    assert record()["counts"] == {"evaluated": 1, "clean_wrong": 1, "broken": 0, "robust": 0, "unevaluated": 99}
+    expected = {"evaluated": 1, "clean_wrong": 1, "broken": 0, "robust": 0, "unevaluated": 99, "doubtful": 0}
+    assert record()["counts"] == expected
 
 
 def test_help_does_not_import_torch():

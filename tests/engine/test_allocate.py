@@ -8,7 +8,7 @@ import torch
 from exact import Calls, X, Y, audit, line, linear_case, linear_distances, message
 
 import unmask
-from unmask.attacks.arms import ARMS, ascents, by_labels, by_scores, sizes
+from unmask.attacks.arms import ARMS, ascents, by_labels, by_scores, sizes, sparse
 from unmask.attacks.arms.base import Arm, Route
 from unmask.attacks.arms.goal import Goal, Wanted
 from unmask.attacks.points import Points
@@ -218,8 +218,8 @@ def test_the_survey_alone_is_exact_on_a_linear_model(norm, seed):
         (ascents.JitteredRestart, "linf", Through.GRADIENT),
         (ascents.SofterRestart, "l2", Through.GRADIENT),
         (ascents.BlurredRestart, "l1", Through.GRADIENT),
-        (ascents.SparseAscent, "l1", Through.GRADIENT),
-        (ascents.FewestFeatures, "l0", Through.GRADIENT),
+        (sparse.SparseAscent, "l1", Through.GRADIENT),
+        (sparse.Corners, "l0", Through.GRADIENT),
         (ascents.FromClosest, "l2", Through.GRADIENT),
         (ascents.TowardsRivals, "linf", Through.GRADIENT),
         (by_scores.SquareFromClosest, "linf", Through.GRADIENT),

@@ -108,7 +108,8 @@ def test_the_curve_is_searched_and_runs_from_clean_accuracy_to_zero(network, all
 def test_figures_have_their_denominators():
     x = torch.tensor([[0.1, 0.1], [0.45, 0.45], [0.5, 0.5], [0.7, 0.7], [0.9, 0.9]])
     report = audit(Calls(r), 0.15, x, [0] * 5)
-    assert report.counts.model_dump() == {"evaluated": 5, "clean_wrong": 1, "broken": 2, "robust": 2, "unevaluated": 0}
+    expected = {"evaluated": 5, "clean_wrong": 1, "broken": 2, "robust": 2, "unevaluated": 0, "doubtful": 0}
+    assert report.counts.model_dump() == expected
     assert (report.clean_accuracy, report.robust_accuracy, report.attack_success_rate) == (0.8, 0.4, 0.5)
     sizes = report.sizes
     assert (sizes.mean, sizes.median, sizes.mean_within_budget) == pytest.approx((0.2375, 0.2, 0.075), rel=1e-3)

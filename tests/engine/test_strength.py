@@ -99,7 +99,8 @@ def missed(report, model, rows, threat):
 @pytest.mark.parametrize("name", NETWORKS)
 @pytest.mark.parametrize("threat", [unmask.Linf(EPS), unmask.L2(0.6)], ids=lambda threat: threat.name)
 @pytest.mark.parametrize(
-    ("effort", "most_missed", "most_passes"), [("quick", 3, 100), ("standard", 0, 250), ("thorough", 0, 1500)]
+    ("effort", "most_missed", "most_passes"),
+    [("quick", 3, 100), ("standard", 0, 250), pytest.param("thorough", 0, 1500, marks=pytest.mark.long)],
 )
 def test_gradients_break_what_brute_force_does(name, threat, effort, most_missed, most_passes, trained, rows):
     report = unmask.audit(trained(name), *rows, threat=threat, effort=effort)

@@ -37,7 +37,7 @@ def test_a_repair_that_fails_on_a_single_row_is_given_more(monkeypatch, tmp_path
 def test_without_its_repair_an_audit_goes_on_by_queries(eps, monkeypatch):
     whole = audit(ROUNDED, eps, X, Y)
     report = audit(ROUNDED, eps, X, Y, progress=failing(monkeypatch, lambda x: True))
-    assert (report.complete, report.counts) == (True, whole.counts)
+    assert (report.complete, report.counts.broken) == (True, whole.counts.broken)
     assert ("search-failed" in codes(report)) == (report.counts.robust > 0)
     assert "the repaired gradient, with RuntimeError" in message(report, "search-failed") + message(
         report, "trick-dropped"

@@ -62,6 +62,7 @@ CODES: dict[str, Code] = {
     "nothing-to-attack": Code("warning", "Check the labels, the scale of the data and the weights."),
     "rough-loss": Code("warning", "Plain PGD overstates this model. Use --effort thorough for a figure to publish."),
     "stock-attack-overstates": Code("warning", "Quote this figure, and not one from stock PGD."),
+    "stand-in-misses": Code("warning", "Write an adaptive attack for this defence, and quote the rows in doubt."),
     "still-improving": Code("warning", "Use --effort thorough, or more steps and restarts."),
     "rows-missed": Code("warning", "Name no attack to count these rows."),
     "some-zero-gradients": Code("warning", "Use --effort thorough, which restarts more often."),

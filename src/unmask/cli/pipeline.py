@@ -21,6 +21,9 @@ def gate(
     min_clean_accuracy: Annotated[float | None, option("Also require this clean accuracy.")] = None,
     min_proved_accuracy: Annotated[float | None, option("The least share of rows that must be proved safe.")] = None,
     eps: Annotated[str | None, option("The budget that the audit must have had.", "NUMBER")] = None,
+    count_doubtful: Annotated[
+        bool | None, option("Count rows in doubt as broken; by default, with gradients, if most that stand are.")
+    ] = None,
     markdown: Annotated[Path | None, option("Write the decision for a pull request.", "FILE")] = None,
     junit: Annotated[Path | None, option("Write it as JUnit XML.", "FILE")] = None,
 ) -> None:
@@ -31,7 +34,7 @@ def gate(
     decision = unmask.gate(
         folder, max_success_rate=max_success_rate, baseline=baseline, max_increase=max_increase,
         min_clean_accuracy=min_clean_accuracy, min_proved_accuracy=min_proved_accuracy,
-        eps=None if eps is None else values.number(eps, "eps"),
+        eps=None if eps is None else values.number(eps, "eps"), count_doubtful=count_doubtful,
     )  # fmt: skip
     print(decision)
     for path, contents in ((markdown, decision.markdown), (junit, decision.junit)):

@@ -64,6 +64,8 @@ class Effort:
     lead_tries: int  # that every row gets on the first proxy
     draws: int  # the most that one gradient of a random model is averaged over
     checked_rows: int
+    least_reach: float  # the share by which a stronger search along gradients may always do better
+    last_share: float  # of the passes so far, that the doubtful rows then get
     table: TableEffort
     proof: ProofEffort
     economises: bool = True  # where a pass is dear, with bfloat16 and with less care for sizes far from the budget
@@ -90,6 +92,8 @@ QUICK = Effort(
     lead_tries=3,
     draws=8,
     checked_rows=10,
+    least_reach=0.25,
+    last_share=0.08,
     table=TableEffort(800, 1, rounds=5, listed=4000, nodes=50, solves=1, boxes=8, leaves=1500),
     proof=ProofEffort(4e10, steps=10),
 )
@@ -106,6 +110,8 @@ STANDARD = Effort(
     lead_tries=3,
     draws=16,
     checked_rows=24,
+    least_reach=0.07,
+    last_share=0.07,
     table=TableEffort(2000, 3, rounds=7, listed=20_000, nodes=1000, solves=16, boxes=64, leaves=6000),
     proof=ProofEffort(1.2e11, steps=20),
 )
@@ -122,6 +128,8 @@ THOROUGH = Effort(
     lead_tries=8,
     draws=32,
     checked_rows=64,
+    least_reach=0.04,
+    last_share=0.12,
     table=TableEffort(12_000, 6, rounds=8, listed=300_000, nodes=20_000, solves=200, boxes=2000, leaves=50_000),
     proof=ProofEffort(1.2e12, steps=20),
     economises=False,

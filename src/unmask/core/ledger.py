@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from unmask.core.case import Case
+from unmask.core.doubt import Doubt
 from unmask.core.judge import Reading, answers, clean_vote, confirm, fooled_share
 from unmask.data.npz import Array
+from unmask.record import DoubtBasis
 
 CLOSE = 1e-5  # a size within this share of its floor is the smallest
 STEP_PAST = 5e-4  # how far beyond the boundary an example is moved when the judge has no margin to go by
@@ -40,6 +42,7 @@ class Ledger:
         self.rejected = torch.zeros_like(wrong)  # some attempt within the budget was
         self.unsteady = torch.zeros_like(wrong)  # a change got another answer when it was sent again
         self.clean_rejected = torch.zeros_like(wrong)
+        self.doubt = Doubt(torch.zeros_like(wrong))
 
     @classmethod
     def opened(cls, case: Case[Any], shard: slice | Array) -> "Ledger":
@@ -94,6 +97,17 @@ class Ledger:
         """The rows that are neither broken nor proved safe."""
         return (self.open & ~self.broken() & ~self.safe()).nonzero()[:, 0]
 
+    def doubtful(self) -> Tensor:
+        """Which of those a stronger search may well break."""
+        may_fall = self.doubt.rows(self.broken(), self._beyond()) | self.narrow
+        return self.open & ~self.broken() & ~self.safe() & may_fall & (self.case.threat.eps > 0)
+
+    def doubt_basis(self) -> DoubtBasis:
+        return self.doubt.basis(self.doubtful(), self.broken(), self._beyond())
+
+    def _beyond(self) -> Tensor:
+        return self.size / self.case.threat.eps - 1
+
     def aim(self, rows: Any) -> tuple[Tensor, Tensor | None]:
         """The labels of these rows, and their goals if the attack is targeted."""
         return self.labels[rows], None if self.goals is None else self.goals[rows]
@@ -131,6 +145,9 @@ class Ledger:
 
     def forget_rejections(self, rows: Tensor) -> None:
         self.rejected[rows] = False
+
+    def forget_doubt(self) -> None:
+        self.doubt = Doubt(torch.zeros_like(self.open))
 
     def forget_examples(self) -> None:
         self.size[self.open] = torch.inf

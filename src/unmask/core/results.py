@@ -14,7 +14,7 @@ from unmask.core.failures import Failure
 from unmask.core.rows import LedgerRows, Row
 from unmask.core.shard_arrays import ShardArrays
 from unmask.data.npz import Array
-from unmask.record import AttackRun, Binarization, Claim
+from unmask.record import AttackRun, Binarization, Claim, DoubtBasis
 
 DAMAGED = (BadZipFile, ValueError, KeyError, EOFError)  # what unpacking such a result raises
 
@@ -43,6 +43,7 @@ class ShardResult(BaseModel):
     counts: Counts = Field(default_factory=Counts)
     parts: dict[str, PartCounts] = {}  # by the name that the criterion gives
     relaxed: dict[str, Relaxed] = {}  # by the kind of constraint
+    doubt_bases: dict[DoubtBasis, int] = {}  # the doubtful rows, by the evidence that they were judged on
     claim: Claim | None = None
     binarization: Binarization | None = None
     queries_to_break: list[int] = []
@@ -81,7 +82,7 @@ class ShardResult(BaseModel):
         if self.claim is not None:
             self.claim.audited_accuracy = sum(row.status == "robust" for row in self.rows) / self.claim.rows
 
-    def keep_doubts(self, earlier: Self) -> None:
+    def keep_distrust(self, earlier: Self) -> None:
         """Keep what an earlier round has shown about the proofs, which holds in every later one."""
         self.refuted = earlier.refuted
         self.solved = earlier.solved
@@ -91,7 +92,7 @@ class ShardResult(BaseModel):
             self.refused |= earlier.refused
 
     @property
-    def doubts_proofs(self) -> bool:
+    def distrusts_proofs(self) -> bool:
         """Whether it shows that no proof about a prover's copy of the model can stand, in any shard."""
         return bool(self.refuted or self.unrepeatable or self.disagrees)
 
@@ -142,10 +143,12 @@ class ShardResult(BaseModel):
         self.refused = shard.refused | self.refused
 
         self.claim = self.claim or shard.claim
-        self.binarization = self.binarization or shard.binarization
+        self.binarization = _summed(self.binarization, shard.binarization)
         self.checklist.add(shard.checklist)
         self.searches.add(shard.searches)
         self.counts.add(shard.counts)
+        for basis, rows in shard.doubt_bases.items():
+            self.doubt_bases[basis] = self.doubt_bases.get(basis, 0) + rows
         for name, counts in shard.parts.items():
             self.parts.setdefault(name, PartCounts()).add(counts)
         for name, relaxed in shard.relaxed.items():
@@ -165,6 +168,12 @@ class ShardResult(BaseModel):
         with np.load(io.BytesIO(contents), allow_pickle=False) as arrays:
             result = cls.model_validate_json(arrays["record"].tobytes())
             return result.with_arrays(ShardArrays.from_flat(arrays))
+
+
+def _summed(first: Binarization | None, second: Binarization | None) -> Binarization | None:
+    if first is None or second is None:
+        return first or second
+    return Binarization(**{name: count + getattr(second, name) for name, count in first})
 
 
 def _joined(first: Array | None, second: Array | None) -> Array | None:

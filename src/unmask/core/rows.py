@@ -35,6 +35,7 @@ class Row:
     clean: Outcome = ""  # these two only where the model can reject
     attacked: Outcome = ""
     proof: Proof = ""  # that no example is within the budget, or that none is smaller
+    doubtful: bool | None = None  # robust, but a stronger search may well break it; None before unmask 0.3
 
 
 class LedgerRows(NamedTuple):
@@ -51,7 +52,7 @@ class LedgerRows(NamedTuple):
 
 def unevaluated(case: Case[Any], shard: slice) -> list[Row]:
     pairs = zip(case.numbers[shard].tolist(), case.labels[shard], strict=True)
-    return [Row(number, case.label_name(label), "unevaluated") for number, label in pairs]
+    return [Row(number, case.label_name(label), "unevaluated", doubtful=False) for number, label in pairs]
 
 
 def restore(ledger: Ledger, shard: slice, earlier: LedgerRows) -> None:
@@ -69,6 +70,8 @@ def restore(ledger: Ledger, shard: slice, earlier: LedgerRows) -> None:
         ledger.note("by_gradients", ledger.open.new_tensor(earlier.by_gradients))
     ledger.note("unusable", ledger.open.new_tensor(np.isin(numbers, earlier.unusable)))
     ledger.note("narrow", ledger.open.new_tensor(np.isin(numbers, earlier.narrow)))
+    cleared = ledger.open.new_tensor([row.status == "robust" and not row.doubtful for row in earlier.rows])
+    ledger.doubt.say("an earlier round", "none", cleared.nonzero()[:, 0], torch.inf)
     for index, row in enumerate(earlier.rows):
         ledger.forward[index], ledger.backward[index] = row.forward, row.backward
         ledger.floor[index] = {"safe": case.limit(case.threat.eps), "cheapest": row.size or 0, "": -np.inf}[row.proof]
@@ -96,6 +99,7 @@ def lines(shard: slice, ledger: Ledger, searched: Tensor, preferred: Ledger | No
     proof = _named({"safe": safe & robust, "cheapest": broken & ledger.smallest()}, otherwise="")
     answer = torch.where(swapped, preferred.answer, ledger.answer)
     clean, attacked = _outcomes(ledger, answer, evaluated=ledger.clean_wrong | broken | robust)
+    doubtful = (robust & ledger.doubtful()).tolist()
     sizes, answers = ledger.size.tolist(), answer.tolist()
     forward, backward = ledger.forward.tolist(), ledger.backward.tolist()
     aimed, hit = ([], []) if hits is None else (hits.open.tolist(), hits.broken().tolist())
@@ -115,6 +119,7 @@ def lines(shard: slice, ledger: Ledger, searched: Tensor, preferred: Ledger | No
             clean=clean[index],
             attacked=attacked[index],
             proof=proof[index],
+            doubtful=doubtful[index],
         )
         for index, position in enumerate(range(shard.start, shard.stop))
     ]

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from unmask.core.log import Log
 from unmask.core.notes import Notes
 from unmask.core.results import ShardResult
 from unmask.data.npz import Array
+from unmask.errors import OutOfQueries
 from unmask.record import AttackRun
 from unmask.targets.base import Target
 from unmask.targets.state import keyed_seed
@@ -102,6 +103,16 @@ class Shard:
         return self.oracle.scores(self.ledger.x)
 
     @cached_property
+    def clean_margins(self) -> Tensor:
+        return self.margins(self.oracle, self.clean_scores)
+
+    def margins(self, view: Target, scores: Tensor) -> Tensor:
+        """How far each row is from a wrong answer, by a view's scores for one point of each."""
+        labels, goals = self.ledger.aim(slice(None))
+        margins = view.criterion.margin(view.attacker_scores(scores, labels), labels, goals)
+        return margins.double().nan_to_num(math.inf, math.inf)
+
+    @cached_property
     def rivals_by_score(self) -> Tensor:
         return rivals.by_score(self.oracle, self.clean_scores, self.ledger.labels)
 
@@ -139,6 +150,16 @@ class Shard:
 
     def sample(self, rows: Tensor, count: int) -> Tensor:
         return self.shuffled(rows, "sample rows")[:count]
+
+    @contextmanager
+    def if_affordable(self) -> Iterator[None]:
+        """For work that the audit can do without. Under a cap it ends once it has had half of what is left."""
+        meter = self.oracle.meter
+        with (
+            suppress(OutOfQueries),
+            meter.reserving(0 if self.queries_left == math.inf else int(self.queries_left / 2)),
+        ):
+            yield
 
     @contextmanager
     def logged(self, name: str, access: str, settings: dict[str, Any], eps: float | None, rows: int) -> Iterator[None]:

@@ -38,6 +38,8 @@ class Facts:
     access: Access = "gradients"
     has_gradients: bool = True  # one arrives, perhaps after a repair
     views: frozenset[Through] = frozenset(Through)
+    has_stand_in: bool = True  # the gradient that is followed is repaired, or the model's outputs do not bear it out
+    effort: str = "thorough"
     random: bool = False
     judge_is_random: bool = False
     needs_company: bool = False  # each row is judged in a fixed batch, and searched in ordinary ones first

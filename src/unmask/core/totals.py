@@ -71,8 +71,8 @@ class Results:
         if shard.arrays.within is not None:
             self._show(shard.rows, shard.arrays.within)
         self.rows += shard.rows
-        if self.total.refuted or self.total.unrepeatable:  # then even an enumeration is in doubt, in every shard
-            self.rows = [replace(row, proof="") for row in self.rows]
+        if self.total.refuted or self.total.unrepeatable:  # then even an enumeration is withdrawn, in every shard
+            self.rows = [replace(row, proof="", doubtful=row.status == "robust") for row in self.rows]
 
     def _show(self, rows: list[Row], examples: Found) -> None:
         broken = [(len(self.rows) + at, row) for at, row in enumerate(rows) if row.status == "broken"]

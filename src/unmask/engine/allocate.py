@@ -3,7 +3,7 @@
 First each arm's opening runs. Then every open row gets each arm's floor. After that the next work goes to the arm and
 rows with the most expected gain for their cost (forecast.py), until the best offer is below the effort's price. An arm
 of which nothing is known yet is tried on a pilot: the rows nearest to the goal, and a random sample of the others, in
-case margins mislead. A cap on queries only ends the loop sooner.
+case margins mislead. A cap on queries only ends the loop sooner. The rows in doubt get a last effort.
 
 Jobs on one view run at once, at any budgets, so that they share the model's calls. One that ends is replaced.
 """
@@ -57,6 +57,7 @@ class Job:
     worth: float = math.inf  # the best gain for a pass among its rows
     is_opening: bool = False
     is_floor: bool = False
+    is_last: bool = False  # of the last effort
 
     @property
     def arm(self) -> Arm:
@@ -80,6 +81,8 @@ class Outcome(NamedTuple):
     fallen: Tensor  # the rows that it brought to its goal
     won: Tensor  # those on which its search found an example at all
     passes: int  # on its meter, when it ended
+    began: Start
+    reached: Tensor  # the state of each of its rows, by this job alone
 
 
 @dataclass
@@ -114,6 +117,25 @@ class Allocator:
     def run(self) -> None:
         self._loop(self.prospects, beyond_openings=True)
 
+    def insist(self, rows: Tensor, passes: float) -> float:
+        """Gives as many of these rows as `passes` allow one more try of each arm that insists.
+
+        Returns the most that this can have cost.
+        """
+        prospects = [each for each in self.prospects if each.arm.insists and each.arm.route.has_floor]
+        prospects = [each for each in prospects if not each.has_failed]
+        cost = sum(each.arm.cost(each.arm.length(0)) * each.arm.shard.oracle.draws for each in prospects)
+        rows = rows[: int(passes / cost)] if prospects else rows[:0]
+        if not len(rows):
+            return 0
+        with SharedCalls[Job]() as calls:
+            for each in prospects:
+                self._start(Job(each, rows, int(each.tries[rows].max()), each.arm.length(0), is_last=True), calls)
+            while self.running:
+                for job, trial, error in calls.until_one_ends():
+                    self._take_in(job, trial, error)
+        return cost * len(rows)
+
     def _arms(self) -> Iterator[Arm]:
         for goal in self.goals:
             for kind in self.arms:
@@ -128,14 +150,17 @@ class Allocator:
                     job = self._next_job(prospects, beyond_openings)
                     if job is None or not self._can_share_calls(job):
                         break
-                    job.prospect.has_opened = True
-                    job.arm.shard.log.stages.add(job.arm.name)
-                    self.running[job] = job.prospect.forecast.start(job.rows)
-                    calls.start(job, job.arm.search(job.rows, job.tries, job.length))
+                    self._start(job, calls)
                 if not self.running:
                     return
                 for job, trial, error in calls.until_one_ends():
                     self._take_in(job, trial, error)
+
+    def _start(self, job: Job, calls: SharedCalls[Job]) -> None:
+        job.prospect.has_opened = True
+        job.arm.shard.log.stages.add(job.arm.name)
+        self.running[job] = job.prospect.forecast.start(job.rows)
+        calls.start(job, job.arm.search(job.rows, job.tries, job.length))
 
     def _next_job(self, among: list[Prospect], beyond_openings: bool) -> Job | None:
         offers = list[Job]()
@@ -173,7 +198,7 @@ class Allocator:
         free = free[prospect.tries[free] < arm.most_tries()]
         for tries in prospect.tries[free].unique().tolist():
             rows, length = free[prospect.tries[free] == tries], arm.length(tries)
-            cost = length * arm.points_per_step * arm.passes_per_point * arm.route.dearness
+            cost = arm.cost(length) * arm.route.dearness
             gains = prospect.forecast.gains(rows, tries)
             if arm.route.has_floor and tries < arm.floor():
                 best_first = rows if gains is None else rows[gains.argsort(descending=True, stable=True)]
@@ -248,12 +273,13 @@ class Allocator:
         self.credited[goal][fallen] = True
         if trial is not None:
             goal.note(arm.gauge, trial)
-        prospect.forecast.learn(job.tries, began, prospect.forecast.reached(job.rows, trial), len(fallen), was_taken)
+        reached = prospect.forecast.reached(job.rows, trial)
+        prospect.forecast.learn(job.tries, began, reached, len(fallen), was_taken)
         prospect.tries[job.rows] += 1
         prospect.has_piloted |= not (job.is_opening or job.is_floor)
         won = job.rows[:0] if trial is None else trial.rows[trial.won]
         meter = arm.shard.oracle.meter
-        self.outcomes.append(Outcome(job, fallen, won, meter.forward + meter.backward))
+        self.outcomes.append(Outcome(job, fallen, won, meter.forward + meter.backward, began, reached))
 
 
 def _queries_for_a_row(job: Job) -> float:

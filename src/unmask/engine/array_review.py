@@ -12,6 +12,7 @@ from unmask.engine.empty_budget import check_budget_acts
 from unmask.engine.finished import Finished
 from unmask.engine.misreadings import check_accuracy, check_constant, check_guessing
 from unmask.engine.review import check_proofs, readings
+from unmask.engine.steps.planted import judge_planted
 from unmask.targets import devices
 from unmask.threats.searches import IN_A_BALL
 
@@ -32,6 +33,11 @@ def _searches(run: Finished, checklist: Checklist) -> None:
         what = "The last tenth of the searches, which has the longest restarts,"
         for name in ("more-steps-gain-nothing", "more-restarts-gain-nothing"):
             comparisons.check_more_effort(checklist, name, what, left, counts.late)
+
+
+def _planted(run: Finished, checklist: Checklist) -> None:
+    if run.total.binarization is not None:
+        judge_planted(run.total.binarization, checklist, was_asked=run.options.binarization)
 
 
 def _defence(run: Finished, checklist: Checklist) -> None:
@@ -147,6 +153,7 @@ CHECKS = (
     check_guessing,
     check_constant,
     _searches,
+    _planted,
     _defence,
     _labels,
     _curve,

@@ -123,6 +123,7 @@ def outcome(run: Finished, wrapper: str | None) -> dict[str, Any]:
     unfinished = len(total.unfinished) if any(row.status == "unevaluated" for row in rows) else None
     return {
         **figures.headline(rows, proving=options.prove, unfinished=unfinished),
+        "doubt_basis": max(total.doubt_bases, key=total.doubt_bases.__getitem__, default=None),
         "complete": run.stopped_by is None,
         "rates": rates_of(run.judged, total),
         "expected": _expected(total, scoring_draws(run.audit)),
@@ -136,7 +137,7 @@ def outcome(run: Finished, wrapper: str | None) -> dict[str, Any]:
         "left_out": list(options.left_out),
         "uploads": options.uploads,
         "upload_type": judge.traits.uploads or "png",
-        "curve": figures.curve(rows, budgets, [*map(case.limit, budgets)], searched),
+        "curve": figures.curve(rows, budgets, case, searched),
         "attacks": run.runs,
         "stages": account(run),
         "effort": _effort(run),

@@ -72,7 +72,7 @@ def _attack_shards(
                 progress.shard_ended(len(stored.rows), stored.forward + stored.backward, elsewhere=False)
 
     def spared() -> Iterator[ShardTask]:
-        for index in range(len(shelf.shards)) if shelf.doubts_proofs else ():
+        for index in range(len(shelf.shards)) if shelf.distrusts_proofs else ():
             if task := shelf.task_for_spared_rows(index, queries, checks=index == checked):
                 yield task
 

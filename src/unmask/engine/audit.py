@@ -30,6 +30,7 @@ from unmask.threats.tables.threat_file import TableThreat
 
 LEAST_COMPANY = 4  # rows in a batch, from which on it pays to search in ordinary batches first
 FEW_FEATURES = 64  # up to here, differences along every feature are cheaper than random search
+EXACT = 0.9  # the cosine between a gradient and central differences
 EIGHT_BIT_LEVELS = 256
 ADAPTIVE_PARTS = ("loss", "reparameterise", "examples")
 
@@ -56,6 +57,7 @@ def asked_facts(options: Options) -> dict[str, Any]:
         "asked": frozenset(asked),
         "attack": type(options.attack) if isinstance(options.attack, Attack) and not frozen else None,
         "frozen": frozen,
+        "effort": options.effort,
         "has_classes": options.criterion is None or options.criterion.has_classes,
     }
 
@@ -83,6 +85,7 @@ class Audit:
             **asked_facts(self.options),
             has_gradients=self.has_gradients or self.diagnosis is None,
             views=self._views(),
+            has_stand_in=self._has_stand_in(),
             needs_company=self.in_ordinary_batches is not self.case,
             judge_is_random=judge.random,
             remote=judge.traits.remote,
@@ -124,6 +127,14 @@ class Audit:
     @property
     def has_gradients(self) -> bool:
         return self.diagnosis is not None and self.diagnosis.after is not None and not self.diagnosis.after.missing
+
+    @property
+    def gradient_is_exact(self) -> bool:
+        """Whether the model's outputs bear the gradient out, as repaired, and nothing of a defence could bend it."""
+        diagnosis = self.diagnosis
+        if diagnosis is None or diagnosis.after is None or Through.PROXY in self._views():
+            return False
+        return (diagnosis.after.agreement or 0) >= EXACT and not (diagnosis.features or diagnosis.fitted)
 
     @cached_property
     def provers(self) -> list[Prover]:
@@ -189,6 +200,12 @@ class Audit:
             Through.LABELS: True,
         }
         return frozenset(through for through, is_there in there.items() if is_there)
+
+    def _has_stand_in(self) -> bool:
+        diagnosis = self.diagnosis
+        if diagnosis is None:
+            return True
+        return self.case.target.access == "gradients" and (diagnosis.masked or not self.gradient_is_exact)
 
     def _has_image_files(self) -> bool:
         """Whether the rows are image files on their own range, under a threat in which a rounded example can stay."""

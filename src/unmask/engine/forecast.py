@@ -24,11 +24,13 @@ from unmask.attacks.arms.goal import Gauge, Wanted
 from unmask.attacks.batch import Trial
 
 AGEING = 0.5  # what a drop still counts for, one try later
+OWN_WEIGHT = 0.8  # of a row's own latest shrinking, beside that of all rows
 
 
 class Start(NamedTuple):
     """Where some rows stood when a try began."""
 
+    rows: Tensor
     state: Tensor
     is_guessed: Tensor
 
@@ -66,7 +68,7 @@ class Forecast(ABC):
         """Where these rows stand."""
 
     def start(self, rows: Tensor) -> Start:
-        return Start(self.state(rows), self.arm.goal.is_guessed(self.arm.gauge, rows))
+        return Start(rows, self.state(rows), self.arm.goal.is_guessed(self.arm.gauge, rows))
 
     def reached(self, rows: Tensor, trial: Trial | None) -> Tensor:
         """The `state` to which a try has brought these rows, whatever others have done meanwhile."""
@@ -121,9 +123,12 @@ class BreakForecast(Forecast):
 
 @dataclass
 class SizeForecast(Forecast):
-    """The gain is the share by which an example shrinks. Nothing says in advance which rows those are."""
+    """The gain is the share by which an example shrinks. One that has just shrunk much is likely to go on."""
 
     shares: dict[int, list[float]] = field(default_factory=dict)  # on each try
+
+    def __post_init__(self) -> None:
+        self.latest = torch.full_like(self.arm.shard.ledger.size, torch.nan)  # each row's share
 
     def gains(self, rows: Tensor, tries: int) -> Tensor | None:
         earlier = [seen for seen in self.shares if seen <= tries]
@@ -131,11 +136,13 @@ class SizeForecast(Forecast):
             return None
         shares = self.shares[max(earlier)]
         hoped_for = fmean(shares) + pstdev(shares) / math.sqrt(len(shares))  # a pilot is small
-        gain = hoped_for * self.arm.fade ** (tries - max(earlier))
-        return torch.full((len(rows),), gain, dtype=torch.float64, device=rows.device)
+        usual = hoped_for * self.arm.fade ** (tries - max(earlier))
+        own = self.arm.fade * self.latest[rows]
+        return torch.where(own.isnan(), usual, OWN_WEIGHT * own + (1 - OWN_WEIGHT) * usual)
 
     def state(self, rows: Tensor) -> Tensor:
         return self.arm.shard.ledger.size[rows]
 
     def learn(self, tries: int, start: Start, after: Tensor, fallen: int, was_taken: Tensor) -> None:
-        self.shares.setdefault(tries, []).extend((1 - after / start.state).nan_to_num(0).tolist())
+        self.latest[start.rows] = (1 - after / start.state).nan_to_num(0)
+        self.shares.setdefault(tries, []).extend(self.latest[start.rows].tolist())

@@ -11,7 +11,6 @@ from unmask.core.stage import Facts, Need, Plan, Stage
 from unmask.engine import diagnosing, fitting
 from unmask.engine.steps import (
     adaptive,
-    binarization,
     by_gradients,
     by_queries,
     checklist,
@@ -22,6 +21,7 @@ from unmask.engine.steps import (
     handover,
     misleading,
     named,
+    planted,
     proofs,
     rates,
     second_look,
@@ -67,7 +67,8 @@ STAGES: tuple[type[Stage], ...] = (
     checklist.TransferTrial,
     stock.StockClaim,
     named.NamedChecks,
-    binarization.PlantedExamples,
+    planted.PlantedExamples,
+    planted.PlantedForStandIn,
     proofs.Proofs,
     endings.FromOtherRows,
     endings.WrongAtRest,

@@ -151,6 +151,10 @@ class Replay:
         )
         safe = np.array([row.proof == "safe" for row in rows])
         self.flag("rows that rows.csv calls safe are not robust", self.numbers[safe & (status != "robust")])
+        doubtful = np.array([bool(row.doubtful) for row in rows])
+        self.flag(
+            "rows that rows.csv calls doubtful are not open", self.numbers[doubtful & (safe | (status != "robust"))]
+        )
         hits = np.array([bool(row.target_hit) for row in rows])
         self.flag("target hits in rows.csv have no example", self.numbers[hits & (status != "broken")])
         proving = report.counts.proved is not None

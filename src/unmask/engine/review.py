@@ -14,6 +14,7 @@ from unmask.engine.account import why_not_checked
 from unmask.engine.domain import Domain
 from unmask.engine.extra_inputs import report_unused_inputs
 from unmask.engine.finished import Finished
+from unmask.engine.steps.handover import LOST_IN_TRANSFER
 from unmask.errors import OutOfQueries, ServiceError, first_line
 from unmask.models.arguments import secrets_in
 from unmask.record import Check, Finding
@@ -21,7 +22,6 @@ from unmask.report.pages.words import listed
 from unmask.report.sharing import without_values
 
 MOST_NARROW = 0.05  # past this share of the attacked rows, those left uncounted make the figure wrong
-LOST_IN_TRANSFER = 0.1  # past this share, the wrapper is no guide to the service
 
 
 def review(run: Finished, domain: Domain, data: Dataset) -> tuple[list[Finding], list[Check]]:

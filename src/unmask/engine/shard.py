@@ -30,7 +30,7 @@ def audit_shard(
         if earlier is not None:
             restore(judged.ledger, judged.positions, earlier.lines)
             judged.notes.searched_before = True
-            result.keep_doubts(earlier)
+            result.keep_distrust(earlier)
         shard = judged
         if audit.deployment is not None:
             shard = Shard(Ledger.opened(case, judged.positions), audit.oracle(log), key, audit.effort, log, result)
@@ -54,6 +54,7 @@ def audit_shard(
             run_phase(steps, Phase.FOLLOW_UP)
             log.announce("curve")
             run_phase(steps, Phase.CURVE)
+            run_phase(steps, Phase.SETTLE)
         run_phase(steps, Phase.CLOSE)
     finally:
         for step in steps:
@@ -82,6 +83,8 @@ def record(shard: Shard, earlier: ShardResult | None, *, finished: bool) -> None
     result.unrepeatable = shard.numbers[ledger.unsteady.cpu().numpy()].tolist()
     found = lines(shard.positions, ledger, reached & (stood | finished), notes.preferred or notes.hits, notes.hits)
     result.record(found, searched=finished)
+    if doubtful := sum(bool(row.doubtful) for row in found.rows):
+        result.doubt_bases = {ledger.doubt_basis(): doubtful}
 
 
 @contextmanager

@@ -25,6 +25,7 @@ class Phase(StrEnum):
     HAND_OVER = auto()
     FOLLOW_UP = auto()
     CURVE = auto()
+    SETTLE = auto()
     CLOSE = auto()
 
 
@@ -77,6 +78,9 @@ class Step(Stage):
 
     def curve(self) -> None:
         """The other budgets, and smaller examples."""
+
+    def settle(self) -> None:
+        """The last effort on the rows in doubt, and tests of the searches that say how many are."""
 
     def close(self) -> None:
         """Figures that need all examples."""

@@ -26,6 +26,7 @@ Kind = Literal["shattered", "stochastic", "vanishing", "exploding", "wrong"]
 Phase = Literal["training", "inference", "both"]
 StageKind = Literal["preprocessor", "postprocessor", "detector", "transformer", "trainer"]
 Interval = tuple[float, float]
+DoubtBasis = Literal["gradient", "stand-in", "untested stand-in", "queries", "grid", "none"]
 
 
 class Finding(Part):
@@ -120,7 +121,8 @@ class Counts(Part):
     broken: int
     robust: int
     unevaluated: int
-    proved: int | None = None  # among the robust rows; None unless proofs were asked for
+    doubtful: int | None = None  # robust rows that a stronger search may well break; None before unmask 0.3
+    proved: int | None = None  # among the other robust rows; None unless proofs were asked for
     clean_rejected: int | None = None  # these two only where the model can reject
     attack_rejected: int | None = None
 
@@ -162,6 +164,7 @@ class CurvePoint(Part):
     eps: float
     robust_accuracy: float
     light: bool = False  # known from the sizes of examples alone, without a search at this budget
+    doubtful: float | None = None  # the part of that accuracy which is in doubt
 
 
 class Cost(Part):
@@ -427,6 +430,7 @@ class Record(Part):
     recipe: str
     adaptive: list[str]  # what the user supplied for this defence; empty if no adaptive attack ran
     counts: Counts
+    doubt_basis: DoubtBasis | None = None  # the evidence by which most of the doubtful rows were judged
     unfinished: int | None = None  # the unevaluated rows that were seen to be right before any attack
     clean_accuracy: float | None
     robust_accuracy: float | None

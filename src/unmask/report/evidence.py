@@ -140,5 +140,6 @@ def read_rows(path: Path) -> list[Row]:
         lines: list[dict[str, Any]] = list(csv.DictReader(file))
         for line in lines:
             line |= {name: line[name] or None for name in ("size", "target_hit")}
+            line["doubtful"] = line.get("doubtful") or None
             line |= {name: unescaped(line[name] or "") for name in ("label", "answer", "target")}
         return TypeAdapter(list[Row]).validate_python(lines)

@@ -9,10 +9,12 @@ import numpy as np
 from pydantic import BaseModel
 
 from unmask.checks.statistics import share, wilson
+from unmask.core.case import Case
 from unmask.core.rows import Row, RowStatus
 from unmask.record import Counts, CurvePoint, EightBit, Intervals, Outcomes, Sizes, Targeted
 
 CURVE_POINTS = 100
+USUAL_DOUBT = 0.9  # the quantile of the doubtful rows' sizes that sets the width of the curve's band
 
 
 def headline(rows: list[Row], *, proving: bool, unfinished: int | None) -> dict[str, Any]:
@@ -28,6 +30,8 @@ def headline(rows: list[Row], *, proving: bool, unfinished: int | None) -> dict[
         "attack_success_rate": (count["broken"], attacked),
     }
     counts = Counts(evaluated=evaluated, **{status: count[status] for status in get_args(RowStatus)})
+    if any(row.doubtful is not None for row in rows):
+        counts.doubtful = sum(bool(row.doubtful) for row in rows)
     if any(row.clean for row in rows):
         table = rejections(rows)
         counts.clean_rejected, counts.attack_rejected = table["clean"].rejected, table["attacked"].rejected
@@ -72,6 +76,22 @@ def accuracy_at(rows: list[Row], limits: list[float]) -> list[float]:
     return [(len(sizes) - int(np.searchsorted(sizes, limit, "right"))) / len(sizes) for limit in limits]
 
 
+def doubt_at(rows: list[Row], limits: list[float], limit: float) -> list[float]:
+    """The share of evaluated rows that is in doubt at each size. `limit` is that of the audit's own budget.
+
+    Only there is doubt estimated. Elsewhere, every example is taken to shrink as far as most doubtful rows' must.
+    """
+    evaluated = [row for row in rows if row.status != "unevaluated"]
+    sizes = np.array([math.inf if row.size is None else row.size for row in evaluated])
+    doubtful = np.array([bool(row.doubtful) for row in evaluated])
+    cleared = np.array([row.status == "robust" for row in evaluated]) & ~doubtful
+    reached = sizes[doubtful & np.isfinite(sizes)]
+    least = sizes * limit / np.quantile(reached, USUAL_DOUBT) if len(reached) and limit else sizes.copy()
+    least[doubtful] = least[doubtful].clip(max=limit)
+    least[cleared] = least[cleared].clip(min=np.nextafter(limit, math.inf))
+    return [float(np.mean((least <= each) & (each < sizes))) for each in limits]
+
+
 def curve_budgets(rows: list[Row], eps: float, diameter: float) -> list[float]:
     """The curve's budgets: 0, those searched, and sizes at which rows fall, up to the last or the whole space."""
     attacked = [row.size for row in rows if row.status in ("broken", "robust")]
@@ -83,11 +103,15 @@ def curve_budgets(rows: list[Row], eps: float, diameter: float) -> list[float]:
     return sorted({*named, *falls, *([diameter] if None in attacked else [])})
 
 
-def curve(rows: list[Row], budgets: list[float], limits: list[float], searched: set[float]) -> list[CurvePoint]:
+def curve(rows: list[Row], budgets: list[float], case: Case[Any], searched: set[float]) -> list[CurvePoint]:
     if all(row.status == "unevaluated" for row in rows):
         return []
-    points = zip(budgets, accuracy_at(rows, limits), strict=True)
-    return [CurvePoint(eps=eps, robust_accuracy=accuracy, light=eps not in searched) for eps, accuracy in points]
+    limits = [*map(case.limit, budgets)]
+    points = zip(budgets, accuracy_at(rows, limits), doubt_at(rows, limits, case.limit(case.threat.eps)), strict=True)
+    return [
+        CurvePoint(eps=eps, robust_accuracy=accuracy, light=eps not in searched, doubtful=doubtful)
+        for eps, accuracy, doubtful in points
+    ]
 
 
 def _sizes(rows: list[Row]) -> Sizes:

@@ -61,7 +61,8 @@ def resealed(original: Record, changed: Record) -> Checksums | None:
 
 def _rows_checksum(rows: list[Row]) -> str:
     """Hash the rows without their sizes, which a spreadsheet may round and which `verify` works out again."""
-    return _digest([astuple(replace(row, size=None)) for row in rows])
+    cells = [astuple(replace(row, size=None)) for row in rows]
+    return _digest([line[:-1] if row.doubtful is None else line for row, line in zip(rows, cells, strict=True)])
 
 
 def _digest(values: object) -> str:

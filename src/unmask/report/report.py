@@ -147,9 +147,9 @@ class Report(Record):
 
     def _pages(self) -> dict[str, str]:
         """The files that are drawn from the record. A stored report that was edited is not drawn as if it were not."""
-        doubts = [*signs_of_editing(self, self.rows), *[STALE] * self._stale] if self._home else []
+        edits = [*signs_of_editing(self, self.rows), *[STALE] * self._stale] if self._home else []
         stored = self._stored()
-        return {"report.html": page(stored, self.rows, doubts), "report.sarif": sarif(stored.findings)}
+        return {"report.html": page(stored, self.rows, edits), "report.sarif": sarif(stored.findings)}
 
     def _stored(self) -> "Report":
         """The report as its files have it. In memory it keeps this machine's paths, by which a program opens a file."""

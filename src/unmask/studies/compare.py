@@ -51,6 +51,7 @@ def compare(
         for kind in differences(first, report):
             cause = "what counts as a wrong answer" if kind == CRITERION else "the attacks"
             cautions.append(f"{name} has {kind}, so {cause} may be what differs.")
+        cautions += _resting_on_doubt((first_name, first), (name, report))
     if (len(models), x is None) not in ((0, True), (len(named), False)) or len(weights) not in (0, len(models)):
         raise InputError("to replay examples, give the data and a model for each report, in their order")
     transfers = []
@@ -71,6 +72,17 @@ def compare(
         transfers=transfers,
         cautions=cautions,
     )
+
+
+def _resting_on_doubt(first: tuple[str, Report], other: tuple[str, Report]) -> list[str]:
+    """A caution if the lead of either report would be gone once its doubtful rows among those that differ fell."""
+    rows = change(first[1], other[1])
+    leads = len(rows.gained) > len(rows.lost)
+    (name, ahead), won, lost = (other, rows.gained, rows.lost) if leads else (first, rows.lost, rows.gained)
+    doubtful = len({row.row for row in ahead.rows if row.doubtful}.intersection(won))
+    if len(won) == len(lost) or len(won) - doubtful > len(lost):
+        return []
+    return [f"The lead of {name} rests on rows in doubt: {doubtful} of the {len(won)} that stand only there."]
 
 
 def _named(reports: Any) -> dict[str, Report]:

@@ -16,10 +16,10 @@ from unmask.report.pages.gate import Condition, Decision
 from unmask.report.pages.phrases import within
 from unmask.report.report import Folder, Report
 from unmask.studies.pairing import differences
-from unmask.studies.rates import baseline_condition, limit_conditions, rate_in_words
+from unmask.studies.rates import at_worst, baseline_condition, limit_conditions, rate_in_words, rests_on_doubt
 
 # Warnings under which a low success rate says nothing about the model.
-DOUBTS = ("near-chance", "labels-alike", "budget-below-one-level")
+MEANINGLESS = ("near-chance", "labels-alike", "budget-below-one-level")
 
 
 def gate(
@@ -31,6 +31,7 @@ def gate(
     min_clean_accuracy: float | None = None,
     min_proved_accuracy: float | None = None,
     eps: float | None = None,
+    count_doubtful: bool | None = None,
 ) -> Decision:
     """Decide on a report or its folder.
 
@@ -40,6 +41,8 @@ def gate(
         min_clean_accuracy: a model can lower the rate by getting its weakest rows wrong to begin with.
         min_proved_accuracy: the least share of rows that an audit with `prove` must have proved safe.
         eps: the budget that the audit must have had.
+        count_doubtful: whether `max_success_rate` must also hold if the rows in doubt fall. By default it must
+            where the audit had gradients and most of its standing rows are in doubt.
     """
     limits = {
         "max_success_rate": max_success_rate,
@@ -52,6 +55,8 @@ def gate(
         check_value(name, value)
         if value is not None and (isinstance(value, bool) or not isinstance(value, Real) or not 0 <= value <= 1):
             raise InputError(f"{name} is {value!r}: give a share from 0 to 1, such as 0.25")
+    if count_doubtful is not None and (not isinstance(count_doubtful, bool) or max_success_rate is None):
+        raise InputError("count_doubtful is True or False, and applies to a limit: give --max-success-rate too")
     if max_success_rate is None and baseline is None and min_proved_accuracy is None:
         raise InputError("there is nothing to decide on: give --max-success-rate, --baseline or --min-proved-accuracy")
     if not isinstance(report, Report) and is_unfinished(Path(report)) and not (Path(report) / "report.json").exists():
@@ -69,7 +74,9 @@ def gate(
         remarks.append(f"The baseline was made by {maker}. A rise may come from stronger attacks.")
     if audit.counts.attacked and not audit.counts.unevaluated:  # or there is no rate, and the gate has failed already
         if max_success_rate is not None:
-            conditions += limit_conditions(audit, max_success_rate)
+            conditions += limit_conditions(audit, max_success_rate, count_doubtful)
+            if rests_on_doubt(audit, max_success_rate) and all(condition.passed for condition in conditions):
+                remarks.insert(0, f"The limit is met only while the rows in doubt stand. {at_worst(audit)}")
         if before is not None:
             conditions.append(baseline_condition(audit, before, max_increase))
         if max_success_rate is None and before is None:
@@ -108,7 +115,7 @@ def _loaded(given: Report | Folder) -> tuple[Report, list[Condition]]:
 
 
 def _meaningless(report: Report) -> Condition | None:
-    reasons = [f"{found.code}: {found.message}" for found in report.findings if found.code in DOUBTS]
+    reasons = [f"{found.code}: {found.message}" for found in report.findings if found.code in MEANINGLESS]
     right, evaluated = report.counts.attacked, report.counts.evaluated
     # On a few rows the audit makes no such finding for a classifier. A table's rows are of the attacked classes alone.
     by_classes = report.table is None and words.has_classes(report)

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from unmask.threats.arrays import Norm
-from unmask.threats.searches import COUNTED_FEATURES, EVERY_FEATURE, FEW_FEATURES, SPARSE_STEPS, SQUARES
+from unmask.threats.searches import (
+    BLURRED_STEPS,
+    COUNTED_FEATURES,
+    DENSE_STEPS,
+    EVERY_FEATURE,
+    FEW_FEATURES,
+    SPARSE_STEPS,
+    SQUARES,
+)
 from unmask.threats.solvers import TINY, greedy_share, largest, rescaled, row_sum, soft_threshold, water_level
 from unmask.threats.space import Region, Space
 from unmask.threats.units import Units
@@ -31,7 +39,7 @@ class Linf(Norm):
     """No feature changes by more than `eps`."""
 
     name, symbol, order = "linf", "L∞", math.inf
-    searches = (*Norm.searches, SQUARES, EVERY_FEATURE)
+    searches = (*Norm.searches, SQUARES, EVERY_FEATURE, DENSE_STEPS)
 
     def in_words(self, units: Units) -> str:
         return f"No {units.part} changes by more than {units.amount(self.eps)}."
@@ -67,7 +75,7 @@ class L2(Norm):
     """The change has Euclidean length at most `eps`."""
 
     name, symbol, order = "l2", "L2", 2
-    searches = (*Norm.searches, SQUARES, FEW_FEATURES)
+    searches = (*Norm.searches, SQUARES, FEW_FEATURES, DENSE_STEPS, BLURRED_STEPS)
 
     def in_words(self, units: Units) -> str:
         each = units.amount(self.eps / math.sqrt(units.features))
@@ -103,7 +111,7 @@ class L1(Norm):
     """The changes of all features sum to at most `eps`."""
 
     name, symbol, order = "l1", "L1", 1
-    searches = (*Norm.searches, SQUARES, FEW_FEATURES, SPARSE_STEPS)
+    searches = (*Norm.searches, SQUARES, FEW_FEATURES, SPARSE_STEPS, BLURRED_STEPS)
 
     def in_words(self, units: Units) -> str:
         if units.span is None:

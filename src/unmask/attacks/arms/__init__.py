@@ -8,7 +8,18 @@ base.py has the protocol and goal.py what the arms at one budget know of each ro
 a file here, and a line in `ARMS`. Its `kind` says which threats get it, and its `through` which view it needs.
 """
 
-from unmask.attacks.arms import ascents, by_labels, by_scores, distortions, patches, proxies, signs, sizes, surrogates
+from unmask.attacks.arms import (
+    ascents,
+    by_labels,
+    by_scores,
+    distortions,
+    patches,
+    proxies,
+    signs,
+    sizes,
+    sparse,
+    surrogates,
+)
 from unmask.attacks.arms.base import Arm
 
 # Openings run in this order, and so do offers that are worth the same.
@@ -20,19 +31,22 @@ ARMS: tuple[type[Arm], ...] = (
     sizes.Tighten,
     ascents.PlainAscent,
     ascents.SoftAscent,
+    sparse.Corners,
     ascents.JitteredRestart,
     ascents.SofterRestart,
     ascents.BlurredRestart,
     signs.LooseAndTightSlopes,
     ascents.TowardsRivals,
-    ascents.SparseAscent,
-    ascents.FewestFeatures,
+    sparse.SparseAscent,
     ascents.FromClosest,
+    ascents.FromSmallestAgain,
     ascents.FromJustBeyond,
     ascents.FromSmallest,
     sizes.SoftPolish,
+    sparse.FewerCorners,
     sizes.SofterPolish,
     sizes.BlurredPolish,
+    sparse.AtAPrice,
     by_scores.SquareFromClosest,
     surrogates.Transfer,
     patches.SurrogatePlaces,

@@ -7,13 +7,11 @@ from unmask.attacks.arms.base import Arm, Evidence
 from unmask.attacks.arms.goal import Gauge, Wanted
 from unmask.attacks.batch import Trial
 from unmask.attacks.calls import Steps
-from unmask.attacks.minimum_norm import SigmaZero
-from unmask.attacks.pgd import APGD
 from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.attacks.smoothing import BLURS, JITTER, SOFT, SOFTER
 from unmask.checks.effort import LEAST_GRADIENTS
 from unmask.core.needs import STEADY
-from unmask.threats.searches import COUNTED_FEATURES, EVERY_FEATURE, FEW_FEATURES, IN_A_BALL, SPARSE_STEPS
+from unmask.threats.searches import BLURRED_STEPS, EVERY_FEATURE, FEW_FEATURES, IN_A_BALL
 
 PLAIN_SHARE = 0.1  # of the open rows
 RIVALS_AT_ONCE = 3
@@ -84,6 +82,7 @@ class JitteredRestart(Ascent):
     name = "restart with jitter"
     kind = EVERY_FEATURE
     serves = (Wanted.BUDGET, Wanted.CURVE)
+    insists = True
     fade = 0.8
 
     def length(self, tries: int) -> int:
@@ -117,7 +116,8 @@ class BlurredRestart(Ascent):
     """Each try finds other features, so a row that has stood through several may still fall to the next."""
 
     name = "restart with blur"
-    kind = FEW_FEATURES
+    kind = BLURRED_STEPS
+    insists = True
     serves = (Wanted.BUDGET, Wanted.CURVE)
     fade = 0.8
 
@@ -182,6 +182,21 @@ class FromSmallest(Ascent):
         return search.stepwise(self.shard, rows, self.goal.eps, start=self.goal.smallest_start(rows))
 
 
+class FromSmallestAgain(Ascent):
+    """For the rows in doubt, once their examples have been shrunk. Those often lie where no ascent has been."""
+
+    name = "ascent from the smallest example, in doubt"
+    insists = True
+
+    def most_tries(self) -> float:
+        return 0
+
+    def search(self, rows: Tensor, tries: int, length: int) -> Steps[Trial]:
+        first_step, last_step, soften, jitter = REFINEMENTS[(tries + 1) % len(REFINEMENTS)]
+        search = SmoothedAscent(steps=length, first_step=first_step, last_step=last_step, soften=soften, jitter=jitter)
+        return search.stepwise(self.shard, rows, self.goal.eps, start=self.goal.smallest_start(rows))
+
+
 class FromJustBeyond(Ascent):
     """Shrinking stops a little short, which moves a point of the curve where many examples are about that large."""
 
@@ -200,30 +215,3 @@ class FromJustBeyond(Ascent):
     def search(self, rows: Tensor, tries: int, length: int) -> Steps[Trial]:
         start = self.goal.smallest_start(rows)
         return SmoothedAscent(steps=length).stepwise(self.shard, rows, self.goal.eps, start=start)
-
-
-class SparseAscent(Ascent):
-    name = "sparse ascent"
-    kind = SPARSE_STEPS
-    refines = True
-    evidence = Evidence.PLAIN
-
-    def search(self, rows: Tensor, tries: int, length: int) -> Steps[Trial]:
-        return APGD(steps=length, loss="margin").stepwise(self.shard, rows, self.goal.eps)
-
-
-class FewestFeatures(Ascent):
-    name = "descent of the count of features"
-    kind = COUNTED_FEATURES
-    refines = True
-    gauge = Gauge.SIZE
-    evidence = Evidence.PLAIN
-
-    def length(self, tries: int) -> int:
-        return 2 * super().length(tries)
-
-    def most_tries(self) -> float:
-        return len(self.goal.pace.steps)  # it draws nothing at random
-
-    def search(self, rows: Tensor, tries: int, length: int) -> Steps[Trial]:
-        return SigmaZero(steps=length).stepwise(self.shard, rows, self.goal.eps)

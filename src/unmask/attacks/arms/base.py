@@ -64,6 +64,7 @@ class Arm(Stage, ABC):
     passes_per_point: ClassVar[float] = 2  # a forward and a backward one
     refines: ClassVar[bool] = False  # its pilot waits for the others, or it would show only what any can do
     precedes_proofs: ClassVar[bool] = False  # its opening breaks the easy rows, on which provers would be wasted
+    insists: ClassVar[bool] = False  # each try is new, so the rows in doubt get further ones at the end
     opens_anywhere: ClassVar[bool] = False  # also on a route without a floor, since the report needs what it finds
     fade: ClassVar[float] = 0.5  # by which each try that fails lowers the chance of the next
 
@@ -91,6 +92,10 @@ class Arm(Stage, ABC):
     def length(self, tries: int) -> int:
         steps = self.goal.pace.steps
         return steps[min(tries, len(steps) - 1)]
+
+    def cost(self, length: int) -> float:
+        """The passes of a try at one row."""
+        return length * self.points_per_step * self.passes_per_point
 
     def opening(self, rows: Tensor) -> Tensor:
         """Those of the open rows that get its first try before the allocator makes any choice."""

@@ -51,6 +51,7 @@ class RandomRestarts(Restarts):
 
 class Redraws(Restarts):
     name = "ascent on a distortion"
+    insists = True
     kind = REDRAWS
 
     def search(self, rows: Tensor, tries: int, length: int) -> Steps[Trial]:
@@ -103,6 +104,7 @@ class Weaker(Restarts):
 
 class WeakerRedraws(Weaker, Redraws):
     name = "ascent on a weaker distortion"
+    insists = False
 
     def search(self, rows: Tensor, tries: int, length: int) -> Steps[Trial]:
         return self.ascent(0, length).stepwise(self.shard, rows, self.sizes()[tries])

@@ -1,6 +1,5 @@
 """A goal of the allocator, and how near each row has come to it."""
 
-import math
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -75,6 +74,10 @@ class Goal:
             gaps = torch.where(gaps.isinf(), self._guessed_margins(rows), gaps)
         return gaps.clamp(min=0).masked_fill(self.shard.ledger.broken(self.eps)[rows], 0)
 
+    def clean_margins(self, gauge: Gauge) -> Tensor:
+        """Those of all rows, before any change."""
+        return self._judged_margins if gauge is Gauge.JUDGED_MARGIN else self.shard.clean_margins
+
     def is_guessed(self, gauge: Gauge, rows: Tensor) -> Tensor:
         """Which of these rows have had no try, so that their gap is only a guess."""
         return self._closest[gauge].margin[rows].isinf() if gauge is Gauge.MARGIN else torch.zeros_like(rows).bool()
@@ -102,12 +105,15 @@ class Goal:
     def _closest(self) -> dict[Gauge, Closest]:
         return _ClosestByGauge(self.shard)
 
+    @cached_property
+    def _judged_margins(self) -> Tensor:
+        target = self.shard.case.target
+        return self.shard.margins(target, target.scores(self.shard.ledger.x))
+
     def _guessed_margins(self, rows: Tensor) -> Tensor:
         """The margins at the budget, if each fell in a straight line from the row to its smallest example."""
-        ledger, oracle = self.shard.ledger, self.shard.oracle
-        scores = oracle.attacker_scores(self.shard.clean_scores[rows], ledger.labels[rows])
-        clean = oracle.criterion.margin(scores, *ledger.aim(rows)).double().nan_to_num(math.inf, math.inf)
-        return clean * (1 - self.eps / ledger.size[rows]).clamp(min=1e-9)
+        sizes = self.shard.ledger.size[rows]
+        return self.shard.clean_margins[rows] * (1 - self.eps / sizes).clamp(min=1e-9)
 
 
 class _ClosestByGauge(dict[Gauge, Closest]):

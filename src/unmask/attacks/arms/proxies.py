@@ -68,6 +68,7 @@ class Leads(OnProxy):
     name = "lead on a proxy"
     serves = (Wanted.BUDGET, Wanted.CURVE)
     precedes_proofs = True
+    insists = True
 
     def __post_init__(self) -> None:
         self.ranked: Tensor | None = None

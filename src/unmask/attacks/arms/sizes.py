@@ -17,7 +17,7 @@ from unmask.attacks.smoothing import BLURS, SOFT, SOFTER
 from unmask.core.effort import QUICK, STANDARD
 from unmask.core.needs import DEFAULT_SEARCHES, STEADY
 from unmask.core.stage import Needs, Through
-from unmask.threats.searches import EVERY_FEATURE, FEW_FEATURES, IN_A_BALL
+from unmask.threats.searches import DENSE_STEPS, EVERY_FEATURE, FEW_FEATURES, IN_A_BALL, SPARSE_STEPS
 
 SURVEYED_VALUES = 1 << 20  # at once on a large model, since a search holds a dozen copies of its rows
 FAR = 2.5  # budgets; the curve is only sketched out there
@@ -159,6 +159,10 @@ class Polish(Shrinking):
     needs = (*Shrinking.needs, STEADY)
     fade = 0.3
 
+    def floor(self) -> int:
+        """A pilot would miss the few rows that gain much. Where none is run, sizes are not cared for."""
+        return 1 if self.goal.pace.pilot else 0
+
     def polish(self, steps: int) -> MinimumNormAscent:
         return MinimumNormAscent(steps=steps, soften=SOFT / 2)
 
@@ -168,12 +172,15 @@ class Polish(Shrinking):
 
 class SoftPolish(Polish):
     name = "polish with soft slopes"
-    kind = EVERY_FEATURE
+    kind = DENSE_STEPS
 
 
 class SofterPolish(Polish):
     name = "polish with wide slopes"
     kind = FEW_FEATURES
+
+    def floor(self) -> int:
+        return super().floor() if SPARSE_STEPS in self.shard.case.threat.searches else 0
 
     def length(self, tries: int) -> int:
         return super().length(tries) + 10
@@ -184,6 +191,10 @@ class SofterPolish(Polish):
 
 class BlurredPolish(SofterPolish):
     name = "polish with blur"
+    kind = SPARSE_STEPS
+
+    def floor(self) -> int:
+        return 0
 
     def polish(self, steps: int) -> MinimumNormAscent:
         return MinimumNormAscent(steps=steps, soften=SOFT, blur=BLURS[0], first_step=0.3)

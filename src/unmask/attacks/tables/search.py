@@ -36,6 +36,7 @@ class TableSearch:
         self.ceiling = min(shard.ceiling, self.target.meter.ceiling())
         self._best, self._best_cost = np.zeros((len(self.labels), self.moves.width)), np.full(len(self.labels), np.inf)
         self._name, self._search_ceiling = "", math.inf
+        self.lowest_margin = np.full(len(self.labels), np.inf)  # of any change within the budget
 
     @property
     def cost(self) -> Array:
@@ -127,6 +128,7 @@ class TableSearch:
         margins[legal] = np.nan_to_num(seen.margin.numpy(), nan=np.inf)[inverse]
 
         within = torch.from_numpy(costs <= limit(self.eps))
+        np.fmin.at(self.lowest_margin, owners[within.numpy()], seen.margin[within].numpy())
         self.ledger.note("unusable", rows[within & seen.margin.isnan()])
         self.ledger.note("rejected", rows[within & (seen.answer == self.target.reject_column)])
         self.ledger.note("narrow", rows[within & seen.wrong])  # it matters only for a row that is never broken

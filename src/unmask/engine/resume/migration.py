@@ -122,7 +122,7 @@ def _read_shard(path: Path) -> OldShard | None:
 
 
 def _examples_of(shard: OldShard, case: Case[Any]) -> ShardResult:
-    rows = [Row(**row | {"proof": ""}) for row in shard.record["rows"]]
+    rows = [Row(**row | {"proof": "", "doubtful": False}) for row in shard.record["rows"]]
     unfinished = [row.row for row in rows if row.status == "robust"] + shard.record.get("unfinished", [])
     rows = [replace(row, status="unevaluated") if row.status == "robust" else row for row in rows]
     with np.load(shard.path, allow_pickle=False) as arrays:

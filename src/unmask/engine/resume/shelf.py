@@ -24,7 +24,7 @@ class Shelf:
         self.case = case
         self.store = store
         self.shards = case.shards()
-        self.doubts_proofs = False
+        self.distrusts_proofs = False
         self.before_diagnosis: dict[int, ShardResult] = {}
         self._results: dict[int, ShardResult] = {}  # without their arrays
         self._places: dict[int, dict[str, int]] = {}  # of those in the file
@@ -65,7 +65,7 @@ class Shelf:
                 self._shelve(index, self._stored(index) or ShardResult())
         for index in range(len(self.shards)):
             result = self._shelved(index)
-            yield result.without_proofs() if self.doubts_proofs else result
+            yield result.without_proofs() if self.distrusts_proofs else result
 
     def _task(self, index: int, quota: int | None, earlier: ShardResult | None, checks: bool) -> ShardTask:
         packed = earlier.packed() if earlier else None
@@ -82,7 +82,7 @@ class Shelf:
         if not result.rows:  # it did not even get to the clean rows, so what was known before still holds
             known = first or self._earlier(index) or ShardResult(rows=unevaluated(self.case, self.shards[index]))
             result.record(known.lines, searched=known.searched)
-            result.keep_doubts(known)
+            result.keep_distrust(known)
         if first is not None:
             result.continue_from(first)
         self._places[index] = {}
@@ -90,7 +90,7 @@ class Shelf:
             self._places[index][name] = self._file.seek(0, 2)
             np.save(self._file, array, allow_pickle=False)
         self._results[index] = result.with_arrays(ShardArrays())
-        self.doubts_proofs |= result.doubts_proofs
+        self.distrusts_proofs |= result.distrusts_proofs
 
     def _shelved(self, index: int) -> ShardResult:
         arrays = {}

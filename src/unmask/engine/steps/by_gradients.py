@@ -13,11 +13,13 @@ from unmask.core.needs import DEFAULT_SEARCHES, GRADIENT_ACCESS, GRADIENT_ARRIVE
 from unmask.core.shard import Shard
 from unmask.core.stage import Need, Through
 from unmask.engine.allocate import Allocator, Outcome
+from unmask.engine.doubting import UNTESTED, note_margins
 from unmask.engine.proxy_findings import compare_proxies
 from unmask.engine.routes import gradient_routes
 from unmask.engine.step import Scope, Step
 from unmask.threats.searches import ASCENT, EVERY_FEATURE, IN_A_BALL
 
+LAST_ROUNDS = 6  # of further tries at a row in doubt, at most
 BRIEF_TRIES = 2  # of a search by queries
 LAST_STRETCH = 0.1  # of the passes after the openings
 
@@ -60,6 +62,10 @@ class GradientSearches(Step):
         self._note_wins(self.allocator.outcomes)
         if self.audit.has_gradients:
             self._count(self.allocator)
+        if self.eps:
+            note_margins(self.allocator, self.audit)
+            if self.audit.facts.has_stand_in:
+                self.ledger.doubt.say(UNTESTED, "untested stand-in", self.rows)
 
     def follow_up(self) -> None:
         assert self.audit.diagnosis is not None
@@ -72,6 +78,16 @@ class GradientSearches(Step):
             allocator = Allocator(goals, self.routes, self.arms)
             allocator.run()
             self._note_wins(allocator.outcomes)
+
+    def settle(self) -> None:
+        meter = self.shard.oracle.meter
+        passes = self.shard.effort.last_share * (meter.forward + meter.backward)
+        with self.shard.if_affordable():
+            for _ in range(LAST_ROUNDS if self.eps else 0):
+                rows = self.ledger.doubtful().nonzero()[:, 0]
+                least_searched_first = rows[self.ledger.backward[rows].argsort(stable=True)]
+                passes -= self.allocator.insist(least_searched_first, passes)
+                note_margins(self.allocator, self.audit)
 
     def _note_wins(self, outcomes: list[Outcome]) -> None:
         for outcome in outcomes:

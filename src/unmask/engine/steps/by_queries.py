@@ -15,6 +15,7 @@ from unmask.core.shard import Shard
 from unmask.core.stage import Need, Through
 from unmask.engine.allocate import Allocator
 from unmask.engine.audit import Audit
+from unmask.engine.doubting import note_convergence
 from unmask.engine.routes import WITHOUT_GRADIENTS, query_routes, surrogate_route
 from unmask.engine.step import Scope, Step
 from unmask.engine.steps.by_gradients import curve_goals, size_goal
@@ -99,7 +100,10 @@ class QuerySearches(Step):
         if self.trust is Trust.FULL or not self.eps:
             return
         goal = Goal(self._asking(), Wanted.BUDGET, self.eps, self.rows)
-        self._allocator([goal], AT_BUDGET).run()
+        allocator = self._allocator([goal], AT_BUDGET)
+        allocator.run()
+        if self.trust is Trust.NONE:
+            note_convergence(allocator)
 
     def follow_up(self) -> None:
         left = len(self.left_by_gradient)

@@ -22,6 +22,7 @@ from unmask.core.ledger import Ledger
 from unmask.core.shard import Shard
 from unmask.core.stage import Need
 from unmask.engine.deployment import answers_only
+from unmask.engine.doubting import STAND_IN_REACH
 from unmask.engine.evasion import Evasion
 from unmask.engine.step import Scope, Step, search, steps_of
 from unmask.engine.steps.named import may_cross_check
@@ -31,6 +32,7 @@ from unmask.threats.searches import IN_A_BALL, RANDOM_POINTS
 
 CURVE_QUERIES = 16  # a row, for the service to judge the rest of the curve
 STRETCHES = (1.0, 1.03, 1.25)
+LOST_IN_TRANSFER = 0.1  # past this share, the wrapper is no guide to the service
 BRIEF = 10  # times fewer queries, for the rows that have fallen in the local model
 
 
@@ -98,9 +100,7 @@ class Handover(Step):
 
     def curve(self) -> None:
         local, target = self.ledger, self.judged.case.target
-        late = local.broken() & ~self.passed_on
-        if late.any():
-            self._transfer(late)
+        self._transfer_late()
         draws = 1 + DRAWS if target.random else 1
         if self.judged.queries_left < CURVE_QUERIES * draws * target.rows_sent(len(local.x)):
             self.judged.log.note_starved()
@@ -120,6 +120,9 @@ class Handover(Step):
         for step in steps_of(self.audit.of_service(), brief, brief, rows, [Scope.EVERY_SEARCH]):
             step.shrink(rows)
 
+    def settle(self) -> None:
+        self._transfer_late()
+
     def close(self) -> None:
         """Searches the service for the rows that a named attack left, and lists those that fall."""
         standing = self.service.standing(self.eps)
@@ -138,6 +141,7 @@ class Handover(Step):
                 pass_on(local, service, local.broken(), self.eps)
         if not self.has_ended:
             return
+        self._carry_doubt_over()
         result.counts.broken_ignoring_detector += self.broken_ignoring_detector
         if self.evasion is not None:  # to reject a point that the classifier gets right is to catch nothing
             service.forget_rejections(~local.broken())
@@ -145,6 +149,27 @@ class Handover(Step):
             self._compare_with_wrapper()
         elif self.evasion is not None:
             result.arrays.suspicions = self.evasion.suspicions().cpu().numpy()
+
+    def _carry_doubt_over(self) -> None:
+        """The local model speaks for the service while nothing shows that they differ. Else its own searches must."""
+        local, service, target = self.ledger, self.service, self.judged.case.target
+        fell = service.open & local.broken()
+        is_weaker = bool((service.broken() & local.open & ~fell).any())
+        is_other = self.deployment.served is not None and (
+            bool((service.clean_wrong & ~service.clean_rejected != local.clean_wrong).any())
+            or (fell & ~service.broken()).sum() > LOST_IN_TRANSFER * fell.sum()
+        )
+        if is_weaker or is_other or target.reject_column != target.harmless_column:
+            return
+        service.forget_doubt()
+        wider = 0 if self.deployment.served is None else STAND_IN_REACH
+        service.doubt.absorb(local.doubt, service.standing(self.eps, (~fell).nonzero()[:, 0]), wider=wider)
+        service.doubt.say(self.name, "stand-in", fell.nonzero()[:, 0])
+
+    def _transfer_late(self) -> None:
+        late = self.ledger.broken() & ~self.passed_on
+        if late.any():
+            self._transfer(late)
 
     def _compare_with_wrapper(self) -> None:
         local, service, counts = self.ledger, self.service, self.judged.result.counts

@@ -151,6 +151,8 @@ class CrossCheck(Step):
             log.note_starved()
         if proves:
             self.ledger.floor = self.ledger.floor.maximum(default.ledger.floor)
+        self.ledger.doubt.absorb(default.ledger.doubt, default.ledger.standing(self.eps))
+        self.ledger.doubt.say(self.name, "none", default.ledger.broken().nonzero()[:, 0])
         shard.log.absorb(log)
         if log.starved:
             result.counts.not_cross_checked += len(default.ledger.undecided())

@@ -15,5 +15,5 @@ class Proofs(Step):
             prove(cheap, self.shard)
             self.shard.log.announce("attack")
 
-    def curve(self) -> None:
+    def settle(self) -> None:
         prove([prover for prover in self.audit.provers if not prover.cheap], self.shard)

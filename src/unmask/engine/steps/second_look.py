@@ -44,6 +44,7 @@ class SecondLook(Step):
             steps = search(audit, shard) if len(rows) else []
         finally:
             self.ledger.absorb(shard.ledger)
+            self.ledger.doubt.absorb(shard.ledger.doubt, self.ledger.standing(self.eps))
         run_phase(steps, Phase.FOLLOW_UP)
         self.shard.result.checklist.extend([*second.findings, *shard.result.checklist.findings])
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from unmask.attacks.points import Points
+from unmask.core.doubt import shortfalls
 from unmask.core.needs import DEFAULT_SEARCHES
 from unmask.engine.step import Scope, Step
 from unmask.threats import Spatial
@@ -54,6 +55,8 @@ class GridSearch(Step):
         self.allowed = Moves(turns=bool(threat.degrees), shifts=bool(threat.shift))
         self.shift = threat.shift
         self.misses_shifts = False
+        self.lowest = torch.full_like(self.ledger.size, torch.inf)  # each row's margin, within the budget
+        self.was_cut_short = False
 
     def search(self) -> None:
         if all(self.allowed):
@@ -61,6 +64,17 @@ class GridSearch(Step):
             self._search_fully(Moves(turns=False, shifts=True), NARROWER_SHARE)
             self._search_fully(Moves(turns=True, shifts=False), NARROWER_SHARE)
         self._search_fully(self.allowed, 1)
+        self._note_doubt()
+
+    def _note_doubt(self) -> None:
+        """Between the points of a grid a margin can still dip. Labels alone do not show how near it came."""
+        rows = self.ledger.standing(self.eps, self.rows)
+        if self.was_cut_short:
+            self.ledger.doubt.say(self.name, "queries", rows)
+        elif len(rows) and self.eps:
+            with self.shard.if_affordable():
+                shortfall = shortfalls(self.shard.clean_margins[rows], self.lowest[rows])
+                self.ledger.doubt.say(self.name, "grid", rows, shortfall, self.shard.effort.least_reach)
 
     def follow_up(self) -> None:
         if self.misses_shifts and len(self.ledger.standing(self.eps, self.rows)):
@@ -103,6 +117,9 @@ class GridSearch(Step):
             around = best[1].repeat(1, near, 1)
             noise = torch.empty_like(around[0]).uniform_(-1, 1, generator=generator)
             best = self._try(eps, rows, (around + noise * spacing / 2**halving).clamp(-1, 1), best)
+        if eps == self.eps:
+            self.lowest[rows] = self.lowest[rows].minimum(best[0][:, 0].double())
+            self.was_cut_short |= left < len(points)
         rows = rows[best[0][:, 0].argsort(stable=True)]
         return rows[~self.ledger.broken(eps)[rows]]
 

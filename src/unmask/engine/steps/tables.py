@@ -13,6 +13,7 @@ from unmask.attacks.tables.search import TableSearch
 from unmask.attacks.tables.trimming import trim
 from unmask.checks.checklist import Checklist
 from unmask.core.counts import Relaxed
+from unmask.core.doubt import shortfalls
 from unmask.core.ledger import Ledger
 from unmask.core.stage import Need, Stage
 from unmask.core.table_case import TableCase
@@ -27,6 +28,7 @@ from unmask.threats.tables.threat import TABLE
 
 CHECKED_OTHERS = 200
 SURROGATE_QUERIES = 400
+REACH, LABELS_REACH = 0.5, 1.0  # the share by which a stronger search may do better
 
 
 class TableSearches(Step):
@@ -40,6 +42,7 @@ class TableSearches(Step):
         self.table = TableSearch(self.shard)
         self.effort = self.shard.effort.table
         self.open = self.rows.numpy()
+        self.has_converged = False  # a repeat of the last search evaded no more rows, and no cap held it back
 
     def search(self) -> None:
         self.shard.notes.nothing_to_query = self.table.ceiling == math.inf
@@ -59,6 +62,8 @@ class TableSearches(Step):
             if not (late := int(search.broken[standing].sum())):
                 break
         self.shard.result.searches.late += late
+        self.ledger.doubt.say(self.name, "queries", self.rows)
+        self.has_converged = late == 0 and self.table.affordable(len(rows), 1) >= queries
 
     def curve(self) -> None:
         """Search at twice the budget and at any budget, and then for cheaper evasions of the rows within twice."""
@@ -74,6 +79,19 @@ class TableSearches(Step):
             evolve(search, near, 2 * eps, queries // 2, 0.15)
             trim(search, near, self.effort.rounds, 0.15)
             near = near[search.cost[near] < 0.99 * before]
+
+    def settle(self) -> None:
+        """The cheapest evasion at any cost speaks for a row, and so does its margin. With neither, it is in doubt."""
+        rows, doubt = self.ledger.standing(self.eps, self.rows), self.ledger.doubt
+        if not len(rows) or not self.has_converged:
+            return
+        beyond = self.ledger.size[rows] / self.eps - 1
+        if self.table.target.reader.labels_only:
+            doubt.say(self.name, "queries", rows, beyond.nan_to_num(0, 0), LABELS_REACH)
+            return
+        with self.shard.if_affordable():
+            by_margin = shortfalls(self.shard.clean_margins[rows], torch.from_numpy(self.table.lowest_margin)[rows])
+            doubt.say(self.name, "queries", rows, by_margin.minimum(beyond), REACH)
 
     def shrink(self, rows: Tensor) -> None:
         trim(self.table, rows.numpy(), 2, 0.5)

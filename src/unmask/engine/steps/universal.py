@@ -7,6 +7,7 @@ from torch import Tensor
 
 from unmask.attacks.universal import Fitted
 from unmask.core.case import Case
+from unmask.core.doubt import shortfalls
 from unmask.core.judge import answers, fooled_share
 from unmask.core.ledger import Ledger
 from unmask.core.needs import OWN_JUDGE
@@ -18,6 +19,7 @@ from unmask.threats.universal import Universal
 
 FRESH_LANDINGS = 10
 NAME = "universal"
+REACH = 0.5  # of the usual drop in the margin
 
 
 def codes_of(case: Case[Any], fitted: Fitted, eps: float, rows: int, shard: object, draw: int = 0) -> Tensor:
@@ -76,6 +78,19 @@ class UniversalPerturbation(Step):
             draws = range(1, 1 + FRESH_LANDINGS)
             fooled = [fooled_by(self.ledger, self._codes(self.eps, draw), self.rows) for draw in draws]
             self.shard.result.arrays.shares_fooled = torch.stack(fooled).double().mean(0).cpu().numpy()
+
+    def settle(self) -> None:
+        """Another fit breaks other rows, so the reach is wide, and a row is judged by what the fit does to most."""
+        shard, rows = self.shard, self.ledger.standing(self.eps, self.rows)
+        if self.fits is None or self.eps not in self.fits.by_budget or not len(rows):
+            return
+        if not self.audit.has_gradients or self.audit.facts.has_stand_in:
+            self.ledger.doubt.say(self.name, "untested stand-in" if self.audit.has_gradients else "queries", rows)
+            return
+        with shard.if_affordable():
+            left = shard.margins(shard.oracle, shard.oracle.scores(self.ledger.inputs_of(self._codes(self.eps, 0))))
+            usual_drop = (shard.clean_margins - left)[self.rows].median()
+            self.ledger.doubt.say(self.name, "gradient", rows, shortfalls(left[rows] + usual_drop, left[rows]), REACH)
 
     def _offer(self, ledger: Ledger, rows: Tensor, eps: float) -> None:
         if self.fits is None or eps not in self.fits.by_budget or not len(rows):

@@ -60,6 +60,7 @@ class EachWay(Step):
             )
         finally:
             ledger.absorb(aimed)
+            ledger.doubt.absorb(aimed.doubt, ledger.standing(self.eps, rows))
             ledger.note("by_gradients", aimed.by_gradients & ledger.broken())
             ledger.note("narrow", aimed.narrow)
 

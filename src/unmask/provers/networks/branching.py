@@ -13,9 +13,10 @@ from unmask.provers.networks.reduced import Forms, ReducedNetwork
 STORED_VALUES = 1 << 26  # in each of the three large tensors of open branches
 MOST_BRANCHES = 1 << 18
 ROOT_STEPS, LEAF_STEPS = 50, 400
-# The points, steps and first step (a share of the budget) of each descent. The last is only for a near miss.
-DESCENTS = ((None, 15, 0.25), (16, 60, 0.25), (4, 150, 0.04))
+# The points, steps and first step (a share of the budget) of each descent. All but two are only for a near miss.
+DESCENTS = ((None, 15, 0.25), (16, 60, 0.25), (4, 150, 0.04), (2, 150, 0.005))
 NEAR = 0.03  # of the first gap in the bound; a row whose true margin is below this is attacked often, and to the end
+CLEAR = 3  # clearances below 0, at which the judge will accept an example
 LEAST_BATCHES, OPTIMISM = 48, 1.2
 
 
@@ -44,7 +45,10 @@ class OpenBranches:
 class BranchSearch:
     """Proves that every margin stays above `clearance`, or looks for a point where one does not."""
 
-    def __init__(self, network: ReducedNetwork, margins: Forms, clearance: float, work: Work) -> None:
+    def __init__(
+        self, network: ReducedNetwork, margins: Forms, clearance: float, work: Work, attack_every: int = 4
+    ) -> None:
+        self.attack_every = attack_every  # batches, once the row is nearly broken
         self.network, self.margins, self.clearance, self.work = network, margins, clearance, work
         self.brancher, self.began = Brancher(network, margins, clearance, work), work.left
         self.lowest, self.point = math.inf, network.lower.new_zeros(network.inputs, 1)  # of the true margins seen
@@ -57,7 +61,7 @@ class BranchSearch:
 
     @property
     def ended(self) -> bool:
-        return self.proved or self.stuck or self.lowest <= 0
+        return self.stuck or self.lowest < -CLEAR * self.clearance or not self.open.count
 
     @property
     def proved(self) -> bool:
@@ -91,7 +95,7 @@ class BranchSearch:
 
     def _left_open(self, branches: Branches, points: Tensor, *, attack: bool = False) -> Branches:
         still, batch = ~(branches.bound > self.clearance), len(self.history)
-        due = batch % 4 == 0 if self._nearly_broken else batch % 8 == 0 and batch.bit_count() <= 1
+        due = batch % self.attack_every == 0 if self._nearly_broken else batch % 8 == 0 and batch.bit_count() <= 1
         if still.any() and (attack or due):
             self._attack(self.margins.at(branches.form[still]), points[:, still])
         return branches.at(still)
@@ -100,7 +104,9 @@ class BranchSearch:
         """A short descent from every point, and longer ones from the best."""
         values = torch.zeros_like(forms.constant)
         for number, (count, steps, first_step) in enumerate(DESCENTS):
-            if number == 2 and not float(values.min()) < min(1.5 * self.lowest, NEAR * -self.first_estimate):
+            if number >= 2 and not float(values.min()) < min(
+                self.lowest + abs(self.lowest) / 2 + self.clearance, NEAR * -self.first_estimate
+            ):
                 break
             forms = forms.at(best := values.argsort(stable=True)[:count])
             values, points = descend(self.network, forms, points[:, best], steps, first_step, self.work)

@@ -5,14 +5,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from unmask.core.case import Case
+from unmask.core.ledger import Ledger
 from unmask.core.shard import Shard
-from unmask.core.stage import Need
+from unmask.core.stage import Need, Needs
 from unmask.provers.base import NoProof, Prover
 from unmask.provers.networks.branching import BranchSearch
 from unmask.provers.networks.dual import OutOfWork, Work
@@ -47,8 +48,8 @@ class Claim(NamedTuple):
 @dataclass
 class NetworkProver(Prover):
     kind = RANDOM_POINTS
-    option = "prove"
-    needs = (
+    option: ClassVar[str | None] = "prove"
+    needs: ClassVar[Needs] = (
         *Prover.needs,
         Need("L∞ or L2", lambda facts: facts.threat in REGIONS, lambda facts: f"the threat is {facts.threat.symbol}"),
         Need(
@@ -65,9 +66,17 @@ class NetworkProver(Prover):
     def attempt(self, claim: Claim, work: Work) -> tuple[Outcome, Tensor | None]:
         """What came of one row, and the input that came nearest to being an example, if any was searched for."""
 
+    def chosen(self, ledger: Ledger, rows: Tensor) -> Tensor:
+        return rows[torch.isin(rows, ledger.undecided()) & ~ledger.unusable[rows]]
+
+    def settled(self, ledger: Ledger, row: Tensor, limit: float) -> None:
+        """Takes in that the row has no example up to this size."""
+        ledger.floor[row] = limit
+
     def run(self, shard: Shard, rows: Tensor, eps: float) -> None:
         ledger, case, outcomes = shard.ledger, shard.case, list[int]()
-        if not len(rows := rows[torch.isin(rows, ledger.undecided()) & ~ledger.unusable[rows]]):
+        rows = self.chosen(ledger, rows)
+        if not len(rows):
             return
         shard.log.announce("exact")
         margins, limit = self._margins(case), case.limit(eps)
@@ -83,7 +92,9 @@ class NetworkProver(Prover):
                 outcome, points = case.target.meter.logged(x, partial(self._answer, claim))
                 outcomes.append(int(outcome))
                 if outcome == Outcome.PROVED:
-                    ledger.floor[row] = limit
+                    self.settled(ledger, row, limit)
+                elif outcome == Outcome.TOO_LARGE and self.option is None:  # unasked, one such row is enough
+                    break
                 elif len(points):
                     margins.clearance(points := case.space.storable(points.to(x)), label[None])  # it may disagree
                     ledger.offer(row, case.space.nearest(points), self.name, eps)

@@ -2,7 +2,7 @@
 
 from unmask.checks.codes import CODES
 from unmask.record import Record
-from unmask.report.pages import attacker
+from unmask.report.pages import attacker, doubt
 from unmask.report.pages.answer import Answer
 from unmask.report.pages.findings import place
 from unmask.report.pages.phrases import percent, plural
@@ -20,6 +20,8 @@ def next_steps(record: Record, answer: Answer) -> list[str]:
         if found.severity != "note" and found.code in CODES:
             mends.setdefault(CODES[found.code].mend, "; ".join(filter(None, [found.code, place(found)])))
     from_findings = [f"{mend.rstrip('.')} ({source})." for mend, source in mends.items()][:MOST_FINDINGS]
+    if doubt.rows_in_doubt(record) and record.verdict != "inconclusive":
+        from_findings.append(doubt.remedy(record))
     if answer.outcome == "unknown":
         return from_findings or ["Audit the model again, with a budget above 0 and into a new folder."]
     if answer.outcome in ("fails", "weak"):

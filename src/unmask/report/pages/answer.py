@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from unmask.record import Record
-from unmask.report.pages import attacker
+from unmask.report.pages import attacker, doubt
 from unmask.report.pages.phrases import percent, plural
 from unmask.report.pages.words import proved_rows
 
@@ -33,8 +33,8 @@ class Answer(NamedTuple):
         return MARKS[self.outcome]
 
 
-def of_audit(record: Record, doubts: Sequence[str]) -> Answer:
-    """`doubts` are signs that the stored report is not as the audit left it."""
+def of_audit(record: Record, edits: Sequence[str]) -> Answer:
+    """`edits` are signs that the stored report is not as the audit left it."""
     counts, codes, noun = record.counts, {found.code for found in record.findings}, attacker.noun(record)
     fooled = counts.broken + _missed(record)
     sentence, rows = _sentence(record, noun), _rows(record)
@@ -42,7 +42,7 @@ def of_audit(record: Record, doubts: Sequence[str]) -> Answer:
     def unknown(why: str, decision: str = "Do not take this report as a pass.") -> Answer:
         return Answer("unknown", f"No answer: {why}.", sentence, decision, rows)
 
-    if doubts:
+    if edits:
         return unknown("this report was changed or superseded")
     if misread := next((why for code, why in MISREAD.items() if code in codes), None):
         return unknown(misread, "Do not take this report as a pass or a fail. Mend the setup, and audit again.")
@@ -61,10 +61,24 @@ def of_audit(record: Record, doubts: Sequence[str]) -> Answer:
     if "searched-on-wrapper" in codes:
         decision = "Do not ship on the strength of this report. The service may be much weaker than its copy."
         return unknown("the service itself was not searched in full", decision)
+    doubtful = doubt.rows_in_doubt(record)
+    at_worst = _share(fooled + doubtful, counts.attacked) if doubtful else ""
+    if doubt.is_grave(record) and doubtful > _at_edge(record):
+        decision = (
+            f"Do not ship on the strength of this report. If the {noun}s in doubt fall, attacks succeed on {at_worst}."
+        )
+        if not fooled:
+            return unknown(
+                f"no attack succeeded, but {doubtful:,} of {plural(counts.attacked, noun)} are in doubt", decision
+            )
+        return Answer(
+            "weak", "The model can be fooled, perhaps far more often than was shown.", sentence, decision, rows
+        )
     if fooled:
         at_risk = min(counts.attacked, fooled + _at_edge(record))
         share = _share(at_risk, counts.attacked) + " or more" * bool(_undecided(record))
-        decision = f"Ship it only if you can accept that such an attacker succeeds on {share} of {noun}s."
+        decision = f"Ship it only if you can accept that such an attacker succeeds on {share} of {noun}s"
+        decision += f". If those in doubt fall, it is {at_worst} or more." if doubtful > _at_edge(record) else "."
         headline = f"The model can be fooled on some {noun}s."
         if 2 * proved_rows(record) > counts.evaluated + counts.unevaluated:
             headline = f"The model can be fooled on some {noun}s, though most of those tested are proved safe."
@@ -77,6 +91,8 @@ def of_audit(record: Record, doubts: Sequence[str]) -> Answer:
         decision = f"Safe against this attacker on these {noun}s. Other {noun}s and larger changes were not tested."
         return Answer("proved", "The model is proved to withstand this attacker.", sentence, decision, rows)
     decision = "No reason against shipping was found. A stronger attack, or another kind of change, may still succeed."
+    if doubtful:
+        decision = f"Ship it only if you can accept that a stronger attack may well succeed on {at_worst} of {noun}s."
     if counts.attacked < FEW_ROWS and record.intervals.attack_success_rate is not None:
         most = percent(record.intervals.attack_success_rate[1])
         decision = f"Too few {noun}s to ship on: by chance, this is seen even if attacks succeed on {most} of them."
@@ -124,12 +140,16 @@ def _sentence(record: Record, noun: str) -> str:
         parts.append(
             f"The attack that was named finds only {fooled - missed}, and the figures below are that attack's."
         )
+    if doubtful := doubt.rows_in_doubt(record):
+        parts.append(f"A stronger attack may well fool {doubtful:,}{' more' * bool(fooled)}.")
     if proved := proved_rows(record):
         parts.append(
             f"For {'all' if proved == counts.attacked else proved}, it is proved that no allowed change can do so."
         )
     if _at_edge(record):
-        parts.append(f"For another {_at_edge(record)}, a wrong answer was seen at the very edge of the budget.")
+        parts.append(
+            f"For {_at_edge(record)} that count as not fooled, a wrong answer was seen at the very edge of the budget."
+        )
     return " ".join(parts)
 
 
@@ -146,10 +166,11 @@ def _so_far(record: Record, noun: str) -> str:
 
 
 def _rows(record: Record) -> dict[str, tuple[str, int]]:
-    counts = record.counts
+    counts, doubtful = record.counts, doubt.rows_in_doubt(record)
     parts = {
         "broken": ("fooled by the attacker", counts.broken + _missed(record)),
-        "open": ("not fooled, but not proved safe", _undecided(record)),
+        "doubtful": ("in doubt", doubtful),
+        "open": ("not fooled, but not proved safe", _undecided(record) - doubtful),
         "proved": ("proved safe", proved_rows(record)),
         "wrong": ("wrong without any attack", counts.clean_wrong),
         "untested": ("not tested to the end", counts.unevaluated),

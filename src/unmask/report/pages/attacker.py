@@ -2,7 +2,7 @@
 
 from unmask.record import Record
 from unmask.record.tables import TableFigures
-from unmask.report.pages.phrases import number, plural
+from unmask.report.pages.phrases import duration, number
 from unmask.report.pages.words import access_used, proved_rows, rule, threat_of
 from unmask.threats.units import Units
 
@@ -72,9 +72,8 @@ def _access(record: Record) -> str:
 
 
 def _effort(record: Record) -> str:
-    seconds, each = record.cost.seconds, record.effort.median_to_break
-    time = f"{seconds / 60:.0f} minutes" if seconds > 120 else plural(max(1, round(seconds)), "second")
-    whole = f"the whole audit took {record.cost.queries:,} tries and {time}."
+    each = record.effort.median_to_break
+    whole = f"the whole audit took {record.cost.queries:,} tries and {duration(record.cost.seconds)}."
     if each is not None and not record.universal:
         return f"A typical success took {number(max(1, round(each)))} tries. With those that failed, {whole}"
     return whole.capitalize()

@@ -46,6 +46,7 @@ class Chart(NamedTuple):
     y: Axis
     lines: list[Line]
     marker: float  # where on the x axis a vertical rule stands
+    band: Sequence[Point] = ()  # the outline of what is in doubt
 
 
 def curve_chart(record: Record) -> Chart | None:
@@ -58,12 +59,13 @@ def curve_chart(record: Record) -> Chart | None:
     nearly_zero = next((size for size, accuracy in points if accuracy <= 0.02 * points[0][1]), points[-1][0])
     end = max(2 * eps, min(points[-1][0], 1.5 * nearly_zero)) * 1.03 or 1.0
     lines = [_audited(record.curve, points, end)]
+    band = _band(points, [-100 * (point.doubtful or 0) for point in record.curve], end)
     if record.repair and record.repair.claim and (claimed := _accuracies(record.repair.claim.curve)):
         lines.append(Line("stock PGD, unrepaired", "claimed", claimed, claimed))
     x = Axis(
         f"budget ({record.threat.unit if record.threat.settings else words.budget(record).split()[0]})", 0, end, ACROSS
     )
-    return Chart("Accuracy against budget", x, Axis("accuracy (%)", 0, 100, UP), lines, eps)
+    return Chart("Accuracy against budget", x, Axis("accuracy (%)", 0, 100, UP), lines, eps, band)
 
 
 def _evasion_chart(record: Record) -> Chart | None:
@@ -71,9 +73,10 @@ def _evasion_chart(record: Record) -> Chart | None:
         return None
     eps, points = record.threat.eps, [(p.eps, 100 * (1 - p.robust_accuracy / detected)) for p in record.curve]
     end = 2.06 * eps or 1.0
-    top = min(100, max(10, 1.3 * max(rate for cost, rate in points if cost <= end)))
+    band = _band(points, [100 * (point.doubtful or 0) / detected for point in record.curve], end)
+    top = min(100, max(10, 1.3 * max(rate for cost, rate in [*points, *band] if cost <= end)))
     x, y = Axis("cost", 0, end, ACROSS), Axis("evaded (% of detected)", 0, top, UP)
-    return Chart("Evasion against cost", x, y, [_audited(record.curve, points, end)], eps)
+    return Chart("Evasion against cost", x, y, [_audited(record.curve, points, end)], eps, band)
 
 
 def overlaid(curves: Mapping[str, list[CurvePoint]], eps: float) -> Chart:
@@ -89,6 +92,13 @@ def _accuracies(curve: list[CurvePoint]) -> list[Point]:
 def _audited(curve: list[CurvePoint], points: list[Point], end: float) -> Line:
     searched = [point for point, own in zip(points, curve, strict=True) if not own.light]
     return Line("this audit", "found", _stairs(points, end), searched)
+
+
+def _band(points: list[Point], widths: list[float], end: float) -> list[Point]:
+    if not any(widths):
+        return []
+    edge = [(size, height + width) for (size, height), width in zip(points, widths, strict=True)]
+    return [*_stairs(points, end), *reversed(_stairs(edge, end))]
 
 
 def _stairs(points: list[Point], end: float) -> list[Point]:

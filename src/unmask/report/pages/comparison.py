@@ -2,7 +2,7 @@
 
 from rich.console import Group, RenderableType
 
-from unmask.record.comparison import Change, ComparisonRecord
+from unmask.record.comparison import Change, ComparisonRecord, Side
 from unmask.report.pages import charts
 from unmask.report.pages.html import rendered
 from unmask.report.pages.phrases import Table, number, percent, styled
@@ -35,6 +35,8 @@ def tables(record: ComparisonRecord) -> list[Table]:
         for side in record.sides
     ]
     found = [Table(["Report", "Clean", "Robust, at most", "Attack success", "Verdict"], sides, f"At {record.budget}")]
+    note = "A row is in doubt if a stronger attack may well break it. The rest includes any that are proved safe."
+    found.append(Table(["Report", "Broken", "In doubt", "The rest"], [*map(_parts, record.sides)], "Right rows", note))
     head, rows = [f"Beside {record.sides[0].name}", "Gained", "Lost", "Both broken", "Median size"], []
     for pair in record.pairs:
         sizes = " → ".join(map(number, pair.median_sizes)) if pair.median_sizes else "undefined"
@@ -46,6 +48,12 @@ def tables(record: ComparisonRecord) -> list[Table]:
         note = "On the rows that the other model gets right."
         found.append(Table(["Examples", "Tried", "Still fool"], rows, "Replayed", note))
     return found
+
+
+def _parts(side: Side) -> list[object]:
+    counts = side.counts
+    doubtful = "not estimated" if counts.doubtful is None else counts.doubtful
+    return [side.name, counts.broken, doubtful, counts.robust - (counts.doubtful or 0)]
 
 
 def summary(record: ComparisonRecord) -> RenderableType:

@@ -27,14 +27,15 @@ def rendered(name: str, record: BaseModel, **values: Any) -> str:
     return template.render(record=record, codes=CODES, place=place, charts=charts, words=words, **values)
 
 
-def page(record: Record, rows: Sequence[Row], doubts: Sequence[str] = ()) -> str:
-    """`doubts` are signs that a stored report is not as the audit left it."""
-    top = answer.of_audit(record, doubts)
+def page(record: Record, rows: Sequence[Row], edits: Sequence[str] = ()) -> str:
+    """`edits` are signs that a stored report is not as the audit left it."""
+    top = answer.of_audit(record, edits)
     parts = {
         "answer": top,
         "noun": attacker.noun(record),
         "facts": attacker.facts(record),
-        "trust": trust.of_audit(record, doubts),
+        "trust": trust.of_audit(record, edits),
+        "verdict": trust.verdict(record),
         "weakest": classes.weakest(record, rows),
         "terms": standards.terms(record),
         "steps": advice.next_steps(record, top),

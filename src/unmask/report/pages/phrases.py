@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
-from unmask.record import Interval
+from unmask.record import Counts, Interval
 from unmask.text import printable
 
 
@@ -35,6 +35,12 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
+def duration(seconds: float) -> str:
+    if seconds > 7200:
+        return f"{seconds / 3600:,.0f} hours"
+    return f"{seconds / 60:.0f} minutes" if seconds > 120 else plural(max(1, round(seconds)), "second")
+
+
 def number(value: float | None) -> str:
     if value is None:
         return "undefined"
@@ -43,6 +49,13 @@ def number(value: float | None) -> str:
 
 def share(name: str, count: int, total: int, of: str, interval: Interval | None) -> Figure:
     return Figure(name, percent(count / total if total else None), f"{count} of {total} {of}{within(interval)}")
+
+
+def in_doubt(counts: Counts) -> list[Figure]:
+    """The figure, where the audit has an estimate and some row stands."""
+    if counts.doubtful is None or not counts.robust:
+        return []
+    return [share("In doubt", counts.doubtful, counts.attacked, "rows that were right; an estimate", None)]
 
 
 def within(interval: Interval | None) -> str:

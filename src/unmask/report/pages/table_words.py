@@ -2,7 +2,7 @@
 
 from unmask.record import Record
 from unmask.record.tables import TableFigures
-from unmask.report.pages.phrases import Figure, Table, number, percent, share
+from unmask.report.pages.phrases import Figure, Table, in_doubt, number, percent, share
 
 LIFTED = {
     "cost": "Any cost",
@@ -41,6 +41,7 @@ def figures(record: Record, table: TableFigures, has_classes: bool) -> list[Figu
             "detected rows" if has_classes else "right rows",
             intervals.attack_success_rate,
         ),
+        *in_doubt(counts),
         Figure("Proved safe", str(proofs.proved_safe), settled + cheapest),
     ]
     if space := table.feature_space:

@@ -16,7 +16,8 @@ from unmask.report.pages.phrases import styled
 _COLOURS = {"fails": "red", "weak": "yellow", "unknown": "yellow", "stands": "default", "proved": "green"}
 _BLOCKS = {
     "broken": ("#", "red"),
-    "open": ("=", "yellow"),
+    "doubtful": ("~", "yellow"),
+    "open": ("=", "blue"),
     "proved": ("+", "green"),
     "wrong": (".", "dim"),
     "untested": ("?", "dim"),
@@ -35,8 +36,11 @@ def summary(record: Record) -> RenderableType:
             ([styled(name, "dim"), styled(fact)] for name, fact in attacker.facts(record).items()), "left", "left"
         ),
         Padding(styled(top.decision, "bold"), (1, 0), expand=False),
-        Text.assemble(f"How far to trust the audit ({record.verdict.upper()}): ", styled(audit.headline, "bold")),
+        Text.assemble(
+            f"How far to trust the audit ({trust.verdict(record).upper()}): ", styled(audit.headline, "bold")
+        ),
         styled(audit.why),
+        *map(styled, filter(None, [audit.doubt])),
         Padding(_aligned(figures, "left", "right", "left"), (1, 0), expand=False),
         *(Padding(styled(line, "bold"), (0, 0, 1, 0), expand=False) for line in filter(None, [words.bracket(record)])),
         *(grid(found, (0, 0, 1, 0)) for found in words.tables(record)),

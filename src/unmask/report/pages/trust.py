@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from unmask.checks.codes import MASKS
 from unmask.record import Finding, Record
+from unmask.report.pages import doubt
 from unmask.report.pages.answer import MISREAD
+from unmask.report.pages.attacker import noun
 from unmask.report.pages.phrases import percent, plural
 
 MOST_LINES = 3
@@ -15,39 +17,71 @@ MOST_LINES = 3
 class Trust(NamedTuple):
     headline: str
     why: str
-    code: list[str]  # the lines at fault
+    code: Sequence[str] = ()  # the lines at fault
+    doubt: str = ""  # why rows are in doubt, and what would settle that
 
 
-def of_audit(record: Record, doubts: Sequence[str]) -> Trust:
-    errors = [found for found in record.findings if found.severity == "error"]
-    masks = [found for found in errors if found.code == "masked-gradient"]
-    if doubts:
-        return Trust("Not at all.", f"{doubts[0][0].upper()}{doubts[0][1:]}.", [])
+def of_audit(record: Record, edits: Sequence[str]) -> Trust:
+    if edits:
+        return Trust("Not at all.", f"{edits[0][0].upper()}{edits[0][1:]}.")
     # What says that the data were misread comes before anything about the attacks.
     if misread := [found for found in record.findings if found.code in MISREAD]:
-        return Trust("Not until the setup is checked.", misread[0].message, [])
+        return Trust("Not until the setup is checked.", misread[0].message)
+    errors = [found for found in record.findings if found.severity == "error"]
     overstated = any(found.code == "stock-attack-overstates" for found in record.findings)
     missed = f"The audit found a weakness that is missed by ordinary tests{_claimed(record)}." * overstated
     failed = [found for found in errors if found.code not in MASKS]
     failed += [found for found in record.findings if found.code == "searched-on-wrapper"]
     if failed:
-        real = record.counts.broken and all(found.code != "examples-do-not-replay" for found in failed)
-        more = ", but many more may exist" * bool(record.counts.robust or record.counts.unevaluated)
-        headline = f"The attacks that succeeded are real{more}." if real else "Not enough to go by."
-        return Trust(headline, f"{failed[0].message} {missed}".strip(), [])
-    if masks:
-        lines = "One line of code hides" if len(masks) == 1 else f"{len(masks)} lines of code hide"
-        why = f"{lines} the model's weakness from ordinary tests{_claimed(record)}. The audit got past that."
-        return Trust("Trust this result over an ordinary test.", why, [*map(_line, masks[:MOST_LINES])])
-    if errors:
-        return Trust("Trust this result over an ordinary test.", errors[0].message, [])
-    if missed:
-        return Trust("Trust this result over an ordinary test.", missed, [])
-    why = "Each successful attack was confirmed on the model itself. " * bool(record.counts.broken)
-    why += "The checks found no sign that the attacks were broken. That is no pass for the model."
+        return Trust(_only_a_floor(record, failed), f"{failed[0].message} {missed}".strip())
+
+    masks = [found for found in errors if found.code == "masked-gradient"]
+    why = _hidden(record, len(masks)) if masks else errors[0].message if errors else missed
+    doubtful = doubt.rows_in_doubt(record)
+    if doubt.is_grave(record):
+        headline = _only_a_floor(record, failed)
+    elif doubtful:
+        but = f"but it leaves {plural(doubtful, noun(record))} in doubt."
+        headline = f"This result is stronger than an ordinary test, {but}" if why else f"The test worked, {but}"
+    else:
+        headline = "Trust this result over an ordinary test." if why else "The measurement is sound."
+    return Trust(headline, why or _no_sign(record), [*map(_line, masks[:MOST_LINES])], doubt.explanation(record))
+
+
+def verdict(record: Record) -> str:
+    """The verdict is about the checks alone, and must not be read as a pass where much is in doubt."""
+    if record.verdict == "inconclusive" or not doubt.is_grave(record):
+        return record.verdict
+    return (
+        f"much is in doubt, though {record.verdict}"
+        if record.verdict == "consistent"
+        else "masked, and much is in doubt"
+    )
+
+
+def _only_a_floor(record: Record, failed: list[Finding]) -> str:
+    if not record.counts.broken or any(found.code == "examples-do-not-replay" for found in failed):
+        return "Not enough to go by."
+    more = ", but many more may exist" * bool(record.counts.robust or record.counts.unevaluated)
+    return f"The attacks that succeeded are real{more}."
+
+
+def _hidden(record: Record, count: int) -> str:
+    lines = "One line of code hides" if count == 1 else f"{count} lines of code hide"
+    past = "The audit got past that" + ", perhaps only in part" * doubt.is_grave(record)
+    return f"{lines} the model's weakness from ordinary tests{_claimed(record)}. {past}."
+
+
+def _no_sign(record: Record) -> str:
+    parts = ["Each successful attack was confirmed on the model itself."] if record.counts.broken else []
+    if doubt.is_grave(record):
+        unfooled = plural(record.counts.robust, noun(record))
+        parts.append(f"Of the {unfooled} that no attack fooled, {doubt.rows_in_doubt(record):,} may yet fall.")
+    else:
+        parts.append("The checks found no sign that the attacks were broken. That is no pass for the model.")
     if warnings := len({found.code for found in record.findings if found.severity == "warning"}):
-        why += f" See the {plural(warnings, 'warning')} below."
-    return Trust("The measurement is sound.", why, [])
+        parts.append(f"See the {plural(warnings, 'warning')} below.")
+    return " ".join(parts)
 
 
 def _claimed(record: Record) -> str:

@@ -6,7 +6,7 @@ from unmask.criteria import CRITERIA
 from unmask.criteria.base import Criterion
 from unmask.record import Layer, Pilot, Record, Rejection
 from unmask.report.pages import table_words
-from unmask.report.pages.phrases import Figure, Table, number, percent, share, within
+from unmask.report.pages.phrases import Figure, Table, in_doubt, number, percent, share, within
 from unmask.threats import THREATS, ArrayThreat, Spatial
 
 
@@ -199,6 +199,7 @@ def _accuracies(record: Record) -> list[Figure]:
     found += [
         share("Robust accuracy, at most", counts.robust, counts.evaluated, "rows", intervals.robust_accuracy),
         share("Attack success", counts.broken, counts.attacked, "rows that were right", intervals.attack_success_rate),
+        *in_doubt(counts),
     ]
     if (fit := record.universal) and fit.landings:
         basis = f"mean of {fit.landings} fresh placements on each row that was right{within(fit.interval)}"
