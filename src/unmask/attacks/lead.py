@@ -51,7 +51,7 @@ class LeadAscent:
             first = threat.origin(batch.region, batch.generator) if batch.start is None else batch.project(batch.start)
             smoothing = Smoothing(
                 batch, batch.region, self.steps, jitter=self.jitter, soften=self.soften, momentum=self.momentum
-            )
+            ).with_even_stairs()  # a move that suits a proxy's exact jumps does less for the whole model
             rule = annealed(0.5, 0.03, smoothing=smoothing)
             yield from ascend(
                 batch, soft_margin, rule, first, self.steps, smoothing=smoothing, done=is_broken, look_at_end=False

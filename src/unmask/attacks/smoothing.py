@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from typing import Self
 
 import torch
 from torch import Tensor
@@ -18,7 +19,7 @@ from unmask.attacks.ascent import Sharp, annealed, ascend
 from unmask.attacks.batch import SearchBatch
 from unmask.attacks.calls import Steps
 from unmask.attacks.losses import margin_loss
-from unmask.attacks.softening import RELU, Slopes, measure_widths, softened
+from unmask.attacks.softening import RELU, STAIRS, Slopes, measure_widths, softened
 from unmask.core.shard import Widths
 from unmask.threats import Region
 from unmask.threats.lp import unit
@@ -47,6 +48,11 @@ class Smoothing(Sharp):
             self.noise = _noise(batch, steps)
         if self.momentum:
             self.state = batch.track(mean=region.blank())
+
+    def with_even_stairs(self) -> Self:
+        """Leaves each rounding its slope of 1."""
+        self.widths = {layer: widths for layer, widths in self.widths.items() if layer.unit != STAIRS}
+        return self
 
     def around(self, delta: Tensor, step: int, region: Region) -> Tensor:
         strength = self.jitter * self._left(step)
