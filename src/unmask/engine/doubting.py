@@ -45,10 +45,10 @@ def note_margins(allocator: Allocator, audit: Audit) -> None:
     if FEW_FEATURES in goal.shard.case.threat.searches:  # where maxima lie far apart, and short searches visit few
         weight = max(weight, SPARSE_DISAGREEMENT * least_reach)
     reach = least_reach + weight * disagreement
-    if audit.facts.has_stand_in and not audit.gradient_is_exact:
-        ledger.doubt.say("gradients", "stand-in", rows, least, reach + STAND_IN_REACH)
-    else:
+    if audit.gradient_is_exact:
         ledger.doubt.say("gradients", "gradient", rows, least, reach)
+    else:
+        ledger.doubt.say("gradients", "stand-in", rows, least, reach + STAND_IN_REACH)
 
 
 def _lowest(outcomes: Sequence[Outcome], like: Tensor) -> Tensor:

@@ -83,10 +83,13 @@ class GradientSearches(Step):
         meter = self.shard.oracle.meter
         passes = self.shard.effort.last_share * (meter.forward + meter.backward)
         with self.shard.if_affordable():
-            for _ in range(LAST_ROUNDS if self.eps else 0):
+            for rounds in range(LAST_ROUNDS if self.eps else 0):
                 rows = self.ledger.doubtful().nonzero()[:, 0]
                 least_searched_first = rows[self.ledger.backward[rows].argsort(stable=True)]
-                passes -= self.allocator.insist(least_searched_first, passes)
+                spent = self.allocator.insist(least_searched_first, passes)
+                if rounds and not spent:  # nothing has changed since the last estimate
+                    return
+                passes -= spent
                 note_margins(self.allocator, self.audit)
 
     def _note_wins(self, outcomes: list[Outcome]) -> None:

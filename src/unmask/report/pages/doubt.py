@@ -70,8 +70,7 @@ def remedy(record: Record) -> str:
 def _cost(record: Record, effort: str) -> str:
     """At the pace of this audit. A row gets at least twice the work that it has had."""
     cost, had = record.cost, (record.effort.median_forward or 0) + (record.effort.median_backward or 0)
-    usual = THOROUGH.table.queries if record.table else PASSES_AT[effort]
-    passes = rows_in_doubt(record) * max(usual, 2 * had)
+    passes = rows_in_doubt(record) * max(PASSES_AT[effort], 2 * had)
     seconds = passes * cost.seconds / max(1, cost.forward + cost.backward)
     branches = effort == THOROUGH.name and record.doubt_basis == "gradient" and record.threat.name in ("linf", "l2")
     return f"which takes about {duration(seconds)}" + ", and up to a minute a row more on a small network" * branches
