@@ -10,6 +10,7 @@ from unmask.data.settings import Section, explained, read_toml
 from unmask.errors import LARGEST_COUNT
 
 LONGEST_WAIT = 1e9  # seconds; sockets and sleep overflow not far above
+_NO_HEADERS = {"client_cert", "client_key", "client_key_password", "proxy"}
 
 
 class Request(Section):
@@ -91,10 +92,28 @@ class EndpointFile(Section):
     url: str
     headers: dict[str, str] = {}
     ca_file: str | None = None
+    client_cert: str | None = None
+    client_key: str | None = None  # None where client_cert holds the key too
+    client_key_password: str | None = None
+    proxy: str | None = None
     preset: str | None = None
     request: Request = Request()
     reply: Reply = Reply()
     limits: Limits = Limits()
+
+    @field_validator("headers")
+    @classmethod
+    def _holds_no_setting(cls, headers: dict[str, str]) -> dict[str, str]:
+        """A line that is added below [headers] would send a password to the service."""
+        if misplaced := sorted(_NO_HEADERS & headers.keys()):
+            raise ValueError(f"move {misplaced[0]} above the first line in brackets")
+        return headers
+
+    @model_validator(mode="after")
+    def _key_has_certificate(self) -> Self:
+        if (self.client_key or self.client_key_password) and not self.client_cert:
+            raise ValueError(f"{'client_key' if self.client_key else 'client_key_password'} goes with client_cert")
+        return self
 
     @model_validator(mode="after")
     def _one_api(self) -> Self:

@@ -28,7 +28,7 @@ _SCHEME = re.compile("^(?:bearer|basic|token|api-?key) +", re.IGNORECASE)
 _ESCAPE = re.compile(r"(?<!\\)\\++(?:u([0-9a-f]{4})|x([0-9a-f]{2})|(?=[/'\"]))", re.IGNORECASE)
 _LITERAL_LOGIN = re.compile(r"(?<=://)[^/?#$]*@")
 _LITERAL_PARAMETER = re.compile(r"(?<=[?&])([^=&]*)=[^&$]*(?=&|$)")
-_LOGGERS = ("httpx", "httpcore.connection", "httpcore.http11")  # they log each address, and headers
+_LOGGERS = ("httpx", "httpcore.connection", "httpcore.http11", "httpcore.proxy")  # they log each address, and headers
 
 
 class Secrets:

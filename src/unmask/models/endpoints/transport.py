@@ -1,7 +1,6 @@
 """Send requests to one server, with a rate limit, time-outs, retries and Retry-After."""
 
 import json
-import ssl
 import time
 import weakref
 import zlib
@@ -14,14 +13,15 @@ from typing import Any
 import httpx
 from tenacity import Retrying, retry_if_result, stop_after_attempt
 
-from unmask.errors import InputError, RequestRefused, ServiceError, first_line, refuse_on_error
+from unmask.errors import InputError, RequestRefused, ServiceError
 from unmask.models.endpoints.api import Received
+from unmask.models.endpoints.client import address, client_for
 from unmask.models.endpoints.endpoint_file import EndpointFile
 from unmask.models.endpoints.error_text import quoted_body
 from unmask.models.endpoints.pace import Pace
+from unmask.models.endpoints.route import TRANSIENT_STATUSES, Fault, Route, status_text
 from unmask.models.endpoints.secrets import Secrets
 
-TRANSIENT_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 REFUSING_STATUSES = {400, 413, 422}  # the server is up, but will not take these rows
 NO_METADATA = {*range(300, 600)} - TRANSIENT_STATUSES | {500}
 
@@ -53,31 +53,24 @@ class Transport:
         self.file, self.folder, self.limits = file, folder, file.limits
         self.pace = pace or Pace(file.limits.rate)
         self.secrets = Secrets()
-        address, headers, self.extra = self.secrets.filled([file.url.strip(), file.headers, file.request.extra])
-        try:
-            self.url = httpx.URL(address)
-        except httpx.InvalidURL:
-            self.url = httpx.URL()
-        if self.url.scheme not in ("http", "https") or not self.url.host:
-            raise InputError(
-                "the endpoint's url is no address: start it with http:// or https://, and percent-encode any password"
-            )
+        url, headers, self.extra = self.secrets.filled([file.url, file.headers, file.request.extra])
+        self.url = address(url, "url")
+        if file.client_cert and self.url.scheme != "https":
+            raise InputError("client_cert is shown only over TLS: start the url with https://")
         if bad := [name for name, value in headers.items() if not ((name + value).isascii() and value.isprintable())]:
             raise InputError(f"header {bad[0]} holds a line break or a letter outside ASCII: remove it")
         self.secrets.note_sent(self.url, headers, self.extra)
-        with refuse_on_error("ca_file cannot be read", "name a file of certificates in PEM form", OSError):
-            trusted = ssl.create_default_context(cafile=file.ca_file and folder / file.ca_file)
-        self.client = httpx.Client(
-            headers={"Accept-Encoding": "identity", **headers},  # so that a reply's size is known as it is read
-            timeout=self.limits.timeout,
-            verify=trusted,
-            follow_redirects=False,
-            trust_env=False,  # a proxy would be another address
+        self.client = client_for(file, folder, headers, self.secrets)
+        self.route = Route(
+            self.secrets,
+            is_encrypted=self.url.scheme == "https",
+            has_certificate=bool(file.client_cert),
+            has_proxy=bool(file.proxy),
         )
         weakref.finalize(self, self.client.close)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A worker connects for itself, with the secrets of its own environment."""
+        """A worker connects for itself, with the secrets of its own environment and its own certificate files."""
         return Transport, (self.file, self.folder, self.pace if self.limits.rate else None)
 
     def metadata(self, path: str) -> dict[str, Any]:
@@ -101,26 +94,29 @@ class Transport:
     ) -> Received | None:
         limits, attempts = self.limits, self.limits.retries + 1
         retrying = Retrying(
-            retry=retry_if_result(lambda outcome: isinstance(outcome, str)),
+            retry=retry_if_result(lambda outcome: isinstance(outcome, Fault)),
             stop=stop_after_attempt(attempts),
             wait=lambda state: min(limits.backoff * 2 ** min(state.attempt_number - 1, 30), limits.longest_wait),
             before_sleep=lambda _: on_retry(),
             retry_error_callback=lambda state: state.outcome and state.outcome.result(),
         )
-        if isinstance(outcome := retrying(self._attempt, request, expected, final), str):
-            mend = "check that it is up, and that it takes such rows"
-            raise ServiceError(f"the endpoint failed {attempts} times, last with {outcome}: {mend}")
+        if isinstance(outcome := retrying(self._attempt, request, expected, final), Fault):
+            raise ServiceError(f"the endpoint failed {attempts} times, last with {outcome.cause}: {outcome.mend}")
         return outcome
 
     def _attempt(
         self, request: dict[str, Any], expected: Collection[int], final: Collection[int]
-    ) -> Received | str | None:
-        """Send one request. A string describes a failure that is worth a retry."""
+    ) -> Received | Fault | None:
+        """Send one request."""
         self.pace.wait_for_turn()
         try:
             response, contents = self._exchange(request)
         except httpx.HTTPError as error:
-            return self.secrets.out_of_message(first_line(error))
+            try:
+                return self.route.fault(error)
+            except ServiceError as lasting:
+                raise lasting from None  # the error's own words may hold a secret
+        self.route.check_reply(response.status_code, contents)
         if response.status_code in expected:
             return None
         if response.is_success:
@@ -131,7 +127,7 @@ class Transport:
                 f"the endpoint asks for a wait of {wait:.0f} s with {failure}: raise limits.longest_wait"
             )
         self.pace.hold(wait)
-        return failure
+        return Fault(failure)
 
     def _exchange(self, request: dict[str, Any]) -> tuple[httpx.Response, bytes]:
         deadline, contents = time.monotonic() + self.limits.timeout, bytearray()
@@ -161,13 +157,15 @@ class Transport:
 
     def _transient_failure(self, code: int, contents: bytes, final: Collection[int]) -> str:
         """Describe a status that is worth a retry, and raise for any other."""
-        status = f"status {code} {httpx.codes.get_reason_phrase(code)}".strip()
+        status = status_text(code)
         if 300 <= code < 400:
             raise ServiceError(f"the endpoint redirects ({status}), which is never followed: give the final address")
         failure = status + quoted_body(contents, self.secrets)
         if code in TRANSIENT_STATUSES and code not in final:
             return failure
         mend = _MENDS.get(code, _USUAL_MEND)
+        if code == httpx.codes.FORBIDDEN and self.route.has_proxy and not self.route.is_encrypted:
+            mend += ", and proxy, since the refusal may be its own"
         if code in (*REFUSING_STATUSES, *final):
             raise Refusal(code, failure, mend)
         raise ServiceError(f"the endpoint answers with {failure}: {mend}")
