@@ -70,10 +70,12 @@ def attempt(
     minimal: bool = False,
     stop_early: bool = True,
     fallen: Tensor | None = None,
+    judges_beyond: bool = True,
 ) -> Steps[Trial]:
     """Runs `loop` with a lane for each of `rows`. A search for the smallest example stops once it is within `eps`.
 
     A loop that goes to the judge itself marks the rows that it breaks in `fallen`, and its last points are not judged.
+    Without `judges_beyond`, neither are the examples beyond `eps`, which the caller may hand over later.
     """
     ledger, case, oracle = shard.ledger, shard.case, shard.oracle
     shard.log.announce(label.name)
@@ -108,7 +110,9 @@ def attempt(
         try:
             if fallen is None:
                 with passes.counting():
-                    _hand_over(shard, label.name, trial, None if minimal else eps)
+                    wanted = trial if judges_beyond or not minimal else trial[trial.size <= case.limit(eps)]
+                    _note_faults(shard, trial)
+                    hand_over(shard, label.name, wanted, None if minimal else eps)
         finally:
             shard.note_run(
                 run, ledger.broken() & ~broken if fallen is None else fallen, passes.forward, passes.backward
@@ -127,12 +131,15 @@ def _charge(shard: Shard, trial: Trial, passes: Passes) -> None:
     shard.ledger.charge(trial.rows, shares(trial.forward, passes.forward), shares(trial.backward, passes.backward))
 
 
-def _hand_over(shard: Shard, name: str, trial: Trial, eps: float | None) -> None:
+def _note_faults(shard: Shard, trial: Trial) -> None:
+    shard.ledger.note("unusable", trial.rows[trial.unusable])
+    shard.ledger.note("rejected", trial.rows[trial.rejected])
+
+
+def hand_over(shard: Shard, name: str, trial: Trial, eps: float | None) -> None:
     """Offers the trial's examples to the judge. `eps` is None after a search for the smallest."""
     ledger, target = shard.ledger, shard.case.target
     finder = name if shard.purpose == ATTACK else f"{name} ({shard.purpose})"
-    ledger.note("unusable", trial.rows[trial.unusable])
-    ledger.note("rejected", trial.rows[trial.rejected])
     found = trial[trial.margin <= 0]
     if eps is not None:
         ledger.offer(found.rows, found.point, finder, eps)

@@ -145,6 +145,20 @@ class SearchBatch:
         self.best.forward.index_add_(0, lanes, torch.ones_like(lanes))
         return wins
 
+    def scores_at(self, delta: Tensor, lanes: Tensor, *, is_candidate: bool) -> Steps[tuple[Tensor, Tensor]]:
+        """Returns the changes as they were sent, and the scores there.
+
+        A lane may have one candidate, which is remembered, or many other points, which may lie beyond the budget.
+        """
+        region = self.region[lanes]
+        point = self.threat.render(region.clip(delta), region, within_budget=is_candidate)
+        answer = yield Question(self.oracle, point, reserve=self.reserve)
+        if is_candidate:
+            self._observe(point, region, answer.scores, lanes)
+        else:
+            self.best.forward.index_add_(0, lanes, torch.ones_like(lanes))
+        return point - region.x, answer.scores
+
     def gradient(
         self,
         delta: Tensor,

@@ -13,6 +13,7 @@ from unmask.attacks.batch import SearchBatch
 from unmask.attacks.calls import Steps
 
 PRECISION = 1e-3  # of a radius
+SHARE_OF_WAY, COARSEST = 0.04, 0.03
 # A flip that pays is followed by a bisection, and many do in a run's first queries.
 EARLY_QUERIES, EARLY_PER_BLOCK, LATER_PER_BLOCK = 300, 2.5, 1.4
 
@@ -35,7 +36,7 @@ class RayS(Search):
             flipped = state.signs.clone()
             flipped[:, block] *= -1
             # Asking for a gain at once saves the bisection of flips that change nothing.
-            nearer = state.radius * torch.where(batch.best.won, 1 - PRECISION, 1)[:, None]
+            nearer = state.radius * (1 - batch.best.won[:, None] * self.precision(batch, state.radius))
             _, wins = yield from batch.evaluate(flipped * nearer)
             lanes = wins.nonzero()[:, 0]
             state.idle += 1
@@ -48,22 +49,26 @@ class RayS(Search):
         """The first signs and radius."""
         return torch.ones_like(batch.region.x), torch.full_like(batch.region.radius, batch.region.space.span)
 
+    def precision(self, batch: SearchBatch, radius: Tensor) -> Tensor:
+        return torch.full_like(radius, PRECISION)
+
     def blocks(self, features: int) -> Iterator[slice]:
         yield slice(0, 0)  # the first signs as they are
         yield from _ever_smaller_blocks(features)
 
     def _shorten(self, batch: SearchBatch, signs: Tensor, radius: Tensor, lanes: Tensor) -> Steps[None]:
         """Bisects the radius. Most flips gain little, so the first probes lie just below it, until one fails."""
-        low, reach = torch.zeros_like(radius), 4 * PRECISION
+        low, precision = torch.zeros_like(radius), self.precision(batch, radius)
+        reach = 4 * precision
         while len(lanes := lanes[batch.best.forward[lanes] < self.queries]):
             high = radius[lanes]
-            middle = torch.maximum((low[lanes] + high) / 2, high * (1 - reach))
+            middle = torch.maximum((low[lanes] + high) / 2, high * (1 - reach[lanes]))
             _, wins = yield from batch.evaluate(signs[lanes] * middle, lanes)
             wins = wins[:, None]
             radius[lanes], low[lanes] = torch.where(wins, middle, high), torch.where(wins, low[lanes], middle)
             gap = (radius - low)[lanes, 0]
-            lanes = lanes[(gap > 2 * PRECISION * radius[lanes, 0]) & (gap > 1e-7 * batch.region.space.span)]
-            reach = min(1, 4 * reach)
+            lanes = lanes[(gap > 2 * (precision * radius)[lanes, 0]) & (gap > 1e-7 * batch.region.space.span)]
+            reach = (4 * reach).clamp(max=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,6 +86,12 @@ class RayStretch(RayS):
         towards_bound = torch.where(batch.region.down == 0, -signs, signs)
         directions = torch.where(batch.start == 0, towards_bound, batch.start.sign())
         return torch.where(size > 0, directions, signs), torch.where(size > 0, size, radius)
+
+    def precision(self, batch: SearchBatch, radius: Tensor) -> Tensor:
+        """Far from the budget, a finer bisection would be wasted."""
+        budget = batch.region.radius
+        way = torch.where(budget > 0, (radius / budget).log(), 0)
+        return (SHARE_OF_WAY * way).clamp(PRECISION, COARSEST)
 
     def blocks(self, features: int) -> Iterator[slice]:
         yield slice(0, 0)

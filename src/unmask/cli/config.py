@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError, create_model
 
 from unmask.cli.flags import FLAGS, spelling_of
-from unmask.cli.values import SPELLINGS, names_a_model_file
+from unmask.cli.values import SPELLINGS, Spelling, names_a_model_file
 from unmask.data.settings import Section, explained, read_toml
 from unmask.errors import InputError
 from unmask.text import quoted
@@ -33,14 +33,22 @@ def read_config(path: Path, known: Collection[str] = FLAGS.keys(), **written: st
     for name, value in options.items():
         if isinstance(value, bool) and spellings[name].stored is not bool:
             raise InputError(f"{name} in {path} is {quoted(value)}: give a value")
-        if spellings[name].stored is str and any(character < " " for character in value):
-            raise InputError(f"{name} in {path} is {quoted(value)}, as a backslash starts an escape: use / in paths")
-        if isinstance(value, str) and spellings[name].is_path(value):
-            options[name] = str(path.parent / value)
-        elif isinstance(value, str) and spellings[name] is SPELLINGS["model"] and value.startswith("hf:"):
-            folder = path.parent / value.removeprefix("hf:")
-            options[name] = f"hf:{folder}" if folder.is_dir() else value
+        if spellings[name] is SPELLINGS["models"] and isinstance(value, list):
+            options[name] = [_from_folder(name, each, spellings[name], path) for each in value]
+        elif isinstance(value, str):
+            options[name] = _from_folder(name, value, spellings[name], path)
     return options | ({"defenses": read_stages(options["defenses"], path)} if "defenses" in options else {})
+
+
+def _from_folder(name: str, text: str, spelling: Spelling, path: Path) -> str:
+    """A value of the config at `path`, which names a file relative to that one's folder if it names any."""
+    is_model = spelling.metavar == "MODEL"
+    if (spelling.stored is str or is_model) and any(character < " " for character in text):
+        raise InputError(f"{name} in {path} is {quoted(text)}, as a backslash starts an escape: use / in paths")
+    if spelling.is_path(text):
+        return str(path.parent / text)
+    folder = path.parent / text.removeprefix("hf:")
+    return f"hf:{folder}" if is_model and text.startswith("hf:") and folder.is_dir() else text
 
 
 def read_stages(tables: Any, path: Path) -> list[Any]:

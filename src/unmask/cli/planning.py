@@ -20,7 +20,8 @@ from unmask.record.plan import PlanRecord
 from unmask.report.pages.plan import summary
 
 SHARED = (*POSITIONAL, *READING, "rows", "levels", "access", "device", "seed")
-OWN = ("time", "threats", "candidates", "training_data", "shortlist")
+PASSED_ON = ("training_data", "shortlist", "max_queries", "daily_cap")
+OWN = ("time", "threats", "candidates", *PASSED_ON)
 UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 
 
@@ -33,7 +34,7 @@ def run_plan(config: Path, out: Path) -> None:
     if secret_arguments(values.arguments(options.get("model_args", {}))):
         raise InputError(f"model_args in {config} may hold a credential: let the model read it from the environment")
     threats, candidates = _threats(options.pop("threats"), config), _candidates(options.pop("candidates", []), config)
-    own = {name: options.pop(name) for name in ("training_data", "shortlist") if name in options}
+    own = {name: options.pop(name) for name in PASSED_ON if name in options}
     seconds, arguments = _seconds(options.pop("time")), parsed(options)
     with progress_bar("pilots") as progress:
         plan = unmask.plan(
@@ -119,6 +120,7 @@ def _script(
             for name in names:
                 rows = f"{start}:{start + phase.rows}"
                 words = shlex.join(["--threat", threat, "--eps", str(eps), "--rows", rows, "--effort", phase.effort])
+                words += "" if phase.max_queries is None else f" --max-queries {phase.max_queries}"
                 lines.append(f"{lead}unmask audit --config {_slug(name)}.toml {words} --out {folders[name]}")
             if len(names) > 1 and not lead:
                 lines.append(f"unmask compare {' '.join(folders.values())} --out {folder}/comparison-{number}")

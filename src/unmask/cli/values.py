@@ -144,6 +144,7 @@ SPELLINGS = {
     "count": Spelling(int),
     "path": Spelling(stored=str, metavar="PATH", is_path=lambda text: True),
     "model": Spelling(stored=str, metavar="MODEL", is_path=names_a_model_file),
+    "models": Spelling(list[str], str | list[str], "MODEL", is_path=names_a_model_file),
     "threat": Spelling(stored=str, is_path=names_a_threat_file),
     "number": Spelling(metavar="NUMBER", parse=lambda text, name: number(text, name.replace("_", "-"))),
     "numbers": Spelling(metavar="NUMBERS", parse=numbers),

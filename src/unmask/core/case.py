@@ -1,6 +1,7 @@
 """A model, its data and a threat, checked and ready to be attacked."""
 
 import hashlib
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
@@ -54,6 +55,7 @@ class Prior:
     in_batches: bool = False  # rows go in batches even if their answers depend on them, as in training
     role: str = "model"  # among the models of one audit
     shard_values: int | None = None  # as an unfinished audit or a cluster has it; else to suit the device
+    probe_queries: float = math.inf  # the most for testing a model without gradients, whatever the cap
     cache: dict[str, Any] = field(default_factory=dict)
 
     def once(self, what: str, learn: Callable[[], Learnt]) -> Learnt:
@@ -229,7 +231,7 @@ def _probed(
     usual = usual_batch(space.features, space.lower.device)
     target = ModelTarget.of(
         model, prediction_function(model, setup), prior.dtype or space.dtype, shape=space.shape, meter=meter,
-        batch_size=setup.batch_size or usual, supplied_gradient=setup.gradient,
+        batch_size=setup.batch_size or usual, supplied_gradient=setup.gradient, most_probes=prior.probe_queries,
     )  # fmt: skip
 
     def attempt(first: Array) -> ModelTarget:

@@ -17,10 +17,11 @@ SETTLED, GIVEN_UP = 10, 5
 
 def answers(target: Target, x: Tensor, labels: Tensor, draws: int) -> Tensor:
     """The chosen column on each of several fresh draws, as (draws, rows). It is -1 where the scores are not finite."""
-    calls = (target.scores(x) for _ in range(draws))
-    return torch.stack(
-        [target.criterion.answer_to(scores, labels).masked_fill_(unusable(scores), -1) for scores in calls]
-    )
+    return torch.stack([_answer(target, target.scores(x), labels) for _ in range(draws)])
+
+
+def _answer(target: Target, scores: Tensor, labels: Tensor) -> Tensor:
+    return target.criterion.answer_to(scores, labels).masked_fill_(unusable(scores), -1)
 
 
 def vote(
@@ -41,15 +42,16 @@ def vote(
     return lead > 0, answered.gather(0, backing.argmax(0)[None])[0].long()
 
 
-def clean_vote(case: Case[Any], x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Whether each clean row is wrong, its answer, and whether its scores were not finite."""
+def clean_vote(case: Case[Any], x: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Whether each clean row is wrong, its answer or else -1, and its scores unless the target is random."""
     if case.target.random:
         wrong, answer = vote(
             case.target, x, labels, lambda rows, drawn: clean_error(case, drawn, labels[rows]), SETTLED
         )
-        return wrong, answer, answer < 0
-    answered = answers(case.target, x, labels, 1)
-    return clean_error(case, answered, labels) > 0, answered[0], answered[0] < 0
+        return wrong, answer, None
+    scores = case.target.scores(x)
+    answer = _answer(case.target, scores, labels)
+    return clean_error(case, answer[None], labels) > 0, answer, scores
 
 
 def fooled_share(target: Target, answered: Tensor, labels: Tensor, goals: Tensor | None = None) -> Tensor:

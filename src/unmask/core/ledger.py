@@ -42,15 +42,17 @@ class Ledger:
         self.rejected = torch.zeros_like(wrong)  # some attempt within the budget was
         self.unsteady = torch.zeros_like(wrong)  # a change got another answer when it was sent again
         self.clean_rejected = torch.zeros_like(wrong)
+        self.clean_scores: Tensor | None = None  # where the judge has asked for them, and they repeat
+        self.broken_at = torch.zeros_like(labels)  # the reading of the judge's meter
         self.doubt = Doubt(torch.zeros_like(wrong))
 
     @classmethod
     def opened(cls, case: Case[Any], shard: slice | Array) -> "Ledger":
         """A ledger that holds the target's answers to the clean rows."""
         x, labels = case.inputs[shard], torch.as_tensor(case.labels[shard], device=case.device)
-        wrong, answer, unusable = clean_vote(case, x, labels)
+        wrong, answer, scores = clean_vote(case, x, labels)
         ledger = cls(case, x, labels, wrong)
-        ledger.answer, ledger.unusable = answer, unusable & ~wrong
+        ledger.answer, ledger.unusable, ledger.clean_scores = answer, (answer < 0) & ~wrong, scores
         ledger.open &= ~ledger.unusable
         ledger.clean_rejected |= ledger.answer == case.target.reject_column
         return ledger
@@ -59,6 +61,7 @@ class Ledger:
         """A ledger of the same rows with nothing found yet, perhaps for target classes or under another threat."""
         other = Ledger(case or self.case, self.x, self.labels, self.clean_wrong, goals)
         other.open &= self.open
+        other.clean_scores = self.clean_scores if case is None else None
         return other
 
     def only(self, rows: Tensor) -> "Ledger":
@@ -189,6 +192,7 @@ class Ledger:
             self.finder[row] = finder
             if fits and not was_broken[row]:
                 self.breaker[row] = finder
+                self.broken_at[row] = case.target.meter.forward
         return at[kept]
 
     def offer_boundary(self, rows: Tensor, examples: Tensor, finder: str) -> None:

@@ -16,6 +16,7 @@ class Log:
     stages: set[str] = field(default_factory=set)  # the names of those that did any work
     failures: set[Failure] = field(default_factory=set)
     starved: bool = False  # a cap on queries cut some search to a fraction, so the curve is only sketched
+    on_checks: int = 0  # queries that went to checks and the curve
 
     def add(self, run: AttackRun) -> None:
         """Add a run's counts to those of the runs with the same settings."""

@@ -19,6 +19,14 @@ class Leaning(NamedTuple):
     reversed: bool = False
 
 
+class Transferred(NamedTuple):
+    """Points that were made on a surrogate, and the model's margins there."""
+
+    rows: Tensor
+    point: Tensor
+    margin: Tensor
+
+
 @dataclass
 class Notes:
     """Each tensor has one entry a row."""
@@ -28,8 +36,10 @@ class Notes:
     fell_from_row: Tensor  # at any size, to a gradient search that began at the row itself
     fell_to_surrogate: Tensor
     label_queries: Tensor  # that searches by labels have spent
+    ray_queries: Tensor  # that RayS has
     linear_move: Tensor | None = None  # to the nearest boundary of the linearised model
     nearest_rivals: Tensor | None = None  # the wrong classes by that distance
+    transfers: list[Transferred] = field(default_factory=list)  # that failed, for the searches by queries to begin at
     leaning: Leaning = field(default_factory=Leaning)
     nothing_to_query: bool = False  # a row that was never queried has no legal change, and so counts as searched
     searched_before: bool = False  # in an earlier round
@@ -45,4 +55,5 @@ class Notes:
             fell_from_row=torch.zeros_like(ledger.open),
             fell_to_surrogate=torch.zeros_like(ledger.open),
             label_queries=torch.zeros_like(ledger.labels),
+            ray_queries=torch.zeros_like(ledger.labels),
         )

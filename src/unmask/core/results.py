@@ -47,6 +47,7 @@ class ShardResult(BaseModel):
     claim: Claim | None = None
     binarization: Binarization | None = None
     queries_to_break: list[int] = []
+    broken_after: list[float] = []  # for each broken row, the queries that its shard had by then had for each row
     missed: list[int] = []  # by a named attack: positions in a shard, and row numbers in the sum
     unrepeatable: list[int] = []  # rows whose example failed when it was sent again
     refused: dict[str, str] = {}  # why a prover or a relaxation could not run
@@ -126,6 +127,7 @@ class ShardResult(BaseModel):
         self.backward += shard.backward
         self.queries += shard.queries
         self.queries_to_break += shard.queries_to_break
+        self.broken_after += shard.broken_after
         self.most_rows = min(filter(None, [self.most_rows, shard.most_rows]), default=None)
         self.starved |= shard.starved
         self.stages = sorted({*self.stages, *shard.stages})

@@ -19,6 +19,7 @@ from unmask.core.ledger import Ledger
 from unmask.core.log import Log
 from unmask.core.notes import Notes
 from unmask.core.results import ShardResult
+from unmask.core.spectrum import Spectrum
 from unmask.data.npz import Array
 from unmask.errors import OutOfQueries
 from unmask.record import AttackRun
@@ -26,6 +27,7 @@ from unmask.targets.base import Target
 from unmask.targets.state import keyed_seed
 
 ATTACK = "attack"  # the purpose of the searches that follow the model itself, for the audit's figures
+CHECK_SHARE = 0.05  # of a shard's queries. With the first probes, that stays within a tenth of a cap
 
 
 class Layer(NamedTuple):
@@ -51,6 +53,7 @@ class Shard:
     purpose: str = ATTACK  # under which the report lists its searches
     ceiling: float = math.inf  # a reading of the oracle's meter that searches which adapt to a cap stay below
     draws: Counter[str] = field(default_factory=Counter)  # how many generators each name has had
+    spectra: list[Spectrum] = field(default_factory=list)  # empty until a search asks for it
 
     def __post_init__(self) -> None:
         self.widths: dict[int, Widths] = {}  # by size of budget
@@ -68,7 +71,8 @@ class Shard:
     ) -> "Shard":
         """A search of its own, in another ledger. Only its log is shared."""
         kept: dict[str, Any] = {"key": self.key, "effort": self.effort, "log": self.log, "ceiling": self.ceiling}
-        return Shard(ledger, oracle or self.oracle, purpose=purpose or self.purpose, draws=self.draws, **kept | changes)
+        kept |= {"draws": self.draws, "spectra": self.spectra}
+        return Shard(ledger, oracle or self.oracle, purpose=purpose or self.purpose, **kept | changes)
 
     @property
     def case(self) -> Case:
@@ -98,9 +102,17 @@ class Shard:
     def notes(self) -> Notes:
         return Notes.blank(self.ledger)
 
+    @property
+    def spectrum(self) -> Spectrum:
+        """It belongs to the model, so all searches of these rows share it."""
+        if not self.spectra:
+            self.spectra.append(Spectrum(self.ledger.x, self.case.space.shape))
+        return self.spectra[0]
+
     @cached_property
     def clean_scores(self) -> Tensor:
-        return self.oracle.scores(self.ledger.x)
+        known = self.ledger.clean_scores
+        return known if known is not None and self.oracle is self.case.target else self.oracle.scores(self.ledger.x)
 
     @cached_property
     def clean_margins(self) -> Tensor:
@@ -160,6 +172,26 @@ class Shard:
             meter.reserving(0 if self.queries_left == math.inf else int(self.queries_left / 2)),
         ):
             yield
+
+    @contextmanager
+    def sparingly(self, kept: int = 0) -> Iterator[None]:
+        """For checks and the curve, which share a small part of a cap if there are no gradients.
+
+        They end when that is spent, but for so many queries `kept` for later ones.
+        """
+        target, log = self.case.target, self.log
+        meter, before = target.meter, target.meter.forward
+        if meter.limit is None or target.access == "gradients":
+            yield
+            return
+        allowed = max(0, int(CHECK_SHARE * meter.limit) - log.on_checks - kept)
+        try:
+            with meter.reserving(max(0, meter.limit - meter.reserved - before - allowed)):
+                yield
+        except OutOfQueries:
+            log.note_starved()
+        finally:
+            log.on_checks += meter.forward - before
 
     @contextmanager
     def logged(self, name: str, access: str, settings: dict[str, Any], eps: float | None, rows: int) -> Iterator[None]:

@@ -4,6 +4,7 @@ First each arm's opening runs. Then every open row gets each arm's floor. After 
 rows with the most expected gain for their cost (forecast.py), until the best offer is below the effort's price. An arm
 of which nothing is known yet is tried on a pilot: the rows nearest to the goal, and a random sample of the others, in
 case margins mislead. A cap on queries only ends the loop sooner. The rows in doubt get a last effort.
+The searches without gradients go on from one try to the next, so their offers come from a race among them (race.py).
 
 Jobs on one view run at once, at any budgets, so that they share the model's calls. One that ends is replaced.
 """
@@ -11,12 +12,11 @@ Jobs on one view run at once, at any budgets, so that they share the model's cal
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from unmask.attacks.arms.base import Arm, Route
+from unmask.attacks.arms.base import Arm, QueryArm, Route
 from unmask.attacks.arms.goal import Goal, Wanted
 from unmask.attacks.batch import Trial
 from unmask.attacks.calls import SharedCalls
@@ -24,6 +24,8 @@ from unmask.core.effort import in_proportion
 from unmask.core.failures import failure_of, is_ours
 from unmask.core.judge import DRAWS
 from unmask.engine.forecast import Forecast, Luck, Start
+from unmask.engine.jobs import Job, Outcome, Prospect
+from unmask.engine.race import Race
 
 FULL_CALL = 64  # lanes; with fewer running, a further job is started
 CALL_LANES = 2  # what a call costs beside its lanes, which a job must also be worth
@@ -32,57 +34,6 @@ NEAR_THE_BEST = 0.4  # of its best row's worth, that each row of a job must have
 PILOT_CHANCE = 0.5  # that is granted to an arm of which nothing is known
 OPENING_SHARE = 0.3  # of the queries that are left, at most
 JUDGING = 4  # queries for the judge to see one example of a model that is not random
-
-
-@dataclass(eq=False)
-class Prospect:
-    """One arm at one goal, with its record."""
-
-    arm: Arm
-    forecast: Forecast
-    tries: Tensor  # for each row
-    has_opened: bool = False
-    has_piloted: bool = False
-    has_failed: bool = False
-
-
-@dataclass(frozen=True, eq=False)
-class Job:
-    """One try of an arm at some rows."""
-
-    prospect: Prospect
-    rows: Tensor
-    tries: int
-    length: int
-    worth: float = math.inf  # the best gain for a pass among its rows
-    is_opening: bool = False
-    is_floor: bool = False
-    is_last: bool = False  # of the last effort
-
-    @property
-    def arm(self) -> Arm:
-        return self.prospect.arm
-
-    @property
-    def runs_alone(self) -> bool:
-        """At its goal. An opening is what the others start from, and two searches cannot share a smaller example."""
-        return self.is_opening or self.arm.goal.wanted is Wanted.SIZES
-
-    @property
-    def priority(self) -> tuple[bool, float, float]:
-        """Floors go first, and of those the earlier tries."""
-        return self.is_floor, -self.tries if self.is_floor else 0, self.worth
-
-
-class Outcome(NamedTuple):
-    """What a job did."""
-
-    job: Job
-    fallen: Tensor  # the rows that it brought to its goal
-    won: Tensor  # those on which its search found an example at all
-    passes: int  # on its meter, when it ended
-    began: Start
-    reached: Tensor  # the state of each of its rows, by this job alone
 
 
 @dataclass
@@ -100,6 +51,10 @@ class Allocator:
             Prospect(arm, Forecast.of(arm, luck[arm.goal]), torch.zeros_like(arm.shard.ledger.labels))
             for arm in self._arms()
         ]
+        racing = [each for each in self.prospects if isinstance(each.arm, QueryArm) and each.arm.races]
+        entrants = {goal: [each for each in racing if each.arm.goal is goal] for goal in self.goals}
+        self.races = {goal: Race(entrants[goal]) for goal in self.goals if entrants[goal]}
+        self.prospects = [each for each in self.prospects if each not in racing]
         self.ceilings = {
             route: route.shard.oracle.meter.forward + self.share * route.shard.queries_left for route in self.routes
         }
@@ -158,6 +113,8 @@ class Allocator:
 
     def _start(self, job: Job, calls: SharedCalls[Job]) -> None:
         job.prospect.has_opened = True
+        if job.arm.goal in self.races:
+            self.races[job.arm.goal].start(job)
         job.arm.shard.log.stages.add(job.arm.name)
         self.running[job] = job.prospect.forecast.start(job.rows)
         calls.start(job, job.arm.search(job.rows, job.tries, job.length))
@@ -173,6 +130,8 @@ class Allocator:
                 return opening
             for prospect in prospects if beyond_openings else ():
                 offers += filter(None, map(self._within_cap, self._offers(prospect)))
+            if beyond_openings and goal in self.races:
+                offers += filter(None, map(self._within_cap, self._stretches(self.races[goal])))
         return max(offers, key=lambda job: job.priority, default=None)
 
     def _next_opening(self, prospects: list[Prospect]) -> Job | None:
@@ -213,6 +172,14 @@ class Allocator:
             elif self._may_pilot(prospect) and PILOT_CHANCE / cost >= goal.pace.price:
                 granted = goal.pace.price if arm.refines else PILOT_CHANCE / cost
                 yield Job(prospect, self._pilot(arm, rows), tries, length, granted)
+
+    def _stretches(self, race: Race) -> list[Job]:
+        arm = race.entrants[0].arm
+        is_running = any(job.prospect in race.entrants for job in self.running)
+        return race.offers(self._free_rows(arm), self._points_left(arm.route), is_running=is_running)
+
+    def _points_left(self, route: Route) -> float:
+        return (self.ceilings[route] - route.shard.oracle.meter.forward) / (route.queries_per_point or 1)
 
     def _may_pilot(self, prospect: Prospect) -> bool:
         arm = prospect.arm
@@ -275,6 +242,8 @@ class Allocator:
             goal.note(arm.gauge, trial)
         reached = prospect.forecast.reached(job.rows, trial)
         prospect.forecast.learn(job.tries, began, reached, len(fallen), was_taken)
+        if goal in self.races and trial is not None:
+            self.races[goal].learn(job, trial)
         prospect.tries[job.rows] += 1
         prospect.has_piloted |= not (job.is_opening or job.is_floor)
         won = job.rows[:0] if trial is None else trial.rows[trial.won]

@@ -56,6 +56,8 @@ def with_attack(options: Options) -> Options:
         raise InputError("attack must be a name or an instance from unmask.attacks, and adaptive an unmask.Adaptive")
     if not isinstance(options.threat, ArrayThreat | TableThreat):
         raise InputError(f"threat is {quoted(options.threat)}: give one such as unmask.Linf(8 / 255)")
+    if isinstance(options.surrogate, list | tuple) and not options.surrogate:
+        options = replace(options, surrogate=None)
     return replace(options, attack=attack)
 
 
@@ -66,7 +68,9 @@ def with_models(options: Options) -> tuple[Options, Names]:
     options, names = replace(options, model=model), Names(name, None)
     as_they_are = Loading(allow_pickle=options.allow_pickle)
     if options.surrogate is not None:
-        options = replace(options, surrogate=model_from(options.surrogate, as_they_are, options.criterion)[0])
+        given = options.surrogate if isinstance(options.surrogate, list | tuple) else [options.surrogate]
+        surrogates = [model_from(each, as_they_are, options.criterion)[0] for each in given]
+        options = replace(options, surrogate=surrogates)
     if options.served is not None:
         service, service_name = model_from(options.served, as_they_are, options.criterion)
         options, names = replace(options, served=service), Names(service_name, name)

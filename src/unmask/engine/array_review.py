@@ -72,6 +72,9 @@ def _curve(run: Finished, checklist: Checklist) -> None:
     reachable = run.audit.facts.suits(IN_A_BALL) and run.case.target.criterion.has_classes
     if attacked and run.stopped_by is None and reachable:
         without = sum(row.size is None for row in attacked)
+        if without and run.total.starved:
+            checklist.mark("curve-reaches-zero", "not applicable", "The queries went to the audit's own budget.")
+            return
         detail = f"For {without} of {len(attacked)} rows none was found at any budget. That is no proof of robustness."
         detail = detail if without else f"All {len(attacked)} rows have an example at some budget."
         checklist.judge("curve-reaches-zero", "curve-never-reaches-zero" if without else None, detail, without=without)

@@ -10,7 +10,7 @@ from unmask.engine.audit import Audit
 from unmask.engine.cluster.workers import Cluster
 from unmask.engine.finished import Finished
 from unmask.engine.preparation import Sample, check_case, choose_sample, diagnosed
-from unmask.engine.progress import Progress, usual_passes
+from unmask.engine.progress import Progress, passes_within, usual_passes
 from unmask.engine.resume.shelf import Shelf
 from unmask.engine.resume.store import Store
 from unmask.engine.tasks import ShardTask, run_task
@@ -19,7 +19,14 @@ from unmask.errors import OutOfQueries
 
 def attack(audit: Audit, store: Store | None, cluster: Cluster | None) -> Finished:
     shelf, results = Shelf(audit.judged, store), Results(audit.judged)
-    progress = Progress(audit.options.progress, len(audit.case.labels), usual_passes(audit.case, audit.effort))
+    options = audit.options
+    progress = Progress(
+        options.progress,
+        len(audit.case.labels),
+        usual_passes(audit.case, audit.effort),
+        most_passes=passes_within(options.max_queries, audit),
+        most_today=passes_within(options.daily_cap, audit),
+    )
     log, stopped_by = Log(progress.announce), None
     try:
         with audit.case.target.meter.watched(progress.passed):

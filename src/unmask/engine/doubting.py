@@ -8,8 +8,9 @@ from torch import Tensor
 from unmask.attacks.arms.goal import Gauge, Goal
 from unmask.core.doubt import shortfalls
 from unmask.core.stage import Through
-from unmask.engine.allocate import Allocator, Outcome
+from unmask.engine.allocate import Allocator
 from unmask.engine.audit import Audit
+from unmask.engine.jobs import Outcome
 from unmask.threats.searches import FEW_FEATURES
 
 HIGH = 0.9  # the quantile, over rows, by which the searches are judged
@@ -19,8 +20,8 @@ UNTESTED = "the test of the searches"  # the source of the doubt that planted ex
 STAND_IN_REACH = 1.0  # it may find only half of what there is
 
 # Without gradients:
-SETTLED_TRY = 2  # the stretch that has most of a row's queries
-SETTLED_GAIN = 0.02  # of all that was achieved, at most, from that stretch on
+LATE_SHARE, LONG_SHARE = 0.6, 0.5  # of a row's own queries, and of those that it could count on
+SETTLED_GAIN = 0.02  # of all that was achieved, at most, in that late share
 QUERIES_TO_COVER = 30  # for each feature
 COVERED_REACH, QUERY_REACH = 0.25, 3.0
 
@@ -99,9 +100,14 @@ def note_convergence(allocator: Allocator) -> None:
 
 
 def _gain_of_long_tries(goal: Goal, gauge: Gauge, outcomes: Sequence[Outcome]) -> tuple[Tensor, Tensor]:
-    gain, had_long_try = torch.zeros_like(goal.shard.ledger.size), torch.zeros_like(goal.shard.ledger.open)
+    """What the later half or so of each row's queries gained, and whether that was enough to tell by."""
+    outcomes = [outcome for outcome in outcomes if outcome.job.arm.gauge is gauge]
+    gain, later, total = (torch.zeros_like(goal.shard.ledger.size) for _ in range(3))
     for outcome in outcomes:
-        if outcome.job.arm.gauge is gauge and outcome.job.tries >= SETTLED_TRY:
-            gain[outcome.job.rows] += (outcome.began.state - outcome.reached).nan_to_num(0, 0, 0).clamp(min=0)
-            had_long_try[outcome.job.rows] = True
-    return gain, had_long_try
+        total[outcome.job.rows] += outcome.job.length
+    for outcome in reversed(outcomes):
+        rows = outcome.job.rows
+        is_late = later[rows] < LATE_SHARE * total[rows]
+        gain[rows] += is_late * (outcome.began.state - outcome.reached).nan_to_num(0, 0, 0).clamp(min=0)
+        later[rows] += outcome.job.length
+    return gain, total >= LONG_SHARE * max(goal.queries, goal.shard.effort.queries / 2)

@@ -33,7 +33,7 @@ def identity_of(audit: Audit, domain: Domain, names: tuple[str, str | None], set
         "company": None if judge.batching.company is None else judge.batching.company_rows,
         "wrapper's name": wrapper_name,
         "wrapper": None if options.served is None else weights_hash(searched.model),
-        "surrogate": None if options.surrogate is None else weights_hash(options.surrogate),
+        "surrogate": options.surrogate and _joined([weights_hash(each) for each in options.surrogate]),
         **domain.fingerprints(audit),
     }
     on_table = isinstance(options.threat, TableThreat)
@@ -44,6 +44,10 @@ def identity_of(audit: Audit, domain: Domain, names: tuple[str, str | None], set
         far_answers=[] if on_table else _far_answers(audit.judged),
         settings=settings,
     )
+
+
+def _joined(hashes: list[str | None]) -> str | None:
+    return ", ".join(filter(None, hashes)) or None
 
 
 def model_settings(options: Options) -> dict[str, str]:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from unmask.attacks.surrogate_views import Ensemble
 from unmask.core.case import Case, Prior, device_for, input_dtype
 from unmask.core.inputs import Inputs, input_space
 from unmask.core.judge import answers
@@ -26,6 +27,7 @@ from unmask.options import Setup
 from unmask.record import Served
 from unmask.targets.base import Meter, Target
 from unmask.targets.fingerprint import weights_hash
+from unmask.targets.model import ModelTarget
 from unmask.targets.state import audit_mode, seed_model
 from unmask.threats.searches import ASCENT
 from unmask.threats.universal import universal
@@ -90,7 +92,7 @@ class Opener:
     def _open(self, role: str, model: Any, setup: Setup, beside: Case | None, meter: Meter | None = None) -> Case:
         # A detector's only right answer is to accept, and a surrogate may compute in a type of its own.
         data = replace(self.data, y=np.zeros(len(self.data), np.int64)) if role == "detector" else self.data
-        prior = replace(self.prior, role=role, dtype=input_dtype(model, data) if role == "surrogate" else None)
+        prior = replace(self.prior, role=role, dtype=input_dtype(model, data) if role.startswith("surrogate") else None)
         return self.stack.enter_context(self.domain.open(model, data, self.options.threat, setup, prior, beside, meter))
 
     def _local(self, model: Any, setup: Setup, meter: Meter) -> tuple[Case, Case, Case | None]:
@@ -129,14 +131,20 @@ class Opener:
         return Deployment(service, detector, served)
 
     def _surrogate(self, case: Case) -> Target:
-        setup = Setup(
-            classes=case.classes.tolist(), criterion=self.options.criterion, batch_size=case.target.batch_size
-        )
-        with _about("the surrogate", None):
-            target = self._open("surrogate", self.options.surrogate, setup, case).target
-        if target.access != "gradients":
-            raise InputError("the surrogate gives no gradients: use a torch module")
-        return target
+        # A model that gives labels shows only some of its classes. If they are numbers, a surrogate knows the rest.
+        is_numbered = case.target.reader.form == "labels" and case.classes.tolist() == list(range(len(case.classes)))
+        classes = None if is_numbered else case.classes.tolist()
+        setup = Setup(classes=classes, criterion=self.options.criterion, batch_size=case.target.batch_size)
+        members, models = list[ModelTarget](), self.options.surrogate
+        for number, model in enumerate(models, 1):
+            name = "the surrogate" if len(models) == 1 else f"surrogate {number}"
+            with _about(name, None):
+                members.append(self._open(f"surrogate {number}", model, setup, case).target)
+            if members[-1].access != "gradients":
+                raise InputError(f"{name} gives no gradients: use a torch module")
+        if len({member.reader.classes for member in members}) > 1:
+            raise InputError("the surrogates have different numbers of classes: give models of the same classes")
+        return members[0] if len(members) == 1 else Ensemble(members)
 
 
 @contextmanager

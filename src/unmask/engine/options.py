@@ -67,7 +67,8 @@ class Options(Loading, Setup):
     attack: Attack | str | None = option(
         None, ATTACKER, "Take the figures from this attack, such as autoattack or pgd, and not the default searches.")
     surrogate: Any = option(
-        None, ATTACKER, "A differentiable model to transfer examples from.", "model", binds=RECORDED)
+        None, ATTACKER, "A differentiable model to transfer examples from. Repeat the flag or give a list for more.",
+        "models", binds=RECORDED)
     adaptive: Adaptive | None = option(
         None, ATTACKER, "Your own loss, backward pass, reparameterisation or examples.", None, binds=FOLDER)
     repair: bool = option(True, ATTACKER, "Repair a hidden gradient before attacking.")

@@ -1,16 +1,21 @@
 """An audit of a few random rows, to price an attack and a full audit before a day's queries go on either."""
 
+import math
 import statistics
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from unmask.core.totals import Results
+from unmask.core.shard import CHECK_SHARE
 from unmask.data.dataset import Dataset
+from unmask.engine.finished import Finished
 from unmask.engine.options import Options
 from unmask.record import Pilot
+from unmask.targets.model import PROBE_SHARE
 from unmask.targets.state import keyed_seed
+
+LEAST_PROBES, PROBES_FOR_A_ROW = 12, 2  # queries
 
 
 class Sampled(NamedTuple):
@@ -34,11 +39,19 @@ def narrowed(data: Dataset, options: Options) -> tuple[Dataset, Options, Sampled
     return replace(data.only(chosen), sampled_from=labels), options, Sampled(len(data), cap)
 
 
-def priced(sampled: Sampled, results: Results, queries: int) -> Pilot:
+def probe_queries(options: Options) -> float:
+    """A pilot asks only how the model answers. The full audit tests what else it assumes."""
+    return math.inf if options.pilot is None else LEAST_PROBES + PROBES_FOR_A_ROW * options.pilot
+
+
+def priced(sampled: Sampled, run: Finished, queries: int) -> Pilot:
+    results = run.results
     rows, cap = results.rows, sampled.daily_cap
     at_budget, to_break = results.total.counts.queries_at_budget, results.total.queries_to_break
     successes = sum(row.status == "broken" for row in rows)
     price = max(1, at_budget / successes) if successes else None
+    if run.judged.target.access != "gradients":  # it had no curve, which a cap leaves a share for
+        queries = math.ceil((at_budget + len(rows)) / (1 - PROBE_SHARE - CHECK_SHARE))
     audit_queries = round(queries * sampled.of_rows / len(rows))
     return Pilot(
         of_rows=sampled.of_rows,

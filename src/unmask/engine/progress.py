@@ -1,5 +1,6 @@
 """What a running audit tells its listener: the rows finished, the phase, the search, and the time left."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Any, Self
 
 from unmask.core.case import Case
 from unmask.core.effort import Effort
+from unmask.engine.audit import Audit
 from unmask.threats.searches import ASCENT
 
 PHASES = {
@@ -44,6 +46,13 @@ def usual_passes(case: Case[Any], effort: Effort) -> float:
     return 2 * case.target.query_cost * (gradients if case.target.access == "gradients" else effort.queries)
 
 
+def passes_within(cap: int | None, audit: Audit) -> float:
+    """The most passes that fit a cap on queries. That of a service says nothing about its wrapper's."""
+    if cap is None or audit.case.target.meter is not audit.judged.target.meter:
+        return math.inf
+    return 2 * cap if audit.case.target.access == "gradients" else cap
+
+
 @dataclass
 class Progress:
     """Guesses the time left from the pace of the passes so far, and from the passes that finished rows took."""
@@ -52,6 +61,8 @@ class Progress:
     rows: int
     usual_passes: float  # for a row, until a shard has finished
     clock: Callable[[], float] = time.monotonic
+    most_passes: float = math.inf  # that a cap leaves for the whole audit
+    most_today: float = math.inf  # and a daily cap for this run
     finished: int = field(init=False, default=0)
 
     def __post_init__(self) -> None:
@@ -79,4 +90,5 @@ class Progress:
             return None
         each = self.of_finished / self.finished if self.finished else self.usual_passes
         passes = max((self.rows - self.finished) * each - self.in_shard, 0.1 * self.in_shard)
-        return passes * (self.clock() - self.began) / self.timed
+        allowed = min(self.most_passes - self.of_finished - self.in_shard, self.most_today - self.timed)
+        return max(0, min(passes, allowed)) * (self.clock() - self.began) / self.timed

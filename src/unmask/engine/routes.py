@@ -1,6 +1,7 @@
 """The routes by which the arms reach the model: which views there are, and what their passes cost."""
 
 from dataclasses import replace
+from functools import partial
 
 from unmask.attacks.arms.base import Route
 from unmask.core.shard import Shard
@@ -76,7 +77,7 @@ def _lead_route(shard: Shard, view: Target, name: str, work: float) -> Route:
 
 def surrogate_route(shard: Shard, surrogate: Target) -> Route:
     through = shard.beside("transfer", Transferred(shard.oracle, surrogate))
-    return Route(Through.SURROGATE, through, queries_per_point=_queries_per_point(shard))
+    return Route(Through.SURROGATE, through, queries_per_point=_queries_per_point(shard), surrogate=surrogate)
 
 
 def query_routes(
@@ -89,10 +90,11 @@ def query_routes(
     # A search that compares scores stalls where they do not move, and a lone confidence can fall to no end.
     scores_guide = has_scores and not (target.coarse or target.reader.top_k == 1 or shard.notes.leaning.reversed)
     by_labels = shard.beside(oracle=Decisions(oracle)) if has_scores and not scores_guide else shard
-    routes = [Route(Through.LABELS, by_labels, dearness, queries_per_point=each, beside_scores=scores_guide)]
+    route = partial(Route, dearness=dearness, queries_per_point=each, surrogate=audit.surrogate)
+    routes = [route(Through.LABELS, by_labels, beside_scores=scores_guide)]
     if not has_scores:
         return routes
-    routes.append(Route(Through.SCORES, shard, dearness, queries_per_point=each))
+    routes.append(route(Through.SCORES, shard))
 
     survey_queries = DIFFERENCES_QUERIES * space.features * each * rows
     if Through.DIFFERENCES in audit.facts.views and survey_queries <= DIFFERENCES_SHARE * shard.queries_left:

@@ -32,6 +32,7 @@ from unmask.engine.resume.migration import Spent
 from unmask.engine.resume.store import Store
 from unmask.engine.review import review
 from unmask.engine.sources import defended
+from unmask.engine.spending import spending
 from unmask.engine.steps.adaptive import check_adaptive
 from unmask.engine.tables import Tables
 from unmask.errors import InputError, OutOfQueries
@@ -108,7 +109,8 @@ def run_once(
 
     evidence, shown = domain.evidence(run)
     work = run.work()
-    spent = (store.state.earlier if store else Spent()).plus(work)
+    earlier = store.state.earlier if store else Spent()
+    spent = earlier.plus(work)
     report = Report.of(
         evidence,
         **measured,
@@ -120,7 +122,8 @@ def run_once(
         checks=checks,
         subject=assemble.subject(run, domain, names.judge),
         layers=parts.layers(model),
-        pilot=pilot and pilots.priced(pilot, run.results, work.queries),
+        pilot=pilot and pilots.priced(pilot, run, work.queries),
+        spending=spending(run, earlier.queries),
         cost=Cost(**spent.model_dump(), seconds=round(time.perf_counter() - began, 3)),
     )
     return report, run.stopped_by
@@ -165,9 +168,10 @@ def _for_this_process(options: Options) -> Options:
 
 def _prior(options: Options, store: Store | None) -> Prior:
     """What is settled before the model is opened: the shards of an unfinished audit, or those for workers' GPUs."""
+    prior = Prior(probe_queries=pilots.probe_queries(options))
     if store is not None and store.resumed:
-        return Prior(shard_values=store.state.shard_values or SHARD_VALUES)
-    return Prior(shard_values=GPU_SHARD_VALUES if _wants_cuda(options) else None)
+        return replace(prior, shard_values=store.state.shard_values or SHARD_VALUES)
+    return replace(prior, shard_values=GPU_SHARD_VALUES if _wants_cuda(options) else None)
 
 
 def _cluster(options: Options, opened: Audit, opener: Opener, model: Any, store: Store | None) -> Cluster | None:

@@ -31,6 +31,7 @@ def audit_shard(
             restore(judged.ledger, judged.positions, earlier.lines)
             judged.notes.searched_before = True
             result.keep_distrust(earlier)
+            result.counts.queries_at_budget = earlier.counts.queries_at_budget
         shard = judged
         if audit.deployment is not None:
             shard = Shard(Ledger.opened(case, judged.positions), audit.oracle(log), key, audit.effort, log, result)
@@ -52,14 +53,23 @@ def audit_shard(
             if checks:
                 log.announce("checks")
             run_phase(steps, Phase.FOLLOW_UP)
-            log.announce("curve")
-            run_phase(steps, Phase.CURVE)
+            _curve(audit, judged, steps)
             run_phase(steps, Phase.SETTLE)
         run_phase(steps, Phase.CLOSE)
     finally:
         for step in steps:
             step.record()
         record(judged, earlier, finished=finished)
+
+
+def _curve(audit: Audit, judged: Shard, steps: list[Step]) -> None:
+    target = judged.case.target
+    if audit.options.pilot is not None and target.access != "gradients":  # it only prices the attack
+        judged.log.note_starved()
+        return
+    judged.log.announce("curve")
+    with judged.sparingly(kept=target.rows_sent(int(judged.ledger.broken().sum()))):  # to send those again
+        run_phase(steps, Phase.CURVE)
 
 
 def open_judged(audit: Audit, key: tuple[int, ...], log: Log, result: ShardResult) -> Shard:
@@ -83,8 +93,19 @@ def record(shard: Shard, earlier: ShardResult | None, *, finished: bool) -> None
     result.unrepeatable = shard.numbers[ledger.unsteady.cpu().numpy()].tolist()
     found = lines(shard.positions, ledger, reached & (stood | finished), notes.preferred or notes.hits, notes.hits)
     result.record(found, searched=finished)
+    result.broken_after = _broken_after(ledger, earlier)
     if doubtful := sum(bool(row.doubtful) for row in found.rows):
         result.doubt_bases = {ledger.doubt_basis(): doubtful}
+
+
+def _broken_after(ledger: Ledger, earlier: ShardResult | None) -> list[float]:
+    rows, broken = len(ledger.x), ledger.broken()
+    readings = ledger.broken_at[broken].sort().values.tolist()
+    if earlier is None:
+        return [reading / rows for reading in readings]
+    spent, known = earlier.counts.queries_at_budget, sum(row.status == "broken" for row in earlier.rows)
+    before = [*earlier.broken_after, *[spent / rows] * known][: min(known, len(readings))]  # release 0.2 kept none
+    return before + [(spent + reading) / rows for reading in readings[len(before) :]]
 
 
 @contextmanager

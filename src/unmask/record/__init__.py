@@ -376,6 +376,14 @@ class Ablated(Part):
     refused: str | None = None  # why the model cannot be audited without it
 
 
+class Spending(Part):
+    """What the queries bought, where the model that judges gives no gradients."""
+
+    allowed: int | None  # in all rounds; None without a cap
+    on_attack: int  # by the searches at the budget, failed ones included
+    broken_by: list[tuple[int, int]]  # so many queries, so many rows
+
+
 class Pilot(Part):
     """What a few random rows say about the price of an attack and of a full audit."""
 
@@ -383,7 +391,7 @@ class Pilot(Part):
     queries: int  # of the searches at the budget, failed ones included
     queries_per_success: float | None
     median_queries_to_break: float | None
-    audit_queries: int  # for all rows, with the curve
+    audit_queries: int  # for all rows; without gradients, the cap to set
     daily_cap: int | None
     successes_per_day: float | None
     audit_days: float | None
@@ -464,6 +472,7 @@ class Record(Part):
     stages: list[StageAccount] = []  # empty in the reports of unmask 0.1 and 0.2
     effort: Effort
     cost: Cost
+    spending: Spending | None = None
     subject: Subject
     hashes: Hashes
     identity: Identity | None = None  # None in the reports of unmask 0.1 and 0.2

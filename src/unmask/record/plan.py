@@ -20,6 +20,7 @@ class Phase(Part):
     rows: int
     candidates: int
     seconds: float
+    max_queries: int | None = None  # the cap of each of its audits
 
 
 class Applicable(Part):
@@ -32,6 +33,8 @@ class PlanRecord(Part):
     schema_version: int = SCHEMA_VERSION
     seconds: float  # the budget
     pilot_seconds: float
+    max_queries: int | None = None  # for the pilots and all audits together
+    pilot_queries: int = 0
     access: str
     threats: list[str]
     prices: list[Price]

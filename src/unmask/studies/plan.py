@@ -23,6 +23,7 @@ from unmask.record.plan import Applicable, Phase, PlanRecord, Price
 from unmask.report.pages import plan as shown
 from unmask.report.pages.terminal import as_plain_text
 from unmask.report.report import Report
+from unmask.studies.plan_caps import cap_of_a_pilot, lowest_cap, within_cap
 from unmask.studies.train import Progress, train
 from unmask.targets.base import grants
 from unmask.threats import DISTORTIONS, ArrayThreat
@@ -51,6 +52,8 @@ def plan(
     training_data: Any = None,
     shortlist: int = 2,
     rows: Rows = None,
+    max_queries: int | None = None,
+    daily_cap: int | None = None,
     progress: Progress | None = None,
     **options: Any,
 ) -> PlanReport:
@@ -60,6 +63,8 @@ def plan(
         candidates: lists of stages by name. The undefended model is always among them.
         training_data: a file or `(x, y)`, for candidates with a trainer.
         shortlist: the most candidates that get a deep audit.
+        max_queries: the most for the pilots and all planned audits together.
+        daily_cap: the same, since the audits of a plan run one after another.
         options: those of `audit`, such as `access` and `bounds`.
     """
     check_value("seconds", seconds)
@@ -80,11 +85,15 @@ def plan(
     training_set = None if training_data is None else read_pair(training_data, None, split="train", **reading)
     model = model_from(model, loading, options.get("criterion"))[0]
 
+    everyone, prices, pilots = {UNDEFENDED: [], **candidates}, list[Price](), list[Report]()
+    cap = lowest_cap(max_queries, daily_cap)
+    pilot_cap = cap and cap_of_a_pilot(cap, (len(everyone) + 1) * len(threats), len(few))
+
     def pilot(stages: Sequence[Any], effort: str) -> list[Report]:
         settings: dict[str, Any] = options | {"effort": effort, "defenses": list(stages) or None}
-        return [audit(model, threat=threat, **settings) for threat in threats]
+        pilots.extend(audit(model, threat=threat, max_queries=pilot_cap, **settings) for threat in threats)
+        return pilots[-len(threats) :]
 
-    everyone, prices = {UNDEFENDED: [], **candidates}, list[Price]()
     for name, stages in everyone.items():
         if progress is not None:
             progress(len(prices), len(everyone), f"pilot of {name}")
@@ -98,8 +107,12 @@ def plan(
     deep = pilot([], "standard")
     depth = max(2, _price(UNDEFENDED, deep, len(few), None).per_row / max(prices[0].per_row, 1e-9))
     phases = _phases(prices, total, seconds, shortlist, depth)
+    if cap is not None:
+        phases = within_cap(phases, cap, pilots, len(threats), total, seconds)
     return PlanReport(
         seconds=seconds,
+        max_queries=cap,
+        pilot_queries=sum(report.cost.queries for report in pilots),
         pilot_seconds=round(time.perf_counter() - began, 1),
         access=deep[0].access,
         threats=[f"{threat.name} {threat.eps:.4g}" for threat in threats],

@@ -9,7 +9,7 @@
 | answers a row alike in any batch        | each row is sent alone or with fixed rows (its company), as in verify |
 | predicts the class with the top score   | its `predict` decides, and its scores only guide                      |
 
-Each test takes a share of any cap on queries. Whatever is adapted becomes a remark for the report.
+Under a cap on queries the tests share a small part of it. Whatever is adapted becomes a remark for the report.
 """
 
 import inspect
@@ -120,14 +120,14 @@ def check_answers(target: ModelTarget, probes: Probes, scores: Tensor) -> ModelT
         target = target.with_remark(
             "coarse-scores",
             "The scores often ignore a small change, as rounded scores and those of trees do. Rows on which they give "
-            "no guidance were searched by their labels first.",
+            "no guidance were searched by their labels.",
         )
     return _check_predict(target, probes, boundary)
 
 
 def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[ModelTarget, Boundary | None]:
     """Measure the scale, noise and resolution of the scores. For labels or coarse scores, also find a boundary."""
-    if target.traits.remote and target.affords(2 * len(scores)):  # so that one bad reply sets no scale
+    if target.traits.remote and target.affords(6 * len(scores)):  # so that one bad reply sets no scale
         scores = torch.stack([scores, target.scores(probes.x), target.scores(probes.x)]).median(0).values
     class_scores = scores[:, : len(target.reader.classes) + (target.reader.top_k > 0)]  # and any other class
     target = replace(
@@ -145,7 +145,7 @@ def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[Mode
     if target.random or probes.legal is None:
         return target, None
     labels_only = target.reader.labels_only or len(scores.unique()) <= 2
-    if target.access == "scores" and not target.reader.labels_only and target.affords(len(probes.x)):
+    if target.access == "scores" and not target.reader.labels_only and target.affords(len(probes.x) - 1):
         nudged = probes.legal(probes.x + max(NUDGE, probes.level) * (probes.far[-1] - probes.far[-2]))
         target = replace(target, coarse=bool((target.scores(nudged) == scores).all(1).float().mean() >= 0.25))
     if not (labels_only or target.coarse) or (boundary := _boundary(target, probes)) is None:
@@ -174,8 +174,7 @@ def _repeats_exactly(target: ModelTarget, x: Tensor, scores: Tensor) -> bool:
 def _noise(target: ModelTarget, x: Tensor, scores: Tensor, *, again: bool = False) -> float:
     """How much the scores move between calls on the same batch, or 0 if that is within rounding."""
     repeats = min(max(2, RANDOMNESS_PROBES // len(x)), RANDOMNESS_PROBES // 2)
-    if target.meter.limit is not None:
-        repeats = max(1, min(repeats, target.meter.limit // (20 * target.rows_sent(len(x)))))
+    repeats = int(max(1, min(repeats, target.probes_left / 3 / target.rows_sent(len(x)))))
     answers = torch.stack([scores, *(target.scores(x) for _ in range(repeats))])
     answers = answers[:, ~unusable(answers.flatten(0, 1)).view(len(answers), -1).any(0)].nan_to_num(neginf=0)
     margins, sizes = target.criterion.deciding(answers, answers.mean(0))
@@ -225,7 +224,7 @@ def _check_batches(target: ModelTarget, probes: Probes, boundary: Boundary | Non
         if dependence.depends_on_batch(target, probes.x, probes.far, probes.legal, near) == "no":
             outcome = "no"
     if outcome == "untested":
-        message = "max_queries is too low to test whether a row's answer depends on its batch."
+        message = "The queries allowed are too few to test whether a row's answer depends on its batch."
         target = target.with_remark("assumption", message)
     elif outcome == "within noise":
         message = "A row's answer depends on the rest of its batch, but by much less than it varies at random."

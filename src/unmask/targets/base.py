@@ -64,7 +64,7 @@ class Meter:
 
     def spare(self, queries: int) -> int:
         """How many of these queries can be kept back: at most a quarter of those that are left."""
-        return 0 if self.limit is None else min(queries, (self.limit - self.forward) // 4)
+        return 0 if self.limit is None else min(queries, max(0, self.limit - self.reserved - self.forward) // 4)
 
     @contextmanager
     def reserving(self, queries: int) -> Iterator[None]:

@@ -29,7 +29,7 @@ from unmask.targets.base import Access, grants, out_of_memory
 from unmask.targets.estimators import finds_outliers
 from unmask.targets.first_call import first_answer
 from unmask.targets.jax_functions import JaxFunction, is_jax_array
-from unmask.targets.model import ModelTarget
+from unmask.targets.model import PROBE_SHARE, ModelTarget
 from unmask.targets.outputs import (
     Form,
     Reader,
@@ -44,7 +44,7 @@ from unmask.targets.quantised import why_no_gradients
 from unmask.targets.rankings import Ranking, scores_with_labels
 from unmask.targets.traits import Traits, traits_of
 
-PROBE_ROWS = 16
+PROBE_ROWS, PASSES_OVER_PROBES = 16, 8
 OTHER_BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
@@ -54,7 +54,8 @@ def with_first_rows(target: ModelTarget, rows: int, attempt: Callable[[Array], M
     A failed endpoint or a spent cap becomes bad input, unless the audit can go on later.
     """
     limit, refusals = target.meter.limit, list[InputError]()
-    size = usual = min(PROBE_ROWS, rows, target.batch_size, max(1, limit // 40) if limit else PROBE_ROWS)
+    affordable = min(PROBE_SHARE * (limit or math.inf), target.most_probes) / PASSES_OVER_PROBES
+    size = usual = int(max(1, min(PROBE_ROWS, rows, target.batch_size, affordable)))
     sizes = sorted({*OTHER_BATCHES, min(target.batch_size, 1024)})
     others = [other for other in sizes if other > size] + [other for other in reversed(sizes) if other < size]
     while True:

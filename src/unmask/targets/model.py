@@ -23,6 +23,7 @@ from unmask.targets.own_predict import module_function
 from unmask.targets.traits import Traits, sound, traits_of
 
 LARGE_INPUT, MANY_WEIGHTS = 3 * 64 * 64, 5_000_000
+PROBE_SHARE = 0.04  # of a cap, for all tests of a model without gradients
 
 # Inputs and a weight for each score -> the gradient of sum(weights * scores) with respect to the inputs.
 GradientFunction = Callable[[Array, Array], Any]
@@ -44,6 +45,7 @@ class ModelTarget(Target):
     supplied_gradient: GradientFunction | None = None
     reject_label: object = None  # the label by which the model rejects an input
     first_scores: tuple[float, ...] = ()  # the scores of a few clean rows, by which a resumed audit knows the model
+    most_probes: float = math.inf  # queries, whatever the cap
     coarse: bool = False  # its scores often ignore a small change
     remarks: tuple[tuple[str, str], ...] = ()  # the code and message of a finding for each assumption that failed
 
@@ -64,9 +66,16 @@ class ModelTarget(Target):
     def with_remark(self, code: str, message: str) -> Self:
         return replace(self, remarks=(*self.remarks, (code, message)))
 
+    @property
+    def probes_left(self) -> float:
+        """The queries that tests of the model may still take. Without gradients they are somebody's money."""
+        cap = self.meter.limit or math.inf
+        if self.access == "gradients":
+            return cap / 20
+        return min(PROBE_SHARE * cap, self.most_probes) - self.meter.forward
+
     def affords(self, queries: int) -> bool:
-        """Whether a test of this size is a small enough share of any cap."""
-        return self.meter.limit is None or 20 * self.rows_sent(queries) <= self.meter.limit
+        return self.rows_sent(queries) <= self.probes_left
 
     @property
     def briefly_probed(self) -> bool:

@@ -2,21 +2,23 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from unmask.attacks.arms.goal import Gauge, Goal, Wanted
-from unmask.attacks.batch import Trial
+from unmask.attacks.attempts import Label, attempt
+from unmask.attacks.batch import SearchBatch, Trial
 from unmask.attacks.calls import Steps
 from unmask.core.needs import BUDGET, DEFAULT_SEARCHES
 from unmask.core.shard import Shard
 from unmask.core.stage import Facts, Needs, Stage, Through
 from unmask.targets.base import Target
 
-STRETCHES = (0.1, 0.3, 0.6)  # shares of a row's queries, in which a search without gradients spends them
+STRETCHES = (0.1, 0.3, 0.6)  # shares of a row's queries, in which a search for smaller examples spends them
 
 
 @dataclass(eq=False)
@@ -29,6 +31,7 @@ class Route:
     has_floor: bool = True  # its arms give every row their floor, at any price
     queries_per_point: float | None = None  # on the meter, if its searches are to be shortened to fit a cap
     beside_scores: bool = False  # it gives labels, where there are also scores that show small changes
+    surrogate: Target | None = None  # whose gradients its searches may use for nothing
     # Only for a proxy:
     name: str = ""
     proxy: int | None = None  # its place among the diagnosis's; None for the model's own gradient
@@ -112,12 +115,45 @@ class Arm(Stage, ABC):
 
 @dataclass(eq=False)
 class QueryArm(Arm, ABC):
-    """An arm without gradients, whose tries are the stretches of one long run."""
+    """An arm without gradients. Its tries are the stretches of one long run."""
 
     evidence = Evidence.QUERIES
     passes_per_point = 1
     fade = 0.7  # a further stretch is no fresh start: the margin has moved with it
 
+    shortest: ClassVar[int] = 1  # the queries of a stretch that can achieve anything
+
+    @property
+    def races(self) -> bool:
+        """Whether the race of such arms gives it its rows and its lengths. If not, it is an arm like any other."""
+        return self.goal.wanted is not Wanted.SIZES
+
+    @property
+    def track(self) -> Hashable:
+        """Arms with the same track go on from each other's best points."""
+        return self.gauge
+
+    def gaps(self, rows: Tensor) -> Tensor:
+        """How far its track is from the goal."""
+        return self.goal.gaps(self.gauge, rows)
+
+    def share_of_floor(self) -> float:
+        """Where queries are plenty, the share of a row's floor that it gets however poorly it does."""
+        return 0
+
+    def waits_for(self) -> int:
+        """The queries that others must have spent on a row before it joins the race."""
+        return 0
+
     def length(self, tries: int) -> int:
         share = STRETCHES[tries] if tries < len(STRETCHES) else 1
         return max(1, int(share * self.goal.queries))
+
+    def stretch(
+        self, name: str, rule: str, loop: Callable[[SearchBatch], Steps[None]], rows: Tensor, **options: Any
+    ) -> Steps[Trial]:
+        """Runs a loop on these rows. The report adds all stretches up under one name."""
+        by_labels = self.gauge is Gauge.SIZE
+        label = Label(name, "labels" if by_labels else "scores", {"rule": rule})
+        options |= {"minimal": by_labels, "judges_beyond": not self.goal.defers_judging}
+        return attempt(self.shard, label, loop, rows, self.goal.eps, **options)

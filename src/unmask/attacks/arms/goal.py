@@ -29,17 +29,17 @@ class Gauge(Enum):
 
 
 class Closest:
-    """Each row's lowest margin within the budget, and the code that has it."""
+    """Each row's lowest margin within the budget, or its smallest example beyond it, and the code that has that."""
 
     def __init__(self, shard: Shard) -> None:
-        self.margin = torch.full_like(shard.ledger.size, torch.inf)
-        self.code = shard.ledger.example.clone()
+        self.value = torch.full_like(shard.ledger.size, torch.inf)
+        self.code: Tensor = shard.ledger.example.clone()
 
-    def note(self, trial: Trial) -> None:
-        best = trial[lowest_of_each(trial.rows, trial.margin)]
-        best = best[best.margin < self.margin[best.rows]]
-        self.margin[best.rows] = best.margin.double()
-        self.code[best.rows] = best.point
+    def note(self, rows: Tensor, codes: Tensor, values: Tensor) -> None:
+        lanes = lowest_of_each(rows, values)
+        lanes = lanes[values[lanes] < self.value[rows[lanes]]]
+        self.value[rows[lanes]] = values[lanes].double()
+        self.code[rows[lanes]] = codes[lanes]
 
 
 @dataclass(eq=False)
@@ -51,11 +51,17 @@ class Goal:
     eps: float
     rows: Tensor
     queries: int = 0  # that searches without gradients may count on for each row
+    least: int = 0  # that their race gives every open row
 
     @property
     def pace(self) -> Pace:
         effort = self.shard.effort
         return {Wanted.CURVE: effort.curve, Wanted.SIZES: effort.sizes}.get(self.wanted, effort.budget)
+
+    @property
+    def defers_judging(self) -> bool:
+        """Whether examples beyond it wait for the judge until the end, since most are soon bettered."""
+        return self.wanted is Wanted.BUDGET and not self.shard.case.target.random
 
     def open_rows(self) -> Tensor:
         ledger = self.shard.ledger
@@ -67,9 +73,9 @@ class Goal:
         """How far these rows are from the goal. It is 0 for a row that has reached it."""
         if gauge is Gauge.SIZE:
             diameter = self.shard.case.threat.diameter(self.shard.case.space)
-            gaps = (self.shard.ledger.size[rows].clamp(max=diameter) / self.eps).log()
+            gaps = (self.sizes(rows).clamp(max=diameter) / self.eps).log()
         else:
-            gaps = self._closest[gauge].margin[rows]
+            gaps = self._closest[gauge].value[rows]
         if gauge is Gauge.MARGIN and gaps.isinf().any():
             gaps = torch.where(gaps.isinf(), self._guessed_margins(rows), gaps)
         return gaps.clamp(min=0).masked_fill(self.shard.ledger.broken(self.eps)[rows], 0)
@@ -80,26 +86,54 @@ class Goal:
 
     def is_guessed(self, gauge: Gauge, rows: Tensor) -> Tensor:
         """Which of these rows have had no try, so that their gap is only a guess."""
-        return self._closest[gauge].margin[rows].isinf() if gauge is Gauge.MARGIN else torch.zeros_like(rows).bool()
+        return self._closest[gauge].value[rows].isinf() if gauge is Gauge.MARGIN else torch.zeros_like(rows).bool()
 
     def nearest_first(self, gauge: Gauge, rows: Tensor) -> Tensor:
         return rows[self.gaps(gauge, rows).argsort(stable=True)]
 
     def note(self, gauge: Gauge, trial: Trial) -> None:
-        if gauge is not Gauge.SIZE:  # the ledger has the sizes
-            self._closest[gauge].note(trial)
+        if gauge is not Gauge.SIZE:
+            self._closest[gauge].note(trial.rows, trial.point, trial.margin)
+        elif self.defers_judging:  # the ledger has the others
+            beyond = trial.size.masked_fill(trial.size <= self.shard.case.limit(self.eps), torch.inf)
+            self._closest[gauge].note(trial.rows, trial.point, beyond)
+
+    def begin_at_transfers(self) -> None:
+        for transfer in self.shard.notes.transfers:
+            self._closest[Gauge.MARGIN].note(*transfer)
+
+    def hand_over(self, finder: str) -> None:
+        """Has the judge see the examples that have waited."""
+        ledger, rows = self.shard.ledger, self.open_rows()
+        rows = rows[self.sizes(rows) < ledger.size[rows]]
+        if len(rows):
+            ledger.offer_boundary(rows, self._closest[Gauge.SIZE].code[rows], finder)
+
+    def sizes(self, rows: Tensor) -> Tensor:
+        """Those of the smallest examples, whether or not the judge has seen them yet."""
+        sizes = self.shard.ledger.size[rows]
+        return sizes.minimum(self._closest[Gauge.SIZE].value[rows]) if Gauge.SIZE in self._closest else sizes
 
     def closest_start(self, gauge: Gauge, rows: Tensor) -> Tensor:
         """Under a norm, the change that came nearest, or for a row that has had no try its `smallest_start`."""
         closest = self._closest[gauge]
         change = closest.code[rows] - self.shard.ledger.x[rows]
-        return torch.where(closest.margin[rows, None].isfinite(), change, self.smallest_start(rows))
+        return torch.where(closest.value[rows, None].isfinite(), change, self.smallest_start(rows))
 
     def smallest_start(self, rows: Tensor) -> Tensor:
         """Under a norm, the change of the smallest example, or else the best guess at one."""
-        ledger, guess = self.shard.ledger, self.shard.notes.linear_move
-        change = ledger.example[rows] - ledger.x[rows]
-        return change if guess is None else torch.where(ledger.size[rows, None].isfinite(), change, guess[rows])
+        guess = self.shard.notes.linear_move
+        change = self.smallest_change(rows)
+        return change if guess is None else torch.where(self.sizes(rows)[:, None].isfinite(), change, guess[rows])
+
+    def smallest_change(self, rows: Tensor) -> Tensor:
+        """Under a norm, that of the smallest example, or else 0."""
+        ledger = self.shard.ledger
+        examples: Tensor = ledger.example[rows]
+        if Gauge.SIZE in self._closest:
+            is_judged = self.sizes(rows) == ledger.size[rows]
+            examples = torch.where(is_judged[:, None], examples, self._closest[Gauge.SIZE].code[rows])
+        return examples - ledger.x[rows]
 
     @cached_property
     def _closest(self) -> dict[Gauge, Closest]:

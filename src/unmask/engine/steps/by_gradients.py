@@ -12,8 +12,9 @@ from unmask.attacks.smoothing import BLURS, JITTER, SOFT, SOFTER
 from unmask.core.needs import DEFAULT_SEARCHES, GRADIENT_ACCESS, GRADIENT_ARRIVES
 from unmask.core.shard import Shard
 from unmask.core.stage import Need, Through
-from unmask.engine.allocate import Allocator, Outcome
+from unmask.engine.allocate import Allocator
 from unmask.engine.doubting import UNTESTED, note_margins
+from unmask.engine.jobs import Outcome
 from unmask.engine.proxy_findings import compare_proxies
 from unmask.engine.routes import gradient_routes
 from unmask.engine.step import Scope, Step

@@ -1,6 +1,7 @@
 """The default searches without gradients, and those along a surrogate's. All of them are fitted to any cap."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 from enum import Enum, auto
 
@@ -10,22 +11,27 @@ from unmask.attacks.arms.base import Route
 from unmask.attacks.arms.goal import Goal, Wanted
 from unmask.checks.codes import finding
 from unmask.checks.comparisons import far_more, outdone
+from unmask.checks.effort import least_queries
 from unmask.core.needs import DEFAULT_SEARCHES, EACH_ROW
 from unmask.core.shard import Shard
 from unmask.core.stage import Need, Through
+from unmask.criteria.values import Bound
 from unmask.engine.allocate import Allocator
 from unmask.engine.audit import Audit
 from unmask.engine.doubting import note_convergence
 from unmask.engine.routes import WITHOUT_GRADIENTS, query_routes, surrogate_route
 from unmask.engine.step import Scope, Step
 from unmask.engine.steps.by_gradients import curve_goals, size_goal
+from unmask.errors import OutOfQueries
 from unmask.gradients.experiment import DRAWS
 from unmask.gradients.views import Averaged, InCompany
 from unmask.threats.searches import ASCENT
 
 # Shares of the queries that are left.
-AT_BUDGET, ON_CURVE, ON_SIZES = 0.9, 0.25, 0.6
+AT_BUDGET, ON_CURVE, ON_SIZES = 0.96, 0.25, 0.6
+BEFORE_OTHERS = 0.5
 FLOOR_SHARE = 0.65  # of what a goal may spend
+GLANCE, CURVE_FLOOR = 0.25, 0.1  # of the queries that a row can count on
 BACKUP_SHARE = 0.1  # of the effort's queries
 
 
@@ -100,8 +106,11 @@ class QuerySearches(Step):
         if self.trust is Trust.FULL or not self.eps:
             return
         goal = Goal(self._asking(), Wanted.BUDGET, self.eps, self.rows)
-        allocator = self._allocator([goal], AT_BUDGET)
+        allocator = self._allocator([goal], self._share())
+        allocator.goals[0].begin_at_transfers()
         allocator.run()
+        with suppress(OutOfQueries), self.shard.sparingly():
+            allocator.goals[0].hand_over("searches by labels")
         if self.trust is Trust.NONE:
             note_convergence(allocator)
 
@@ -126,6 +135,14 @@ class QuerySearches(Step):
     def shrink(self, rows: Tensor) -> None:
         self._allocator([size_goal(self._asking(), rows)], 0.8).open()
 
+    def _share(self) -> float:
+        """Of the queries that are left. Searches for a target class, or for each label, need their part later."""
+        case, bound = self.ledger.case, self.ledger.case.target.criterion
+        if case is not self.audit.case or self.ledger.goals is not None:
+            return AT_BUDGET
+        has_ways = isinstance(bound, Bound) and bound.count_ways() > 1
+        return BEFORE_OTHERS if case.goals is not None or has_ways else AT_BUDGET
+
     def _asking(self) -> Shard:
         if self.trust is not Trust.FITTED:
             return as_judged(self.audit, self.shard)
@@ -138,4 +155,13 @@ class QuerySearches(Step):
         queries = affordable_queries(shard, rows, shard.effort.queries, FLOOR_SHARE * share)
         dearness = 1 if self.trust is Trust.FITTED else WITHOUT_GRADIENTS
         routes: list[Route] = query_routes(self.audit, shard, rows, queries, dearness) if rows else []
-        return Allocator([replace(goal, queries=queries) for goal in goals], routes, self.arms, share)
+        least = _least(shard, queries) if goals[0].wanted is Wanted.BUDGET else int(CURVE_FLOOR * queries)
+        return Allocator([replace(goal, queries=queries, least=least) for goal in goals], routes, self.arms, share)
+
+
+def _least(shard: Shard, queries: int) -> int:
+    """The floor of a row that can count on these queries: what a verdict needs, or if that is too much, a glance."""
+    if queries == shard.effort.queries:
+        return queries
+    needed = least_queries(shard.case.target.access, shard.case.threat.least_queries)
+    return max(queries // 2, int(1.05 * needed)) if queries / FLOOR_SHARE >= 1.1 * needed else int(GLANCE * queries)

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from unmask.attacks.arms.by_labels import moves_to_wrong_points
+from unmask.attacks.arms.by_labels import WrongPoints
 from unmask.attacks.hopskipjump import Bisect
 from unmask.core.judge import read
 from unmask.core.needs import DEFAULT_SEARCHES
@@ -13,6 +13,7 @@ from unmask.threats.distortions.base import LEAST_SIZE, REDRAWS
 from unmask.threats.searches import IN_A_BALL
 from unmask.threats.tables.threat import TABLE
 
+BESIDE_HALVINGS = 5  # queries of a row, for its start and the judge
 SENT_ALONE = 16  # of a table's examples, each in a call of its own
 
 
@@ -29,7 +30,8 @@ class FromOtherRows(Step):
 
     def close(self) -> None:
         if self.judged is not self.shard:
-            _start_from_other_rows(self.judged)
+            with self.judged.sparingly():
+                _start_from_other_rows(self.judged)
 
 
 def _start_from_other_rows(shard: Shard) -> None:
@@ -38,8 +40,13 @@ def _start_from_other_rows(shard: Shard) -> None:
     if not len(rows):
         return
     with suppress(OutOfQueries):  # the curve then shows that it has not reached zero
-        moves = moves_to_wrong_points(shard, rows)
-        Bisect().attempt(shard, rows, 0, start=moves)
+        (moves,) = WrongPoints(shard).moves(rows)
+        halvings = int(min(Bisect.steps, shard.queries_left / shard.oracle.rows_sent(len(rows)) - BESIDE_HALVINGS))
+        if halvings < 1:
+            shard.log.note_starved()
+            ledger.offer(rows, shard.case.space.nearest(ledger.x[rows] + moves), Bisect.name)
+            return
+        Bisect(steps=halvings).attempt(shard, rows, 0, start=moves)
         if shard.oracle.random:  # at the boundary its vote is a toss-up
             lacking = ledger.size[rows].isinf()
             ledger.offer(rows[lacking], shard.case.space.nearest((ledger.x[rows] + moves)[lacking]), Bisect.name)
@@ -73,5 +80,5 @@ class SendAgain(Step):
     name = "replay of the examples"
 
     def close(self) -> None:
-        with suppress(OutOfQueries):
+        with suppress(OutOfQueries), self.judged.sparingly():
             self.judged.ledger.send_again(SENT_ALONE if self.audit.facts.suits(TABLE) else None)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from unmask.attacks import Square
-from unmask.attacks.arms.by_labels import moves_to_wrong_points
+from unmask.attacks.arms.by_labels import WrongPoints
 from unmask.attacks.turning_square import TurningSquare
 from unmask.checks.codes import finding
 from unmask.checks.statistics import beats
@@ -24,6 +24,7 @@ LINES, HALVINGS, POINTS = 8, 8, 24
 REVERSED, DOUBTFUL = 0.7, 0.3  # the share of steps towards the boundary on which the margin rises
 JUMP = 8  # times the median step
 SIGNIFICANCE = 0.05
+SHARE_OF_CHECKS = 0.8
 
 
 class ScoreTest(Step):
@@ -45,8 +46,9 @@ class ScoreTest(Step):
         if target.coarse or target.reader.top_k == 1:  # the searches by labels run in full anyway
             return
         shard, queries = as_judged(self.audit, self.shard), HALVINGS + POINTS + 1
-        if affordable_queries(shard, len(rows), queries, 0.05) == queries:
-            shard.notes.leaning = _leaning(shard, rows)
+        with shard.sparingly():
+            if shard.oracle.rows_sent(len(rows)) * (queries + 1) <= SHARE_OF_CHECKS * shard.queries_left:
+                shard.notes.leaning = _leaning(shard, rows)
 
 
 class MisleadingScores(Step):
@@ -85,7 +87,7 @@ class MisleadingScores(Step):
 def _leaning(shard: Shard, rows: Tensor) -> Leaning:
     oracle, space = shard.oracle, shard.case.space
     x, labels = shard.ledger.x[rows], shard.ledger.labels[rows]
-    move = moves_to_wrong_points(shard, rows)
+    (move,) = WrongPoints(shard).moves(rows)
 
     def margins(shares: Tensor) -> Tensor:
         points = space.on_grid(space.clip((x + shares[..., None] * move).flatten(0, 1)))

@@ -11,7 +11,7 @@ from unmask.core.needs import VALUES
 from unmask.core.results import ShardResult
 from unmask.criteria.values import Bound, Part, ValueCriterion
 from unmask.engine.step import Step, search_variant
-from unmask.engine.steps.ways import judged_by
+from unmask.engine.steps.ways import judged_by, one_of_several
 from unmask.errors import OutOfQueries
 from unmask.record import Rate
 from unmask.targets.base import View
@@ -22,15 +22,15 @@ class Rates(Step):
     needs = (VALUES,)
 
     def close(self) -> None:
-        judged = self.judged
+        judged, parts = self.judged, _parts(self.judged.case)
         with suppress(OutOfQueries):  # the parts that were not reached then have fewer rows
-            for name, (applies, narrower) in _parts(judged.case).items():
-                ledger = judged.ledger if narrower is None else self._searched(name, narrower)
+            for done, (name, (applies, narrower)) in enumerate(parts.items()):
+                ledger = judged.ledger if narrower is None else self._searched(name, narrower, len(parts), done)
                 applies = applies[judged.positions].to(ledger.open.device)
                 right, broken = ledger.open & applies, ledger.broken() & applies
                 judged.result.parts[name] = PartCounts(right=int(right.sum()), broken=int(broken.sum()))
 
-    def _searched(self, name: str, narrower: ValueCriterion) -> Ledger:
+    def _searched(self, name: str, narrower: ValueCriterion, parts: int, done: int) -> Ledger:
         whole = self.judged.ledger
         ledger = Ledger.opened(_under(whole.case, narrower), self.judged.positions)
         fallen = whole.broken().nonzero()[:, 0]
@@ -38,7 +38,8 @@ class Rates(Step):
         # A row on which no label could be turned has been searched for this one too.
         rows = ledger.standing(self.eps, (whole.broken() | whole.clean_wrong).nonzero()[:, 0])
         case = _under(self.shard.case, narrower)
-        shard = self.shard.beside(name, View(self.shard.oracle, criterion=case.target.criterion))
+        share = one_of_several(self.shard, parts, done)
+        shard = self.shard.beside(name, View(self.shard.oracle, criterion=case.target.criterion), **share)
         search_variant(self.audit, shard, case, rows, ledger)
         return ledger
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from unmask.core.case import Case
 from unmask.core.needs import BUDGET, DEFAULT_SEARCHES, EACH_ROW, VALUES
+from unmask.core.shard import Shard
 from unmask.criteria.values import Bound
 from unmask.engine.step import Scope, Step, search
 from unmask.errors import OutOfQueries
@@ -18,6 +19,7 @@ from unmask.targets.base import View
 from unmask.threats.tables.threat import TABLE
 
 PATIENCE = 2  # ways in a row that break nothing
+WAYS_SHARING, MOST_SHARING = 4, 8
 
 
 class EachWay(Step):
@@ -55,14 +57,20 @@ class EachWay(Step):
         ledger = self.ledger
         aimed = ledger.afresh(rows, judged_by(ledger.case, bound))
         try:
-            search(
-                self.audit, self.shard.aside(aimed, oracle=View(self.shard.oracle, criterion=bound)), without=EachWay
-            )
+            oracle, share = View(self.shard.oracle, criterion=bound), one_of_several(self.shard, WAYS_SHARING)
+            search(self.audit, self.shard.aside(aimed, oracle=oracle, **share), without=EachWay)
         finally:
             ledger.absorb(aimed)
             ledger.doubt.absorb(aimed.doubt, ledger.standing(self.eps, rows))
             ledger.note("by_gradients", aimed.by_gradients & ledger.broken())
             ledger.note("narrow", aimed.narrow)
+
+
+def one_of_several(shard: Shard, searches: int, done: int = 0) -> dict[str, Any]:
+    """The effort and the ceiling of one among so many searches of the same rows, which share their queries."""
+    queries = shard.effort.queries // min(searches, MOST_SHARING)
+    ceiling = shard.oracle.meter.forward + shard.queries_left / (searches - done)
+    return {"effort": replace(shard.effort, queries=queries), "ceiling": ceiling}
 
 
 def judged_by(case: Case[Any], bound: Bound) -> Case[Any]:

@@ -35,6 +35,16 @@ class Answer(NamedTuple):
 
 def of_audit(record: Record, edits: Sequence[str]) -> Answer:
     """`edits` are signs that the stored report is not as the audit left it."""
+    answer = _of_rows(record, edits)
+    if record.pilot is None:
+        return answer
+    drawn = record.counts.evaluated + record.counts.unevaluated
+    sentence = f"This pilot drew {drawn:,} of {plural(record.pilot.of_rows, attacker.noun(record))} at random."
+    decision = "A pilot only prices a full audit. Do not take it as a pass."
+    return Answer(answer.outcome, f"Pilot. {answer.headline}", f"{sentence} {answer.sentence}", decision, answer.rows)
+
+
+def _of_rows(record: Record, edits: Sequence[str]) -> Answer:
     counts, codes, noun = record.counts, {found.code for found in record.findings}, attacker.noun(record)
     fooled = counts.broken + _missed(record)
     sentence, rows = _sentence(record, noun), _rows(record)

@@ -1,6 +1,6 @@
 """The attacker of an audit in plain words: what they change, what they need, and what it costs them."""
 
-from unmask.record import Record
+from unmask.record import Record, Spending
 from unmask.record.tables import TableFigures
 from unmask.report.pages.phrases import duration, number
 from unmask.report.pages.words import access_used, proved_rows, rule, threat_of
@@ -62,9 +62,11 @@ def _table_change(record: Record, table: TableFigures) -> str:
 
 
 def _access(record: Record) -> str:
+    has_surrogate = "surrogate" in record.adaptive
     may_miss = access_used(record) == record.access != "gradients" and record.counts.robust > proved_rows(record)
-    caution = " With a copy or more tries, they may do far better." if may_miss else ""
-    if "surrogate" in record.adaptive and record.access != "gradients":
+    copy = "a closer copy" if has_surrogate else "a copy"
+    caution = f" The figure is a floor: with {copy} or more queries, they may do far better." * may_miss
+    if has_surrogate and record.access != "gradients":
         return f"A similar model of their own, and sending this one inputs.{caution}"
     if record.table and any(run.access == "trees" and run.broke for run in record.attacks):
         return f"{ACCESS[record.access]} Some attacks were found by reading its trees."
@@ -72,8 +74,20 @@ def _access(record: Record) -> str:
 
 
 def _effort(record: Record) -> str:
+    if record.spending and not record.universal:
+        return _queries(record, record.spending)
     each = record.effort.median_to_break
     whole = f"the whole audit took {record.cost.queries:,} tries and {duration(record.cost.seconds)}."
     if each is not None and not record.universal:
         return f"A typical success took {number(max(1, round(each)))} tries. With those that failed, {whole}"
     return whole.capitalize()
+
+
+def _queries(record: Record, spending: Spending) -> str:
+    spent, broken = record.cost.queries, record.counts.broken
+    allowed = "" if spending.allowed is None else f" of the {spending.allowed:,} allowed"
+    words = f"The audit spent {spent:,} queries{allowed}, in {duration(record.cost.seconds)}."
+    if not broken:
+        return words
+    price = max(1, round(spending.on_attack / broken))
+    return f"{words} Counting the searches that failed, an attacker pays {price:,} queries for each success."

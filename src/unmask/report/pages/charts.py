@@ -37,7 +37,7 @@ class Axis(NamedTuple):
         decade = 10.0 ** math.floor(math.log10((self.high - self.low) / 6))
         step = next(decade * factor for factor in (1, 2, 5, 10) if (self.high - self.low) / (decade * factor) <= 6)
         values = [step * index for index in range(math.ceil(self.low / step), math.floor(self.high / step) + 1)]
-        return [(self.at(value), f"{value:.4g}") for value in values]
+        return [(self.at(value), f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}") for value in values]
 
 
 class Chart(NamedTuple):
@@ -77,6 +77,17 @@ def _evasion_chart(record: Record) -> Chart | None:
     top = min(100, max(10, 1.3 * max(rate for cost, rate in [*points, *band] if cost <= end)))
     x, y = Axis("cost", 0, end, ACROSS), Axis("evaded (% of detected)", 0, top, UP)
     return Chart("Evasion against cost", x, y, [_audited(record.curve, points, end)], eps, band)
+
+
+def spending_chart(record: Record, noun: str) -> Chart | None:
+    if record.spending is None or not record.spending.broken_by or record.universal:
+        return None
+    last = max(record.spending.on_attack, record.spending.broken_by[-1][0], 1)
+    points = _stairs([(0, 0), *record.spending.broken_by, (last, record.counts.broken)], math.inf)
+    right = record.counts.attacked + (record.unfinished or 0)
+    x, y = Axis("queries", 0, max(6, 1.03 * last), ACROSS), Axis(f"{noun}s fooled, of {right:,}", 0, max(4, right), UP)
+    title = f"{noun.capitalize()}s fooled against queries spent"
+    return Chart(title, x, y, [Line("this audit", "found", points)], last)
 
 
 def overlaid(curves: Mapping[str, list[CurvePoint]], eps: float) -> Chart:

@@ -15,6 +15,16 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
+def _caps(record: PlanRecord) -> list[str]:
+    if record.max_queries is None:
+        return []
+    screen, deep = record.phases[-2:]
+    return [
+        f"Of {record.max_queries:,} queries, the pilots took {record.pilot_queries:,}. Each audit of the screen may "
+        f"take {screen.max_queries:,}, and each deep one {deep.max_queries:,}."
+    ]
+
+
 def summary(record: PlanRecord) -> RenderableType:
     total, screen = sum(phase.seconds for phase in record.phases), record.phases[-2]
     prices = []
@@ -35,6 +45,7 @@ def summary(record: PlanRecord) -> RenderableType:
         grid(Table(["Candidate", "Retraining", f"A sweep of {screen.rows} rows"], prices), (1, 0)),
         *(styled(line, "yellow").append("\n") for line in left_out),
         grid(Table(["Phase", "Candidates", "Rows", "Effort", "Time"], phases), (0, 0, 1, 0)),
+        *(styled(line).append("\n") for line in _caps(record)),
         styled(f"Attacks, with access to {record.access}. The default audit applies under every threat."),
         *(styled(f"  {name}: {', '.join(attacks)}") for name, attacks in sorted(groups.items())),
     )
