@@ -72,7 +72,7 @@ def rival(url: str, x, y) -> None:
 
 
 def audits(url: str, x, y) -> None:
-    described = (Path(photo_service.__file__).parent / "endpoints" / "photo_service.toml").read_text()
+    described = Path(photo_service.__file__).with_suffix(".toml").read_text()
     for cap in CAPS:
         with tempfile.TemporaryDirectory() as folder:
             endpoint, out = Path(folder, "endpoint.toml"), Path(folder, "out")

@@ -1,4 +1,4 @@
-"""Audits of models as they are served: python -m benchmarks.services [onnx photos detectors labels access]"""
+"""Audits of models as they are served: python -m benchmarks.services [onnx photos detectors labels]"""
 
 import sys
 from collections import Counter
@@ -12,7 +12,7 @@ from benchmarks.published import head, line, network_and_rows, photos, reference
 from unmask.defenses import JPEG, Chain, ConfidenceThreshold, FeatureSqueezing, Resize
 from unmask.models.loading import load_model
 
-LABEL_QUERIES, FEW_QUERIES = 2000, 1000
+LABEL_QUERIES = 2000
 
 
 def onnx() -> None:
@@ -115,23 +115,8 @@ def labels() -> None:
         line(f"{threat.symbol} {threat.eps:g}", right, theirs, report.counts.broken, report.cost.queries // len(x))
 
 
-def access() -> None:
-    """What an attacker with few queries misses."""
-    head("Network, budget", "Right", "Gradients", "Scores", "Labels")
-    for name, threat in [
-        ("mnist_lenet5_standard", unmask.Linf(0.13)),
-        ("mnist_lenet5_standard", unmask.L2(2)),
-        ("cifar10_resnet2b", unmask.Linf(6 / 255)),
-        ("cifar10_resnet2b", unmask.L2(0.6)),
-    ]:
-        case = network_and_rows(name, 0, 60)
-        capped = ({"access": level, "max_queries": 60 * FEW_QUERIES} for level in ("scores", "labels"))
-        counts = [verified(*case, threat=threat, **options).counts for options in ({}, *capped)]
-        line(f"{name}, {threat.symbol} {threat.eps:.3g}", counts[0].attacked, *(own.broken for own in counts))
-
-
 if __name__ == "__main__":
-    groups = {"onnx": onnx, "photos": served_photos, "detectors": detectors, "labels": labels, "access": access}
+    groups = {"onnx": onnx, "photos": served_photos, "detectors": detectors, "labels": labels}
     if strangers := set(sys.argv[1:]) - set(groups):
         sys.exit(f"unknown group {strangers.pop()!r}: choose among {', '.join(groups)}")
     for group in sys.argv[1:] or groups:

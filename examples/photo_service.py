@@ -1,7 +1,7 @@
 """A photo service to practise on: python examples/photo_service.py
 
 It takes an uploaded image, resizes it to 224 pixels for ResNet-18, and answers with the number of an ImageNet class and
-a confidence of two digits. examples/endpoints/photo_service.toml describes it to unmask.
+a confidence of two digits. examples/photo_service.toml describes it to unmask.
 """
 
 import io

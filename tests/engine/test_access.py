@@ -49,7 +49,8 @@ def test_a_pilot_prices_an_attack_and_a_full_audit(network, digits):
     assert 0 < pilot.median_queries_to_break < pilot.queries < report.cost.queries <= 4000
     assert pilot.queries_per_success == pilot.queries / report.counts.broken
     assert pilot.successes_per_day == 4000 / pilot.queries_per_success
-    assert pilot.audit_days == 8 * report.cost.queries / 4000
+    assert 8 * pilot.queries < pilot.audit_queries == pytest.approx(4000 * pilot.audit_days)
+    assert pilot.audit_queries < 1.15 * 8 * (pilot.queries + 5)  # the attack, the clean rows, and a tenth for the rest
     assert "Queries per success" in str(report)
 
 

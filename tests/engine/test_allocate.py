@@ -225,7 +225,9 @@ def test_the_survey_alone_is_exact_on_a_linear_model(norm, seed):
         (by_scores.SquareFromClosest, "linf", Through.GRADIENT),
         (by_scores.Squares, "l2", Through.SCORES),
         (by_labels.Rays, "linf", Through.LABELS),
-        (by_labels.BoundaryWalk, "l2", Through.LABELS),
+        (by_labels.Hops, "l1", Through.LABELS),
+        (by_labels.Walks, "l2", Through.LABELS),
+        (by_scores.Jacobians, "linf", Through.SCORES),
     ],
 )
 def test_each_arm_alone_breaks_what_is_well_within_the_budget_and_nothing_beyond(arm, norm, through):

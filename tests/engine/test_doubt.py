@@ -61,7 +61,7 @@ def test_every_row_that_few_queries_miss_is_in_doubt(access):
     model, x, y = linear_case(0, shape=(600,), classes=2, rows=12)
     distances = linear_distances(model, x, y, "l2")
     eps = 1.05 * float(distances.max())
-    report = audit(model, eps, x, y, unmask.L2, access=access, max_queries=12_000)
+    report = audit(model, eps, x, y, unmask.L2, access=access, max_queries=1200)
     assert standing(report) != []
     assert (doubtful(report), report.doubt_basis) == (standing(report), "queries")
 

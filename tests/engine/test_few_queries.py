@@ -1,37 +1,14 @@
 """Audits with few queries, on linear models whose breakable rows are known exactly."""
 
-import copy
-import math
-
 import numpy as np
 import pytest
 import torch
-from scipy import fft
+from exact import THREATS, Calls
+from service import serving
+from smooth_models import ROWS, noisy_copy, scene
 from torch import nn
 
 import unmask
-from tests.exact import THREATS, Calls, linear_distances
-from tests.service import serving
-
-ROWS = 8
-NEAR, FAR = 0.45, 1.1  # in budgets: half of the rows lie at each distance
-
-
-def scene(shape, norm, eps, seed=0, waves=60):
-    """A model that is sensitive to low frequencies, as networks are, and rows of which the even ones can be broken."""
-    rng, features = np.random.default_rng(seed), math.prod(shape)
-    radius = np.linalg.norm(np.indices(shape).reshape(len(shape), -1), axis=0)
-    spectrum = rng.normal(size=features) * np.where(radius <= np.sort(radius)[min(waves, features - 1)], 1, 1e-3)
-    weight = torch.tensor(fft.idctn(spectrum.reshape(shape), norm="ortho")).flatten().float()
-    weight *= 3 / eps / weight.norm(1 if norm == "linf" else 2)  # the budget is worth three logits
-    model = nn.Sequential(nn.Flatten(), nn.Linear(features, 2)).requires_grad_(False)
-    model[1].weight[:], model[1].bias[:] = torch.stack([0 * weight, weight]), torch.tensor([0, -0.5 * weight.sum()])
-    x, y = torch.tensor(rng.uniform(0.4, 0.6, (ROWS, features))).float(), torch.arange(ROWS) // 2 % 2
-    wanted = 3 * torch.tensor([NEAR, FAR]).repeat(ROWS // 2) * (2 * y - 1)
-    x += (wanted - model(x)[:, 1])[:, None] * weight / weight.square().sum()
-    x = ((x * 255).round() / 255).view(ROWS, *shape)
-    assert list(linear_distances(model, x, y, norm) < eps) == [True, False] * (ROWS // 2)
-    return model, x, y
 
 
 def broken(report):
@@ -90,12 +67,13 @@ def test_a_target_class_gets_its_share_of_a_cap(access):
     assert report.targeted.hits == ROWS // 2
 
 
-def test_square_takes_over_where_slopes_say_nothing():
+def test_other_searches_take_over_where_slopes_say_nothing():
     smooth, x, y = scene((1, 16, 16), "linf", 0.1, waves=10)
     model = Calls(lambda rows: smooth(rows + 0.004 * (3000 * rows).sin()))
     report = unmask.audit(model, x, y, threat=unmask.Linf(0.1), access="scores", max_queries=200 * ROWS)
     assert broken(report) == [0, 2, 4, 6]
-    assert sum(run.broke for run in report.attacks if run.name == "square") >= 3
+    spent = {run.name: run.forward for run in report.attacks if run.eps == 0.1}
+    assert spent["jacobian"] < sum(spent.values()) / 2
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -109,14 +87,6 @@ def test_nine_tenths_of_any_cap_are_for_the_attack(seed):
     on_attack = sum(run.forward for run in report.attacks if run.eps == eps)
     assert report.complete and report.cost.queries <= cap
     assert report.cost.queries - on_attack - ROWS <= cap / 10
-
-
-def noisy_copy(model, seed, noise):
-    other, generator = copy.deepcopy(model), torch.Generator().manual_seed(seed)
-    weight = other[1].weight
-    weight += noise * weight[1].std() * torch.randn(weight.shape, generator=generator) / math.sqrt(2)
-    other[1].bias[:] = -0.5 * weight.sum(1)
-    return other
 
 
 @pytest.mark.parametrize("access", ["scores", "labels"])
@@ -139,11 +109,11 @@ def test_poor_surrogates_succeed_together_where_each_fails_alone():
 
 @pytest.mark.parametrize("access", ["scores", "labels"])
 def test_the_searches_go_on_from_a_transfer_that_failed(access):
-    model, x, y = scene((3000,), "l2", 0.5, waves=2999)
-    options = {"threat": unmask.L2(0.5), "access": access, "max_queries": 250 * ROWS}
+    model, x, y = scene((2000,), "l2", 0.5, waves=1999)
+    options = {"threat": unmask.L2(0.5), "access": access, "max_queries": 200 * ROWS}
     report = unmask.audit(model, x, y, surrogate=noisy_copy(model, 0, 2.15), **options)
     assert broken(report) == [0, 2, 4, 6]
-    assert not any(run.broke for run in report.attacks if run.name == "transfer")
+    assert not any(run.broke for run in report.attacks if run.purpose == "transfer")
     assert len(broken(unmask.audit(model, x, y, **options))) <= 2
 
 

@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from exact import Calls
+from service import serving
+from smooth_models import ROWS, noisy_copy, scene
 from torch import nn
 
 import unmask
-from tests.engine.test_few_queries import ROWS, noisy_copy, scene
-from tests.exact import Calls
-from tests.service import serving
 from unmask.defenses import BitDepth
 
 THREAT = unmask.L2(0.5)

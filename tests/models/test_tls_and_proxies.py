@@ -300,7 +300,7 @@ def test_an_audit_resumes_with_another_certificate_and_a_proxy(command, folder, 
         arguments = ["data.npz", "--eps", "0.11", "--max-queries", "100", "--out", "out"]
         file = described(folder, server.url, **CLIENT)
         digest = load_model(file).digest
-        assert command("audit", str(file), *arguments, "--daily-cap", "30")[0] == 3
+        assert command("audit", str(file), *arguments, "--daily-cap", "12")[0] == 3
         described(folder, server.url, proxy=with_login(proxy), **LOCKED)
         status, printed, errors = command("audit", str(file), *arguments)
         assert load_model(file).digest == digest

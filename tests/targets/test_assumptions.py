@@ -187,7 +187,7 @@ def test_answers_in_another_order_are_refused_where_a_row_cannot_go_alone():
 @pytest.mark.slow
 def test_an_endpoint_that_centres_each_request_is_resumed_with_whole_batches(tmp_path):
     def answer(request):
-        if request.number == 150:
+        if request.number == 60:
             return 404, {}, b""
         rows = torch.tensor(request.json["instances"])
         return {"predictions": LINEAR(DEPENDENT["mean"](rows)).tolist()}
@@ -328,7 +328,7 @@ def test_predict_decides_even_where_the_clean_rows_agree_with_the_scores(build, 
     grid = np.linspace(0, 1, 10_001)[:, None]
     boundary = grid[np.flatnonzero(model.predict(grid) != model.predict(grid[:1]))[0], 0]
     assert 0.55 < boundary < 0.7
-    report = audit(model, 0.18, x, model.predict(x), max_queries=4000, out=tmp_path)
+    report = audit(model, 0.18, x, model.predict(x), out=tmp_path)
     assert broken(report) == np.flatnonzero(np.abs(x[:, 0] - boundary) < 0.18).tolist()
     assert [row.size for row in report.rows] == pytest.approx(np.abs(x[:, 0] - boundary), abs=5e-3)
     assert "predict-differs" in codes(report) and unmask.verify(tmp_path, model, x, model.predict(x)).problems == []
@@ -411,7 +411,7 @@ def test_the_label_of_an_onnx_graph_decides(access, tmp_path):
         cut = Constant<value = float {0.53}>() one = Constant<value = float {1}>()
         above = Greater(x, cut) label = Cast<to = 7>(above) rest = Sub(one, x) scores = Concat<axis = 1>(rest, x) }"""
     onnx.save(onnx.parser.parse_model(text), path := tmp_path / "model.onnx")
-    report = audit(str(path), 0.1, torch.tensor([[0.42], [0.62]]), [0, 1], access=access, max_queries=2000, prove=True)
+    report = audit(str(path), 0.1, torch.tensor([[0.42], [0.62]]), [0, 1], access=access, prove=True)
     assert [row.size for row in report.rows] == pytest.approx([0.11, 0.09], abs=2e-3)
     assert not report.counts.proved
 

@@ -71,7 +71,7 @@ def test_verify_rejects_a_change_outside_the_square(tmp_path):
 
 def test_a_patch_by_scores_alone_comes_within_a_pixel():
     model, x, y = patch_case(rows=6)
-    report, exact = audit(model, x, y, unmask.Patch(4), access="scores", max_queries=3000), smallest_sides(model, x, y)
+    report, exact = audit(model, x, y, unmask.Patch(4), access="scores"), smallest_sides(model, x, y)
     assert all(side <= row.size <= side + 1 for row, side in zip(report.rows, exact, strict=True))
     assert {run.name for run in report.attacks} == {"sparse-rs"}
 

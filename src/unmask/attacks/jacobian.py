@@ -12,7 +12,7 @@ from torch import Tensor
 
 from unmask.attacks.batch import SearchBatch
 from unmask.attacks.calls import Steps
-from unmask.attacks.probes import ROUND, Probes
+from unmask.attacks.probes import Probes
 from unmask.core.shard import Shard
 from unmask.targets.base import Target
 from unmask.threats.solvers import TINY
@@ -52,7 +52,7 @@ class RunningJacobian:
         lanes = moved.nonzero()[:, 0]
         if len(lanes):
             state.delta[lanes], state.leads[lanes] = yield from self._ask(batch, batch.start[lanes], lanes, True)
-        for _ in batch.steps((queries - bool(len(lanes))) // ROUND):
+        for _ in batch.steps(self.probes.rounds_within(queries - bool(len(lanes)))):
             yield from self._measure(batch, state)
             yield from self._step(batch, state)
         for name, values in vars(self.kept).items():
@@ -61,7 +61,10 @@ class RunningJacobian:
     def _measure(self, batch: SearchBatch, state: SimpleNamespace) -> Steps[None]:
         probes, waves = self.probes.draw(batch, state.delta, state.rounds)
         count = probes.shape[1]
-        tried = state.delta[:, None] + probes.mul_(_probe_length(batch, state.length)[..., None])
+        # Either way and never the same, so that curvature cancels and no query repeats an earlier one.
+        draws = probes.new_empty(len(batch), count, 1).uniform_(-1, 1, generator=batch.generator)
+        lengths = _probe_length(batch, state.length)[..., None] * (1 + draws.abs() / 4).copysign(draws)
+        tried = state.delta[:, None] + probes.mul_(lengths)
         reached, leads = yield from self._ask(batch, tried.flatten(0, 1), batch.all_lanes().repeat_interleave(count))
         moves = reached.view_as(tried) - state.delta[:, None]
         rises = (leads.view(len(batch), count, -1) - state.leads[:, None]).nan_to_num(0, 0, 0)

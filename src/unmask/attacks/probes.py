@@ -34,15 +34,19 @@ class Probes:
         self.spectrum = shard.spectrum
         self.surrogate = surrogate
         self.known = torch.zeros_like(shard.ledger.x)
+        self.count = min(PROBES, shard.case.space.features)
+
+    def rounds_within(self, queries: float) -> int:
+        return int(queries) // (self.count + 1)
 
     def draw(self, batch: SearchBatch, delta: Tensor, rounds: Tensor) -> Drawn:
         """Returns the probes of one round around these changes. `rounds` counts each lane's earlier ones."""
         features = batch.region.space.features
         fade = max(LEAST_FADE, FADE_PER_ROOT * math.sqrt(features))
         share = 0 if self.surrogate is None else 0.5 ** (float(rounds.median()) / fade)
-        guided = 2 * int(share * min(PROBES, features) / 2)
+        guided = 2 * int(share * self.count / 2)
         known = self.memory * self.known[batch.rows]
-        waves = self.spectrum.strongest(known, min(PROBES, features) - guided, batch.generator)
+        waves = self.spectrum.strongest(known, self.count - guided, batch.generator)
         self.known[batch.rows] = known
         gradients = [self._gradient(batch, delta)[:, None] for _ in range(guided)]
         return Drawn(torch.cat([*gradients, self.spectrum.probes(waves)], 1), waves)

@@ -76,6 +76,7 @@ class RayStretch(RayS):
     """RayS that goes on from the batch's start, as if it had spent some queries on getting there."""
 
     spent: int = 0
+    is_exact: bool = True  # else it is only to reach the budget
 
     def beginning(self, batch: SearchBatch) -> tuple[Tensor, Tensor]:
         signs, radius = super().beginning(batch)
@@ -89,9 +90,9 @@ class RayStretch(RayS):
 
     def precision(self, batch: SearchBatch, radius: Tensor) -> Tensor:
         """Far from the budget, a finer bisection would be wasted."""
-        budget = batch.region.radius
-        way = torch.where(budget > 0, (radius / budget).log(), 0)
-        return (SHARE_OF_WAY * way).clamp(PRECISION, COARSEST)
+        if self.is_exact:
+            return super().precision(batch, radius)
+        return (SHARE_OF_WAY * (radius / batch.region.radius).log()).clamp(PRECISION, COARSEST)
 
     def blocks(self, features: int) -> Iterator[slice]:
         yield slice(0, 0)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from unmask.attacks.batch import SearchBatch
 from unmask.attacks.calls import Steps
-from unmask.attacks.probes import ROUND, Probes, along
+from unmask.attacks.probes import Probes, along
 from unmask.core.shard import Shard
 from unmask.targets.base import Target
 from unmask.threats.lp import unit
@@ -67,7 +67,10 @@ class Walk:
         _head_for(batch, state, batch.start, moved)
         if starts:
             yield from _begin(batch, state, starts, queries)
-        for _ in batch.steps(int(queries - _spent(batch)) // ROUND):
+        if starts and self.probes.surrogate is not None:  # a transfer that nearly succeeds is worth many answers
+            way = (state.radius / batch.region.radius).log().clamp(LEAST_BOLDNESS, 1)
+            state.boldness = torch.where(state.rounds == 0, way, state.boldness)
+        for _ in batch.steps(self.probes.rounds_within(queries - _spent(batch))):
             _keep_to_best(state)
             yield from self._round(batch, state)
         for name, values in vars(self.kept).items():

@@ -23,6 +23,7 @@ FIRST_STRETCH = 27  # queries
 FARTHEST, FIRST_GUESS, LEAST_SCALE = math.log(100), 0.5, 0.02
 HOPED_PACE, HOPE_WEIGHT, HOPE_LASTS = 0.4, 0.7, 300  # hope wanes after so many queries
 NEAR_IN_QUERIES = 0.7  # how far a measured pace holds, in their logarithm
+STALLED, PATIENCE = 0.98, 3  # after so many stalls a row counts as a median distance further off, however near it seems
 AGEING = 0.7  # what a row's stretch still counts for, one stretch later
 LUCK_SHOWS_FROM = 60  # queries; a short stretch says little
 LUCK_WEIGHT, OTHER_SEARCHES = 0.2, 0.5  # of the usual pace, and of other searches' luck with the row
@@ -39,6 +40,7 @@ class Track:
     def __post_init__(self) -> None:
         self.spent = torch.zeros_like(self.arm.shard.ledger.size)
         self.distances = torch.full_like(self.spent, FARTHEST)  # as they were last looked at
+        self.stalls = torch.zeros_like(self.spent)  # the latest stretches that have gained next to nothing
         self.first = torch.full_like(self.spent, torch.nan)  # after each row's first stretch
 
     def look(self, rows: Tensor) -> None:
@@ -80,6 +82,7 @@ class Pace:
         track.spent[rows] += queries
         self.spent[rows] += queries
         track.first[rows[spent == 0]] = after[spent == 0]
+        track.stalls[rows] = torch.where((spent > 0) & (after > STALLED * before), track.stalls[rows] + 1, 0)
         columns = torch.stack([spent.log(), (queries / spent).log1p(), before, (before - after).clamp(min=0)], 1)
         rows, (_, growth, before, gain) = rows[spent > 0], columns[spent > 0].T
         self.stretches = torch.cat([self.stretches, columns[spent > 0]])
@@ -97,7 +100,7 @@ class Pace:
         scale = track.scale if track.spent.any() else float(distances.clamp(LEAST_SCALE, 1).median())
         queries = track.spent[rows].clamp(min=FIRST_STRETCH)
         pace = self._usual(queries, hopeful=hopeful) * self._luck(rows)
-        growth = (distances / scale).log1p() / pace.clamp(min=1e-3)
+        growth = (distances / scale + (track.stalls[rows] / PATIENCE).square()).log1p() / pace.clamp(min=1e-3)
         factor = growth * (1 + growth / 2) if cliffs else growth.clamp(max=50).expm1()
         return queries * factor + FIRST_STRETCH * (0.5 + is_new)
 

@@ -5,6 +5,8 @@ little is known. Once all have had their floor, only those go on that are worth 
 must also be among the cheapest, as far as the queries reach.
 """
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,7 @@ FADE = 0.4  # of a row's worth, each time that it has had the effort's queries
 HEAT_ROWS, HEAT_SHARE, SHORTEST_HEAT, LONGEST_HEAT = 6, 0.055, 60, 150
 CLEAR_WIN = 0.65  # of the first arm's distances, since that one has had no time to learn its spectrum
 OTHER_TRACKS_FROM = 400  # queries of a row, unless the leading track has got nowhere with it
+MOST_MAKING_UP = 3  # times the floor
 OWN_FLOORS_FROM = 0.3  # of a row's floor
 
 
@@ -70,6 +73,11 @@ class Race:
 
         needed, choice = self._choose(entrants, rows, spent)
         is_due = spent < self.goal.least
+        if left < math.inf:  # repeated queries and a search that ends early are no effort behind a verdict
+            is_short = ~is_due & (self.goal.shard.ledger.forward[rows] < self.goal.least)
+            is_short &= spent < MOST_MAKING_UP * self.goal.least
+            choice[is_short] = 0
+            is_due |= is_short
         for number, each in enumerate(entrants):
             lacks = self._lacks_own_floor(each, rows) & (spent >= OWN_FLOORS_FROM * self.goal.least)
             choice[lacks] = number
@@ -122,7 +130,9 @@ class Race:
         def needs(each: Prospect, *, hopeful: bool) -> Tensor:
             needed = self.paces[each].needed(rows, lead, hopeful=hopeful, cliffs=False)
             is_early = spent < self.arms[each].waits_for()
-            if self.paces[each].track is not lead:
+            if self.paces[each].track is not lead and (
+                each.arm.gauge is lead.arm.gauge or each.arm.route.beside_scores
+            ):
                 is_early |= (spent < OTHER_TRACKS_FROM) & (lead.distances[rows] < FARTHEST)
             return needed.masked_fill(is_early, torch.inf)
 

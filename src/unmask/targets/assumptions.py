@@ -224,7 +224,7 @@ def _check_batches(target: ModelTarget, probes: Probes, boundary: Boundary | Non
         if dependence.depends_on_batch(target, probes.x, probes.far, probes.legal, near) == "no":
             outcome = "no"
     if outcome == "untested":
-        message = "The queries allowed are too few to test whether a row's answer depends on its batch."
+        message = "The cap on queries is too low to test whether a row's answer depends on its batch."
         target = target.with_remark("assumption", message)
     elif outcome == "within noise":
         message = "A row's answer depends on the rest of its batch, but by much less than it varies at random."

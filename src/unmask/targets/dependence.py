@@ -36,7 +36,20 @@ def depends_on_batch(
     boundary: tuple[Tensor, Tensor] | None,
 ) -> Literal["no", "yes", "within noise", "untested"]:
     """Ask about the same points beside other rows, reversed, alone and in a large batch, if the cap allows that."""
-    x = x[: int(max(1, min(len(x), target.probes_left / 10 / target.rows_sent(1) / (DRAWS if target.random else 1))))]
+    x = x[
+        : int(
+            max(
+                1,
+                min(
+                    len(x),
+                    target.probes_left
+                    / (5 if target.random else 10)
+                    / target.rows_sent(1)
+                    / (DRAWS if target.random else 1),
+                ),
+            )
+        )
+    ]
     if boundary is not None and not target.affords(4 * (2 * len(x) + len(boundary[0])) + 4):
         boundary = None
     fills_batch = target.briefly_probed and target.batch_size <= 8  # a large batch would hardly be larger

@@ -68,9 +68,12 @@ class ModelTarget(Target):
 
     @property
     def probes_left(self) -> float:
-        """The queries that tests of the model may still take. Without gradients they are somebody's money."""
+        """The queries that tests of the model may still take. Without gradients they are somebody's money.
+
+        A model that has turned out to be random or to depend on its batch gets more, or no figure could be trusted.
+        """
         cap = self.meter.limit or math.inf
-        if self.access == "gradients":
+        if self.access == "gradients" or self.random or self.batching.company is not None:
             return cap / 20
         return min(PROBE_SHARE * cap, self.most_probes) - self.meter.forward
 

@@ -115,7 +115,7 @@ class Rays(ByLabels):
     @cached_property
     def own(self) -> Closest:
         own, ledger = Closest(self.shard), self.shard.ledger
-        if self.goal.wanted is not Wanted.BUDGET:
+        if self.goal.wanted is not Wanted.BUDGET or self.shard.notes.searched_before:
             own.note(ledger.every_row(), ledger.example, ledger.size)
         return own
 
@@ -128,7 +128,7 @@ class Rays(ByLabels):
 
     def shrink(self, rows: Tensor, queries: int) -> Steps[Trial]:
         spent = self.shard.notes.ray_queries
-        rays = RayStretch(queries=queries, spent=int(spent[rows].median()))
+        rays = RayStretch(queries=queries, spent=int(spent[rows].median()), is_exact=not self.races)
         spent[rows] += queries
         start = (self.own.code[rows] - self.shard.ledger.x[rows]).masked_fill(self.own.value[rows, None].isinf(), 0)
         trial = yield from self.stretch(rays.name, rays.rule, rays.search, rows, start=start)

@@ -60,7 +60,7 @@ class Transfer(FromSurrogate):
         return 1
 
     def search(self, rows: Tensor, tries: int, length: int) -> Steps[Trial]:
-        label = Label("transfer", "gradients", {"rule": "ascent on the surrogate with momentum", "steps": STEPS})
+        label = Label("climb", "gradients", {"rule": "ascent on the surrogate with momentum", "steps": STEPS})
         trial = yield from attempt(self.shard, label, partial(self._transfer, *PLAN[tries]), rows, self.goal.eps)
         failed = trial[~self.shard.ledger.broken(self.goal.eps)[rows]]
         self.shard.notes.transfers.append(Transferred(failed.rows, failed.point, failed.margin))

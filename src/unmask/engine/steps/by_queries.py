@@ -22,14 +22,15 @@ from unmask.engine.doubting import note_convergence
 from unmask.engine.routes import WITHOUT_GRADIENTS, query_routes, surrogate_route
 from unmask.engine.step import Scope, Step
 from unmask.engine.steps.by_gradients import curve_goals, size_goal
+from unmask.engine.steps.endings import bisect_lines
 from unmask.errors import OutOfQueries
 from unmask.gradients.experiment import DRAWS
 from unmask.gradients.views import Averaged, InCompany
-from unmask.threats.searches import ASCENT
+from unmask.threats.searches import ASCENT, IN_A_BALL
 
 # Shares of the queries that are left.
 AT_BUDGET, ON_CURVE, ON_SIZES = 0.96, 0.25, 0.6
-BEFORE_OTHERS = 0.5
+BEFORE_OTHERS = BISECTING = 0.5
 FLOOR_SHARE = 0.65  # of what a goal may spend
 GLANCE, CURVE_FLOOR = 0.25, 0.1  # of the queries that a row can count on
 BACKUP_SHARE = 0.1  # of the effort's queries
@@ -127,6 +128,9 @@ class QuerySearches(Step):
         if self.trust is not Trust.NONE:
             return
         shard = self._asking()
+        if shard.queries_left < math.inf and self.audit.facts.suits(IN_A_BALL):  # the most that few queries can buy
+            found = self.rows[self.ledger.loose()[self.rows]]
+            bisect_lines(shard, found, self.ledger.example[found] - self.ledger.x[found], BISECTING)
         self._allocator([size_goal(shard, self.rows)], ON_SIZES).open()
         for goals in curve_goals(shard, self.rows):
             self._allocator(goals, ON_CURVE).run()
@@ -161,7 +165,7 @@ class QuerySearches(Step):
 
 def _least(shard: Shard, queries: int) -> int:
     """The floor of a row that can count on these queries: what a verdict needs, or if that is too much, a glance."""
-    if queries == shard.effort.queries:
+    if queries == shard.effort.queries or shard.notes.searched_before:  # further rounds are to reach a verdict
         return queries
     needed = least_queries(shard.case.target.access, shard.case.threat.least_queries)
     return max(queries // 2, int(1.05 * needed)) if queries / FLOOR_SHARE >= 1.1 * needed else int(GLANCE * queries)

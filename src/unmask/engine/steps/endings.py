@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 
+from torch import Tensor
+
 from unmask.attacks.arms.by_labels import WrongPoints
 from unmask.attacks.hopskipjump import Bisect
 from unmask.core.judge import read
@@ -34,6 +36,17 @@ class FromOtherRows(Step):
                 _start_from_other_rows(self.judged)
 
 
+def bisect_lines(shard: Shard, rows: Tensor, moves: Tensor, share: float = 1) -> bool:
+    """Shrinks these changes as finely as that share of the queries allows. Returns whether it allows anything."""
+    if not len(rows):
+        return True
+    halvings = int(min(Bisect.steps, share * shard.queries_left / shard.oracle.rows_sent(len(rows)) - BESIDE_HALVINGS))
+    shard.log.note_starved(halvings < 1)
+    if halvings >= 1:
+        Bisect(steps=halvings).attempt(shard, rows, 0, start=moves)
+    return halvings >= 1
+
+
 def _start_from_other_rows(shard: Shard) -> None:
     ledger = shard.ledger
     rows = (ledger.open & ledger.size.isinf()).nonzero()[:, 0]
@@ -41,13 +54,7 @@ def _start_from_other_rows(shard: Shard) -> None:
         return
     with suppress(OutOfQueries):  # the curve then shows that it has not reached zero
         (moves,) = WrongPoints(shard).moves(rows)
-        halvings = int(min(Bisect.steps, shard.queries_left / shard.oracle.rows_sent(len(rows)) - BESIDE_HALVINGS))
-        if halvings < 1:
-            shard.log.note_starved()
-            ledger.offer(rows, shard.case.space.nearest(ledger.x[rows] + moves), Bisect.name)
-            return
-        Bisect(steps=halvings).attempt(shard, rows, 0, start=moves)
-        if shard.oracle.random:  # at the boundary its vote is a toss-up
+        if not bisect_lines(shard, rows, moves) or shard.oracle.random:  # whose vote at the boundary is a toss-up
             lacking = ledger.size[rows].isinf()
             ledger.offer(rows[lacking], shard.case.space.nearest((ledger.x[rows] + moves)[lacking]), Bisect.name)
 

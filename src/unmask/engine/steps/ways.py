@@ -19,7 +19,7 @@ from unmask.targets.base import View
 from unmask.threats.tables.threat import TABLE
 
 PATIENCE = 2  # ways in a row that break nothing
-WAYS_SHARING, MOST_SHARING = 4, 8
+SHARING = 4  # the most searches among which one effort is split
 
 
 class EachWay(Step):
@@ -57,7 +57,7 @@ class EachWay(Step):
         ledger = self.ledger
         aimed = ledger.afresh(rows, judged_by(ledger.case, bound))
         try:
-            oracle, share = View(self.shard.oracle, criterion=bound), one_of_several(self.shard, WAYS_SHARING)
+            oracle, share = View(self.shard.oracle, criterion=bound), one_of_several(self.shard, SHARING)
             search(self.audit, self.shard.aside(aimed, oracle=oracle, **share), without=EachWay)
         finally:
             ledger.absorb(aimed)
@@ -68,7 +68,7 @@ class EachWay(Step):
 
 def one_of_several(shard: Shard, searches: int, done: int = 0) -> dict[str, Any]:
     """The effort and the ceiling of one among so many searches of the same rows, which share their queries."""
-    queries = shard.effort.queries // min(searches, MOST_SHARING)
+    queries = shard.effort.queries // min(searches, SHARING)
     ceiling = shard.oracle.meter.forward + shard.queries_left / (searches - done)
     return {"effort": replace(shard.effort, queries=queries), "ceiling": ceiling}
 
