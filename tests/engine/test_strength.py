@@ -109,6 +109,7 @@ def test_gradients_break_what_brute_force_does(name, threat, effort, most_missed
     assert report.cost.forward + report.cost.backward <= most_passes * ROWS
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("access", "most_missed"), [("scores", 3), ("labels", 10)])
 def test_queries_break_most_of_those(access, most_missed, trained, rows):
     model, threat = trained("dense"), unmask.Linf(EPS)

@@ -23,8 +23,9 @@ PLANNED = 0.7  # the share of the queries left that the chosen rows may seem to 
 LEAST_ROWS, LEAST_SHARE = 2, 0.1  # that go on in any case, to fill the model's calls
 FADE = 0.4  # of a row's worth, each time that it has had the effort's queries
 HEAT_ROWS, HEAT_SHARE, SHORTEST_HEAT, LONGEST_HEAT = 6, 0.055, 60, 150
-CLEAR_WIN = 0.65  # of the first arm's distances, since that one has had no time to learn its spectrum
+CLEAR_WIN = 0.73  # of the first arm's distances, since that one has had no time to learn its spectrum
 OTHER_TRACKS_FROM = 400  # queries of a row, unless the leading track has got nowhere with it
+SECOND_CHANCE = 0.35  # of a dear row's further queries, that each track gets
 MOST_MAKING_UP = 3  # times the floor
 OWN_FLOORS_FROM = 0.3  # of a row's floor
 
@@ -136,13 +137,18 @@ class Race:
                 is_early |= (spent < OTHER_TRACKS_FROM) & (lead.distances[rows] < FARTHEST)
             return needed.masked_fill(is_early, torch.inf)
 
-        needed, choice = torch.stack([needs(each, hopeful=each is entrants[0]) for each in entrants]).min(0)
+        choice = torch.stack([needs(each, hopeful=each is entrants[0]) for each in entrants]).argmin(0)
         hoped_for, daring = torch.stack([needs(each, hopeful=True) for each in entrants]).min(0)
         differing = (daring != choice).nonzero()[:, 0]
         tried = differing[hoped_for[differing].argsort(stable=True)][: max(FEW_ROWS, int(HOPED_SHARE * len(rows)))]
         choice[tried] = daring[tried]
-        needed = torch.stack([self.paces[each].needed(rows, lead, hopeful=True) for each in entrants])
-        return needed.gather(0, choice[None])[0], choice
+        forecasts = torch.stack([self.paces[each].needed(rows, lead, hopeful=True) for each in entrants])
+        needed = forecasts.gather(0, choice[None])[0]
+        for number, each in enumerate(entrants):  # a forecast cannot see that a track is stuck in a local optimum
+            track = self.paces[each].track
+            if track.paces[0] is self.paces[each] and each.arm.gauge is lead.arm.gauge:
+                choice[track.spent[rows] < SECOND_CHANCE * (spent - 2 * OTHER_TRACKS_FROM)] = number
+        return needed, choice
 
     def _lacks_own_floor(self, prospect: Prospect, rows: Tensor) -> Tensor:
         is_plenty = self.goal.least >= self.goal.shard.effort.queries

@@ -18,6 +18,7 @@ from unmask.core.shard import Shard
 from unmask.core.stage import Facts, Needs, Stage, Through
 from unmask.targets.base import Target
 
+FURTHER_IN = 0.99
 STRETCHES = (0.1, 0.3, 0.6)  # shares of a row's queries, in which a search for smaller examples spends them
 
 
@@ -156,4 +157,13 @@ class QueryArm(Arm, ABC):
         by_labels = self.gauge is Gauge.SIZE
         label = Label(name, "labels" if by_labels else "scores", {"rule": rule})
         options |= {"minimal": by_labels, "judges_beyond": not self.goal.defers_judging}
-        return attempt(self.shard, label, loop, rows, self.goal.eps, **options)
+
+        def short_of_narrow_examples(batch: SearchBatch) -> Steps[None]:
+            """A search that stopped at one which the judge refused would stop there again."""
+            radius, is_narrow = batch.region.radius, self.shard.ledger.narrow[rows, None]
+            batch.region = batch.region.with_radius(radius.where(~is_narrow, FURTHER_IN * radius))
+            return loop(batch)
+
+        return attempt(
+            self.shard, label, short_of_narrow_examples if by_labels else loop, rows, self.goal.eps, **options
+        )

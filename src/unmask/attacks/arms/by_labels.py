@@ -85,12 +85,18 @@ class Walks(ByLabels):
     def walk(self) -> Walk:
         return Walk(self.shard, self.route.surrogate)
 
+    @property
+    def _keeps_apart(self) -> bool:
+        """Whether it ignores the examples of RayS, so that a row has two chances to escape a local optimum."""
+        is_new = self.goal.wanted is Wanted.BUDGET and not self.shard.notes.searched_before
+        return is_new and EVERY_FEATURE in self.shard.case.threat.searches
+
     def floor(self) -> int:
         return 1
 
     def shrink(self, rows: Tensor, queries: int) -> Steps[Trial]:
         walk, sizes = self.walk, self.goal.sizes(rows)
-        moved = sizes < OVERTAKEN * self.left_at[rows]
+        moved = (sizes < OVERTAKEN * self.left_at[rows]) & (not self._keeps_apart)
         starts = [] if (moved | walk.has_started(rows)).all() else self._starts(rows)
         loop = partial(walk.search, queries=queries, moved=moved, starts=starts)
         trial = yield from self.stretch(walk.name, walk.rule, loop, rows, start=self.goal.smallest_change(rows))
@@ -143,12 +149,14 @@ class Hops(ByLabels):
     kind = IN_A_BALL
     shortest = 80
 
+    def most_tries(self) -> float:
+        """Under L∞ the walk and RayS are both better."""
+        return 0 if self.races and EVERY_FEATURE in self.shard.case.threat.searches else super().most_tries()
+
     def waits_for(self) -> int:
         return HOPS_FROM if self._has_company else 0
 
     def share_of_floor(self) -> float:
-        if EVERY_FEATURE in self.shard.case.threat.searches:
-            return 0
         return super().share_of_floor() / 2 if self._has_company else 2 * super().share_of_floor()
 
     def floor(self) -> int:
