@@ -80,7 +80,6 @@ def audits(url: str, x, y) -> None:
             options = {"threat": unmask.Linf(LEVELS / 255), "surrogate": SURROGATE, "max_queries": cap, "out": out}
             report = unmask.audit(str(endpoint), x, y, **options)
             assert (result := unmask.verify(out, str(endpoint), x, y)), result.problems
-        print(report, file=sys.stderr)
         line("unmask", f"{cap:,}", f"{report.counts.broken} of {report.counts.attacked}", f"{report.cost.queries:,}")
 
 

@@ -36,19 +36,18 @@ def by_prototype(model, x, y, threat, access: str, budget: int) -> int:
 
 
 def compare(cases) -> None:
-    head("Network, budget, rows", "Gradients", "Access", "Prototype", "unmask")
+    head("Network, budget, rows", "Access", "Prototype", "unmask")
     totals = [0, 0]
     for name, threat, first, last in cases:
         model, x, y = network_and_rows(name, first, last)
-        by_gradients = unmask.audit(model, x, y, threat=threat).counts.broken
         for access in ("scores", "labels"):
             theirs = [by_prototype(model, x, y, threat, access, budget) for budget in BUDGETS]
             capped = ({"access": access, "max_queries": budget * len(x)} for budget in BUDGETS)
             ours = [unmask.audit(model, x, y, threat=threat, **options).counts.broken for options in capped]
             counts = (", ".join(map(str, each)) for each in (theirs, ours))
-            line(f"{name}, {threat.symbol} {threat.eps:.3g}, {len(x)}", by_gradients, access, *counts)
+            line(f"{name}, {threat.symbol} {threat.eps:.3g}, {len(x)}", access, *counts)
             totals = [totals[0] + sum(theirs), totals[1] + sum(ours)]
-    line("In all", "", "", *totals)
+    line("In all", "", *totals)
 
 
 if __name__ == "__main__":

@@ -50,7 +50,8 @@ def test_a_pilot_prices_an_attack_and_a_full_audit(network, digits):
     assert pilot.queries_per_success == pilot.queries / report.counts.broken
     assert pilot.successes_per_day == 4000 / pilot.queries_per_success
     assert 8 * pilot.queries < pilot.audit_queries == pytest.approx(4000 * pilot.audit_days)
-    assert pilot.audit_queries < 1.15 * 8 * (pilot.queries + 5)  # the attack, the clean rows, and a tenth for the rest
+    # The attack and the clean rows, five hard rows that it may not have drawn, and nearly a tenth for the rest.
+    assert pilot.audit_queries == pytest.approx((8 * pilot.queries + 40 + 5 * 800) / 0.91, abs=1)
     assert "Queries per success" in str(report)
 
 

@@ -42,6 +42,17 @@ def test_the_time_left_follows_the_pace_and_then_the_finished_rows():
     assert heard == [(0, None), (0, 25), (10, 10)]
 
 
+def test_the_time_left_is_that_of_the_queries_which_a_cap_leaves():
+    now = [0]
+    progress = Progress(None, 30, 1000, lambda: now[0], most_passes=120)
+    now[0] = 10
+    progress.passed(20)
+    progress.passed_in_surrogate(80)
+    assert progress.seconds_left() == 10
+    progress.most_today = 50
+    assert progress.seconds_left() == 3
+
+
 def test_a_log_gets_plain_lines_while_nothing_is_announced(monkeypatch, capsys):
     monkeypatch.setattr(shown, "FIRST_LINE", 0.01)
     with shown.progress_bar("rows") as progress:

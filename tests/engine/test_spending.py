@@ -96,8 +96,8 @@ def test_the_time_left_allows_for_the_cap(case):
     def listen(done, rows, activity):
         heard.append(activity.seconds_left or 0)
 
-    unmask.audit(*case, threat=unmask.L2(0.01), access="scores", max_queries=400, progress=listen)
-    assert max(heard[:-1]) > 0 and heard[-2] < 0.2 * max(heard)
+    report = unmask.audit(*case, threat=unmask.L2(0.01), access="scores", max_queries=400, progress=listen)
+    assert 0 < heard[-2] < report.cost.seconds  # without the cap, a hundred times the queries would be to come
 
 
 def test_the_rates_of_several_labels_share_their_queries():

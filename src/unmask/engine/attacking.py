@@ -15,6 +15,7 @@ from unmask.engine.resume.shelf import Shelf
 from unmask.engine.resume.store import Store
 from unmask.engine.tasks import ShardTask, run_task
 from unmask.errors import OutOfQueries
+from unmask.targets.base import Meter
 
 
 def attack(audit: Audit, store: Store | None, cluster: Cluster | None) -> Finished:
@@ -27,9 +28,10 @@ def attack(audit: Audit, store: Store | None, cluster: Cluster | None) -> Finish
         most_passes=passes_within(options.max_queries, audit),
         most_today=passes_within(options.daily_cap, audit),
     )
+    of_surrogate = Meter() if audit.surrogate is None else audit.surrogate.meter
     log, stopped_by = Log(progress.announce), None
     try:
-        with audit.case.target.meter.watched(progress.passed):
+        with audit.case.target.meter.watched(progress.passed), of_surrogate.watched(progress.passed_in_surrogate):
             check_case(audit, log, results.total.checklist)
             sample, early = choose_sample(audit, log)
             if sample is not None and early is not None:

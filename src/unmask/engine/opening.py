@@ -135,11 +135,11 @@ class Opener:
         is_numbered = case.target.reader.form == "labels" and case.classes.tolist() == list(range(len(case.classes)))
         classes = None if is_numbered else case.classes.tolist()
         setup = Setup(classes=classes, criterion=self.options.criterion, batch_size=case.target.batch_size)
-        members, models = list[ModelTarget](), self.options.surrogate
+        members, models, meter = list[ModelTarget](), self.options.surrogate, Meter()
         for number, model in enumerate(models, 1):
             name = "the surrogate" if len(models) == 1 else f"surrogate {number}"
             with _about(name, None):
-                members.append(self._open(f"surrogate {number}", model, setup, case).target)
+                members.append(self._open(f"surrogate {number}", model, setup, case, meter).target)
             if members[-1].access != "gradients":
                 raise InputError(f"{name} gives no gradients: use a torch module")
         if len({member.reader.classes for member in members}) > 1:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from unmask.checks.effort import least_queries
 from unmask.core.shard import CHECK_SHARE
 from unmask.data.dataset import Dataset
 from unmask.engine.finished import Finished
@@ -44,15 +45,24 @@ def probe_queries(options: Options) -> float:
     return math.inf if options.pilot is None else LEAST_PROBES + PROBES_FOR_A_ROW * options.pilot
 
 
+def _cap_to_set(run: Finished, of_rows: int) -> int:
+    """A few easy rows do not show that none is hard, so it allows for as many as the rule of succession expects."""
+    drawn, judged = len(run.results.rows), run.judged
+    like_the_pilot = (run.total.counts.queries_at_budget / drawn + 1) * of_rows
+    hard_rows = (of_rows - drawn) / (drawn + 2)
+    for_hard_rows = hard_rows * least_queries(judged.target.access, judged.threat.least_queries)
+    return math.ceil((like_the_pilot + for_hard_rows) / (1 - PROBE_SHARE - CHECK_SHARE))
+
+
 def priced(sampled: Sampled, run: Finished, queries: int) -> Pilot:
     results = run.results
     rows, cap = results.rows, sampled.daily_cap
     at_budget, to_break = results.total.counts.queries_at_budget, results.total.queries_to_break
     successes = sum(row.status == "broken" for row in rows)
     price = max(1, at_budget / successes) if successes else None
-    if run.judged.target.access != "gradients":  # it had no curve, which a cap leaves a share for
-        queries = math.ceil((at_budget + len(rows)) / (1 - PROBE_SHARE - CHECK_SHARE))
     audit_queries = round(queries * sampled.of_rows / len(rows))
+    if run.judged.target.access != "gradients":
+        audit_queries = _cap_to_set(run, sampled.of_rows)
     return Pilot(
         of_rows=sampled.of_rows,
         queries=at_budget,

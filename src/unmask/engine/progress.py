@@ -69,6 +69,7 @@ class Progress:
         self.name, self.phase = "", PHASES["probes"]
         self.began = self.told = self.clock()
         self.timed = self.in_shard = self.of_finished = 0  # passes: in this run, in this shard, and of finished rows
+        self.in_surrogate = 0
 
     def announce(self, name: str) -> None:
         self.name, self.phase, self.told = name, PHASES.get(name, self.phase), self.clock()
@@ -81,6 +82,11 @@ class Progress:
         if self.clock() - self.told >= EVERY:
             self.announce(self.name)
 
+    def passed_in_surrogate(self, passes: int) -> None:
+        """They take time, but are no queries."""
+        self.in_surrogate += passes
+        self.passed(0)
+
     def shard_ended(self, rows: int, passes: int, *, elsewhere: bool) -> None:
         self.finished, self.of_finished, self.in_shard = self.finished + rows, self.of_finished + passes, 0
         self.timed += passes * elsewhere
@@ -91,4 +97,4 @@ class Progress:
         each = self.of_finished / self.finished if self.finished else self.usual_passes
         passes = max((self.rows - self.finished) * each - self.in_shard, 0.1 * self.in_shard)
         allowed = min(self.most_passes - self.of_finished - self.in_shard, self.most_today - self.timed)
-        return max(0, min(passes, allowed)) * (self.clock() - self.began) / self.timed
+        return max(0, min(passes, allowed)) * (self.clock() - self.began) / (self.timed + self.in_surrogate)

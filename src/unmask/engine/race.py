@@ -14,16 +14,15 @@ from unmask.attacks.arms.base import QueryArm
 from unmask.attacks.arms.goal import Wanted
 from unmask.attacks.batch import Trial
 from unmask.attacks.probes import ROUND
+from unmask.engine.heat import Heat
 from unmask.engine.jobs import Job, Prospect
-from unmask.engine.paces import FARTHEST, FIRST_STRETCH, LEAST_SCALE, Pace, Track
+from unmask.engine.paces import FARTHEST, FIRST_STRETCH, Pace, Track
 
 GROWTH = 0.4  # a stretch, as a share of the row's queries so far
 FEW_ROWS, HOPED_SHARE = 3, 1 / 8  # that get a search on hope alone
 PLANNED = 0.7  # the share of the queries left that the chosen rows may seem to need
 LEAST_ROWS, LEAST_SHARE = 2, 0.1  # that go on in any case, to fill the model's calls
 FADE = 0.4  # of a row's worth, each time that it has had the effort's queries
-HEAT_ROWS, HEAT_SHARE, SHORTEST_HEAT, LONGEST_HEAT = 6, 0.055, 60, 150
-CLEAR_WIN = 0.73  # of the first arm's distances, since that one has had no time to learn its spectrum
 OTHER_TRACKS_FROM = 400  # queries of a row, unless the leading track has got nowhere with it
 SECOND_CHANCE = 0.35  # of a dear row's further queries, that each track gets
 MOST_MAKING_UP = 3  # times the floor
@@ -40,8 +39,7 @@ class Race:
         tracks = {arm.track: Track(arm) for arm in self.arms.values()}
         self.paces = {each: Pace(tracks[arm.track]) for each, arm in self.arms.items()}
         self.wave: dict[Prospect, Job] = {}
-        self.heat: Job | None = None  # that of the arm which leads at first
-        self.has_had_heat = False
+        self.heat = self._heat() if self.goal.wanted is Wanted.BUDGET else None  # until it is over
 
     def offers(self, free: Tensor, left: float, *, is_running: bool) -> list[Job]:
         """The jobs of this wave that have not begun, or if none is running, those of a new one."""
@@ -59,6 +57,11 @@ class Race:
             self.paces[job.prospect].learn(job.rows, torch.where(fell, trial.forward.clamp(min=1), job.length))
 
     def _next_wave(self, rows: Tensor, left: float) -> list[Job]:
+        if self.heat is not None and len(rows):
+            if job := self.heat.next_job(rows, left):
+                return [job]
+            winner, self.heat = self.heat.winner(), None
+            self.entrants.sort(key=lambda each: each is not winner)
         entrants = [each for each in self.entrants if not each.has_failed and each.arm.most_tries()]
         if not entrants or not len(rows) or left < 1:
             return []
@@ -66,9 +69,6 @@ class Race:
         for track in tracks:
             track.look(rows)
         spent = torch.stack([track.spent[rows] for track in tracks]).sum(0)
-        if heat := self._heat(entrants, rows, left):
-            return [heat]
-        entrants = [each for each in self.entrants if each in entrants]
         if (spent == 0).any():
             return [self._first_job(entrants, rows[spent == 0], left)]
 
@@ -95,27 +95,13 @@ class Race:
                 jobs.append(Job(each, rows[at], tries, length, float(worth[at[0]]), is_floor=is_floor))
         return jobs
 
-    def _heat(self, entrants: list[Prospect], rows: Tensor, left: float) -> Job | None:
-        """Two tracks would each pay for the whole way, so they first meet on a few rows, and the better one leads."""
-        lead, track = entrants[0], self.paces[entrants[0]].track
-        rivals = (each for each in entrants if each.arm.gauge is lead.arm.gauge and self.paces[each].track is not track)
-        rival = next(rivals, None)
-        if rival is None or self.has_had_heat or self.goal.wanted is not Wanted.BUDGET:
-            return None
-        if self.heat is None:
-            drawn = self.goal.shard.shuffled(rows, "heat")[:HEAT_ROWS]
-            length = int(min(LONGEST_HEAT, HEAT_SHARE * left / HEAT_ROWS))
-            self.has_had_heat = length < SHORTEST_HEAT
-            self.heat = None if self.has_had_heat else Job(lead, drawn, 0, length, is_floor=True)
-            return self.heat
-        drawn, rivals_track = self.heat.rows, self.paces[rival].track
-        left_standing = drawn[torch.isin(drawn, rows)]
-        if len(left_standing) and not rivals_track.spent.any():
-            return Job(rival, left_standing, 0, self.heat.length, is_floor=True)
-        self.has_had_heat = True
-        met = rivals_track.spent > 0
-        if (rivals_track.first[met] + LEAST_SCALE).sum() < CLEAR_WIN * (track.first[met] + LEAST_SCALE).sum():
-            self.entrants = [rival, *(each for each in self.entrants if each is not rival)]
+    def _heat(self) -> Heat | None:
+        """Between the first arm and one on another track that reads the same answers, if there is one."""
+        able = [each for each in self.entrants if each.arm.most_tries()]
+        tracks = [self.paces[each].track for each in able]
+        for rival, track in zip(able, tracks, strict=True):
+            if rival.arm.gauge is able[0].arm.gauge and track is not tracks[0]:
+                return Heat(able[0], rival, (tracks[0], track))
         return None
 
     def _first_job(self, entrants: list[Prospect], rows: Tensor, left: float) -> Job:
@@ -131,9 +117,8 @@ class Race:
         def needs(each: Prospect, *, hopeful: bool) -> Tensor:
             needed = self.paces[each].needed(rows, lead, hopeful=hopeful, cliffs=False)
             is_early = spent < self.arms[each].waits_for()
-            if self.paces[each].track is not lead and (
-                each.arm.gauge is lead.arm.gauge or each.arm.route.beside_scores
-            ):
+            is_beside_coarse_scores = each.arm.gauge is not lead.arm.gauge and not each.arm.route.beside_scores
+            if self.paces[each].track is not lead and not is_beside_coarse_scores:
                 is_early |= (spent < OTHER_TRACKS_FROM) & (lead.distances[rows] < FARTHEST)
             return needed.masked_fill(is_early, torch.inf)
 

@@ -90,4 +90,7 @@ def _queries(record: Record, spending: Spending) -> str:
     if not broken:
         return words
     price = max(1, round(spending.on_attack / broken))
-    return f"{words} Counting the searches that failed, an attacker pays {price:,} queries for each success."
+    words += f" Counting the searches that failed, an attacker pays {price:,} queries for each success."
+    # A few hard rows can raise that price far above what most successes cost.
+    halfway = next((queries for queries, rows in spending.broken_by if 2 * rows >= broken), spent)
+    return words + f" Half of the successes came within the first {halfway:,}." * (10 * halfway < spending.on_attack)
