@@ -112,7 +112,7 @@ def attempt(
                 with passes.counting():
                     wanted = trial if judges_beyond or not minimal else trial[trial.size <= case.limit(eps)]
                     _note_faults(shard, trial)
-                    hand_over(shard, label.name, wanted, None if minimal else eps)
+                    _hand_over(shard, label.name, wanted, None if minimal else eps)
         finally:
             shard.note_run(
                 run, ledger.broken() & ~broken if fallen is None else fallen, passes.forward, passes.backward
@@ -136,7 +136,7 @@ def _note_faults(shard: Shard, trial: Trial) -> None:
     shard.ledger.note("rejected", trial.rows[trial.rejected])
 
 
-def hand_over(shard: Shard, name: str, trial: Trial, eps: float | None) -> None:
+def _hand_over(shard: Shard, name: str, trial: Trial, eps: float | None) -> None:
     """Offers the trial's examples to the judge. `eps` is None after a search for the smallest."""
     ledger, target = shard.ledger, shard.case.target
     finder = name if shard.purpose == ATTACK else f"{name} ({shard.purpose})"

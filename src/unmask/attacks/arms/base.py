@@ -18,7 +18,7 @@ from unmask.core.shard import Shard
 from unmask.core.stage import Facts, Needs, Stage, Through
 from unmask.targets.base import Target
 
-FURTHER_IN = 0.99
+FURTHER_IN = 0.99  # of the budget, for a row whose example was too narrow for the judge
 STRETCHES = (0.1, 0.3, 0.6)  # shares of a row's queries, in which a search for smaller examples spends them
 
 

@@ -100,13 +100,11 @@ class Squares(ByScores):
         return self.stretch(square.name, square.rule, square.search, rows, start=start)
 
 
-class TurningSquares(QueryArm):
+class TurningSquares(ByScores):
     """For scores that are made to mislead. Their margins say nothing, so each try is a whole run of its own."""
 
     name = "Square that reads small changes in reverse"
     kind = SQUARES
-    through = (Through.SCORES,)
-    serves = (Wanted.BUDGET, Wanted.CURVE)
     races = False
 
     def opening(self, rows: Tensor) -> Tensor:
