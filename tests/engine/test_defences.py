@@ -31,6 +31,12 @@ def test_reversed_scores_are_reported_and_get_past(network, digits, tmp_path):
     assert unmask.verify(tmp_path, served, *digits)
 
 
+def test_reversed_scores_are_noticed_under_a_small_cap(network, digits):
+    x, y = (part[:5] for part in digits)
+    report = audit(defences.reversed_scores(network), 0.12, x, y, max_queries=3000)
+    assert report.findings[0].code == "misleading-scores"
+
+
 class Scripted:
     """A target whose rows answer 1 or 0 on each draw, as listed."""
 

@@ -130,3 +130,19 @@ def test_a_surrogate_may_know_classes_that_the_labels_do_not_show():
         unmask.audit(labels, x, y, surrogate=[wide, model], **options)
     with pytest.raises(unmask.InputError, match="surrogate 2 gives no gradients"):
         unmask.audit(labels, x, y, surrogate=[model, labels], **options)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_labels_lead_past_rounding_that_nobody_declared(seed):
+    smooth, x, y = scene((1, 16, 16), "linf", 4 / 255, seed, waves=100)
+    model = Calls(lambda rows: smooth((rows * 255).round() / 255))
+    report = unmask.audit(model, x, y, threat=unmask.Linf(3 / 255), access="labels", max_queries=300 * ROWS)
+    assert broken(report) == [0, 2, 4, 6]
+
+
+def test_labels_find_the_fine_stripes_to_which_a_model_is_sensitive():
+    smooth, x, y = scene((1, 32, 32), "linf", 0.03, waves=2)
+    stripes = (torch.arange(32) % 2 * 2 - 1).float()
+    model, x = Calls(lambda rows: smooth(0.5 + stripes * (rows - 0.5))), 0.5 + stripes * (x - 0.5)
+    report = unmask.audit(model, x, y, threat=unmask.Linf(0.03), access="labels", max_queries=200 * ROWS)
+    assert broken(report) == [0, 2, 4, 6]

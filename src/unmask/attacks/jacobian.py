@@ -22,6 +22,7 @@ MEMORY, WAVE_MEMORY = 0.985, 0.993  # what is kept of the slopes in each round, 
 FIRST_STEP, SLOWING = 1.3, 20  # of the budget; and the rounds after which it has halved
 # A probe's length, as a share of the longest change within the budget.
 FINE, COARSE, LONGEST = 0.03, 0.4, 2.0
+LENGTHENING, SMOOTHING = 12, 0.8  # rounds after which fine probes have doubled, and the length at which that ends
 MOST_UNMOVED = 0.25  # of a round's answers; with more, the probes are made longer
 LEAST_LEVELS = 0.7  # by which a probe moves a typical feature on a grid, or it would round away
 
@@ -61,6 +62,8 @@ class RunningJacobian:
     def _measure(self, batch: SearchBatch, state: SimpleNamespace) -> Steps[None]:
         probes, waves = self.probes.draw(batch, state.delta, state.rounds)
         count = probes.shape[1]
+        # A row that lasts may be caught in a ripple of the loss, which longer probes see past.
+        state.length = state.length.maximum((FINE * (1 + (state.rounds / LENGTHENING).square())).clamp(max=SMOOTHING))
         # Either way and never the same, so that curvature cancels and no query repeats an earlier one.
         draws = probes.new_empty(len(batch), count, 1).uniform_(-1, 1, generator=batch.generator)
         lengths = _probe_length(batch, state.length)[..., None] * (1 + draws.abs() / 4).copysign(draws)

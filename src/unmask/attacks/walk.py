@@ -138,9 +138,9 @@ def _head_for(batch: SearchBatch, state: SimpleNamespace, change: Tensor, chosen
 
 
 def _begin(batch: SearchBatch, state: SimpleNamespace, starts: list[Tensor], queries: int) -> Steps[None]:
-    """Gives each lane without a heading the start along which the model errs soonest."""
-    new = state.radius[:, 0] == 0
-    state.heading[new], state.radius[new] = unit(batch.region.normal(batch.generator))[new], _farthest(batch)
+    """Gives each lane that has not walked yet the start along which the model errs soonest."""
+    new, blank = state.rounds[:, 0] == 0, state.radius[:, 0] == 0
+    state.heading[blank], state.radius[blank] = unit(batch.region.normal(batch.generator))[blank], _farthest(batch)
     for start in starts:
         if _spent(batch) + 1 + BISECTIONS > queries:
             break
@@ -149,7 +149,7 @@ def _begin(batch: SearchBatch, state: SimpleNamespace, starts: list[Tensor], que
         state.heading[lanes] = unit(start[lanes])
         yield from _bisect(batch, state, lanes)
     # A target class may hold only at the very row that has it.
-    lost = new & ~batch.best.won & starts[0].any(1)
+    lost = blank & ~batch.best.won & starts[0].any(1)
     _head_for(batch, state, starts[0], lost)
     if _spent(batch) + BISECTIONS <= queries:
         yield from _bisect(batch, state, lost.nonzero()[:, 0])

@@ -207,9 +207,9 @@ class Ledger:
         refused = (self.size[rows] == before[rows]) & (threat.measure(moved, x, space) < before[rows])
         self.offer(rows[refused], examples[refused], finder)
 
-    def send_again(self, alone: int | None) -> None:
-        """Note the examples that fail after all the calls since: in one batch, or this many of them each alone."""
-        target, rows = self.case.target, self.broken().nonzero()[:alone, 0]
+    def send_again(self, most: int, *, alone: bool) -> None:
+        """Note which of the first so many examples fail after all the calls since: in one batch, or each alone."""
+        target, rows = self.case.target, self.broken().nonzero()[:most, 0]
         for part in rows.split(1 if alone else len(self.x)) if len(rows) and not target.random else ():
             examples = self.case.threat.decode(self.example[part], self.x[part], self.case.space)
             answered = answers(target, examples, self.labels[part], 1)

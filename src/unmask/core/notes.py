@@ -36,7 +36,7 @@ class Notes:
     fell_from_row: Tensor  # at any size, to a gradient search that began at the row itself
     fell_to_surrogate: Tensor
     label_queries: Tensor  # that searches by labels have spent
-    ray_queries: Tensor  # that RayS has
+    tiles_tried: Tensor  # by the sign flips
     linear_move: Tensor | None = None  # to the nearest boundary of the linearised model
     nearest_rivals: Tensor | None = None  # the wrong classes by that distance
     transfers: list[Transferred] = field(default_factory=list)  # that failed, for the searches by queries to begin at
@@ -55,5 +55,5 @@ class Notes:
             fell_from_row=torch.zeros_like(ledger.open),
             fell_to_surrogate=torch.zeros_like(ledger.open),
             label_queries=torch.zeros_like(ledger.labels),
-            ray_queries=torch.zeros_like(ledger.labels),
+            tiles_tried=torch.zeros_like(ledger.labels),
         )

@@ -31,7 +31,7 @@ class Spectrum:
 
     def __init__(self, x: Tensor, shape: tuple[int, ...]) -> None:
         self.shape = tuple(size for size in shape if size > 1) or (1,)
-        is_channel = _channel_axes(self.shape)
+        self.is_channel = is_channel = _channel_axes(self.shape)
         rows = x.detach().cpu().double().numpy().reshape(len(x), *self.shape)
         self.expected = torch.as_tensor(_log_power(rows, is_channel)).flatten().to(x)
         self.envelope = torch.as_tensor(_envelope(rows, is_channel)).flatten().to(x)

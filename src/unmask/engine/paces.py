@@ -31,7 +31,7 @@ LUCK_WEIGHT, OTHER_SEARCHES = 0.2, 0.5  # of the usual pace, and of other search
 
 @dataclass(eq=False)
 class Track:
-    """The runs of the searches that go on from each other's best points."""
+    """The runs of the searches with one gauge, which a row's best point so far is common to."""
 
     arm: QueryArm  # any of those
     paces: list["Pace"] = field(default_factory=list)
@@ -50,7 +50,8 @@ class Track:
             self.scale = float(self.distances[begun].clamp(LEAST_SCALE, 1).median())
 
     def measure(self, rows: Tensor) -> Tensor:
-        goal, gaps = self.arm.goal, self.arm.gaps(rows)
+        goal = self.arm.goal
+        gaps = goal.gaps(self.arm.gauge, rows)
         if self.arm.gauge is not Gauge.SIZE:
             gaps = (1 - gaps / goal.clean_margins(self.arm.gauge)[rows]).clamp(min=0).log().neg()
         distances = gaps.nan_to_num(FARTHEST).clamp(1e-3, FARTHEST)
@@ -58,8 +59,7 @@ class Track:
 
     def guess(self, rows: Tensor, lead: "Track") -> Tensor:
         """The distances after a first stretch: as on other rows, and no less than those of the track that leads."""
-        like_lead = float(lead.first.nanmean().nan_to_num(0)) if lead.arm.gauge is self.arm.gauge else FIRST_GUESS
-        usual = (float(self.first.nansum()) + like_lead) / (int((self.spent > 0).sum()) + 1)
+        usual = (float(self.first.nansum()) + FIRST_GUESS) / (int((self.spent > 0).sum()) + 1)
         known = lead.distances[rows]
         return known.masked_fill(known == FARTHEST, 0).clamp(min=usual)
 

@@ -11,10 +11,8 @@ import torch
 from torch import Tensor
 
 from unmask.attacks.arms.base import QueryArm
-from unmask.attacks.arms.goal import Wanted
 from unmask.attacks.batch import Trial
 from unmask.attacks.probes import ROUND
-from unmask.engine.heat import Heat
 from unmask.engine.jobs import Job, Prospect
 from unmask.engine.paces import FARTHEST, FIRST_STRETCH, Pace, Track
 
@@ -23,8 +21,7 @@ FEW_ROWS, HOPED_SHARE = 3, 1 / 8  # that get a search on hope alone
 PLANNED = 0.7  # the share of the queries left that the chosen rows may seem to need
 LEAST_ROWS, LEAST_SHARE = 2, 0.1  # that go on in any case, to fill the model's calls
 FADE = 0.4  # of a row's worth, each time that it has had the effort's queries
-OTHER_TRACKS_FROM = 400  # queries of a row, unless the leading track has got nowhere with it
-SECOND_CHANCE = 0.35  # of a dear row's further queries, that each track gets
+LABELS_FROM = 400  # queries by fine scores, unless those have got nowhere with the row
 MOST_MAKING_UP = 3  # times the floor
 OWN_FLOORS_FROM = 0.3  # of a row's floor
 
@@ -33,13 +30,12 @@ class Race:
     """Among the arms of one goal. Their stretches go in waves, each with at most one job for an arm."""
 
     def __init__(self, entrants: list[Prospect]) -> None:
-        self.entrants = entrants
         self.goal = entrants[0].arm.goal
         self.arms = {each: each.arm for each in entrants if isinstance(each.arm, QueryArm)}
-        tracks = {arm.track: Track(arm) for arm in self.arms.values()}
-        self.paces = {each: Pace(tracks[arm.track]) for each, arm in self.arms.items()}
+        self.entrants = sorted(self.arms, key=lambda each: self.arms[each].gives_way)  # the first leads
+        tracks = {arm.gauge: Track(arm) for arm in self.arms.values()}
+        self.paces = {each: Pace(tracks[arm.gauge]) for each, arm in self.arms.items()}
         self.wave: dict[Prospect, Job] = {}
-        self.heat = self._heat() if self.goal.wanted is Wanted.BUDGET else None  # until it is over
 
     def offers(self, free: Tensor, left: float, *, is_running: bool) -> list[Job]:
         """The jobs of this wave that have not begun, or if none is running, those of a new one."""
@@ -57,11 +53,6 @@ class Race:
             self.paces[job.prospect].learn(job.rows, torch.where(fell, trial.forward.clamp(min=1), job.length))
 
     def _next_wave(self, rows: Tensor, left: float) -> list[Job]:
-        if self.heat is not None and len(rows):
-            if job := self.heat.next_job(rows, left):
-                return [job]
-            winner, self.heat = self.heat.winner(), None
-            self.entrants.sort(key=lambda each: each is not winner)
         entrants = [each for each in self.entrants if not each.has_failed and each.arm.most_tries()]
         if not entrants or not len(rows) or left < 1:
             return []
@@ -73,16 +64,9 @@ class Race:
             return [self._first_job(entrants, rows[spent == 0], left)]
 
         needed, choice = self._choose(entrants, rows, spent)
-        is_due = spent < self.goal.least
-        if left < math.inf:  # repeated queries and a search that ends early are no effort behind a verdict
-            is_short = ~is_due & (self.goal.shard.ledger.forward[rows] < self.goal.least)
-            is_short &= spent < MOST_MAKING_UP * self.goal.least
-            choice[is_short] = 0
-            is_due |= is_short
-        for number, each in enumerate(entrants):
-            lacks = self._lacks_own_floor(each, rows) & (spent >= OWN_FLOORS_FROM * self.goal.least)
-            choice[lacks] = number
-            is_due |= lacks
+        owed = self._owed(entrants, rows, spent, choice, is_capped=left < math.inf)
+        is_due = owed >= 0
+        choice = torch.where(is_due, owed, choice)
         is_floor = bool(is_due.any())
         worth = FADE ** (spent / self.goal.shard.effort.queries) / needed / entrants[0].arm.route.dearness
         chosen = is_due if is_floor else (worth >= self.goal.pace.price) & _affordable(needed, left)
@@ -94,15 +78,6 @@ class Race:
                 tries, length = int(each.tries[rows[at]].median()), self._length(each, rows[at])
                 jobs.append(Job(each, rows[at], tries, length, float(worth[at[0]]), is_floor=is_floor))
         return jobs
-
-    def _heat(self) -> Heat | None:
-        """Between the first arm and one on another track that reads the same answers, if there is one."""
-        able = [each for each in self.entrants if each.arm.most_tries()]
-        tracks = [self.paces[each].track for each in able]
-        for rival, track in zip(able, tracks, strict=True):
-            if rival.arm.gauge is able[0].arm.gauge and track is not tracks[0]:
-                return Heat(able[0], rival, (tracks[0], track))
-        return None
 
     def _first_job(self, entrants: list[Prospect], rows: Tensor, left: float) -> Job:
         """Every row gets it, so it is as short as the cap demands, and from the first search that can use that."""
@@ -117,9 +92,8 @@ class Race:
         def needs(each: Prospect, *, hopeful: bool) -> Tensor:
             needed = self.paces[each].needed(rows, lead, hopeful=hopeful, cliffs=False)
             is_early = spent < self.arms[each].waits_for()
-            is_beside_coarse_scores = each.arm.gauge is not lead.arm.gauge and not each.arm.route.beside_scores
-            if self.paces[each].track is not lead and not is_beside_coarse_scores:
-                is_early |= (spent < OTHER_TRACKS_FROM) & (lead.distances[rows] < FARTHEST)
+            if self.paces[each].track is not lead and each.arm.route.beside_scores:
+                is_early |= (spent < LABELS_FROM) & (lead.distances[rows] < FARTHEST)
             return needed.masked_fill(is_early, torch.inf)
 
         choice = torch.stack([needs(each, hopeful=each is entrants[0]) for each in entrants]).argmin(0)
@@ -128,17 +102,21 @@ class Race:
         tried = differing[hoped_for[differing].argsort(stable=True)][: max(FEW_ROWS, int(HOPED_SHARE * len(rows)))]
         choice[tried] = daring[tried]
         forecasts = torch.stack([self.paces[each].needed(rows, lead, hopeful=True) for each in entrants])
-        needed = forecasts.gather(0, choice[None])[0]
-        for number, each in enumerate(entrants):  # a forecast cannot see that a track is stuck in a local optimum
-            track = self.paces[each].track
-            if track.paces[0] is self.paces[each] and each.arm.gauge is lead.arm.gauge:
-                choice[track.spent[rows] < SECOND_CHANCE * (spent - 2 * OTHER_TRACKS_FROM)] = number
-        return needed, choice
+        return forecasts.gather(0, choice[None])[0], choice
 
-    def _lacks_own_floor(self, prospect: Prospect, rows: Tensor) -> Tensor:
-        is_plenty = self.goal.least >= self.goal.shard.effort.queries
-        share = self.arms[prospect].share_of_floor() if is_plenty else 0
-        return self.paces[prospect].spent[rows] < share * self.goal.least
+    def _owed(
+        self, entrants: list[Prospect], rows: Tensor, spent: Tensor, choice: Tensor, *, is_capped: bool
+    ) -> Tensor:
+        """For each row, the number of the search that still owes it a part of its floor, or else -1."""
+        least, shard = self.goal.least, self.goal.shard
+        owed = choice.masked_fill(spent >= least, -1)
+        if is_capped:  # repeated queries and a search that ends early are no effort behind a verdict
+            owed[(owed < 0) & (shard.ledger.forward[rows] < least) & (spent < MOST_MAKING_UP * least)] = 0
+        if least >= shard.effort.queries:
+            for number, each in enumerate(entrants):
+                lacks = self.paces[each].spent[rows] < self.arms[each].share_of_floor() * least
+                owed[lacks & (spent >= OWN_FLOORS_FROM * least)] = number
+        return owed
 
     def _length(self, prospect: Prospect, rows: Tensor) -> int:
         """Whole rounds of the searches that have any, and a query for their start."""

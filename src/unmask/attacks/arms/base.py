@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, ClassVar
@@ -130,13 +130,9 @@ class QueryArm(Arm, ABC):
         return self.goal.wanted is not Wanted.SIZES
 
     @property
-    def track(self) -> Hashable:
-        """Arms with the same track go on from each other's best points."""
-        return self.gauge
-
-    def gaps(self, rows: Tensor) -> Tensor:
-        """How far its track is from the goal."""
-        return self.goal.gaps(self.gauge, rows)
+    def gives_way(self) -> bool:
+        """Whether the arms after it in the list are likelier to do well here."""
+        return False
 
     def share_of_floor(self) -> float:
         """Where queries are plenty, the share of a row's floor that it gets however poorly it does."""

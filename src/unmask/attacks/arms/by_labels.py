@@ -1,20 +1,19 @@
 """Searches under a norm that need only the model's answer. They shrink an example until it is within the budget."""
 
 from abc import abstractmethod
-from collections.abc import Hashable
 from functools import cached_property, partial
 
 import torch
 from torch import Tensor
 
 from unmask.attacks.arms.base import QueryArm
-from unmask.attacks.arms.goal import Closest, Gauge, Wanted
+from unmask.attacks.arms.goal import Gauge, Wanted
 from unmask.attacks.batch import Trial
 from unmask.attacks.calls import Steps
+from unmask.attacks.flips import Flips
 from unmask.attacks.hopskipjump import HopStretch
 from unmask.attacks.probes import ROUND
 from unmask.attacks.random_search import Noise
-from unmask.attacks.rays import RayStretch
 from unmask.attacks.walk import Walk
 from unmask.core.needs import DEFAULT_SEARCHES
 from unmask.core.shard import Shard
@@ -85,19 +84,14 @@ class Walks(ByLabels):
     def walk(self) -> Walk:
         return Walk(self.shard, self.route.surrogate)
 
-    @property
-    def _keeps_apart(self) -> bool:
-        """Whether it ignores the examples of RayS, so that a row has two chances to escape a local optimum."""
-        is_new = self.goal.wanted is Wanted.BUDGET and not self.shard.notes.searched_before
-        return is_new and EVERY_FEATURE in self.shard.case.threat.searches
-
     def floor(self) -> int:
         return 1
 
     def shrink(self, rows: Tensor, queries: int) -> Steps[Trial]:
         walk, sizes = self.walk, self.goal.sizes(rows)
-        moved = (sizes < OVERTAKEN * self.left_at[rows]) & (not self._keeps_apart)
-        starts = [] if (moved | walk.has_started(rows)).all() else self._starts(rows)
+        moved = sizes < OVERTAKEN * self.left_at[rows]
+        is_settled = walk.has_started(rows) | (moved & (self.goal.wanted is not Wanted.BUDGET))
+        starts = [] if is_settled.all() else self._starts(rows)
         loop = partial(walk.search, queries=queries, moved=moved, starts=starts)
         trial = yield from self.stretch(walk.name, walk.rule, loop, rows, start=self.goal.smallest_change(rows))
         self.left_at[rows] = torch.where(moved, sizes, self.left_at[rows]).minimum(trial.size.double())
@@ -113,33 +107,25 @@ class Walks(ByLabels):
 
 
 class Rays(ByLabels):
-    """It keeps to its own examples, since it builds coarse patterns first and is stuck at once on another's."""
+    """The walk goes on from its examples. It keeps to its own, since on another's its coarse flips all fail."""
 
     name = "RayS"
     kind = EVERY_FEATURE
 
     @cached_property
-    def own(self) -> Closest:
-        own, ledger = Closest(self.shard), self.shard.ledger
+    def flips(self) -> Flips:
+        flips = Flips(self.shard, is_exact=self.goal.wanted is Wanted.SIZES)
         if self.goal.wanted is not Wanted.BUDGET or self.shard.notes.searched_before:
-            own.note(ledger.every_row(), ledger.example, ledger.size)
-        return own
+            flips.begin_at(self.shard)
+        return flips
 
     @property
-    def track(self) -> Hashable:
-        return self
-
-    def gaps(self, rows: Tensor) -> Tensor:
-        return (self.own.value[rows] / self.goal.eps).log()
+    def gives_way(self) -> bool:
+        """The walk can start at a target class, and averages over a model's draws."""
+        return self.shard.ledger.goals is not None or self.shard.case.target.random
 
     def shrink(self, rows: Tensor, queries: int) -> Steps[Trial]:
-        spent = self.shard.notes.ray_queries
-        rays = RayStretch(queries=queries, spent=int(spent[rows].median()), is_exact=not self.races)
-        spent[rows] += queries
-        start = (self.own.code[rows] - self.shard.ledger.x[rows]).masked_fill(self.own.value[rows, None].isinf(), 0)
-        trial = yield from self.stretch(rays.name, rays.rule, rays.search, rows, start=start)
-        self.own.note(rows, trial.point, trial.size)
-        return trial
+        return self.stretch(self.flips.name, self.flips.rule, partial(self.flips.search, queries=queries), rows)
 
 
 class Hops(ByLabels):

@@ -88,4 +88,6 @@ class SendAgain(Step):
 
     def close(self) -> None:
         with suppress(OutOfQueries), self.judged.sparingly():
-            self.judged.ledger.send_again(SENT_ALONE if self.audit.facts.suits(TABLE) else None)
+            alone = self.audit.facts.suits(TABLE)
+            most = min(SENT_ALONE if alone else len(self.judged.ledger.x), self.judged.queries_left)
+            self.judged.ledger.send_again(int(most), alone=alone)

@@ -20,7 +20,7 @@ from unmask.engine.step import Scope, Step
 from unmask.engine.steps.by_queries import Trust, affordable_queries, as_judged, trust_in_gradient
 from unmask.threats.searches import SQUARES
 
-LINES, HALVINGS, POINTS = 8, 8, 24
+LINES, FEWEST_LINES, HALVINGS, POINTS = 8, 2, 8, 24
 REVERSED, DOUBTFUL = 0.7, 0.3  # the share of steps towards the boundary on which the margin rises
 JUMP = 8  # times the median step
 SIGNIFICANCE = 0.05
@@ -40,14 +40,16 @@ class ScoreTest(Step):
     scope = Scope.EVERY_SEARCH
 
     def search(self) -> None:
-        target, rows = self.shard.case.target, self.rows[:LINES]
+        target = self.shard.case.target
         if trust_in_gradient(self.audit, self.shard) is not Trust.NONE or self.ledger.goals is not None:
             return
         if target.coarse or target.reader.top_k == 1:  # the searches by labels run in full anyway
             return
         shard, queries = as_judged(self.audit, self.shard), HALVINGS + POINTS + 1
         with shard.sparingly():
-            if shard.oracle.rows_sent(len(rows)) * (queries + 1) <= SHARE_OF_CHECKS * shard.queries_left:
+            rows = self.rows[: int(min(LINES, SHARE_OF_CHECKS * shard.queries_left / (queries + 1)))]
+            fits = shard.oracle.rows_sent(len(rows)) * (queries + 1) <= SHARE_OF_CHECKS * shard.queries_left
+            if fits and len(rows) >= FEWEST_LINES:
                 shard.notes.leaning = _leaning(shard, rows)
 
 
