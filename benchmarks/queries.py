@@ -17,10 +17,13 @@ TABLE = [
     ("cifar10_resnet20_standard", unmask.Linf(4 / 255), 8200, 8240),
     ("mnist_fast_fgsm", unmask.Linf(0.33), 8200, 8240),
 ]
-OTHERS = [  # no search was tuned on these networks
+OTHERS = [
     ("cifar10_resnet4b", unmask.Linf(8 / 255), 8200, 8240),
     ("mnist_convex", unmask.L2(2), 8200, 8240),
+    # No search was tuned on these three.
     ("mnist_fast_pgd", unmask.Linf(0.35), 8200, 8240),
+    ("cifar10_cnn_a_adv", unmask.Linf(8 / 255), 8200, 8240),
+    ("mnist_cnn_a_adv", unmask.L2(2), 8200, 8240),
 ]
 
 
