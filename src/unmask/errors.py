@@ -51,6 +51,10 @@ class OutOfQueries(BaseException):
     """
 
 
+class OutOfTime(OutOfQueries):
+    """The next call would pass `max_seconds`. Whatever makes do with fewer queries makes do with less time."""
+
+
 def unknown(what: str, given: object, choices: Iterable[str]) -> InputError:
     known = list(choices)
     close = get_close_matches((given if isinstance(given, str) else quoted(given)).lower(), known, n=1)

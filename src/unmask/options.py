@@ -88,8 +88,13 @@ class Loading:
     std: float | Sequence[float] | None = option(
         None, MODEL, "The standard deviation that its input is then divided by.", "numbers", binds=FOLDER)
     allow_pickle: bool = option(False, MODEL, "Load a model file that can run code.", binds=NOTHING)
+    stub_imports: Sequence[str] = option(
+        (), MODEL, "Missing packages that the model's code imports but never uses, such as tensorboardX.", "names",
+        binds=NOTHING)
 
     def __post_init__(self) -> None:
+        if isinstance(self.stub_imports, str) or not all(isinstance(name, str) for name in self.stub_imports):
+            raise InputError(f"stub_imports is {quoted(self.stub_imports)}: give a list of packages' names")
         if self.model_args is not None:
             _check_arguments(self.model_args)
 

@@ -83,6 +83,7 @@ CODES: dict[str, Code] = {
     "budget-below-one-level": Code("warning", "Give a larger eps, in the units of the bounds or the costs."),
     "gradient-improved": Code("note", "Nothing: the figures include the repair."),
     "defence-structure": Code("note", "Nothing: the figures include the attacks that were made for it."),
+    "network-inside": Code("note", "To audit it as an attacker without the weights would, use --access scores."),
     "random-operation": Code("note", "Nothing: attacks average over it."),
     "examples-refused": Code("note", "Check the rows, scale and budget of the examples that you gave."),
     "training-only-stage": Code("note", "Nothing, unless the stage also runs in the service."),

@@ -4,12 +4,10 @@ import ast
 import linecache
 import re
 import sys
-import sysconfig
-import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
+from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
@@ -17,13 +15,10 @@ import torch
 
 from unmask.checks.codes import finding
 from unmask.record import Finding
+from unmask.targets.authors import PACKAGE, TORCH, author, raising_line
 
-_PACKAGE = Path(__file__).parents[1]
-_OURS = tuple(
-    str(_PACKAGE / part) for part in ("gradients", "targets", "engine", "attacks", "provers", "checks", "models/onnx")
-)
-_TORCH = str(Path(torch.__file__).parent / "_")[:-1]
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_OUR_PARTS = ("gradients", "targets", "engine", "evaluations", "attacks", "provers", "checks")
+_OURS = tuple(str(PACKAGE / part) for part in (*_OUR_PARTS, "models/onnx", "models/normalised", "defenses/pipeline"))
 _GRAD_SWITCH = re.compile(r"no_grad|inference_mode|set_grad_enabled")
 
 
@@ -36,7 +31,7 @@ class Place:
     node: str | None = None
 
     def __str__(self) -> str:
-        return f"line {self.line}" if self.line else self.node or "an unknown line"
+        return f"{PurePath(self.file).name}:{self.line}" if self.file and self.line else self.node or "an unknown line"
 
     def finding(self, code: str, message: str, **details: str | None) -> Finding:
         source = (linecache.getline(self.file, self.line).strip() or None) if self.file and self.line else None
@@ -56,7 +51,7 @@ def frames() -> Iterator[FrameType]:
 
 def stack() -> tuple[tuple[str, int], ...]:
     """The call stack of the running operation, which tells apart even two calls on one line."""
-    return tuple((frame.f_code.co_filename, frame.f_lasti) for frame in frames() if _distance(frame) < 2)
+    return tuple((frame.f_code.co_filename, frame.f_lasti) for frame in frames() if _distance(frame) < TORCH)
 
 
 def here() -> Place:
@@ -65,26 +60,22 @@ def here() -> Place:
     if not callers:
         return Place()
     frame = min(callers, key=_distance)
-    if _distance(frame) == 2:
+    if _distance(frame) == TORCH:  # its own lines say nothing to the user
         modules = (caller.f_locals.get("self") for caller in callers)
         owner = next((type(module).__name__ for module in modules if isinstance(module, torch.nn.Module)), None)
-        return replace(_place(frame), node=owner)
+        return Place(node=_place(frame).node or owner)
     return _place(frame)
 
 
 def of_error(error: BaseException) -> Place:
     """The line at which the model raised this, chosen as `here` chooses."""
-    theirs = [
-        pair for pair in traceback.walk_tb(error.__traceback__) if not pair[0].f_code.co_filename.startswith(_OURS)
-    ]
-    frame, line = min(reversed(theirs), key=lambda pair: _distance(pair[0]), default=(None, None))
-    return Place() if frame is None else Place(frame.f_code.co_filename, line)
+    return Place(*raising_line(error) or ())
 
 
 def where_gradients_stop() -> Place:
     """The `with` line or decorator that switched gradients off, or else the running line."""
     for frame in frames():
-        if _distance(frame) < 2 and (line := _switch_around(frame.f_code.co_filename, frame.f_lineno)):
+        if _distance(frame) < TORCH and (line := _switch_around(frame.f_code.co_filename, frame.f_lineno)):
             return Place(frame.f_code.co_filename, line)
     return here()
 
@@ -110,26 +101,23 @@ def _place(frame: FrameType) -> Place:
 
 
 def _distance(frame: FrameType) -> int:
-    """How far a frame is from the user: 0 in their own code, 1 in a library, 2 in torch."""
-    return _file_distance(frame.f_code.co_filename)
+    return author(frame.f_code.co_filename)
 
 
 @cache
-def _file_distance(file: str) -> int:
-    if file.startswith(_TORCH):
-        return 2
-    return int("site-packages" in file or "dist-packages" in file or file.startswith(_STANDARD_LIBRARY))
+def syntax(file: str) -> ast.AST:
+    """The file's source, parsed. It is empty where there is none."""
+    try:
+        return ast.parse("".join(linecache.getlines(file)))
+    except SyntaxError:
+        return ast.parse("")
 
 
 @cache
 def _switch_around(file: str, line: int) -> int | None:
-    try:
-        tree = ast.parse("".join(linecache.getlines(file)))
-    except SyntaxError:
-        return None
     switches = [
         switch.lineno
-        for node in ast.walk(tree)
+        for node in ast.walk(syntax(file))
         if isinstance(node, ast.With | ast.FunctionDef) and node.lineno <= line <= (node.end_lineno or 0)
         for switch in (
             [item.context_expr for item in node.items] if isinstance(node, ast.With) else node.decorator_list

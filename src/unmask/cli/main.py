@@ -129,8 +129,10 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a console that lacks ∞ must not lose the summary
         sys.stdout.reconfigure(errors="replace")
     warnings.formatwarning = format_warning
+    words = sys.argv[1:] or ["--help"]
+    sys.argv = sys.argv[:1]  # or a model's own parser would take our flags for its own
     try:
-        sys.exit(app(prog_name="unmask", args=sys.argv[1:] or ["--help"], standalone_mode=False) or 0)
+        sys.exit(app(prog_name="unmask", args=words, standalone_mode=False) or 0)
     except (InputError, ServiceError) as error:
         _fail(str(error), STOPPED_EARLY if isinstance(error, ServiceInterrupted) else BAD_INPUT)
     except OSError as error:

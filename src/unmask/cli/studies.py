@@ -126,7 +126,7 @@ def uar(
 
 
 _WRITTEN = {"distortions": "names", "trained_against": "names", "smallest": "sizes", "training_rows": "range"}
-_SCORING = ("table", "allow_mismatch", "trained_against", "weights", "allow_pickle", "y", "keys")
+_SCORING = ("table", "allow_mismatch", "trained_against", "weights", "allow_pickle", "stub_imports", "y", "keys")
 _CALIBRATING = ("grid", "smallest", "epochs", "training_steps", "training_rows", "dry_run")
 
 

@@ -1,5 +1,6 @@
 """How a chain runs: the stages of one phase, around a call of the model."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -16,6 +17,7 @@ from unmask.targets.model import GradientFunction, prediction_function, with_sup
 from unmask.targets.modules import forward_of
 from unmask.targets.outputs import Form, Reader, choose_entry, entry_values, guess_form
 from unmask.targets.traits import traits_of
+from unmask.targets.work import Work, watched
 
 
 @dataclass
@@ -27,10 +29,11 @@ class Caller:
     entry: int | str | None
     gradient: GradientFunction | None
     takes_tensors: bool | None = None  # of a plain function
+    runs_torch: bool = False  # that function calls a torch network
     reader: Reader | None = None
 
     def differentiates(self, model: Any) -> bool:
-        return isinstance(model, nn.Module) or self.gradient is not None or bool(self.takes_tensors)
+        return isinstance(model, nn.Module) or self.gradient is not None or bool(self.takes_tensors) or self.runs_torch
 
     def call(self, model: Any, x: Tensor) -> Any:
         """The model's answer. It and the input are copied, since detectors read both after another call."""
@@ -42,7 +45,9 @@ class Caller:
         if isinstance(model, nn.Module) or self.takes_tensors:
             return (forward_of(model) if isinstance(model, nn.Module) else model)(x.clone())
         try:
-            output = prediction_function(model)(x.detach().cpu().numpy().copy())
+            with watched() if self.takes_tensors is None else nullcontext(Work()) as work:
+                output = prediction_function(model)(x.detach().cpu().numpy().copy())
+            self.runs_torch |= work.has_layers
         except Exception:
             if self.takes_tensors is not None or prediction_function(model) is not model:
                 raise

@@ -66,7 +66,7 @@ def with_models(options: Options) -> tuple[Options, Names]:
         raise InputError("a gradient function must cover the normalisation: put that inside the model and its gradient")
     model, name = model_from(options.model, options, options.criterion)
     options, names = replace(options, model=model), Names(name, None)
-    as_they_are = Loading(allow_pickle=options.allow_pickle)
+    as_they_are = Loading(allow_pickle=options.allow_pickle, stub_imports=options.stub_imports)
     if options.surrogate is not None:
         given = options.surrogate if isinstance(options.surrogate, list | tuple) else [options.surrogate]
         surrogates = [model_from(each, as_they_are, options.criterion)[0] for each in given]

@@ -107,6 +107,7 @@ def subject(run: Finished, domain: Domain, model: str) -> Subject:
         scaled_from_uint8=case.inputs.divisor != 1,
         reading=case.inputs.data.reading,
         model_args=model_args,
+        stub_imports=list(options.stub_imports),
         normalisation=normalisation,
         class_names={number: name for number, name in named.items() if number in seen},
     )

@@ -39,6 +39,7 @@ def model_from(model: Any, loading: Loading | None = None, criterion: Criterion 
             weights=loading.weights,
             allow_pickle=loading.allow_pickle,
             model_args=loading.model_args,
+            stub_imports=loading.stub_imports,
             embeds=hasattr(criterion, "references"),
         )
     _refuse_other_problem(loaded, criterion)

@@ -118,6 +118,7 @@ def fooled_rows(source: Report, target: Report, model: Any, x: Any, y: Any, load
 def _as_audited(report: Report, model: Any, given: Loading) -> tuple[Any, str, list[str]]:
     """The model as the report says that it was built, its name, and the arguments that are left out as unknown."""
     criterion = _criterion_of(report)
+    given = replace(given, stub_imports=report.subject.stub_imports)
     if report.setting == "served":
         return *model_from(model, given, criterion), []
     recorded = report.subject.model_args if takes_arguments(model) else {}

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from torch import Tensor
 
 from unmask.checks import places
+from unmask.checks.places import Place
 from unmask.checks.symptoms import Symptoms
 from unmask.core.case import Case
 from unmask.gradients.base import Repair
@@ -140,6 +141,8 @@ def _repaired(experiment: Experiment, candidates: Sequence[Repair], own_scores: 
         message = "Everything that the output knows leaves autograd here, and no bridge across it was found."
         bridged, detours = {repair.place for repair in kept}, experiment.graph.detours()
         findings += [place.finding("unrepaired-line", message) for place in detours if place not in bridged]
+    if experiment.graph is not None:
+        findings = _without_packaging(findings, experiment)
     features = experiment.structure.features if experiment.structure else []
     if (unattacked := [own for own in features if own.needs_proxy]) and not (trials.applies or kept):
         message = f"The model has {unattacked[0]}, and no attack that is made for that could be applied."
@@ -164,6 +167,21 @@ def _repaired(experiment: Experiment, candidates: Sequence[Repair], own_scores: 
         traced=experiment.graph is not None,
         own=own,
     )
+
+
+def _without_packaging(findings: list[Finding], experiment: Experiment) -> list[Finding]:
+    """A wrapper's way out of torch is no mask, unless the model takes tensors and nothing else hides its gradient."""
+    graph, structure = experiment.graph, experiment.structure
+    assert graph is not None
+    packaging = graph.packaging()
+    others = [own for own in findings if not own.repair or Place(own.file, own.line, own.node) not in packaging]
+    if not graph.is_behind_arrays:
+        return others if any(found.code == "masked-gradient" for found in others) else findings
+    if len(others) == len(findings):
+        return findings
+    place = structure.networks[-1].calls[0].place if structure and structure.networks else Place()
+    message = "The model takes NumPy arrays. The audit followed them into its torch network, and used that gradient."
+    return [*others, place.finding("network-inside", message)]
 
 
 def _one_per_line(findings: list[Finding]) -> list[Finding]:

@@ -13,6 +13,7 @@ SAWTEETH = {"remainder", "fmod", "frac"}
 COMPARISONS = {"gt": 1, "ge": 1, "lt": -1, "le": -1}
 CASTS = {"to", "type", "type_as", "long", "int", "short", "byte", "char", "to_copy"}
 CUTS = {"detach", "data", "tensor", "new_tensor", "detach_copy"}  # these cut the graph
+PREPARING = CUTS | {"cpu", "clone", "contiguous"}  # for the way out
 EXITS = {"numpy", "array", "tolist", "item", "dlpack"}  # values leave torch through these
 
 # These read only the shape, type or device of their first, or of their other, arguments.

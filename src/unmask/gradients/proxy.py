@@ -10,7 +10,6 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from unmask.checks.codes import MASKS
 from unmask.criteria.base import unusable
@@ -21,7 +20,7 @@ from unmask.record import Finding
 from unmask.targets.base import Objective, Target, View
 from unmask.targets.batching import Batching
 from unmask.targets.model import ModelTarget
-from unmask.targets.outputs import Reader
+from unmask.targets.outputs import Reader, in_columns
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -31,6 +30,7 @@ class Proxy(Repair):
     cause: Feature
     repairs: frozenset[Repair] = frozenset()  # for the part of the model that it runs
     runs_model: bool = True  # and so shares its randomness and its needs of a batch
+    draws: bool = False  # it adds noise of its own
     opposite: bool = False  # the model answers with costs, but the scores inside it are highest for that answer
 
     def logits(self, model: Repaired, x: Tensor) -> Tensor:
@@ -76,15 +76,13 @@ class ThroughProxy(View):
     """A proxy's scores, in the columns of the model's own."""
 
     def __init__(self, base: ModelTarget, proxy: Proxy, columns: int) -> None:
-        alone = {} if proxy.runs_model else {"noise": 0.0, "batching": Batching()}
+        alone = {} if proxy.runs_model else {"noise": base.noise * proxy.draws, "batching": Batching()}
         super().__init__(base, access="gradients", stands_in=True, reject_column=None, harmless_column=None, **alone)
         self.proxy, self.columns, self.model = proxy, columns, Repaired(base, proxy.repairs)
 
     def forward(self, x: Tensor) -> Tensor:
         logits = self.proxy.logits(self.model, x).nan_to_num(0)
-        if (lacking := self.columns - logits.shape[1]) < 0:  # the last column stands for the classes without a name
-            logits = torch.cat([logits[:, : self.columns - 1], logits[:, self.columns - 1 :].amax(1, True)], 1)
-        return F.pad(logits, (0, max(0, lacking)), value=-torch.inf)
+        return in_columns(in_columns(logits, self.columns - self.model.model.abstains), self.columns)
 
     def scores(self, x: Tensor) -> Tensor:
         with self.model.installed():

@@ -3,7 +3,7 @@
 A short attack on the sample shows that a proxy lowers the model's margin, and whether its own gradient is hidden.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,17 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from unmask.criteria.lowest_score import LowestScore
 from unmask.errors import InputError
-from unmask.gradients import operations as ops
 from unmask.gradients.base import Repair, Watch
 from unmask.gradients.experiment import MATERIAL, Experiment, Solution
 from unmask.gradients.proxy import Guided, Proxy, ThroughProxy
 from unmask.gradients.sample import Outcome
 from unmask.targets.base import Target
 from unmask.targets.devices import tensors_of
+from unmask.targets.work import Work
 
 CHEAP = 0.4  # a proxy with at most this share of the model's work takes over most of the search
 SAME_GRADIENT = 0.995  # the cosine above which two views are one
@@ -132,24 +131,8 @@ def _attack(view: Target, experiment: Experiment) -> Outcome:
     return experiment.sample.attack(experiment.averaged(view))
 
 
-class _Work(TorchFunctionMode):
-    """Counts the values that a pass computes. It stands for time, which would differ from run to run."""
-
-    total, since_backward = 1, 0
-
-    def __torch_function__(
-        self, function: Callable[..., Any], types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        result = (call := ops.Call.of(function, args, kwargs)).run()
-        values = sum(tensor.numel() for tensor in ops.tensors_in(result) if tensor._base is None)
-        if ops.differentiates(call):
-            self.total, self.since_backward = self.total + self.since_backward, 0
-        self.total, self.since_backward = self.total + values, self.since_backward + values
-        return result
-
-
 def _work(view: Target, x: Tensor) -> int:
-    work = _Work()
+    work = Work()
     with work:
         view.scores(x[:4])
     return work.total

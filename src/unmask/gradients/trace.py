@@ -1,7 +1,7 @@
 """Record one forward pass as a graph, without changing it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,9 +16,13 @@ from unmask.gradients import operations as ops
 from unmask.gradients.base import Repair
 from unmask.gradients.functions import Forward, intercepted, user_functions
 from unmask.gradients.operations import Call, Key, TracedCall
+from unmask.gradients.outside import Line, Lines, leaving_place
 from unmask.targets.model import ModelTarget
+from unmask.targets.outputs import Screened, unscreened
+from unmask.targets.taps import tapped
 
 KEPT_VALUES = 16  # a tensor's values are kept if it is at most this many times as large as the input
+MOST_GIVEN = 1 << 24  # values, of all the inputs of networks that are kept
 
 INPUT: Key = ("input",)
 
@@ -46,6 +50,7 @@ class Node:
     untraced: bool = False  # a weight, a constant, or something that came back from outside torch
     whole: bool = False  # it holds integers or booleans
     parameter: bool = False
+    outside: Line | None = None  # of an untraced one: the line outside torch that did most to its values
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ class ModuleCall:
     place: Place
     source: int  # the node of its input
     result: int
+    given: Tensor | None  # the values of that input, unless they are very many
 
 
 def scores_in(output: Any) -> Tensor | None:
@@ -67,10 +73,16 @@ def scores_in(output: Any) -> Tensor | None:
 
 def returned(output: Any, target: ModelTarget) -> Any:
     """The model's answer after one more operation, so that even a tensor straight from NumPy is seen."""
-    picked = target.reader.pick(output)
-    numeric = isinstance(picked, np.ndarray) and picked.dtype.kind in "biuf"
-    picked = torch.from_numpy(np.array(picked)) if numeric else picked
-    return picked.clone() if isinstance(picked, Tensor) else picked
+    picked = target.reader.pick(unscreened(output))
+    if not isinstance(picked, Tensor) and (values := np.array(picked)).dtype.kind in "biuf":
+        picked = torch.from_numpy(values)
+    picked = picked.clone() if isinstance(picked, Tensor) else picked
+    return Screened(picked, output.rejected) if isinstance(output, Screened) else picked
+
+
+def scores_of(answer: Any, target: ModelTarget, like: Tensor) -> Tensor:
+    """Reads what `returned` gave."""
+    return replace(target.reader, entry=None).scores(answer, like)
 
 
 class Trace(TorchFunctionMode):
@@ -84,14 +96,19 @@ class Trace(TorchFunctionMode):
         self.calls: list[ModuleCall] = []  # in the order in which they end
         self.differentiations: list[Place] = []  # where the model calls autograd itself
         self._kinds, self._repairable = kinds, {name for kind in kinds for name in kind.operations}
+        self._model = target.model
         self._index: dict[Tensor, int] = {}  # each tensor's latest node
         self._largest, self._device = KEPT_VALUES * inputs.numel() * values, x.device
         self._busy, self._function_depth = False, 0
+        self._room, self._follows_lines = MOST_GIVEN * values, values
+        self.lines = Lines(self.nodes.__len__)
         self._add(inputs, "input", []).key = INPUT
         functions = intercepted(user_functions(), self._through_function)
-        with torch.enable_grad(), functions, nn.modules.module.register_module_forward_hook(self._after_module), self:
+        with torch.enable_grad(), functions, tapped(self._through_module), self.lines, self:
+            if values and target.random:  # noise may come from NumPy although no value has gone there
+                self.lines.follow(running=False)
             answer = returned(target.call(inputs), target)
-        self.scores = target.reader.read(answer, x).detach()
+        self.scores = scores_of(answer, target, x).detach()
         self._index.clear()  # frees the activations
 
     def __torch_function__(
@@ -116,14 +133,31 @@ class Trace(TorchFunctionMode):
             node.untraced = not parents and call.name in ("tensor", "as_tensor", "asarray", "new_tensor", "frombuffer")
             if call.in_place and (base := tensor._base) is not None and base in self._index:
                 self._add(base, call.name, [self._index[base], len(self.nodes) - 1])
+        if leaves_torch:
+            self.nodes[-1].place = leaving_place()
+            if self._follows_lines:
+                self.lines.follow()
         return result
 
-    def _after_module(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def _through_module(self, module: nn.Module, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+        output = run(*args)
         busy, self._busy = self._busy, True
         scores, source = scores_in(output), args[0] if args else None
-        if not busy and scores is not None and isinstance(source, Tensor) and {source, scores} <= self._index.keys():
-            self.calls.append(ModuleCall(module, places.here(), self._index[source], self._index[scores]))
+        if not busy and scores is not None and isinstance(source, Tensor):
+            if isinstance(module, torch.jit.ScriptModule) and module is not self._model and scores not in self._index:
+                self._add(scores, "scripted", [self._find(source, "scripted")])
+            if {source, scores} <= self._index.keys():
+                nodes = self._index[source], self._index[scores]
+                self.calls.append(ModuleCall(module, places.here(), *nodes, self._kept(source)))
         self._busy = busy
+        return output
+
+    def _kept(self, given: Tensor) -> Tensor | None:
+        if (value := self.nodes[self._index[given]].value) is not None or given.numel() > self._room:
+            return value
+        self._room -= given.numel()
+        with torch.inference_mode(False):
+            return given.detach().to(self._device, torch.float32, copy=True)
 
     def _through_function(self, cls: type[Function], forward: Forward, args: tuple[Any, ...]) -> tuple[Any, None]:
         self._function_depth += 1

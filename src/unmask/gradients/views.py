@@ -11,10 +11,11 @@ from torch.nn import functional as F
 from unmask.criteria.base import unusable
 from unmask.gradients.base import Readout, Repair
 from unmask.gradients.mode import RepairMode
-from unmask.gradients.trace import returned
+from unmask.gradients.trace import returned, scores_of
 from unmask.targets.base import Objective, Target, View
 from unmask.targets.batching import Batching
 from unmask.targets.model import ModelTarget
+from unmask.targets.outputs import in_columns, with_rejection
 from unmask.threats import Space
 
 Gradient = tuple[Tensor, Tensor, Tensor]
@@ -58,7 +59,7 @@ class Repaired(View):
     def run(self, module: nn.Module, inputs: Tensor) -> Any:
         """Calls a part of the model alone, with the repairs for the operations in it."""
         self.mode.begin(None)
-        with self.mode if self.repairs else nullcontext():
+        with self.mode if self.repairs else nullcontext(), self.model.on_this_machine():
             return module(inputs)
 
     def outputs(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -69,14 +70,17 @@ class Repaired(View):
         try:
             with mode:
                 output = returned(self.model.call(inputs), self.model)
-            answer = self.model.reader.read(output, x)
+            answer = scores_of(output, self.model, x)
             early = None if self.readout is None else mode.recorded.get(self.readout.key)
         finally:
             mode.begin(None)
         if self.readout is None or early is None:
             return answer, answer
         scores = self.criterion.decision_scores(self.readout.scores(early.to(x.device)))
-        return answer, scores if self.random else self._deciding_as(scores, answer.detach())
+        if self.model.abstains:
+            scores = in_columns(scores, answer.shape[1] - 1)
+        scores = scores if self.random else self._deciding_as(scores, answer.detach())
+        return answer, with_rejection(scores, answer[:, -1:] > 0) if self.model.abstains else scores
 
     def _deciding_as(self, scores: Tensor, answer: Tensor) -> Tensor:
         """Lifts the model's own answer to the top of the early scores, so a search sees no win that is not one."""

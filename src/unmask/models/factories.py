@@ -1,40 +1,37 @@
-"""Build a model from `file.py:factory` or `package.module:factory`, which is a function or a class."""
+"""Build a model from `file.py:factory` or `package.module:factory`, or take what is defined under that name."""
 
+import functools
 import importlib
 import importlib.util
 import inspect
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+from unittest.mock import patch
 
-from torch import nn
-
-from unmask.errors import InputError, first_line
+from unmask.errors import InputError
+from unmask.models.stubs import stubbed
+from unmask.targets.authors import where_raised
+from unmask.targets.cuda_code import on_any_machine
 from unmask.targets.state import keyed_seed
 
+# A function with one such argument is the model itself. With any other, it is a factory that lacks its setting.
+INPUT_NAMES = {"x", "xs", "input", "inputs", "image", "images", "img", "imgs", "batch", "data", "rows", "samples"}
 
-def from_factory(spec: str, arguments: Mapping[str, Any]) -> Any:
-    source, _, name = spec.rpartition(":")
+
+def from_factory(spec: str, arguments: Mapping[str, Any], stubs: Sequence[str] = ()) -> Any:
     if spec.endswith(")"):
         raise InputError(f"model {spec!r} is a call: name the factory alone, and give its arguments with --model-args")
-    if not source or not name.isidentifier():
+    if not is_code(spec):
         raise InputError(
             f"model {spec!r} names no factory: write file.py:factory or package.module:factory, or name an .onnx, .pt2 "
             "or endpoint .toml file, or a hub model such as timm:resnet18"
         )
-    if source.endswith(".py") and not Path(source).is_file():
-        raise InputError(f"{source} does not exist: check the path before the colon")
-    try:
-        module = _import(source)
-    except (Exception, SystemExit) as error:
-        raise InputError(f"importing {source} failed ({first_line(error)}): make it importable") from error
-    if not hasattr(module, name):
-        offered = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
-        raise InputError(f"{source} has no {name!r}: name one of {', '.join(offered) or 'its functions'}")
-    factory = getattr(module, name)
-    if isinstance(factory, nn.Module) or not callable(factory):
+    factory = defined(spec, stubs)
+    if _is_model(factory):
         if arguments:
             raise InputError(f"{spec} is a model already, and no factory: leave model_args out")
         return factory
@@ -43,13 +40,55 @@ def from_factory(spec: str, arguments: Mapping[str, Any]) -> Any:
     except TypeError as error:
         raise InputError(
             f"{spec} takes other arguments ({error}): give them as in --model-args depth=18,num_classes=10. "
-            "If it is the model itself, name a function without arguments that returns it"
+            "If it is the model itself, call its argument x"
         ) from None
-    try:
+    advice = "check model_args (--model-args)" if arguments else "it must return the model"
+    with _as_a_script(spec, stubs, f"{spec}()", advice):
         return factory(**arguments)
-    except Exception as error:
-        advice = "check model_args (--model-args)" if arguments else "it must return the model"
-        raise InputError(f"{spec}() failed ({first_line(error)}): {advice}") from error
+
+
+def is_code(spec: str) -> bool:
+    source, _, name = spec.rpartition(":")
+    return bool(source) and all(part.isidentifier() for part in name.split("."))
+
+
+def defined(spec: str, stubs: Sequence[str] = ()) -> Any:
+    """What a file or module defines under a name, which may have dots, as in `defence.py:smoothed.predict`."""
+    source, _, name = spec.rpartition(":")
+    if source.endswith(".py") and not Path(source).is_file():
+        raise InputError(f"{source} does not exist: check the path before the colon")
+    with _as_a_script(spec, stubs, f"importing {source}", "make it importable"):
+        module = _import(source)
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        offered = [key for key, value in vars(module).items() if callable(value) and not key.startswith("_")]
+        raise InputError(f"{source} has no {name!r}: name one of {', '.join(offered) or 'its functions'}") from None
+
+
+def _is_model(value: Any) -> bool:
+    if inspect.isclass(value):
+        return False
+    if not inspect.isroutine(value) and (hasattr(value, "forward") or hasattr(value, "predict") or not callable(value)):
+        return True
+    required = [part.name for part in inspect.signature(value).parameters.values() if part.default is part.empty]
+    return len(required) == 1 and required[0].lower() in INPUT_NAMES
+
+
+@contextmanager
+def _as_a_script(spec: str, stubs: Sequence[str], what: str, advice: str) -> Iterator[None]:
+    """Research code reads its settings from the command line, which must be empty and not ours."""
+    source = spec.rpartition(":")[0]
+    try:
+        with patch.object(sys, "argv", [source]), stubbed(stubs), on_any_machine():
+            yield
+    except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name and not f"{source}.".startswith(f"{error.name}."):
+            packages = ",".join(dict.fromkeys([*stubs, error.name]))
+            advice = f"install {error.name}, or if the model never uses it, add --stub-imports {packages}"
+        elif isinstance(error, SystemExit):
+            advice = "if it needs arguments on its command line, set sys.argv in your own file before you import it"
+        raise InputError(f"{what} failed {where_raised(error)}: {advice}") from error
 
 
 def _import(source: str) -> ModuleType:

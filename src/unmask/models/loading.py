@@ -5,7 +5,7 @@ import tempfile
 import warnings
 import weakref
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,7 @@ def load_model(
     weights: Any = None,
     allow_pickle: bool = False,
     model_args: Mapping[str, Any] | None = None,
+    stub_imports: Sequence[str] = (),
     embeds: bool = False,
 ) -> Any:
     """With `embeds`, a hub model gives its embeddings in place of class scores."""
@@ -71,7 +72,7 @@ def load_model(
     named = os.fspath(given) if isinstance(given, str | os.PathLike) else None
     if named is not None and hubs.names_a_hub(named):
         return hubs.from_hub(named, model_args or {}, weights, allow_pickle=allow_pickle, embeds=embeds)
-    model = given if named is None else _load_by_name(named, allow_pickle, model_args or {})
+    model = given if named is None else _load_by_name(named, allow_pickle, model_args or {}, stub_imports)
     if weights is not None:
         model = load_weights(copy_of(model) if model is given else model, os.fspath(weights), allow_pickle=allow_pickle)
     if isinstance(model, torch.export.ExportedProgram):
@@ -97,11 +98,11 @@ def from_contents(path: Path, contents: bytes) -> Any:
         return load_model(copied, allow_pickle=True)
 
 
-def _load_by_name(spec: str, allow_pickle: bool, arguments: Mapping[str, Any]) -> Any:
+def _load_by_name(spec: str, allow_pickle: bool, arguments: Mapping[str, Any], stubs: Sequence[str]) -> Any:
     if is_url(spec):
         return imported("unmask.models.endpoints.endpoint").Endpoint.from_url(spec)
     if not names_a_file(spec):
-        return from_factory(spec, arguments)
+        return from_factory(spec, arguments, stubs)
     path = Path(spec)
     if not path.is_file():
         raise InputError(f"{path} does not exist: check the path")

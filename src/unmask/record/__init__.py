@@ -88,6 +88,7 @@ class Subject(Part):
     scaled_from_uint8: bool
     reading: dict[str, Any] = {}  # the keys, size, layout and labels that the data were read with
     model_args: dict[str, Any] = {}  # that the model which was searched was built with
+    stub_imports: list[str] = []  # the packages that it was built without
     normalisation: tuple[list[float], list[float]] | None = None  # the mean and deviation that were put in front of it
     class_names: dict[str, str] = {}  # of the numbered classes that occur in rows.csv, where they are known
 

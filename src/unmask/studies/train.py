@@ -55,6 +55,7 @@ def train(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     allow_pickle: bool = False,
+    stub_imports: Sequence[str] = (),
     seed: int = 0,
     device: str | torch.device | None = None,
     out: str | os.PathLike[str] | None = None,
@@ -72,7 +73,9 @@ def train(
             beside it, or loads the finished file.
         progress: called with the batches finished, the batches in all, and the latest loss and accuracy.
     """
-    loading = Loading(weights=weights, model_args=model_args, mean=mean, std=std, allow_pickle=allow_pickle)
+    loading = Loading(
+        weights=weights, model_args=model_args, mean=mean, std=std, allow_pickle=allow_pickle, stub_imports=stub_imports
+    )
     given = model_from(model, loading)[0]
     data = read_data(x, y, rows, keys=keys, size=size, layout=layout, split="train")
     setup = Setup(

@@ -92,6 +92,7 @@ def uar(
     mean: float | Sequence[float] | None = None,
     std: float | Sequence[float] | None = None,
     allow_pickle: bool = False,
+    stub_imports: Sequence[str] = (),
     rows: Rows = None,
     keys: Sequence[str] | None = None,
     size: int | Sequence[int] | None = None,
@@ -120,7 +121,7 @@ def uar(
         out: save here. Each attack's outcome is kept as it ends, so the same call goes on after a break.
     """
     data = read_data(x, y, rows, keys=keys, size=size, layout=layout)
-    loading = Loading(model_args=model_args, mean=mean, std=std, allow_pickle=allow_pickle)
+    loading = Loading(model_args=model_args, mean=mean, std=std, allow_pickle=allow_pickle, stub_imports=stub_imports)
     named = _named_models(models, weights, trained_against, loading)
     setup = Setup(
         bounds=bounds, classes=classes, output=output, output_entry=output_entry, keep_mode=keep_mode, seed=seed,

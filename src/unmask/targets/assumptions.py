@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from unmask.criteria.base import unusable
 from unmask.data.npz import Array
@@ -33,15 +33,13 @@ from unmask.targets.estimators import DecidedScores
 from unmask.targets.model import ModelTarget
 from unmask.targets.outputs import entry_values, unscreened
 from unmask.targets.state import random_state
+from unmask.targets.work import is_stock
 
 RANDOMNESS_PROBES = 256  # answers compared; an error on 5% of calls escapes twice in a million audits
 UNUSUAL_POINTS = 128
+PRESUMED_NOISE = 0.1  # of labels that come with draws, where it would take too long to see them differ
 BISECTIONS = 10
 NUDGE = 2e-3  # of the way across the bounds
-STOCK_LIBRARIES = (
-    *("torch.nn.modules.", "torchvision.models.", "torchvision.ops.", "timm.", "transformers."),
-    *("unmask.models.hubs", "unmask.models.normalised"),
-)
 COMPANY = 32  # rows in a batch, unless the user gives a batch size
 
 
@@ -138,7 +136,7 @@ def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[Mode
         noise=0.0,
     )
     drawn = random_state(probes.x.device)
-    if not (target.briefly_probed and _is_stock(target.model) and _repeats_exactly(target, probes.x, scores)):
+    if not (target.briefly_probed and is_stock(target.model) and _repeats_exactly(target, probes.x, scores)):
         target = replace(target, noise=_noise(target, probes.x, scores))
     if not target.random and not target.traits.remote and drawn != random_state(probes.x.device):
         target = replace(target, noise=_rare_noise(target, probes))
@@ -154,15 +152,6 @@ def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[Mode
         outside = boundary.points[len(boundary.points) // 2 :]
         target = replace(target, noise=_noise(target, outside, target.scores(outside)))
     return target, boundary
-
-
-def _is_stock(model: object) -> bool:
-    """Whether all of the model's code is that of libraries which draw from the global generators alone."""
-    if not isinstance(model, nn.Module):
-        return False
-    parts = list(model.modules())
-    changed = any(part._forward_hooks or part._forward_pre_hooks or "forward" in vars(part) for part in parts)
-    return not changed and all(type(part).__module__.startswith(STOCK_LIBRARIES) for part in parts)
 
 
 def _repeats_exactly(target: ModelTarget, x: Tensor, scores: Tensor) -> bool:
@@ -189,6 +178,8 @@ def _noise(target: ModelTarget, x: Tensor, scores: Tensor, *, again: bool = Fals
 
 def _rare_noise(target: ModelTarget, probes: Probes) -> float:
     """The noise away from the clean rows, where a detector that draws at random may be less sure than on them."""
+    if not target.affords(4 * UNUSUAL_POINTS) and target.is_spared and target.reader.labels_only:
+        return PRESUMED_NOISE
     if probes.legal is None or not target.affords(4 * UNUSUAL_POINTS):
         return 0.0
     at = torch.arange(UNUSUAL_POINTS, device=probes.x.device)

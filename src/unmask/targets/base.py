@@ -16,6 +16,7 @@ from unmask.criteria.base import Criterion
 from unmask.errors import InputError, OutOfQueries, RequestRefused, ServiceError
 from unmask.targets.batching import Batching
 from unmask.targets.call_log import Answer, CallLog
+from unmask.targets.clock import Clock
 
 Access = Literal["labels", "scores", "gradients"]
 ACCESS_LEVELS: tuple[Access, ...] = get_args(Access)
@@ -40,6 +41,7 @@ class Meter:
     most_rows: int | None = None  # the largest batch to send, once a larger one has failed
     largest: int = 0  # the largest batch that has been answered
     watcher: Callable[[int], None] | None = None  # is told of all passes, to show progress
+    clock: Clock = field(default_factory=Clock)
 
     @contextmanager
     def watched(self, watcher: Callable[[int], None]) -> Iterator[None]:
@@ -83,6 +85,8 @@ class Meter:
     def charge(self, forward: int, backward: int = 0) -> None:
         if self.limit is not None and forward > 0 and self.forward + forward > self.limit - self.reserved:
             raise OutOfQueries
+        if forward > 0:
+            self.clock.check()
         if self.watcher is not None:
             self.watcher(forward + backward)
         self.forward, self.backward = self.forward + forward, self.backward + backward

@@ -44,7 +44,7 @@ from unmask.targets.quantised import why_no_gradients
 from unmask.targets.rankings import Ranking, scores_with_labels
 from unmask.targets.traits import Traits, traits_of
 
-PROBE_ROWS, PASSES_OVER_PROBES = 16, 8
+PROBE_ROWS, DEAR_ROWS, PASSES_OVER_PROBES = 16, 8, 8
 OTHER_BATCHES = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
@@ -143,7 +143,9 @@ def connect(target: ModelTarget, probes: Probes, y: Array, setup: Setup, folders
     if jax and setup.access in (None, "gradients"):
         target = _with_jax_gradient(target, x, output)
     top_k = 0 if setup.access == "labels" else scores_with_labels(values)
-    access = _access(target, "probabilities" if top_k else form, setup, screened=screened)
+    has_detector = screened and setup.reject_label is None
+    follows_arrays = target.runs_torch and probes.legal is not None  # a table's encoders lead nowhere
+    access = _access(target, "probabilities" if top_k else form, setup, has_detector, follows_arrays)
     hidden = access == "labels" and form != "labels"
     reader = Reader(form, entry, tuple(classes.tolist()), hidden, values.shape[1], criterion, top_k)
 
@@ -153,6 +155,8 @@ def connect(target: ModelTarget, probes: Probes, y: Array, setup: Setup, folders
     target = replace(
         target, access=access, reader=reader, criterion=criterion, reject_column=rejection, harmless_column=harmless
     )
+    if target.is_dear and target.batching.is_plain:
+        probes, scores = replace(probes, x=x[:DEAR_ROWS]), scores[:DEAR_ROWS]
     try:
         target = check_answers(target, probes, scores)
     except ServiceError as error:
@@ -253,9 +257,11 @@ def _reject_class(classes: Array, setup: Setup) -> int | None:
     return int(columns(np.array([setup.reject_label]), classes, "reject label")[0])
 
 
-def _access(target: ModelTarget, form: Form, setup: Setup, *, screened: bool) -> Access:
+def _access(target: ModelTarget, form: Form, setup: Setup, has_detector: bool, follows_arrays: bool) -> Access:
     """The access that the model gives, or less if the user asked for less."""
-    differentiable = (target.takes_tensors or target.supplied_gradient is not None) and not screened
+    differentiable = (
+        target.takes_tensors or follows_arrays or target.supplied_gradient is not None
+    ) and not has_detector
     own: Access = "gradients" if differentiable else "labels" if form == "labels" else "scores"
     if not grants(target.traits.access, own):
         own = "labels" if form == "labels" else target.traits.access

@@ -13,7 +13,7 @@ from unmask.targets.base import out_of_memory
 from unmask.targets.model import ModelTarget
 from unmask.targets.state import seed_model
 
-DRAWS = 24
+DRAWS, FEW_DRAWS = 24, 8
 SIGNIFICANT = 5  # standard errors
 NEGLIGIBLE = 0.25  # a share of a random model's noise
 ROUNDING = 256  # times the precision and the largest score: kernels sum in another order for another batch size
@@ -36,20 +36,8 @@ def depends_on_batch(
     boundary: tuple[Tensor, Tensor] | None,
 ) -> Literal["no", "yes", "within noise", "untested"]:
     """Ask about the same points beside other rows, reversed, alone and in a large batch, if the cap allows that."""
-    x = x[
-        : int(
-            max(
-                1,
-                min(
-                    len(x),
-                    target.probes_left
-                    / (5 if target.random else 10)
-                    / target.rows_sent(1)
-                    / (DRAWS if target.random else 1),
-                ),
-            )
-        )
-    ]
+    queries_a_row = target.rows_sent(1) * (5 * DRAWS if target.random else 10)
+    x = x[: int(max(1, min(len(x), target.probes_left / queries_a_row)))]
     if boundary is not None and not target.affords(4 * (2 * len(x) + len(boundary[0])) + 4):
         boundary = None
     fills_batch = target.briefly_probed and target.batch_size <= 8  # a large batch would hardly be larger
@@ -61,8 +49,8 @@ def depends_on_batch(
     apart = torch.cat([torch.arange(count)[:2], torch.arange(count, len(points))[-2:]])
     sent = 4 * target.rows_sent(len(points)) + len(apart) * target.rows_sent(1)
     left = (target.meter.limit or torch.inf) - target.meter.forward
-    draws = int(min(DRAWS if target.random else 1, left / 3 / sent))
-    if draws < (8 if target.random else 1):
+    draws = int(min(1 if not target.random else FEW_DRAWS if target.is_spared else DRAWS, left / 3 / sent))
+    if draws < (FEW_DRAWS if target.random else 1):
         return "untested"
 
     def ask(rows: Tensor) -> Tensor:

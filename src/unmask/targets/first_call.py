@@ -1,57 +1,91 @@
 """The first call of a model: find the way in which it wants to be called, or else say why it fails."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from unmask.errors import InputError, ServiceError, ShapeRefused, first_line
+from unmask.targets.authors import own_source, where_raised
 from unmask.targets.base import out_of_memory
 from unmask.targets.model import ModelTarget
 from unmask.targets.modules import DecidedModule
 from unmask.targets.own_predict import UnreadPredict
+from unmask.targets.work import Work, is_stock, watched
 
 _ABOUT_TYPES = re.compile(r"dtype|scalar type|input type|\b(Long|Double|Half|Byte|u?int\d+)\b", re.IGNORECASE)
+_ABOUT_SHAPES = re.compile(
+    r"shape|size|dim\b|dimension|channel|axis|axes|features|height|width|broadcast|ind(ex|ices)|unpack|\d[dD]\b|rank"
+)
+_ABOUT_ARRAYS = re.compile(r"ndarray|numpy\.\w+' object|must be Tensor")
+_ABOUT_CUDA = re.compile(r"CUDA|NVIDIA")
+
+
+class Failed(NamedTuple):
+    error: Exception
+    work: int  # that the model had done by then
 
 
 def first_answer(target: ModelTarget, x: Tensor) -> tuple[ModelTarget, Any]:
     """Call the model in each way that it might expect, the usual one first. Returns the way that worked."""
     is_module = isinstance(target.model, nn.Module)
-    ways = [(True, False), (True, True)] if is_module else [(False, False)]
-    if not is_module and target.function is target.model:
-        ways.append((True, False))
-    errors = []
-    for takes_tensors, needs_autograd in ways:
-        target = replace(target, takes_tensors=takes_tensors, needs_autograd=needs_autograd)
-        try:
-            with torch.no_grad():
-                output = target.call(target.shaped(x))
-            return _with_predict_read(target), output
-        except (InputError, ServiceError):
-            raise
-        except Exception as error:
-            if out_of_memory(error) and len(x) > 1:
-                raise
-            errors.append(error)
-    if missing := re.search(r"missing (?:\d+ required .*arguments?:|value for argument) ('\w+'.*)", str(errors[0])):
-        raise InputError(
-            f"the model takes further inputs ({missing[1][:80]}), but an audit changes one array and passes it alone: "
-            "wrap the model in one that supplies the others, or that splits them off the rows, and name that"
+    is_library = hasattr(target.model, "get_params") or target.traits.remote or target.traits.digest is not None
+    is_watched = not (is_stock(target.model) or target.traits.remote)
+    failures = list[Failed]()
+    for takes_tensors in (True,) if is_module else (False,) if is_library else (False, True):
+        way: ModelTarget | None = replace(target, takes_tensors=takes_tensors, needs_autograd=False)
+        while way is not None:
+            with watched() if is_watched else nullcontext(Work()) as work:
+                try:
+                    with torch.no_grad():
+                        output = way.call(way.shaped(x))
+                except (InputError, ServiceError):
+                    raise
+                except Exception as error:
+                    if out_of_memory(error) and len(x) > 1:
+                        raise
+                    failures.append(Failed(error, work.total))
+                else:
+                    seen = replace(way, runs_torch=work.has_layers, work=work.total // len(x))
+                    return _with_predict_read(seen), output
+            way = _mended(way, failures[-1])
+    raise _refusal(target, len(x), failures)
+
+
+def _mended(way: ModelTarget, failure: Failed) -> ModelTarget | None:
+    """The next way to try on the same sort of input."""
+    if _ABOUT_CUDA.search(str(failure.error)) and not (way.asks_for_cuda or torch.cuda.is_available()):
+        return replace(way, asks_for_cuda=True)
+    ran_torch = way.takes_tensors or failure.work > 1
+    return replace(way, needs_autograd=True) if ran_torch and not way.needs_autograd else None
+
+
+def _refusal(target: ModelTarget, rows: int, failures: list[Failed]) -> InputError:
+    """It gives the error of the way that got furthest."""
+    error = max(failures, key=lambda failure: (not _ABOUT_ARRAYS.search(str(failure.error)), failure.work)).error
+    cause, source = _cause(error), own_source(error)
+    missing = re.search(r"missing (?:\d+ required .*arguments?:|value for argument) ('\w+'.*)", str(error))
+    if missing and not source:
+        return InputError(
+            f"the model takes further inputs ({missing[1][:80]}), but an audit changes one array and passes it "
+            "alone: wrap the model in one that supplies the others, or that splits them off the rows, and name that"
         )
-    dtype = str(target.dtype).removeprefix("torch.")
-    advice = "check that the data have the shape and axis order that it expects"
-    if _ABOUT_TYPES.search(_cause(errors[0])):
+    advice = "mend that line, or what leads to it"
+    if _ABOUT_TYPES.search(cause):
         advice = (
             "an attack needs floats, so cast them inside the model to the type that it expects; "
             "if those are 8-bit pixels, add --bounds 0,255 --levels 256"
         )
-    elif len(target.shape) == 3:
-        advice += "; --layout moves the axes, and --size resizes a folder's images"
-    raise ShapeRefused(
-        f"the model fails on a {dtype} batch of shape {(len(x), *target.shape)} ({_cause(errors[0])}): {advice}"
-    ) from errors[0]
+    elif not source or _ABOUT_SHAPES.search(source if isinstance(error, AssertionError) else cause):
+        advice = "check that the data have the shape and axis order that it expects"
+        advice += "; --layout moves the axes, and --size resizes a folder's images" * (len(target.shape) == 3)
+    batch = f"a {str(target.dtype).removeprefix('torch.')} batch of shape {(rows, *target.shape)}"
+    refusal = ShapeRefused(f"the model fails on {batch} {where_raised(error, cause)}: {advice}")
+    refusal.__cause__ = error
+    return refusal
 
 
 def _with_predict_read(target: ModelTarget) -> ModelTarget:

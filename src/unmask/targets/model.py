@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from unmask.data.npz import Array
 from unmask.errors import InputError, first_line, imported
 from unmask.options import Setup
 from unmask.targets.base import Meter, Target
+from unmask.targets.cuda_code import CudaAsCpu
 from unmask.targets.devices import tensors_of
 from unmask.targets.estimators import DecidedScores, estimator_method
 from unmask.targets.modules import for_copy, forward_of
@@ -23,6 +25,8 @@ from unmask.targets.own_predict import module_function
 from unmask.targets.traits import Traits, sound, traits_of
 
 LARGE_INPUT, MANY_WEIGHTS = 3 * 64 * 64, 5_000_000
+DEAR_WORK, DEAR_FOR_A_FEATURE = 3_000_000, 500  # values; ResNet-50 computes 200 for each feature of a photo
+DEAR_PROBES = 48  # rows, for one test of such a model
 PROBE_SHARE = 0.04  # of a cap, for all tests of a model without gradients
 
 # Inputs and a weight for each score -> the gradient of sum(weights * scores) with respect to the inputs.
@@ -42,6 +46,9 @@ class ModelTarget(Target):
     weights: int = 0  # how many it shows
     takes_tensors: bool = False
     needs_autograd: bool = False  # some defences differentiate while they predict
+    asks_for_cuda: bool = False  # on a machine that has none
+    runs_torch: bool = False  # it calls a torch network, whatever it takes and returns
+    work: int = 0  # the values that it computes in torch for a row, unless it is a stock model
     supplied_gradient: GradientFunction | None = None
     reject_label: object = None  # the label by which the model rejects an input
     first_scores: tuple[float, ...] = ()  # the scores of a few clean rows, by which a resumed audit knows the model
@@ -73,9 +80,20 @@ class ModelTarget(Target):
         A model that has turned out to be random or to depend on its batch gets more, or no figure could be trusted.
         """
         cap = self.meter.limit or math.inf
+        spared = 0 if self.meter.clock.is_past_probes else DEAR_PROBES if self.is_dear else math.inf
         if self.access == "gradients" or self.random or self.batching.company is not None:
-            return cap / 20
-        return min(PROBE_SHARE * cap, self.most_probes) - self.meter.forward
+            return min(spared, cap / 20)
+        return min(spared, min(PROBE_SHARE * cap, self.most_probes) - self.meter.forward)
+
+    @property
+    def is_dear(self) -> bool:
+        """Whether a pass does far more than its input and weights account for, as one that loops or votes does."""
+        return self.work >= max(DEAR_WORK, DEAR_FOR_A_FEATURE * math.prod(self.shape))
+
+    @property
+    def is_spared(self) -> bool:
+        """Whether tests and the diagnosis must make do with as few passes as they can."""
+        return self.is_dear or self.meter.clock.is_past_probes
 
     def affords(self, queries: int) -> bool:
         return self.rows_sent(queries) <= self.probes_left
@@ -93,6 +111,11 @@ class ModelTarget(Target):
         return steered or self.reader.labels_only or self.reader.top_k > 0 or self.reject_column is not None
 
     @property
+    def abstains(self) -> bool:
+        """Whether it answers with labels, of which one is a rejection. That has a last column of its own."""
+        return self.reject_label is not None
+
+    @property
     def repeatable_scores(self) -> list[float]:
         return [] if self.random else list(self.first_scores)
 
@@ -102,10 +125,13 @@ class ModelTarget(Target):
         return x.reshape(len(x), *self.shape).to(self.dtype, copy=True)
 
     def call(self, inputs: Tensor) -> Any:
-        if not self.takes_tensors:
-            return self.screened(self.function(inputs.detach().cpu().numpy()))
-        with torch.set_grad_enabled(self.needs_autograd or torch.is_grad_enabled()):
-            return self.screened(self.function(inputs))
+        given = inputs if self.takes_tensors else inputs.detach().cpu().numpy()
+        with torch.set_grad_enabled(self.needs_autograd or torch.is_grad_enabled()), self.on_this_machine():
+            return self.screened(self.function(given))
+
+    def on_this_machine(self) -> AbstractContextManager[object]:
+        """The context in which any part of the model is to run."""
+        return CudaAsCpu() if self.asks_for_cuda else nullcontext()
 
     def screened(self, output: Any) -> Any:
         if self.reject_label is None:

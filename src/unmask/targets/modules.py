@@ -68,8 +68,7 @@ class DecidedModule(DecidedScores):
         if isinstance(x, Placeholder):
             raise NotImplementedError("the module's predict decides, which need not be its top score")
         scores = self.picked(forward_of(self.estimator)(x.clone()))
-        # Rejections are no tensor, and leave no gradients to trace.
-        return self.as_output(self.decided(scores, x) if self.reject_label is not None else _decided(scores, x, self))
+        return self.as_output(_decided(scores, x, self))
 
     def picked(self, output: Any) -> Any:
         return Reader("logits", self.entry).pick(output)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from unmask.criteria.base import Criterion
 from unmask.data.cells import folded
@@ -66,10 +67,7 @@ class Reader:
             return torch.cat([scores.masked_fill(rejected, 0), rejected.to(scores.dtype)], 1)
         if self.top_k:  # a rejected row has borrowed another's answer
             scores = scores.masked_fill(rejected, 0)
-        # Rejection leads by less where the model is surer, which guides a search out of a band of low confidence.
-        first, second = scores.topk(2, dim=1).values.split(1, dim=1)
-        lead = torch.maximum(1e-2 / (1 + first - second), 1e-6 * first.abs() + 1e-9)
-        return torch.cat([scores, torch.where(rejected, first + lead, -torch.inf)], 1)
+        return with_rejection(scores, rejected)
 
     def pick(self, output: Any) -> Any:
         return output if self.entry is None else _entries(output)[self.entry]
@@ -107,6 +105,20 @@ class Reader:
         if labels.dtype.kind == "f":
             scores[~np.isfinite(labels[:, 0])] = np.nan
         return torch.as_tensor(scores, device=like.device)
+
+
+def with_rejection(scores: Tensor, rejected: Tensor) -> Tensor:
+    """Adds its column. It leads by less where the model is surer, which guides a search out of a band of doubt."""
+    first, second = scores.topk(2, dim=1).values.split(1, dim=1)
+    lead = torch.maximum(1e-2 / (1 + first - second), 1e-6 * first.abs() + 1e-9)
+    return torch.cat([scores, torch.where(rejected, first + lead, -torch.inf)], 1)
+
+
+def in_columns(scores: Tensor, columns: int) -> Tensor:
+    """A network's scores in so many columns. The last stands for the classes that the model's labels do not show."""
+    if scores.shape[1] > columns:
+        return torch.cat([scores[:, : columns - 1], scores[:, columns - 1 :].amax(1, keepdim=True)], 1)
+    return F.pad(scores, (0, columns - scores.shape[1]), value=-torch.inf)
 
 
 def choose_entry(output: Any, entry: int | str | None, rows: int, accuracy: Callable[[Array], float]) -> Any:

@@ -13,7 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils import checkpoint
 
+from unmask.targets.cuda_code import cuda_calls_ignored
 from unmask.targets.devices import exact_arithmetic, held_tensors, is_frozen, moved, set_until_exit
+from unmask.targets.holdings import modules_behind
 from unmask.targets.quantised import add_float_gradients
 
 
@@ -73,23 +75,34 @@ def audit_mode(model: Any, device: torch.device, *, keep_mode: bool) -> Iterator
         for name in _WITHOUT_CHECKPOINTS.keys() & vars(checkpoint):
             set_until_exit(stack, checkpoint, name, _WITHOUT_CHECKPOINTS[name])
         stack.enter_context(exact_arithmetic(model))
-        if isinstance(model, nn.Module):
-            if any(tensor.device != device or tensor.is_inference() for tensor in held_tensors(model)):
-                model = moved(model, device)
-            for module in model.modules():
-                add_float_gradients(module, stack)
-                if not is_frozen(module):
-                    set_until_exit(stack, module, "training", keep_mode and module.training)
-                if isinstance(module, nn.DataParallel):  # it would insist on its own GPUs
-                    set_until_exit(stack, module, "device_ids", [])
-                if not isinstance(module, torch.jit.ScriptModule):  # a defence may make new parameters as it runs
-                    stack.callback(module._parameters.update, dict(module._parameters))
-                for name, buffer in module.named_buffers(recurse=False):
-                    stack.callback(_restore_buffer, module, name, buffer, buffer.clone())
-            for parameter in model.parameters():  # a defence may call backward(), or adapt its weights
-                set_until_exit(stack, parameter, "grad", None)
-                stack.callback(_restore_values, parameter, parameter.detach().clone())
+        stack.enter_context(cuda_calls_ignored())
+        is_module = isinstance(model, nn.Module)
+        if is_module and any(tensor.device != device or tensor.is_inference() for tensor in held_tensors(model)):
+            model = moved(model, device)
+        owner = getattr(model, "__self__", model)  # of a method
+        for module in owner.modules() if isinstance(owner, nn.Module) else ():
+            add_float_gradients(module, stack)
+            if not is_frozen(module):
+                set_until_exit(stack, module, "training", keep_mode and module.training)
+            if isinstance(module, nn.DataParallel):  # it would insist on its own GPUs
+                set_until_exit(stack, module, "device_ids", [])
+        for module in modules_behind(model):
+            _restore_at_exit(stack, module)
         yield model
+
+
+def _restore_at_exit(stack: ExitStack, module: nn.Module) -> None:
+    """A defence may call backward(), adapt its weights, or make new ones as it runs."""
+    if not isinstance(module, torch.jit.ScriptModule):
+        stack.callback(module._parameters.update, dict(module._parameters))
+        stack.callback(module._modules.update, dict(module._modules))
+    for name, buffer in module.named_buffers(recurse=False):
+        stack.callback(_restore_buffer, module, name, buffer, buffer.clone())
+    for parameter in module.parameters(recurse=False):
+        set_until_exit(stack, parameter, "grad", None)
+        if parameter.is_leaf and not parameter.is_inference():
+            set_until_exit(stack, parameter, "requires_grad", parameter.requires_grad)
+        stack.callback(_restore_values, parameter, parameter.detach().clone())
 
 
 def _restore_buffer(module: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:

@@ -32,7 +32,8 @@ class StockClaim(Step):
     def curve(self) -> None:
         audit, result = self.audit, self.shard.result
         by_default = audit.attack is None and audit.deployment is None
-        if result.claim is None and by_default and audit.has_gradients and self.eps:
+        runs = audit.diagnosis is not None and audit.diagnosis.before is not None and not audit.diagnosis.before.missing
+        if result.claim is None and by_default and runs and self.eps:
             result.claim = self._least_claim()
 
     def _is_dear(self) -> bool:

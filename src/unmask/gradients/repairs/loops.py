@@ -8,8 +8,8 @@ from torch import Tensor
 
 from unmask.gradients.base import Repair, Watch
 from unmask.gradients.experiment import Experiment
+from unmask.gradients.networks import holds_classes
 from unmask.gradients.proxy import Proxy, as_logits
-from unmask.gradients.structure import holds_classes
 from unmask.gradients.unrolling import Unrolling
 from unmask.gradients.views import Repaired
 from unmask.targets.devices import tensors_of

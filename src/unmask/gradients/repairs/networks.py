@@ -1,9 +1,10 @@
 """Proxies that attack the networks inside a defence (Croce et al. 2022; Athalye, Carlini and Wagner 2018)."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,12 +12,14 @@ from torch import Tensor, nn
 from unmask.checks.places import Place
 from unmask.gradients.base import Repair
 from unmask.gradients.experiment import Experiment
-from unmask.gradients.graph import nominated_in
+from unmask.gradients.graph import Graph, nominated_in
+from unmask.gradients.networks import Network, holds_classes
 from unmask.gradients.proxy import Proxy, pooled
-from unmask.gradients.structure import Network, holds_classes
+from unmask.gradients.structure import Feature, Structure
 from unmask.gradients.surrogates import straight_through
 from unmask.gradients.trace import scores_in
 from unmask.gradients.views import Repaired
+from unmask.targets.taps import tapped
 
 MOST_SUBMODULES = 32  # that are tried although the model never calls them
 MOST_CALLS = 4  # of one network, whose gradients are pooled
@@ -40,26 +43,35 @@ class InnerNetwork(Proxy):
     def propose(cls, experiment: Experiment, kept: frozenset[Repair]) -> Iterator[Repair]:
         if (structure := experiment.structure) is None or (cause := experiment.cause(kept)) is None:
             return
-        for group in [structure.ensemble] * (len(structure.ensemble) > 1) or [[own] for own in structure.networks]:
-            yield cls(
-                group[0].calls[0].place,
-                cause=cause,
-                networks=group,
-                repairs=_inside(group, experiment),
-                runs_model=False,
-            )
+        assert experiment.graph is not None
+        yield from cls.called_in(experiment.graph, structure, cause)
         for name, network in () if structure.networks else _uncalled(experiment):
             yield cls(Place(node=name), cause=cause, networks=[network], runs_model=False)
 
+    @classmethod
+    def called_in(cls, graph: Graph, structure: Structure, cause: Feature) -> Iterator["InnerNetwork"]:
+        for group in [structure.ensemble] * (len(structure.ensemble) > 1) or [[own] for own in structure.networks]:
+            place, repairs = group[0].calls[0].place, _inside(group, graph)
+            proxy = cls(place, cause=cause, networks=group, repairs=repairs, runs_model=False)
+            if graph.case.target.random and any(network.noise for network in group):
+                yield replace(proxy, draws=True)
+            yield proxy
+
     def logits(self, model: Repaired, x: Tensor) -> Tensor:
         inputs = model.model.shaped(x)
-        members = [_scores(network, network.prepared(inputs), model) for network in self.networks]
-        return pooled(torch.stack([self.decided(model, scores) for scores in members]))
+        return pooled(torch.stack([self._of(network, network.prepared(inputs), model) for network in self.networks]))
+
+    def _of(self, network: Network, inputs: Tensor, model: Repaired) -> Tensor:
+        if not self.draws:
+            return self.decided(model, _scores(network, inputs, model))
+        noise = network.noise * torch.randn_like(inputs)
+        pair = [self.decided(model, _scores(network, inputs + sign * noise, model)) for sign in (1, -1)]
+        return pooled(torch.stack(pair))
 
     def describe(self) -> str:
         if not self.networks[0].calls:
             return f"the submodule {self.place} alone"
-        return f"the network{'s' * (len(self.networks) > 1)} called at {self.place}"
+        return f"the network{'s' * (len(self.networks) > 1)} called at {self.place}" + ", under its noise," * self.draws
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -74,15 +86,15 @@ class BypassedNetwork(Proxy):
     @classmethod
     def propose(cls, experiment: Experiment, kept: frozenset[Repair]) -> Iterator[Repair]:
         structure, cause = experiment.structure, experiment.cause(kept)
-        if structure is not None and cause is not None and (networks := structure.ensemble):
-            for last_only in (False, True)[: 1 + (len(networks[0].calls) > 1)]:
-                place, repairs = networks[0].calls[-last_only].place, _inside(networks, experiment)
+        if experiment.graph and structure is not None and cause is not None and (networks := structure.ensemble):
+            for last_only in (False, True)[: 1 + (len(networks[0].calls) > 1 and not networks[0].in_pieces)]:
+                place, repairs = networks[0].calls[-last_only].place, _inside(networks, experiment.graph)
                 yield cls(place, cause=cause, networks=networks, repairs=repairs, last_only=last_only)
 
     def logits(self, model: Repaired, x: Tensor) -> Tensor:
         inputs, members = x.reshape(len(x), *model.model.shape).to(model.model.dtype), []
         for network, given in zip(self.networks, self._inputs(model, x), strict=True):
-            prepared = network.prepared(inputs)
+            prepared, given = network.prepared(inputs), [torch.cat(given)] if network.in_pieces else given
             points = [rows for batch in given[-self.last_only :] for rows in _copies(batch, prepared)]
             for rows in points[:: -(-len(points) // MOST_CALLS)]:
                 members.append(self.decided(model, _scores(network, straight_through(rows, prepared), model)))
@@ -93,19 +105,21 @@ class BypassedNetwork(Proxy):
         return f"the network{'s' * (len(self.networks) > 1)} called at {self.place}, from the {which} given there,"
 
     def _inputs(self, model: Repaired, x: Tensor) -> list[list[Tensor]]:
-        given: list[list[Tensor]] = [[] for _ in self.networks]
-        with ExitStack() as hooks, torch.no_grad():
-            for network, seen in zip(self.networks, given, strict=True):
-                hook = lambda _, args, seen=seen: seen.append(args[0].detach().clone())  # noqa: E731
-                hooks.enter_context(network.module.register_forward_pre_hook(hook))
+        given = {network.module: list[Tensor]() for network in self.networks}
+
+        def note(module: nn.Module, run: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+            if module in given:
+                given[module].append(args[0].detach().clone())
+            return run(*args)
+
+        with tapped(note, map(type, given)), torch.no_grad():
             model.model.forward(x.detach())
-        return given
+        return list(given.values())
 
 
-def _inside(networks: list[Network], experiment: Experiment) -> frozenset[Repair]:
+def _inside(networks: list[Network], graph: Graph) -> frozenset[Repair]:
     """The candidates among the networks' own operations."""
-    assert experiment.graph is not None
-    bodies = (experiment.graph.nodes[call.source + 1 : call.result + 1] for own in networks for call in own.calls[:1])
+    bodies = (graph.nodes[call.source + 1 : call.result + 1] for own in networks for call in own.calls[:1])
     # Where gradients are off, that is mostly the doing of the code around the network, which does not run.
     return frozenset(own for body in bodies for own in nominated_in(body) if not own.enables_gradients)
 
@@ -126,7 +140,7 @@ def _uncalled(experiment: Experiment) -> Iterator[tuple[str, Network]]:
     composite = ((name, part) for name, part in named if name and len([*islice(part.parameters(), 3)]) > 2)
     for name, module in islice(composite, MOST_SUBMODULES):
         scores, inputs = None, target.shaped(experiment.sample.x[:2])
-        with suppress(Exception), torch.no_grad():  # most take something else than the input
+        with suppress(Exception), torch.no_grad(), target.on_this_machine():  # most take something else than the input
             scores = scores_in(module(inputs))
         if scores is not None and len(scores) == len(inputs) and holds_classes(scores.shape[1], graph):
             yield name, Network(module, [], lambda x: x)

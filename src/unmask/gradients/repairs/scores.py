@@ -38,7 +38,10 @@ class EarlyScores(Readout):
             scores = target.criterion.decision_scores(scores) if scores.shape[1] == final.shape[1] else scores
             fits = scores.shape[1] >= classes if labels_only else scores.shape[1] == final.shape[1]
             chosen = target.criterion.answer(scores)[:, None].clamp(max=final.shape[1] - 1)
-            agreement = (final.gather(1, chosen)[:, 0] == final.amax(1)).float().mean()
+            agrees = final.gather(1, chosen)[:, 0] == final.amax(1)
+            if target.abstains:  # the labels' last two columns are for the classes without a name, and for rejection
+                agrees |= (final[:, -1] > 0) | ((final[:, -2] > 0) & (chosen[:, 0] >= final.shape[1] - 2))
+            agreement = agrees.float().mean()
             if fits and agreement >= (0.7 if target.random else 1) and start > 0:
                 place, gap = first_break(graph.between(start, end)), target.criterion.typical_gap(scores)
                 found.insert(0, cls(place, nodes[start].key, position=start, gap=gap, form=form))

@@ -17,7 +17,6 @@ from unmask.gradients.operations import Key
 from unmask.gradients.repairs.autograd import Detach, NoGrad
 from unmask.record import Finding
 
-_PREPARING = ops.CUTS | {"cpu", "clone", "contiguous"}
 _PLAIN = {"add", "sub", "rsub", "mul", "div", "neg", "to", "float", "clone", "contiguous", "view", "reshape"}
 _PLAIN |= {"flatten", "permute", "transpose", "squeeze", "unsqueeze", "flip", "cpu", "getitem", "normalize"}
 _PLAIN |= {"reshape_as", "view_as", "sound_step"}
@@ -41,7 +40,7 @@ class Bypass(Repair):
             first, body = position - 1, graph.between(boundaries[position - 1], boundaries[position])
             if detour := any(node.untraced for node in body):
                 # A detour takes in the detaches around it. It may change the layout in steps, so try other ends too.
-                while first > 0 and nodes[boundaries[first]].name in _PREPARING:
+                while first > 0 and nodes[boundaries[first]].name in ops.PREPARING:
                     first -= 1
                 while position + 1 < len(boundaries) and nodes[boundaries[position + 1]].name in ops.CUTS:
                     position += 1
