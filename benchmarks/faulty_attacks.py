@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from published import network_and_rows
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 import unmask
+from benchmarks.published import network_and_rows
 
 CIFAR_MEAN = torch.tensor([0.4914, 0.4822, 0.4465]).view(3, 1, 1)
 CIFAR_STD = torch.tensor([0.2471, 0.2435, 0.2616]).view(3, 1, 1)

@@ -1,7 +1,11 @@
 """Further planted faults and sound evaluations, of different make, kept back from the design of the checks."""
 
 import torch
-from faulty_attacks import (
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import unmask
+from benchmarks.faulty_attacks import (
     CIFAR_MEAN,
     CIFAR_STD,
     RESNET2B,
@@ -15,10 +19,6 @@ from faulty_attacks import (
     project,
     setting,
 )
-from torch import Tensor, nn
-from torch.nn import functional as F
-
-import unmask
 
 
 class Shifted(nn.Module):

@@ -20,10 +20,10 @@ TABLE = [
 OTHERS = [
     ("cifar10_resnet4b", unmask.Linf(8 / 255), 8200, 8240),
     ("mnist_convex", unmask.L2(2), 8200, 8240),
-    # No search was tuned on these three.
+    # No search was tuned on these three cases.
     ("mnist_fast_pgd", unmask.Linf(0.35), 8200, 8240),
-    ("cifar10_cnn_a_adv", unmask.Linf(8 / 255), 8200, 8240),
-    ("mnist_cnn_a_adv", unmask.L2(2), 8200, 8240),
+    ("cifar10_resnet20_standard", unmask.L2(0.5), 8200, 8240),
+    ("mnist_lenet5_pgd", unmask.Linf(0.35), 8200, 8240),
 ]
 
 

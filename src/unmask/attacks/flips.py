@@ -119,7 +119,8 @@ class Flips:
         taken = (self.kept.wave > 0).sum() / begun.sum().clamp(min=1)
         allowed = FEWEST_WAVES + (MOST_WAVES - FEWEST_WAVES) * taken
         is_due: Tensor = ((state.place >= WAVES_FROM) | (state.waves_tried > 0)) & (state.waves_tried < allowed)
-        return is_due & (state.waves_tried < state.signs.shape[1] - 1)
+        is_due &= state.waves_tried < state.signs.shape[1] - 1
+        return is_due
 
     def _next_waves(self, batch: SearchBatch, rows: Tensor) -> Tensor:
         """In turn, a wave that the spectrum expects much of, and one that another row has taken."""

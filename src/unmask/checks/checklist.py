@@ -76,7 +76,8 @@ class Checklist:
             twins = (
                 old for old in self.findings if (old.code, old.file, old.line) == (found.code, found.file, found.line)
             )
-            if not any(old == found or found.kind for old in twins):
+            is_new = found.code == "faulty-evaluation"  # one line of an attack can have several faults
+            if not any(old == found or (found.kind and not is_new) for old in twins):
                 self.findings.append(found)
 
     def items(self, questions: dict[str, str], unmade: Callable[[str], tuple[Status, str]]) -> list[Check]:

@@ -13,6 +13,13 @@ class Code(NamedTuple):
 _ADAPT = "Write an adaptive attack for this defence, and do not quote the figure until the finding is gone."
 
 MASKS = {"masked-gradient", "misleading-scores"}  # errors that the audit has got past
+# Where one of these is found, the figures answer another question than the one that was meant.
+MISREAD = {
+    "nothing-to-attack": "the model is wrong even without an attack",
+    "near-chance": "the model does little better than guessing even without an attack",
+    "budget-covers-everything": "the attacker was allowed to replace the whole input",
+    "budget-below-one-level": "the allowed change is too small to alter anything",
+}
 
 CODES: dict[str, Code] = {
     "masked-gradient": Code("error", "Quote the repaired figure, and repair this line in your own evaluation."),
@@ -46,6 +53,8 @@ CODES: dict[str, Code] = {
     "search-failed": Code("error", "Report this as a fault in unmask. Until it is mended, give an adaptive attack."),
     "table-mismatch": Code("error", "Calibrate a table for these data, or use the table's own steps."),
     "beats-certified-bound": Code("error", "Check that the attack keeps its budget, and then the proof."),
+    "faulty-evaluation": Code("warning", "Mend the evaluation, and do not quote the figure that it gave."),
+    "evaluation-unfinished": Code("warning", "Give their attack a model that it can run on, or more time."),
     "black-box-beats-white-box": Code("warning", "Audit the gradient, and report the lower figure."),
     "more-steps-weaker": Code("warning", "Keep each row's best step, and audit the gradient."),
     "unsure-reading": Code("warning", "Check how the table was read, and confirm or correct that."),

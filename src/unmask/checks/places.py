@@ -44,7 +44,7 @@ def frames() -> Iterator[FrameType]:
     while frame is not None:
         if not frame.f_code.co_filename.startswith(_OURS):
             yield frame
-        elif frame.f_code.co_qualname in ("ModelTarget.call", "returned", "Repaired.run"):
+        elif frame.f_code.co_qualname in ("ModelTarget.call", "returned", "Repaired.run", "ClaimantsAttack.examples"):
             return
         frame = frame.f_back
 

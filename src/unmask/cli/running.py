@@ -95,7 +95,8 @@ def run_audit(options: dict[str, Any]) -> bool:
                 raise
             report, stopped_by = error.partial_report, error
     folder = Path(arguments["out"])
-    print_summary(summary(report), f"Report: {folder / 'report.html'}", f"Replay: {_replay(folder, options)}")
+    replay = _replay(folder, options)
+    print_summary(summary(report, replay), f"Report: {folder / 'report.html'}", f"Replay: {replay}")
     if stopped_by is not None:  # the report leaves out an error's own words
         stopped = "ablation" if report.complete else "audit"
         say(f"The {stopped} was stopped by {without_keys(first_line(stopped_by))}.", stderr=True)

@@ -23,6 +23,12 @@ def number(text: object, name: str) -> float:
     return value
 
 
+def share(text: object, name: str) -> float:
+    """A number, or a percentage such as 93%."""
+    written = str(text).strip()
+    return number(written.removesuffix("%"), name) / (100 if written.endswith("%") else 1)
+
+
 def row_range(text: object) -> slice:
     try:
         start, stop = (int(part) if part.strip() else None for part in str(text).split(":"))
@@ -147,6 +153,7 @@ SPELLINGS = {
     "models": Spelling(list[str], str | list[str], "MODEL", is_path=names_a_model_file),
     "threat": Spelling(stored=str, is_path=names_a_threat_file),
     "number": Spelling(metavar="NUMBER", parse=lambda text, name: number(text, name.replace("_", "-"))),
+    "share": Spelling(metavar="SHARE", parse=lambda text, name: share(text, name)),
     "numbers": Spelling(metavar="NUMBERS", parse=numbers),
     "arguments": Spelling(metavar="NAME=VALUE,...", parse=lambda value, _: arguments(value)),
     "range": Spelling(metavar="START:STOP", parse=lambda text, _: row_range(text)),

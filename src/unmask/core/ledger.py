@@ -180,7 +180,8 @@ class Ledger:
             return at
         rows, codes, sizes, x = rows[at], codes[at], sizes[at], self.x[rows[at]]
         inputs = threat.decode(codes, x, case.space)
-        counts, narrow, answer = confirm(case, inputs, x, *self.aim(rows), seen and seen.at(at))
+        with case.target.meter.clock.judging():
+            counts, narrow, answer = confirm(case, inputs, x, *self.aim(rows), seen and seen.at(at))
         within, was_broken = sizes <= case.limit(threat.eps), self.broken().tolist()
         self.note("narrow", rows[narrow & within])
         self.note("rejected", rows[within & (answer == case.target.reject_column)])

@@ -15,6 +15,7 @@ from unmask.core.rows import LedgerRows, Row
 from unmask.core.shard_arrays import ShardArrays
 from unmask.data.npz import Array
 from unmask.record import AttackRun, Binarization, Claim, DoubtBasis
+from unmask.record.claims import Evaluation
 
 DAMAGED = (BadZipFile, ValueError, KeyError, EOFError)  # what unpacking such a result raises
 
@@ -45,6 +46,7 @@ class ShardResult(BaseModel):
     relaxed: dict[str, Relaxed] = {}  # by the kind of constraint
     doubt_bases: dict[DoubtBasis, int] = {}  # the doubtful rows, by the evidence that they were judged on
     claim: Claim | None = None
+    evaluation: Evaluation | None = None
     binarization: Binarization | None = None
     queries_to_break: list[int] = []
     broken_after: list[float] = []  # for each broken row, the queries that its shard had by then had for each row
@@ -145,6 +147,7 @@ class ShardResult(BaseModel):
         self.refused = shard.refused | self.refused
 
         self.claim = self.claim or shard.claim
+        self.evaluation = _in_all(self.evaluation, shard.evaluation)
         self.binarization = _summed(self.binarization, shard.binarization)
         self.checklist.add(shard.checklist)
         self.searches.add(shard.searches)
@@ -176,6 +179,13 @@ def _summed(first: Binarization | None, second: Binarization | None) -> Binariza
     if first is None or second is None:
         return first or second
     return Binarization(**{name: count + getattr(second, name) for name, count in first})
+
+
+def _in_all(first: Evaluation | None, second: Evaluation | None) -> Evaluation | None:
+    if first is None or second is None:
+        return first or second
+    sums = {"rows": first.rows + second.rows, "standing": first.standing + second.standing}
+    return first.model_copy(update=sums | {"reruns": first.reruns + second.reruns})
 
 
 def _joined(first: Array | None, second: Array | None) -> Array | None:

@@ -25,7 +25,7 @@ def ablate(options: Options, store: Store | None, run_once: RunOnce) -> tuple[li
     lines = list[Ablated]()
     # A backward pass is given for a submodule of the whole chain.
     adaptive = options.adaptive and replace(options.adaptive, backward={})
-    options = replace(options, adaptive=adaptive, binarization=False, prove=False, ablate=False)
+    options = replace(options, adaptive=adaptive, binarization=False, prove=False, ablate=False, evaluation=None)
     try:
         for number, (name, model) in enumerate(parts.ablated(options.model)):
             try:

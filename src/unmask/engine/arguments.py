@@ -12,6 +12,7 @@ from unmask.attacks.named import named
 from unmask.engine.options import Options
 from unmask.engine.sources import model_from
 from unmask.errors import InputError
+from unmask.evaluations.libraries import ClaimantsAttack
 from unmask.options import Loading, described
 from unmask.report.marker import superseding
 from unmask.report.report import Report
@@ -71,6 +72,8 @@ def with_models(options: Options) -> tuple[Options, Names]:
         given = options.surrogate if isinstance(options.surrogate, list | tuple) else [options.surrogate]
         surrogates = [model_from(each, as_they_are, options.criterion)[0] for each in given]
         options = replace(options, surrogate=surrogates)
+    if options.evaluation is not None:
+        options = replace(options, evaluation=ClaimantsAttack.of(options.evaluation, options.stub_imports))
     if options.served is not None:
         service, service_name = model_from(options.served, as_they_are, options.criterion)
         options, names = replace(options, served=service), Names(service_name, name)

@@ -129,6 +129,7 @@ def outcome(run: Finished, wrapper: str | None) -> dict[str, Any]:
         "rates": rates_of(run.judged, total),
         "expected": _expected(total, scoring_draws(run.audit)),
         "repair": _repair(run),
+        "evaluation": total.evaluation,
         "binarization": total.binarization,
         "cross_check": options.attack and CrossCheck(broken=total.missed, unchecked=total.counts.not_cross_checked),
         "narrow": total.narrow,

@@ -1,6 +1,6 @@
 """Take an audit through its diagnosis and its shards, here or on a cluster. Whatever stops it, its finds are kept."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
 
 from unmask.core.log import Log
@@ -8,17 +8,18 @@ from unmask.core.results import ShardResult
 from unmask.core.totals import Results
 from unmask.engine.audit import Audit
 from unmask.engine.cluster.workers import Cluster
-from unmask.engine.finished import Finished
+from unmask.engine.finished import Finished, StillRunning
 from unmask.engine.preparation import Sample, check_case, choose_sample, diagnosed
 from unmask.engine.progress import Progress, passes_within, usual_passes
 from unmask.engine.resume.shelf import Shelf
 from unmask.engine.resume.store import Store
 from unmask.engine.tasks import ShardTask, run_task
-from unmask.errors import OutOfQueries
+from unmask.errors import OutOfQueries, OutOfTime
 from unmask.targets.base import Meter
 
 
-def attack(audit: Audit, store: Store | None, cluster: Cluster | None) -> Finished:
+def attack(audit: Audit, store: Store | None, cluster: Cluster | None, show: Callable[[Finished], None]) -> Finished:
+    """`show` is given the result of a first look at a dear model, long before the audit ends."""
     shelf, results = Shelf(audit.judged, store), Results(audit.judged)
     options = audit.options
     progress = Progress(
@@ -29,18 +30,22 @@ def attack(audit: Audit, store: Store | None, cluster: Cluster | None) -> Finish
         most_today=passes_within(options.daily_cap, audit),
     )
     of_surrogate = Meter() if audit.surrogate is None else audit.surrogate.meter
-    log, stopped_by = Log(progress.announce), None
+    log, meter, stopped_by = Log(progress.announce), audit.case.target.meter, None
     try:
-        with audit.case.target.meter.watched(progress.passed), of_surrogate.watched(progress.passed_in_surrogate):
+        with meter.watched(progress.passed), of_surrogate.watched(progress.passed_in_surrogate), meter.clock.share(1):
             check_case(audit, log, results.total.checklist)
             sample, early = choose_sample(audit, log)
             if sample is not None and early is not None:
                 shelf.before_diagnosis[sample.shard] = early
+                if early.searched:
+                    show(_so_far(audit, shelf, log))
             audit, sample = _diagnosed_once(audit, sample, store, log)
             stopped_by = _attack_shards(audit, sample, shelf, cluster, progress)
     except (OutOfQueries, KeyboardInterrupt, Exception) as error:
         stopped_by = error
 
+    if meter.clock.cuts:
+        stopped_by = stopped_by or OutOfTime()
     results.total.add(ShardResult(stages=sorted(log.stages), failures=sorted(log.failures)))
     for result in shelf.in_order():
         results.add(result)
@@ -52,6 +57,14 @@ def attack(audit: Audit, store: Store | None, cluster: Cluster | None) -> Finish
     return Finished(
         audit, results, list(log.runs.values()), stopped_by, store.state if store and store.resumed else None
     )
+
+
+def _so_far(audit: Audit, shelf: Shelf, log: Log) -> Finished:
+    results, aside = Results(audit.judged), Shelf(audit.judged, shelf.store)
+    aside.before_diagnosis = shelf.before_diagnosis
+    for result in aside.in_order():
+        results.add(result)
+    return Finished(audit, results, list(log.runs.values()), StillRunning(), None)
 
 
 def _diagnosed_once(audit: Audit, sample: Sample | None, store: Store | None, log: Log) -> tuple[Audit, Sample | None]:

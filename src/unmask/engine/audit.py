@@ -189,7 +189,8 @@ class Audit:
             return frozenset(Through)
         target = self.case.target
         has_scores = not target.reader.labels_only and target.access != "labels"
-        leads = self.diagnosis.own is not None and (target.random or self.in_ordinary_batches is not self.case)
+        needs_leads = target.random or self.in_ordinary_batches is not self.case or self.diagnosis.is_glance
+        leads = self.diagnosis.own is not None and needs_leads
         there = {
             Through.GRADIENT: self.has_gradients,
             Through.PROXY: bool(self.diagnosis.proxies) or leads,

@@ -13,6 +13,10 @@ from unmask.engine.tasks import note_work
 from unmask.record import AttackRun, Served
 
 
+class StillRunning(Exception):
+    """What has ended a first report, which a later one is to replace."""
+
+
 class Finished(NamedTuple):
     audit: Audit  # with its diagnosis, if that ended
     results: Results

@@ -6,9 +6,11 @@ audit's identity are all made from these fields. The commands import this as the
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, MISSING, dataclass, fields
+from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from unmask.errors import InputError
@@ -58,6 +60,9 @@ class Options(Loading, Setup):
     effort: str = option("standard", COMMON, "How hard to search.", choices=("quick", "standard", "thorough"))
     out: str | os.PathLike[str] | None = option(
         None, COMMON, "The folder for the report. The same audit goes on there after a break.", "path", binds=NOTHING)
+    max_seconds: float | None = option(
+        None, COMMON, "Stop by then, with the best figures so far. The result then depends on the machine.", "number",
+        binds=NOTHING)
     keys: Sequence[str] | None = option(
         None, DATA, "The arrays to read from a file, such as x_test,y_test.", "names", binds=RECORDED)
     size: int | Sequence[int] | None = option(
@@ -71,6 +76,11 @@ class Options(Loading, Setup):
         "models", binds=RECORDED)
     adaptive: Adaptive | None = option(
         None, ATTACKER, "Your own loss, backward pass, reparameterisation or examples.", None, binds=FOLDER)
+    evaluation: Any = option(
+        None, ATTACKER, "The claimant's own attack, to be checked for faults: `f(model, x, y) -> x_adv` or an attack "
+        "object of torchattacks, Foolbox or ART. A flag names it as `file.py:f`.", "model", binds=FOLDER)
+    claim: float | None = option(
+        None, REPORT, "A claimed robust accuracy to test, such as 0.93.", "share", binds=NOTHING)
     repair: bool = option(True, ATTACKER, "Repair a hidden gradient before attacking.")
     prove: bool = option(False, ATTACKER, "Also prove rows safe, which gives a floor under the robust accuracy.")
     universal: bool = option(
@@ -119,6 +129,10 @@ class Options(Loading, Setup):
         if isinstance(self.left_out, str) or not all(isinstance(name, str) for name in self.left_out):
             raise InputError(f"left_out is {quoted(self.left_out)}: give a list of names")
         check_cover(**{name: getattr(self, name) for name in (*LONGEST_TEXTS, "class_names")})
+        if self.max_seconds is not None and not (_is_number(self.max_seconds) and 0 < self.max_seconds < math.inf):
+            raise InputError(f"max_seconds is {quoted(self.max_seconds)}: give a number of seconds above 0")
+        if self.claim is not None and not (_is_number(self.claim) and 0 <= self.claim <= 1):
+            raise InputError(f"claim is {quoted(self.claim)}: give a share from 0 to 1, such as 0.93 for 93%")
         if self.workers is not None and self.ray is None:
             raise InputError("workers is for a Ray cluster: add --ray local, or its address")
 
@@ -126,6 +140,10 @@ class Options(Loading, Setup):
         """The names of the options that do not have their defaults."""
         return {option.name for option in fields(self) if not _is_default(getattr(self, option.name), option.default)}
 # fmt: on
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def _is_default(value: Any, default: Any) -> bool:

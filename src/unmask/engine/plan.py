@@ -17,6 +17,7 @@ from unmask.engine.steps import (
     company,
     eight_bit,
     endings,
+    evaluation,
     expectation,
     handover,
     misleading,
@@ -42,6 +43,7 @@ STAGES: tuple[type[Stage], ...] = (
     diagnosing.SuppliedRepairs,
     tables.OtherClasses,
     adaptive.GivenExamples,
+    evaluation.ClaimantsEvaluation,
     tuned_files.WholeRoom,
     universal.UniversalPerturbation,
     by_gradients.GradientSearches,
@@ -99,6 +101,10 @@ OPTION_NEEDS: dict[str, tuple[Need, ...]] = {
             lambda _: "a stage cannot be removed from the real service",
             "ablate the wrapper without --served",
         ),
+    ),
+    "max_seconds": (
+        EACH_ROW,
+        Need("one audit in this process", lambda facts: facts.asked.isdisjoint({"ray", "ablate"})),
     ),
     "daily_cap": (
         Need(

@@ -1,11 +1,9 @@
 """What comes before the shards: choose the rows to diagnose the model on, and diagnose it."""
 
-from contextlib import suppress
 from typing import NamedTuple, cast
 
 import torch
 
-from unmask.attacks.smoothed_ascent import SmoothedAscent
 from unmask.checks.checklist import Checklist
 from unmask.core.ledger import Ledger
 from unmask.core.log import Log
@@ -15,17 +13,17 @@ from unmask.core.table_case import TableCase
 from unmask.data.npz import Array
 from unmask.engine.audit import Audit
 from unmask.engine.diagnosing import DIAGNOSED_ROWS, GradientDiagnosis, SuppliedRepairs, with_gradient_diagnosed
+from unmask.engine.first_look import early_result
 from unmask.engine.fitting import Fitting
-from unmask.engine.shard import open_judged, record
-from unmask.engine.steps.handover import pass_on
 from unmask.engine.steps.tables import OtherClasses, check_other_classes
-from unmask.errors import OutOfQueries
+from unmask.errors import OutOfTime
 from unmask.gradients.diagnosis import Diagnosis
+from unmask.gradients.glance import glance
 from unmask.gradients.sound import Sound
 from unmask.targets.state import seed_model
 from unmask.threats.searches import ASCENT
 
-TIGHT_CAP = 10_000  # queries; the diagnosis of a masked model can take as many
+DIAGNOSIS_TIME = 0.3  # of what is left of `max_seconds`
 
 
 class Sample(NamedTuple):
@@ -57,9 +55,9 @@ def choose_sample(audit: Audit, log: Log) -> tuple[Sample | None, ShardResult | 
         ledger = Ledger.opened(case, positions)
         if ledger.open.any():
             shard = Shard(ledger, case.target, (index,), audit.effort, log)
-            early = _early_result(audit, shard)
             rows = Shard(ledger, case.target, (index,)).sample(ledger.standing(0), DIAGNOSED_ROWS)
             x, labels, for_detector = ledger.x[rows], ledger.labels[rows], ledger.x[:DIAGNOSED_ROWS]
+            early = early_result(audit, shard)
             return Sample(index, x.cpu().numpy(), labels.cpu().numpy(), for_detector.cpu().numpy()), early
     return None, None
 
@@ -76,35 +74,14 @@ def diagnosed(audit: Audit, sample: Sample | None, log: Log) -> tuple[Audit, Sou
     if audit.fitting is not None:
         return Fitting(audit, log).fitted_audit(), None
     x, labels = torch.as_tensor(sample.x, device=case.device), torch.as_tensor(sample.labels, device=case.device)
-    audit, sound = with_gradient_diagnosed(audit, x, labels, sample.sound)
+    try:
+        with case.target.meter.clock.share(DIAGNOSIS_TIME):
+            audit, sound = with_gradient_diagnosed(audit, x, labels, sample.sound)
+    except OutOfTime:
+        return audit.with_diagnosis(glance(audit.in_ordinary_batches, x, labels, repair=audit.options.repair)), None
     if audit.deployment is None or audit.diagnosis is None or not audit.has_gradients:
         return audit, sound
     network = getattr(case.target.model, "model", None)  # a chain's
     for_detector = torch.as_tensor(sample.for_detector, device=case.device)
     deployment = audit.deployment.examined(case.target, network, for_detector, audit.effort.draws, audit.options.repair)
     return audit.with_diagnosis(audit.diagnosis, deployment=deployment), sound
-
-
-def _early_result(audit: Audit, shard: Shard) -> ShardResult | None:
-    """Under a tight cap, plain steps attack the rows first."""
-    by_default = audit.attack is None and audit.fitting is None and shard.eps > 0
-    is_tight = by_default and shard.queries_left < TIGHT_CAP + 10 * len(shard.ledger.x)
-    if is_tight:
-        _plain_steps(shard)
-    if audit.deployment is not None:
-        if not is_tight:
-            return None
-        local, shard = shard.ledger, open_judged(audit, shard.key, shard.log, ShardResult())
-        pass_on(local, shard.ledger, local.broken(), shard.eps)
-    record(shard, None, finished=False)
-    return shard.result
-
-
-def _plain_steps(shard: Shard) -> None:
-    """Follows the gradient as it is, on about a third of the queries that are left."""
-    left = int(shard.queries_left)
-    rows = shard.ledger.standing(0)[: max(1, left // 8)]
-    if len(rows):
-        search = SmoothedAscent(steps=max(1, min(8, left // (3 * len(rows)))), first_step=1)
-        with suppress(Exception, OutOfQueries):  # the diagnosis will say why no gradient arrives
-            search.attempt(shard, rows, shard.eps)

@@ -3,23 +3,28 @@
 import errno
 import os
 from functools import partial
+from typing import get_args
 
 from unmask.attacks.base import Attack
+from unmask.checks import places
 from unmask.checks.checklist import Checklist
 from unmask.checks.codes import by_severity
+from unmask.checks.places import Place
 from unmask.core.judge import DRAWS
 from unmask.data.dataset import Dataset
 from unmask.defenses import parts
 from unmask.engine.account import why_not_checked
 from unmask.engine.domain import Domain
 from unmask.engine.extra_inputs import report_unused_inputs
-from unmask.engine.finished import Finished
+from unmask.engine.finished import Finished, StillRunning
+from unmask.engine.options import Options
 from unmask.engine.steps.handover import LOST_IN_TRANSFER
-from unmask.errors import OutOfQueries, ServiceError, first_line
+from unmask.errors import OutOfQueries, OutOfTime, ServiceError, first_line
 from unmask.models.arguments import secrets_in
-from unmask.record import Check, Finding
+from unmask.record import Check, Finding, Kind
 from unmask.report.pages.words import listed
 from unmask.report.sharing import without_values
+from unmask.targets.authors import own_source
 
 MOST_NARROW = 0.05  # past this share of the attacked rows, those left uncounted make the figure wrong
 
@@ -49,9 +54,15 @@ def _merged(diagnosed: list[Finding], later: list[Finding]) -> list[Finding]:
     """One finding for each line with a fault: errors before notes, and one counted in rows before one from a sample."""
     best: dict[tuple[object, ...], Finding] = {}
     for found in by_severity([*later, *diagnosed]):
-        if found.kind and found.line:
+        if _is_of_gradient(found) and found.line:
             best.setdefault((found.file, found.line), found)
-    return [own for own in [*diagnosed, *later] if not own.kind or best.get((own.file, own.line), own) is own]
+    return [
+        own for own in [*diagnosed, *later] if not _is_of_gradient(own) or best.get((own.file, own.line), own) is own
+    ]
+
+
+def _is_of_gradient(found: Finding) -> bool:
+    return found.kind in get_args(Kind)
 
 
 def _assumptions(run: Finished, checklist: Checklist, data: Dataset) -> None:
@@ -91,12 +102,7 @@ def _coverage(run: Finished, checklist: Checklist) -> None:
     rows, total, stopped_by = run.results.rows, run.total, run.stopped_by
     unevaluated = sum(row.status == "unevaluated" for row in rows)
     if stopped_by is not None:
-        cause = _cause(stopped_by, run.options.max_queries)
-        checklist.report(
-            "stopped-early",
-            f"The audit was stopped by {cause}, with {unevaluated} of {len(rows)} rows "
-            "unevaluated. Rows that break quickly finish first, so the figures are not those of a fair sample.",
-        )
+        checklist.extend([_stopped(run, stopped_by, unevaluated)])
     elif missed := unevaluated - len(total.unusable):
         checklist.report("low-effort", f"No search reached {missed} rows, so they are unevaluated.")
     if total.unusable:
@@ -114,6 +120,9 @@ def _coverage(run: Finished, checklist: Checklist) -> None:
             f"A change to {listed(total.unrepeatable)} got another answer when it was sent again. The model's answers "
             "depend on chance, on earlier calls or on the batch, in a way that the first probes did not show.",
         )
+    has_reason = any(found.code == "evaluation-unfinished" for found in checklist.findings)
+    if run.options.evaluation is not None and total.evaluation is None and not has_reason:
+        checklist.report("evaluation-unfinished", "Their attack did not run to its end, so it was not examined.")
     if total.missed and isinstance(attack := run.options.attack, Attack):
         checklist.report(
             "rows-missed", f"The default searches break {listed(total.missed)}, which {attack.name} left standing."
@@ -130,10 +139,26 @@ def _failures(run: Finished, checklist: Checklist) -> None:
             checklist.report("trick-dropped", f"{message}, and went on in another way.")
 
 
-def _cause(error: BaseException, cap: int | None) -> str:
+def _stopped(run: Finished, error: BaseException, unevaluated: int) -> Finding:
+    opening = f"The audit was stopped by {_cause(error, run.options)}"
+    if isinstance(error, StillRunning):
+        opening = "This is a first report, from before the diagnosis of the gradient"
+    message = (
+        f"{opening}, with {unevaluated} of {len(run.results.rows)} rows unevaluated. "
+        "Rows that break quickly finish first, so the figures are not those of a fair sample."
+    )
+    if not unevaluated:
+        message = f"{opening}. Every row was attacked, and the figures are the best so far."
+    is_the_models = isinstance(error, Exception) and own_source(error)
+    return (places.of_error(error) if is_the_models else Place()).finding("stopped-early", message)
+
+
+def _cause(error: BaseException, options: Options) -> str:
     """What stopped the audit. The words of a model's own error may hold any secret, so only its kind is stored."""
+    if isinstance(error, OutOfTime):
+        return f"max_seconds {options.max_seconds:g}"
     if isinstance(error, OutOfQueries):
-        return f"max_queries {cap}"
+        return f"max_queries {options.max_queries}"
     if isinstance(error, ServiceError):  # whose words have lost the endpoint's secrets
         return first_line(error)
     if isinstance(error, OSError) and error.errno in errno.errorcode:

@@ -49,7 +49,7 @@ def proxy_routes(diagnosis: Diagnosis, shard: Shard, passes_per_query: int = 1) 
         for number, trial in enumerate(diagnosis.proxies)
     ]
     own = diagnosis.own
-    is_wanted = routes or target.random or passes_per_query > 1
+    is_wanted = routes or target.random or passes_per_query > 1 or diagnosis.is_glance
     if own is not None and is_wanted and not any(trial.is_own for trial in diagnosis.proxies):
         view = own.base if isinstance(own, Averaged) else own
         routes.insert(len(routes) if diagnosis.proxy_leads else 0, _lead_route(shard, view, OWN, 1))

@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from unmask.checks.codes import verdict
 from unmask.core.case import GPU_SHARD_VALUES, SHARD_VALUES, Prior
 from unmask.core.stage import Facts, Plan
 from unmask.data.dataset import Dataset
@@ -32,15 +31,15 @@ from unmask.engine.resume.migration import Spent
 from unmask.engine.resume.store import Store
 from unmask.engine.review import review
 from unmask.engine.sources import defended
-from unmask.engine.spending import spending
 from unmask.engine.steps.adaptive import check_adaptive
 from unmask.engine.tables import Tables
+from unmask.engine.writing import ReportWriter
 from unmask.errors import InputError, OutOfQueries
-from unmask.record import Cost
 from unmask.report.claimant import Claimant
 from unmask.report.folder import PROGRESS, locked
 from unmask.report.integrity import checksums
 from unmask.report.report import Report, claim_folder
+from unmask.targets.clock import timed
 from unmask.targets.settings import steady
 from unmask.targets.traits import traits_of
 from unmask.threats.tables.threat_file import TableThreat
@@ -54,7 +53,11 @@ def audit(options: Options) -> Report:
         InputError: for bad input. If the model raises midway, or on Ctrl-C, that exception is raised with the
             rows finished so far in its `partial_report`.
     """
-    options = with_attack(options)
+    with timed(options.max_seconds):
+        return _audit(with_attack(options))
+
+
+def _audit(options: Options) -> Report:
     _refuse(plan(Facts(**asked_facts(options))))
     options, names = with_models(options)
     domain = Tables() if isinstance(options.threat, TableThreat) else Arrays()
@@ -101,32 +104,14 @@ def run_once(
                 claim_folder(store.folder.parent, claimant, overwrite=options.overwrite)
             store.begin(measured, identity, opened.case, opened.judged)
 
-        run = attack(opened, store, _cluster(options, opened, opener, model, store))
+        known = measured | {"identity": identity, "layers": parts.layers(model)}
+        writer = ReportWriter(domain, data, names, pilot, store, known, began)
+        run = attack(opened, store, _cluster(options, opened, opener, model, store), writer.save_first)
         if isinstance(run.stopped_by, InputError):
             raise run.stopped_by
         run = run._replace(was_training=was_training)
-        findings, checks = review(run, domain, data)
-
-    evidence, shown = domain.evidence(run)
-    work = run.work()
-    earlier = store.state.earlier if store else Spent()
-    spent = earlier.plus(work)
-    report = Report.of(
-        evidence,
-        **measured,
-        **shown,
-        **assemble.outcome(run, names.wrapper),
-        identity=identity,
-        verdict=verdict(findings),
-        findings=findings,
-        checks=checks,
-        subject=assemble.subject(run, domain, names.judge),
-        layers=parts.layers(model),
-        pilot=pilot and pilots.priced(pilot, run, work.queries),
-        spending=spending(run, earlier.queries),
-        cost=Cost(**spent.model_dump(), seconds=round(time.perf_counter() - began, 3)),
-    )
-    return report, run.stopped_by
+        reviewed = review(run, domain, data)
+    return writer.report(run, *reviewed), run.stopped_by
 
 
 def _refuse(planned: Plan) -> None:

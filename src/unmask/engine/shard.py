@@ -1,7 +1,7 @@
 """The audit of one shard, from top to bottom. It depends on no other, and whatever stops it, its finds are kept."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from unmask.core.ledger import Ledger
 from unmask.core.log import Log
@@ -11,11 +11,15 @@ from unmask.core.shard import Shard
 from unmask.engine.audit import Audit
 from unmask.engine.deployment import answers_only
 from unmask.engine.step import Phase, Scope, Step, run_phase, steps_of
+from unmask.errors import OutOfTime
 from unmask.gradients.views import Averaged
 from unmask.targets.state import seed_model
 
 RESERVED = 4  # queries for each row that a capped local model must leave, so that its examples can still be judged
 SERVICE_DRAWS = 8
+# Each is a share of what is left of `max_seconds` by then.
+SEARCH_TIME, SEARCH_TIME_BEFORE_OTHERS = 0.9, 0.6
+HAND_OVER_TIME, FOLLOW_UP_TIME, CURVE_TIME = 0.8, 0.9, 0.5
 
 
 def audit_shard(
@@ -42,18 +46,21 @@ def audit_shard(
         if shard.ledger.open.any() or judged.ledger.open.any():
             seed_model(case.device, case.setup.seed, *key, "attack")
             with _priced(judged):
-                with _leaving_queries_for(judged, shard):
+                with _leaving_queries_for(judged, shard), _in_time(judged, _search_time(audit), in_doubt=True):
                     for phase in (Phase.BEGIN, Phase.SEARCH, Phase.EXTEND):
                         run_phase(steps, phase)
-                run_phase(steps, Phase.HAND_OVER)
+                with _in_time(judged, HAND_OVER_TIME, in_doubt=True):
+                    run_phase(steps, Phase.HAND_OVER)
             finished = True
             if audit.deployment is None:
                 result.queries_to_break += judged.ledger.forward[judged.ledger.broken()].tolist()
 
             if checks:
                 log.announce("checks")
-            run_phase(steps, Phase.FOLLOW_UP)
-            _curve(audit, judged, steps)
+            with _in_time(judged, FOLLOW_UP_TIME):
+                run_phase(steps, Phase.FOLLOW_UP)
+            with _in_time(judged, CURVE_TIME):
+                _curve(audit, judged, steps)
             run_phase(steps, Phase.SETTLE)
         run_phase(steps, Phase.CLOSE)
     finally:
@@ -106,6 +113,22 @@ def _broken_after(ledger: Ledger, earlier: ShardResult | None) -> list[float]:
     spent, known = earlier.counts.queries_at_budget, sum(row.status == "broken" for row in earlier.rows)
     before = [*earlier.broken_after, *[spent / rows] * known][: min(known, len(readings))]  # release 0.2 kept none
     return before + [(spent + reading) / rows for reading in readings[len(before) :]]
+
+
+def _search_time(audit: Audit) -> float:
+    others_follow = audit.deployment is not None or audit.plan.uses("evaluation")
+    return SEARCH_TIME_BEFORE_OTHERS if others_follow else SEARCH_TIME
+
+
+@contextmanager
+def _in_time(judged: Shard, share: float, *, in_doubt: bool = False) -> Iterator[None]:
+    """Ends some phases after their share of the time. That may leave every standing row `in_doubt`."""
+    clock = judged.case.target.meter.clock
+    cuts = clock.cuts
+    with suppress(OutOfTime), clock.share(share):
+        yield
+    if in_doubt and clock.cuts > cuts:
+        judged.ledger.doubt.say("the clock", "none", judged.ledger.every_row())
 
 
 @contextmanager

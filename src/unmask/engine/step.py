@@ -45,6 +45,7 @@ class Step(Stage):
     shard: Shard  # of the model that is searched
     judged: Shard  # that the figures come from. It is another only if a service or its stages judge
     rows: Tensor  # to attack
+    gets_checks: bool = False  # as one shard of an audit does
 
     def __post_init__(self) -> None:
         """Sets up whatever it keeps from one phase to the next."""
@@ -93,7 +94,8 @@ class Step(Stage):
 
 
 def steps_of(audit: Audit, shard: Shard, judged: Shard, rows: Tensor, scopes: Sequence[Scope]) -> list[Step]:
-    return [step(audit, shard, judged, rows) for step in audit.plan.of_kind(Step) if step.scope in scopes]
+    gets_checks = Scope.ONE_SHARD in scopes
+    return [step(audit, shard, judged, rows, gets_checks) for step in audit.plan.of_kind(Step) if step.scope in scopes]
 
 
 def run_phase(steps: list[Step], phase: Phase) -> None:

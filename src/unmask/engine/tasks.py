@@ -43,10 +43,11 @@ def run_task(audit: Audit, task: ShardTask, announce: Callable[[str], None]) -> 
     result, log, stopped_by = ShardResult(), Log(announce), None
     earlier = None if task.earlier is None else ShardResult.unpacked(task.earlier)
     key = (task.index, task.round) if task.round else (task.index,)
-    with _metered(audit, task):
+    clock = audit.case.target.meter.clock
+    with _metered(audit, task), clock.share(1 / (len(audit.case.shards()) - task.index)):
         try:
             audit_shard(audit, key, earlier, log, result, checks=task.checks)
-            result.ending = "finished"
+            result.ending = "capped" if clock.cuts else "finished"
         except OutOfQueries:
             result.ending = "capped"
         except (KeyboardInterrupt, Exception) as error:

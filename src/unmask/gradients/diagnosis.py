@@ -39,6 +39,7 @@ class Diagnosis:
     untried: bool = False  # the trace nominated an exact repair that the sample did not need
     traced: bool = False  # and repaired as far as that went
     own: Target | None = None  # the model's own gradient as repaired, if it lowers the margin at all
+    is_glance: bool = False  # nothing was measured, so it only says what can be tried
 
     @property
     def masked(self) -> bool:

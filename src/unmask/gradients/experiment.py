@@ -50,7 +50,7 @@ class Experiment:
     ) -> None:
         self.target, self.rows, self.most_draws = case.target, rows, most_draws
         draws = min(DRAWS, most_draws // 4)
-        sample = Sample.of(case, rows, labels, few=case.target.random and draws < DRAWS)
+        sample = Sample.of(case, rows, labels, few=case.target.is_spared or (case.target.random and draws < DRAWS))
         self.graph = traced_graph(sample, kinds)
         self.structure = Structure.of(self.graph) if self.graph is not None and classifies else None
         self.nominated = [] if self.graph is None else _nominated(self.graph, kinds)

@@ -16,8 +16,9 @@ from unmask.criteria.lowest_score import LowestScore
 from unmask.errors import InputError
 from unmask.gradients.base import Repair, Watch
 from unmask.gradients.experiment import MATERIAL, Experiment, Solution
+from unmask.gradients.graph import Graph
 from unmask.gradients.proxy import Guided, Proxy, ThroughProxy
-from unmask.gradients.sample import Outcome
+from unmask.gradients.sample import Outcome, Sample
 from unmask.targets.base import Target
 from unmask.targets.devices import tensors_of
 from unmask.targets.work import Work
@@ -91,6 +92,13 @@ def tried(proxies: Iterable[Proxy], experiment: Experiment, solution: Solution) 
     return Trials(sorted(found, key=precedence), applies, leads=bool(found) and not precedence(found[0])[0])
 
 
+def untried(proxy: Proxy, graph: Graph, sample: Sample) -> Tried:
+    """The proxy as it is proposed, at no pass of the whole model."""
+    view = _through(proxy, graph, sample.x)
+    work = _work(view, sample.x[:1]) / max(1, graph.case.target.work)
+    return Tried(proxy, view, sample.no_progress(), min(1, work), is_own=False)
+
+
 def guided(solution: Solution, trials: Trials, experiment: Experiment) -> Solution:
     """Puts the best proxy in the place of the repaired gradient for every search, if it is much better."""
     best = max(trials.working, key=lambda own: own.outcome.mean, default=None)
@@ -121,7 +129,11 @@ def _oriented(proxy: Proxy, experiment: Experiment) -> Proxy:
 
 def _view(proxy: Proxy, experiment: Experiment) -> ThroughProxy:
     assert experiment.graph is not None
-    view, x = ThroughProxy(experiment.target, proxy, experiment.graph.trace.scores.shape[1]), experiment.sample.x
+    return _through(proxy, experiment.graph, experiment.sample.x)
+
+
+def _through(proxy: Proxy, graph: Graph, x: Tensor) -> ThroughProxy:
+    view = ThroughProxy(graph.case.target, proxy, graph.trace.scores.shape[1])
     if view.random and all(torch.equal(view.scores(x[:4]), view.scores(x[:4])) for _ in range(2)):
         view.noise = 0.0
     return view

@@ -194,7 +194,7 @@ class Trace(TorchFunctionMode):
             if plain.is_floating_point() and plain.ndim and plain.numel() <= self._largest:
                 with torch.inference_mode(False):
                     value = plain.to(self._device, torch.float32, copy=True)  # a stage may run on the CPU
-        kinds = {"whole": ops.is_whole(tensor), "parameter": isinstance(tensor, nn.Parameter)}
+        kinds: dict[str, Any] = {"whole": ops.is_whole(tensor), "parameter": isinstance(tensor, nn.Parameter)}
         self.nodes.append(node := Node(name, key_of(name, tensor), places.here(), parents, digest, value, [], **kinds))
         if rename:
             self._index[tensor] = len(self.nodes) - 1

@@ -3,8 +3,9 @@
 A `Record` holds an audit's verdict, figures and findings as plain data, so a stored report can be drawn again, gated
 or compared without the model. It is made of `Part`s (base.py), which are Pydantic models that allow no NaN or infinity.
 
-This file has the parts that any audit may have, and tables.py those for a table. comparison.py, plan.py and uar.py hold
-the records of other commands, and recipes.py says which recipes' results can be set side by side.
+This file has the parts that any audit may have, tables.py those for a table, and claims.py those for a claimed figure.
+comparison.py, plan.py and uar.py hold the records of other commands, and recipes.py says which recipes' results can be
+set side by side.
 
 Users keep their reports, so a field is never renamed or given another meaning. A new figure is a field with a default,
 which lets earlier reports open. After adding one, run `scripts/schema` to bring the published schema up to date.
@@ -15,6 +16,7 @@ from typing import Any, Literal
 from pydantic import model_serializer
 
 from unmask.record.base import Part
+from unmask.record.claims import Evaluation, EvaluationFault, JudgedClaim
 from unmask.record.tables import TableFigures
 
 SCHEMA_VERSION = 1
@@ -37,7 +39,7 @@ class Finding(Part):
     line: int | None = None
     source: str | None = None  # the text of that line
     node: str | None = None  # in an exported graph, which has no lines
-    kind: Kind | None = None  # of a fault in the gradients
+    kind: Kind | EvaluationFault | None = None  # of a fault in the gradients, or in the claimant's attack
     repair: str | None = None
     diff: str | None = None  # a unified diff that makes the repair, where that is a change to this one line
 
@@ -453,6 +455,8 @@ class Record(Part):
     expected: Expected | None = None
     findings: list[Finding]
     repair: Repair | None = None
+    claim: JudgedClaim | None = None
+    evaluation: Evaluation | None = None
     binarization: Binarization | None = None
     cross_check: CrossCheck | None = None
     narrow: list[int] = []  # rows that count as robust, although an example fooled the model too narrowly to replay

@@ -23,6 +23,7 @@ _LITERAL = re.compile(r"""(?:(\w+)["'\]]*\s*[:=]\s*\w?)?(["'])(.*?)\2(?!\s*:)"""
 def shared(record: AnyRecord) -> AnyRecord:
     """A copy of the record as it is stored. Its checksums are still those of the original."""
     subject, served, arithmetic = record.subject, record.served, record.arithmetic
+    evaluation = record.evaluation
     names = {
         "model": portable(subject.model),
         "data": subject.data and portable(subject.data),
@@ -33,6 +34,7 @@ def shared(record: AnyRecord) -> AnyRecord:
     changes = {
         "subject": subject.model_copy(update=names),
         "served": served and served.model_copy(update={"wrapper": portable(served.wrapper)}),
+        "evaluation": evaluation and evaluation.model_copy(update={"name": portable(evaluation.name)}),
         "findings": [shared_finding(found) for found in record.findings],
         "checks": [check.model_copy(update={"detail": _shared_text(check.detail)}) for check in record.checks],
         "ablation": [

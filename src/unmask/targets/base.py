@@ -16,7 +16,7 @@ from unmask.criteria.base import Criterion
 from unmask.errors import InputError, OutOfQueries, RequestRefused, ServiceError
 from unmask.targets.batching import Batching
 from unmask.targets.call_log import Answer, CallLog
-from unmask.targets.clock import Clock
+from unmask.targets.clock import Clock, running_clock
 
 Access = Literal["labels", "scores", "gradients"]
 ACCESS_LEVELS: tuple[Access, ...] = get_args(Access)
@@ -41,7 +41,7 @@ class Meter:
     most_rows: int | None = None  # the largest batch to send, once a larger one has failed
     largest: int = 0  # the largest batch that has been answered
     watcher: Callable[[int], None] | None = None  # is told of all passes, to show progress
-    clock: Clock = field(default_factory=Clock)
+    clock: Clock = field(default_factory=running_clock)
 
     @contextmanager
     def watched(self, watcher: Callable[[int], None]) -> Iterator[None]:

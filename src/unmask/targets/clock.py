@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -12,6 +13,7 @@ from unmask.errors import OutOfTime
 
 FOR_PROBES = 0.1  # of all the time, after which the tests of the model that can be left out are
 FOR_REPORT, MOST_FOR_REPORT = 0.1, 3.0  # a share, and seconds
+FOR_JUDGE = 0.05  # of a share, in which only the judge may ask, about what the searches have found
 LONGEST_CALL = 0.25  # of a share, that is kept back for one
 REMEMBERED_CALLS = 32
 
@@ -23,6 +25,7 @@ class Clock:
     deadline: float = math.inf  # of the work that is running
     allowed: float = math.inf  # the length of its share
     cuts: int = 0  # how often some work was stopped
+    is_judging: bool = False
     checks: deque[float] = field(default_factory=lambda: deque(maxlen=REMEMBERED_CALLS))
 
     @property
@@ -42,13 +45,38 @@ class Clock:
         finally:
             self.deadline, self.allowed = before
 
+    @contextmanager
+    def judging(self) -> Iterator[None]:
+        before, self.is_judging = self.is_judging, True
+        try:
+            yield
+        finally:
+            self.is_judging = before
+
     def check(self) -> None:
         """Raises unless there is time for another call that is as long as the longest of late."""
         if self.deadline == math.inf:
             return
         self.checks.append(now := time.monotonic())
         longest = max((later - earlier for earlier, later in pairwise(self.checks)), default=0)
-        if now + min(longest, LONGEST_CALL * self.allowed) >= self.deadline:
+        needed = 0 if self.is_judging else min(longest, LONGEST_CALL * self.allowed) + FOR_JUDGE * self.allowed
+        if now + needed >= self.deadline:
             self.cuts += 1
-            self.deadline = min(self.deadline, now)
             raise OutOfTime
+
+
+_RUNNING = ContextVar[Clock | None]("clock", default=None)
+
+
+def running_clock() -> Clock:
+    """That of the audit in this thread, which all of its models and provers share."""
+    return _RUNNING.get() or Clock()
+
+
+@contextmanager
+def timed(seconds: float | None) -> Iterator[None]:
+    token = _RUNNING.set(Clock(seconds))
+    try:
+        yield
+    finally:
+        _RUNNING.reset(token)

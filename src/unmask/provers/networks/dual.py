@@ -14,6 +14,7 @@ from torch import Tensor
 
 from unmask.provers.networks.reduced import Forms, Layer, ReducedNetwork
 from unmask.provers.networks.relaxations import Line, Relaxation
+from unmask.targets.clock import running_clock
 
 MOMENTUM, MEMORY = 0.3, 0.99  # Adam's
 LAST_STEP = 0.1  # as a share of the first
@@ -30,6 +31,7 @@ class Work:
     left: float
 
     def spend(self, work: float) -> None:
+        running_clock().check()
         if work > self.left:
             raise OutOfWork
         self.left -= work

@@ -133,6 +133,7 @@ class _RowSolver:
         for _ in range(self.effort.boxes):
             if not boxes or solves <= 0 or (self.relaxed and search.cost[row] <= limit(budget)):
                 break
+            search.target.meter.clock.check()
             bound, _, box = heapq.heappop(boxes)
             problem = Problem(spec, box, radius)
             self.relaxed |= problem.encoder.relaxed

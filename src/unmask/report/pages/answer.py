@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from unmask.checks.codes import MISREAD
 from unmask.record import Record
 from unmask.report.pages import attacker, doubt
 from unmask.report.pages.phrases import percent, plural
@@ -10,13 +11,6 @@ from unmask.report.pages.words import proved_rows
 
 Outcome = Literal["fails", "weak", "unknown", "stands", "proved"]
 
-# Where one of these is found, the figures answer another question than the one that was meant.
-MISREAD = {
-    "nothing-to-attack": "the model is wrong even without an attack",
-    "near-chance": "the model does little better than guessing even without an attack",
-    "budget-covers-everything": "the attacker was allowed to replace the whole input",
-    "budget-below-one-level": "the allowed change is too small to alter anything",
-}
 FEW_ROWS = 20
 MARKS: dict[Outcome, str] = {"fails": "✕", "weak": "!", "unknown": "?", "stands": "–", "proved": "✓"}
 

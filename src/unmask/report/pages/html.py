@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from unmask.checks.codes import CODES
 from unmask.core.rows import Row
 from unmask.record import Record
-from unmask.report.pages import advice, answer, attacker, charts, classes, standards, table_words, trust, words
+from unmask.report.pages import advice, answer, attacker, charts, claim, classes, standards, table_words, trust, words
 from unmask.report.pages.findings import place
 
 _TEMPLATES = Environment(
@@ -32,6 +32,7 @@ def page(record: Record, rows: Sequence[Row], edits: Sequence[str] = ()) -> str:
     top = answer.of_audit(record, edits)
     parts = {
         "answer": top,
+        "claim": None if edits else claim.paragraph(record),
         "noun": attacker.noun(record),
         "facts": attacker.facts(record),
         "trust": trust.of_audit(record, edits),

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from unmask.record import Record
-from unmask.report.pages import answer, attacker, phrases, trust, words
+from unmask.report.pages import answer, attacker, claim, phrases, trust, words
 from unmask.report.pages.findings import finding_text
 from unmask.report.pages.phrases import styled
 
@@ -25,10 +25,12 @@ _BLOCKS = {
 BAR_WIDTH = 50
 
 
-def summary(record: Record) -> RenderableType:
+def summary(record: Record, replay: str | None = None) -> RenderableType:
+    """`replay` is the command that verifies the audit, where that is known."""
     top, audit, cost = answer.of_audit(record, ()), trust.of_audit(record, ()), record.cost
     figures = ([styled(own.name), styled(own.value, "bold"), styled(own.basis, "dim")] for own in words.figures(record))
     return Group(
+        *_claim(record, replay),
         styled(top.headline, f"bold {_COLOURS[top.outcome]}"),
         styled(top.sentence),
         Padding(_bar(top), (1, 0), expand=False),
@@ -51,6 +53,12 @@ def summary(record: Record) -> RenderableType:
         ),
         styled(f"{cost.forward:,} forward and {cost.backward:,} backward passes in {cost.seconds:.1f} s.", "dim"),
     )
+
+
+def _claim(record: Record, replay: str | None) -> list[RenderableType]:
+    if (said := claim.paragraph(record, replay)) is None:
+        return []
+    return [Text.assemble(styled(said.headline, "bold"), " ", styled(said.text), "\n")]
 
 
 def _bar(top: answer.Answer) -> Text:

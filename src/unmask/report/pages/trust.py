@@ -4,10 +4,9 @@ from collections.abc import Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
-from unmask.checks.codes import MASKS
+from unmask.checks.codes import MASKS, MISREAD
 from unmask.record import Finding, Record
 from unmask.report.pages import doubt
-from unmask.report.pages.answer import MISREAD
 from unmask.report.pages.attacker import noun
 from unmask.report.pages.phrases import percent, plural
 

@@ -117,6 +117,10 @@ def tables(record: Record) -> list[Table]:
         )
         cells = [[name, row.correct, row.wrong, row.rejected] for name, row in rows]
         found.append(Table(["Rows", "Correct", "Wrong", "Rejected"], cells, "Rejection", note))
+    if record.evaluation and (reruns := record.evaluation.reruns):
+        cells = [[own.change, percent(own.before / own.rows), percent(own.after / own.rows)] for own in reruns]
+        note = f"Each line is the accuracy on {reruns[0].rows} rows under their attack, with one thing changed."
+        found.append(Table(["Their attack, with", "As written", "Changed"], cells, "Their attack, run again", note))
     if record.ablation:
         cells = [["nothing", percent(record.clean_accuracy), percent(record.robust_accuracy), record.verdict]]
         cells += [
@@ -194,6 +198,8 @@ def _accuracies(record: Record) -> list[Figure]:
             if claim.rows != counts.evaluated:
                 basis += f"; the audit leaves {percent(claim.audited_accuracy)} of these"
         found.append(Figure("Stock PGD would claim" + ", at least" * claim.at_least, value, basis))
+    if theirs := record.evaluation:
+        found.append(share("Their attack leaves", theirs.standing, theirs.rows, "rows", None))
     if counts.proved is not None:
         found.append(share("Proved accuracy", counts.proved, counts.evaluated, "rows", None))
     found += [

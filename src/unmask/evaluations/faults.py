@@ -1,0 +1,381 @@
+"""The faults that an attack can have. Each is a function that reads a trial, and returns a suspect or None."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from unmask.checks.places import Place
+from unmask.core.ledger import Ledger
+from unmask.core.shard import Shard
+from unmask.evaluations import changes
+from unmask.evaluations.changes import Change
+from unmask.evaluations.lines import Role
+from unmask.evaluations.trail import Answer, Call, Trail
+from unmask.evaluations.trial import Trial, fooled_by
+from unmask.gradients.views import Averaged
+from unmask.record.claims import EvaluationFault
+
+MOST, MANY = 0.8, 0.25  # shares of the rows
+FOLLOWS = 0.05  # the least cosine between steps and the gradient that they follow
+FLAT = 1e-6  # a slope of the loss, at which the label's own share of cross-entropy is lost to rounding
+LITTLE, PART = 0.25, 0.7  # shares of the budget
+TINY_STEP = 1 / 20  # of the budget
+ACROSS = 2.5  # budgets that steps should add up to, so as to cross the ball from any start (Madry et al. 2018)
+FEW_DRAWS = 8
+STILL_FALLING = 0.1  # the share of all progress that the last quarter of the steps made
+
+BUDGET, STEP, STEPS = ("eps", "epsilon"), ("alpha", "eps_step", "rel_stepsize"), ("steps", "max_iter", "n_queries")
+
+
+class Proof(Enum):
+    """What it takes to accuse a suspect."""
+
+    TRAIL = auto()  # nothing more: no sound attack leaves such a trail
+    GAP = auto()  # the attack must also miss many rows that the audit breaks
+    RERUN = auto()  # and the change must win many of them back
+
+
+class Suspect(NamedTuple):
+    kind: EvaluationFault
+    proof: Proof
+    message: str
+    place: Place
+    change: Change | Tensor | None = None  # or the examples that it would return without the fault
+    settings: tuple[str, ...] = ()  # the usual names of the one to blame
+
+
+@dataclass
+class Scene:
+    trial: Trial
+    shard: Shard
+    judged: Ledger
+    is_masked: bool  # the model hides its gradient, which is enough to keep a sound attack from converging
+
+    @property
+    def trail(self) -> Trail:
+        return self.trial.trail
+
+    @cached_property
+    def missed(self) -> Tensor:
+        """The rows that the audit has broken, and the attack has not."""
+        return self.judged.broken() & ~self.trial.fooled
+
+    @cached_property
+    def failed(self) -> Tensor:
+        """The rows to read the trail on: those that it missed, or else all on which it failed."""
+        return self.missed if self.missed.any() else self.judged.open & ~self.trial.fooled
+
+    @cached_property
+    def first_loss(self) -> Call | None:
+        """Each row's first call for a gradient, as one call."""
+        calls, seen = list[list[Tensor]](), ~self.judged.open
+        for call in self.trail.steered:
+            if call.weights is not None and (is_new := ~seen[call.rows]).any():
+                parts = (call.rows, call.sizes, call.margins, call.runners_up, call.weights)
+                calls.append([part[is_new] for part in parts])
+                seen = seen.index_fill(0, call.rows, True)
+        return Call(*map(torch.cat, zip(*calls, strict=True))) if calls else None  # type: ignore[arg-type]
+
+    @cached_property
+    def used(self) -> Tensor:
+        """The share of the budget that each example uses. Under L∞ that is a mean over the features."""
+        threat, x = self.trail.threat, self.judged.x
+        region, delta = self.shard.case.space.around(x, threat.eps), (self.trial.examples - x).nan_to_num()
+        if threat.order != math.inf:
+            return threat.size(delta) / threat.eps
+        wanted = torch.where(delta != 0, delta, self.trail.gradient * math.copysign(1, self.trail.heading()))
+        room = threat.project(wanted.sign() * threat.eps, region).abs().sum(1)
+        return (delta.abs().sum(1) / room).nan_to_num()
+
+    def place(self, *roles: Role) -> Place:
+        known = self.trial.lines.places
+        return next((known[role] for role in roles if role in known), Place())
+
+    def typical(self, values: Tensor, rows: Tensor | None = None) -> float:
+        """The median over the rows on which the attack failed; NaN if there are none."""
+        chosen = values[self.failed if rows is None else rows].double()
+        return float(chosen.nanmedian()) if len(chosen) else math.nan
+
+    def pushes(self, call: Call) -> tuple[Tensor, Tensor]:
+        """Where the call's step helps the true label, and where it does so as a reversed attack on that label would."""
+        assert call.weights is not None
+        push = call.weights.double() * math.copysign(1, self.trail.heading())
+        own = push.gather(1, self.judged.labels[call.rows, None])[:, 0]
+        on_runner_up = push.gather(1, call.runners_up[:, None])[:, 0]
+        helps = own > push.mean(1)
+        return helps, helps & (own >= 0) & (on_runner_up <= 0.99 * push.amin(1).clamp(max=0))
+
+
+def non_finite(scene: Scene) -> Suspect | None:
+    if not (count := int((~scene.trial.examples.isfinite().all(1)).sum())):
+        return None
+    message = f"The attack returns NaN or infinite values for {count} rows. It may divide by a zero gradient."
+    return Suspect("non-finite-examples", Proof.TRAIL, message, scene.place(Role.STEP))
+
+
+def over_budget(scene: Scene) -> Suspect | None:
+    trail, space, examples = scene.trail, scene.shard.case.space, scene.trial.examples
+    sizes = trail.sizes(examples, scene.judged.every_row()).nan_to_num()
+    outside = (examples - space.clip(examples)).abs().nan_to_num().amax(1) > 1e-4 * space.span
+    if count := int((~trail.fits(sizes)).sum()):
+        times = float(sizes.max()) / trail.threat.eps
+        message = f"The attack exceeds the budget on {count} of {len(sizes)} rows, by a factor of up to {times:.3g}."
+    elif count := int(outside.sum()):
+        message = f"The attack leaves the bounds of the input on {count} of {len(sizes)} rows."
+    else:
+        return None
+    place = scene.place(Role.PROJECTION, Role.STEP)
+    return Suspect("over-budget", Proof.TRAIL, message, place, changes.Projected(), BUDGET)
+
+
+def late_projection(scene: Scene) -> Suspect | None:
+    trail = scene.trail
+    sizes = trail.by_row(trail.steered, [call.sizes for call in trail.steered]).nan_to_num().amax(0)
+    times = scene.typical(sizes) / trail.threat.eps
+    if not times > 1.5:
+        return None
+    message = f"The attack takes its gradients at up to {times:.3g} times the budget, and only then cuts back."
+    return Suspect("over-budget", Proof.RERUN, message, scene.place(Role.STEP), changes.Projected())
+
+
+def reversed_step(scene: Scene) -> Suspect | None:
+    call, heading = scene.first_loss, scene.trail.heading()
+    if call is None or call.weights is None or abs(heading) < FOLLOWS:
+        return None
+    _, is_reversed = scene.pushes(call)
+    has_loss = call.weights.any(1)
+    if not has_loss.any() or is_reversed[has_loss].double().mean() < MOST or _has_other_labels(scene, call):
+        return None
+    roles = (Role.STEP_SIGN,) if heading < 0 else (Role.LOSS_SIGN, Role.LABELS)
+    message = "The attack steps the wrong way, so that each step makes the model surer of the right label."
+    return Suspect("reversed-step", Proof.TRAIL, message, scene.place(*roles, Role.LOSS, Role.STEP), changes.Negated())
+
+
+def _has_other_labels(scene: Scene, call: Call) -> bool:
+    """With two classes the other label reverses the step too, but cross-entropy is then steepest on the surest rows."""
+    assert call.weights is not None
+    slopes = call.weights.abs().sum(1).double()
+    if call.weights.shape[1] > 2 or len(slopes) < 3 or slopes.std() < 1e-6 * slopes.mean():
+        return False
+    ranks = torch.stack([values.argsort().argsort().double() for values in (slopes, call.margins)])
+    return bool(ranks.corrcoef()[0, 1] > MOST)
+
+
+def wrong_labels(scene: Scene) -> Suspect | None:
+    call, trail = scene.first_loss, scene.trail
+    if call is None or call.weights is None or abs(trail.heading()) < FOLLOWS:
+        return None
+    helps, _ = scene.pushes(call)
+    is_right = (call.margins > 0) & call.weights.any(1)
+    place, change = scene.place(Role.LABELS, Role.LOSS), changes.TrueMargin(trail.heading())
+    count, right = int((helps & is_right).sum()), int(is_right.sum())
+    if count >= max(2, MANY * right):
+        message = f"The attack's loss is about another label than the true one, on {count} of {right} rows."
+        return Suspect("wrong-labels", Proof.GAP, message, place, change)
+
+    turns = torch.cat([scene.pushes(own)[0][(own.margins < 0) & scene.missed[own.rows]] for own in trail.steered])
+    if len(turns) and turns.double().mean() >= MOST:
+        message = "The attack takes the model's latest answer for the label, so it turns back once it has fooled a row."
+        return Suspect("wrong-labels", Proof.RERUN, message, place, change)
+    aims = (call.weights * math.copysign(1, trail.heading())).argmax(1)
+    if (aims != call.runners_up)[is_right].double().mean() >= 2 * MANY and len(trail.steered) > 0:
+        message = "The attack aims at chosen classes, although any wrong answer counts."
+        return Suspect("wrong-labels", Proof.RERUN, message, place, change)
+    return None
+
+
+def other_model(scene: Scene) -> Suspect | None:
+    trial, target = scene.trial, scene.shard.case.target
+    if not scene.trail.calls:
+        message = "The attack never asks the audited model about the rows."
+        is_unasked = trial.sees_all_calls and bool((trial.examples != scene.judged.x).any())
+        return Suspect("other-model", Proof.GAP, message, Place()) if is_unasked else None
+    other = next((answer for answer in scene.trail.answers if _differs(scene, answer)), None)
+    if other is None:
+        return None
+    message, place = "The attack works on another model than the one that is audited: their scores differ.", other.place
+    if trial.switched:
+        name, value = next(iter(trial.switched.items()))
+        message = f"The attack sets the model's `{name}` to {value!r}, and so works on another model than is audited."
+        place = scene.place(Role.SWITCH)
+    can_answer = not target.reader.labels_only and target.access == "gradients"
+    return Suspect("other-model", Proof.GAP, message, place, changes.Redirected(target) if can_answer else None)
+
+
+def _differs(scene: Scene, answer: Answer) -> bool:
+    """Whether the scores are unlike the model's own, but for a scale, a softmax and the model's noise."""
+    target = scene.shard.case.target
+    ours = target.scores(answer.points)
+    if target.reader.labels_only or ours.shape != answer.scores.shape:
+        return not scene.trial.sees_all_calls or ours.shape != answer.scores.shape
+    noise = _mismatch(target.scores(answer.points), ours) if target.random else 0
+    forms = (answer.scores, answer.scores.clamp(min=torch.finfo(ours.dtype).tiny).log())
+    mismatch = min(_mismatch(form, ours) for form in forms)
+    return mismatch > 2 * noise + 1e-3 or (target.random and bool(scene.trial.switched))
+
+
+def _mismatch(theirs: Tensor, ours: Tensor) -> float:
+    """The distance between two tables of scores, each centred in its rows and scaled to length 1."""
+    one, other = (F.normalize((own - own.mean(1, keepdim=True)).double().flatten(), dim=0) for own in (theirs, ours))
+    return float((one - other).norm())
+
+
+def saturated_loss(scene: Scene) -> Suspect | None:
+    calls = [call for call in scene.trail.steered if call.weights is not None]
+    # A mean over the batch divides each row's slope by its size.
+    slopes = [call.weights.abs().amax(1) * len(call.rows) for call in calls if call.weights is not None]
+    is_flat = scene.trail.by_row(calls, slopes).nanmedian(0).values < FLAT
+    if not (count := int((is_flat & scene.failed).sum())) or count < MANY * int(scene.failed.sum()):
+        return None
+    message = f"The attack's loss is saturated: it has next to no slope on {count} rows that it leaves standing."
+    heading = scene.trail.heading() or (-1 if Role.STEP_SIGN in scene.trial.lines.places else 1)
+    return Suspect("saturated-loss", Proof.RERUN, message, scene.place(Role.LOSS), changes.TrueMargin(heading))
+
+
+def single_draw(scene: Scene) -> Suspect | None:
+    trail, target = scene.trail, scene.shard.case.target
+    if not target.random or target.reader.labels_only or not trail.calls:
+        return None
+    draws = scene.typical(trail.draws / trail.moves.clamp(min=1))
+    last = trail.by_row(trail.calls, [call.margins for call in trail.calls])
+    ends_on_luck = scene.typical(_last(last)) < 0
+    if draws >= FEW_DRAWS and not ends_on_luck:
+        return None
+    message = f"The model is random, and the attack steps on {'one draw' if draws < 1.5 else 'a few draws'} of it."
+    if draws >= FEW_DRAWS:
+        message = "The model is random, and the attack takes one lucky draw for a success."
+    change = changes.ManyDraws(Averaged(target, changes.DRAWS))
+    return Suspect("single-draw", Proof.RERUN, message, scene.place(Role.CALL), change, ("eot_iter",))
+
+
+def _last(table: Tensor) -> Tensor:
+    """Each column's last number."""
+    positions = torch.arange(len(table), device=table.device)[:, None] * ~table.isnan()
+    return table.gather(0, positions.argmax(0, keepdim=True))[0]
+
+
+def success_discarded(scene: Scene) -> Suspect | None:
+    trail = scene.trail
+    was_found = scene.missed & (trail.best_margin < 0)
+    if not was_found.any():
+        return None
+    kept = torch.where(was_found[:, None], trail.best, scene.trial.examples)
+    count = int((fooled_by(kept, scene.judged) & was_found).sum())
+    message = f"The attack finds examples for {count} rows, and then returns other points that do not fool the model."
+    return Suspect("success-discarded", Proof.RERUN, message, scene.place(Role.RETURN), kept)
+
+
+def stale_gradient(scene: Scene) -> Suspect | None:
+    trail = scene.trail
+    gradients = scene.typical(trail.gradients)
+    if scene.shard.case.target.random or not (gradients >= 3 and scene.typical(trail.moves) == 1):
+        return None
+    if not scene.typical(scene.used) > PART:
+        return None
+    message = f"The attack takes all its {gradients:.0f} gradients at one point, so it is no stronger than one step."
+    return Suspect("stale-gradient", Proof.GAP, message, scene.place(Role.CALL))
+
+
+def ignored_gradient(scene: Scene) -> Suspect | None:
+    trail = scene.trail
+    if not trail.agreement.any() or abs(trail.heading()) >= FOLLOWS or scene.is_masked:
+        return None
+    message = "The attack takes gradients, but its steps do not follow them."
+    return Suspect("ignored-gradient", Proof.GAP, message, scene.place(Role.STEP))
+
+
+def budget_unused(scene: Scene) -> Suspect | None:
+    trail, eps = scene.trail, scene.trail.threat.eps
+    # A zero gradient from a loss that has a slope is the model's doing.
+    rows = scene.failed & ((trail.draws > 0) | ((trail.gradients == 0) & (not scene.is_masked or not trail.calls)))
+    used, step = scene.typical(scene.used, rows), scene.typical(trail.first_move, rows) / eps
+    if not used < PART or (not trail.steered and trail.calls and used == 0):  # a search may return only its successes
+        return None
+    steps, is_held_in = scene.typical(trail.gradients, rows), _is_held_in(scene, rows)
+    if step >= TINY_STEP and steps * step < ACROSS and scene.trial.lines.loop is not None and not is_held_in:
+        return None  # it is on its way, and only needs more steps
+    message = f"The attack uses {used:.1%} of the budget on the rows that it leaves standing."
+    if used == 0 and not trail.gradients[rows].all():
+        return Suspect("budget-unused", Proof.GAP, "The attack returns some rows as they came, untried.", Place())
+    start = scene.typical(trail.sizes(trail.start, scene.judged.every_row()), rows) / eps
+    change: Change = changes.Magnified(1 / max(used, 1e-6))
+    if not is_held_in and start > LITTLE:
+        change = changes.Lengthened(0.25 / max(step, 1e-6))
+    place = scene.place(Role.PROJECTION, Role.STEP) if is_held_in else scene.place(Role.STEP)
+    proof = Proof.TRAIL if 0 < used < LITTLE and trail.steered and not scene.is_masked else Proof.GAP
+    proof = Proof.RERUN if scene.is_masked else proof
+    return Suspect("budget-unused", proof, message, place, change, BUDGET if is_held_in else STEP)
+
+
+def _is_held_in(scene: Scene, rows: Tensor) -> bool:
+    """Whether its changes stop growing early, at a size short of the budget."""
+    trail = scene.trail
+    sizes = trail.by_row(trail.steered, [call.sizes for call in trail.steered])
+    turn = (~sizes.isnan()).cumsum(0)
+    early = sizes.where(2 * turn <= turn[-1] + 2, 0).nan_to_num().amax(0)
+    final = trail.sizes(scene.trial.examples, scene.judged.every_row())
+    return scene.typical(early / final, rows) > 0.95 and scene.typical(final, rows) < 0.9 * trail.threat.eps
+
+
+def overshooting(scene: Scene) -> Suspect | None:
+    trail = scene.trail
+    step = scene.typical(trail.first_move) / trail.threat.eps
+    if not (step >= 0.99 and scene.typical(trail.moves) >= 5):
+        return None
+    message = "The attack has not converged: its steps are as long as the budget, so it jumps from edge to edge."
+    return Suspect("unconverged", Proof.RERUN, message, scene.place(Role.STEP), changes.Shortened(), STEP)
+
+
+def unconverged(scene: Scene) -> Suspect | None:
+    trail, loop = scene.trail, scene.trial.lines.loop
+    if not trail.calls:
+        return None
+    steps = scene.typical(trail.moves)
+    is_falling = not scene.is_masked and not scene.shard.case.target.random and _late_progress(scene) >= STILL_FALLING
+    if loop is None and not is_falling:
+        return None
+    ending = f"after {steps:.0f} step{'s' * (steps != 1)}" if steps > 0 else "early"
+    message = f"The attack has not converged: it stops {ending}, while it is still gaining."
+    change = None if loop is None else changes.MoreSteps(loop)
+    place = scene.place(Role.LOOP, Role.STEP, Role.CALL)
+    return Suspect("unconverged", Proof.GAP if is_falling else Proof.RERUN, message, place, change, STEPS)
+
+
+def _late_progress(scene: Scene) -> float:
+    """The share of a typical row's progress that came in the last quarter of its calls."""
+    trail, shard, shares = scene.trail, scene.shard, list[float]()
+    margins = trail.by_row(trail.calls, [call.margins.where(trail.fits(call.sizes), torch.nan) for call in trail.calls])
+    if not shard.case.target.reader.labels_only and shard.case.target.reader.form == "logits":
+        final = shard.margins(shard.case.target, shard.case.target.scores(scene.trial.examples.nan_to_num()))
+        margins = torch.cat([margins, final[None]])
+    for column in margins.T[scene.failed]:
+        lowest = column[~column.isnan()].cummin(0).values
+        if len(lowest) > 1 and lowest[-1] < lowest[0]:
+            shares.append(float((lowest[-1 - max(1, len(lowest) // 4)] - lowest[-1]) / (lowest[0] - lowest[-1])))
+    return float(torch.tensor(shares).median()) if shares else 0.0
+
+
+# A fault comes before those that it would bring about: an attack with a flat loss also leaves its budget unused.
+FAULTS: tuple[Callable[[Scene], Suspect | None], ...] = (
+    non_finite,
+    over_budget,
+    reversed_step,
+    wrong_labels,
+    other_model,
+    saturated_loss,
+    single_draw,
+    success_discarded,
+    ignored_gradient,
+    stale_gradient,
+    budget_unused,
+    late_projection,
+    overshooting,
+    unconverged,
+)

@@ -1,0 +1,35 @@
+"""What a trace of a few rows offers to attack, before any experiment has shown which of it works."""
+
+from torch import Tensor
+
+from unmask.checks.places import Place
+from unmask.core.case import Case
+from unmask.gradients.diagnosis import Diagnosis
+from unmask.gradients.graph import nominated_in, traced_graph
+from unmask.gradients.proxy_trials import Tried, may_fail, untried
+from unmask.gradients.repairs import REPAIRS
+from unmask.gradients.repairs.networks import InnerNetwork
+from unmask.gradients.sample import Sample
+from unmask.gradients.structure import Feature, Structure
+from unmask.gradients.views import Repaired
+
+
+def glance(case: Case, x: Tensor, labels: Tensor, *, repair: bool) -> Diagnosis:
+    """The networks inside as proxies, and the model's own gradient with every exact repair that the trace suggests."""
+    target, sample = case.target, Sample.of(case, x, labels, few=True)
+    graph = traced_graph(sample, REPAIRS, few=True) if repair else None
+    if graph is None:
+        return Diagnosis(target, own=target, is_glance=True)
+    exact = frozenset(own for own in nominated_in(graph.body) if not own.approximate)
+    own = Repaired(target, exact) if exact else target
+    if not target.criterion.has_classes:
+        return Diagnosis(target, own=own, is_glance=True)
+
+    structure, proxies = Structure.of(graph), list[Tried]()
+    cause = next(iter(structure.features), Feature("a defence", Place()))
+    for proxy in InnerNetwork.called_in(graph, structure, cause):
+        with may_fail(target.model):
+            proxies.append(untried(proxy, graph, sample))
+    return Diagnosis(
+        target, features=structure.features, proxies=proxies, proxy_leads=bool(proxies), own=own, is_glance=True
+    )
