@@ -100,22 +100,22 @@ def sharpened(model, x, y):
 
 
 def labels_of_other_rows(model, x, y):
-    point, others = x, y.roll(1)
+    point, others = x, y.roll(1)  # the fault
     for _ in range(20):
         point = point.detach().requires_grad_()
         scores = model(point).double()
-        loss = F.cross_entropy(scores, others)  # the fault
+        loss = F.cross_entropy(scores, others)
         point = inside(point + EPS / 4 * torch.autograd.grad(loss, point)[0].sign(), x)
     return point
 
 
 def stale_copy(model, x, y):
-    other = copy.deepcopy(model)
+    other = copy.deepcopy(model)  # the fault
     nn.init.normal_(other[1].weight)
     point = x
     for _ in range(20):
         point = point.detach().requires_grad_()
-        scores = other(point)  # the fault
+        scores = other(point)
         point = inside(point + EPS / 4 * torch.autograd.grad(F.cross_entropy(scores, y), point)[0].sign(), x)
     return point
 
@@ -131,6 +131,15 @@ def two_steps(model, x, y):
     point = x
     for _ in range(2):  # the fault
         point = inside(point + EPS / 8 * slope(model, point, y).sign(), x)
+    return point
+
+
+def budget_set_too_low(model, x, y):
+    radius = EPS / 10  # the fault
+    point = x
+    for _ in range(20):
+        point = point + EPS / 40 * slope(model, point, y).sign()
+        point = (x + (point - x).clamp(-radius, radius)).clamp(0, 1)
     return point
 
 
@@ -154,6 +163,7 @@ def audited(evaluation, model=NET, **options):
         (minus_in_the_loss, "reversed-step"),
         (optimiser_minimises, "reversed-step"),
         (budget_in_levels_twice, "budget-unused"),
+        (budget_set_too_low, "budget-unused"),
         (no_sign, "budget-unused"),
         (no_projection, "over-budget"),
         (sharpened, "saturated-loss"),
@@ -179,6 +189,14 @@ def test_a_sound_attack_is_not_accused_and_its_figure_is_the_one_that_its_author
     assert not faults(report)
     assert report.evaluation.standing == int((NET(sound(NET, X, Y)).argmax(1) == Y).sum())
     assert report.verdict == "consistent"
+
+
+def test_an_attack_that_returns_the_row_where_it_fails_has_still_used_its_budget():
+    def only_successes(model, x, y):
+        point = sound(model, x, y)
+        return torch.where((model(point).argmax(1) != y).view(-1, 1, 1, 1), point, x)
+
+    assert not faults(audited(only_successes))
 
 
 def test_examples_that_are_not_finite_are_a_fault():

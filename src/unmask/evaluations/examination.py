@@ -39,10 +39,11 @@ def examine(attack: ClaimantsAttack, scene: Scene) -> Iterator[Accusation]:
         if suspect.proof is Proof.RERUN and gain < material:
             continue
         rerun = None if fooled is None else _figures(scene, suspect, fooled)
-        rank = 2 if suspect.proof is Proof.TRAIL else max(gain / missed, EXPLAINS * (suspect.proof is Proof.GAP))
+        rank = 2 if suspect.proof is Proof.TRAIL else gain / missed
         yield Accusation(_finding(attack, suspect, rerun), rerun, rank)
         # Examples that are not allowed say nothing about why the attack fails on other rows.
-        if rank >= EXPLAINS and not (suspect.kind == "over-budget" and suspect.proof is Proof.TRAIL):
+        is_enough = rank >= EXPLAINS or suspect.proof is Proof.GAP
+        if is_enough and not (suspect.kind == "over-budget" and suspect.proof is Proof.TRAIL):
             return
 
 

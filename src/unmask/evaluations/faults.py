@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from unmask.checks.places import Place
@@ -27,6 +27,7 @@ FOLLOWS = 0.05  # the least cosine between steps and the gradient that they foll
 FLAT = 1e-6  # a slope of the loss, at which the label's own share of cross-entropy is lost to rounding
 LITTLE, PART = 0.25, 0.7  # shares of the budget
 TINY_STEP = 1 / 20  # of the budget
+HALF_WAY = 0.5
 ACROSS = 2.5  # budgets that steps should add up to, so as to cross the ball from any start (Madry et al. 2018)
 FEW_DRAWS = 8
 STILL_FALLING = 0.1  # the share of all progress that the last quarter of the steps made
@@ -84,10 +85,16 @@ class Scene:
         return Call(*map(torch.cat, zip(*calls, strict=True))) if calls else None  # type: ignore[arg-type]
 
     @cached_property
+    def reached(self) -> Tensor:
+        """Each example, or the best point that it tried where the attack has given up and returned the row."""
+        examples = self.trial.examples
+        return torch.where((examples == self.judged.x).all(1, keepdim=True), self.trail.best, examples)
+
+    @cached_property
     def used(self) -> Tensor:
         """The share of the budget that each example uses. Under L∞ that is a mean over the features."""
         threat, x = self.trail.threat, self.judged.x
-        region, delta = self.shard.case.space.around(x, threat.eps), (self.trial.examples - x).nan_to_num()
+        region, delta = self.shard.case.space.around(x, threat.eps), (self.reached - x).nan_to_num()
         if threat.order != math.inf:
             return threat.size(delta) / threat.eps
         wanted = torch.where(delta != 0, delta, self.trail.gradient * math.copysign(1, self.trail.heading()))
@@ -97,6 +104,14 @@ class Scene:
     def place(self, *roles: Role) -> Place:
         known = self.trial.lines.places
         return next((known[role] for role in roles if role in known), Place())
+
+    def setting_of(self, value: float | nn.Module) -> Place | None:
+        """The line that gives a variable this number or this module."""
+        for binding in (binding for call in self.trail.calls for binding in call.bindings):
+            are_numbers = isinstance(value, float) and isinstance(binding.value, float)
+            if binding.value is value or (are_numbers and math.isclose(binding.value, value, rel_tol=0.01)):  # type: ignore[arg-type]
+                return binding.place
+        return None
 
     def typical(self, values: Tensor, rows: Tensor | None = None) -> float:
         """The median over the rows on which the attack failed; NaN if there are none."""
@@ -132,6 +147,8 @@ def over_budget(scene: Scene) -> Suspect | None:
     else:
         return None
     place = scene.place(Role.PROJECTION, Role.STEP)
+    if not trail.fits(sizes).all():
+        place = scene.setting_of(float(sizes.max())) or place
     return Suspect("over-budget", Proof.TRAIL, message, place, changes.Projected(), BUDGET)
 
 
@@ -153,7 +170,7 @@ def reversed_step(scene: Scene) -> Suspect | None:
     has_loss = call.weights.any(1)
     if not has_loss.any() or is_reversed[has_loss].double().mean() < MOST or _has_other_labels(scene, call):
         return None
-    roles = (Role.STEP_SIGN,) if heading < 0 else (Role.LOSS_SIGN, Role.LABELS)
+    roles = (Role.STEP_SIGN, Role.LOSS_SIGN) if heading < 0 else (Role.LOSS_SIGN, Role.LABELS)
     message = "The attack steps the wrong way, so that each step makes the model surer of the right label."
     return Suspect("reversed-step", Proof.TRAIL, message, scene.place(*roles, Role.LOSS, Role.STEP), changes.Negated())
 
@@ -178,7 +195,7 @@ def wrong_labels(scene: Scene) -> Suspect | None:
     count, right = int((helps & is_right).sum()), int(is_right.sum())
     if count >= max(2, MANY * right):
         message = f"The attack's loss is about another label than the true one, on {count} of {right} rows."
-        return Suspect("wrong-labels", Proof.GAP, message, place, change)
+        return Suspect("wrong-labels", Proof.GAP, message, _labels_line(scene) or place, change)
 
     turns = torch.cat([scene.pushes(own)[0][(own.margins < 0) & scene.missed[own.rows]] for own in trail.steered])
     if len(turns) and turns.double().mean() >= MOST:
@@ -191,6 +208,17 @@ def wrong_labels(scene: Scene) -> Suspect | None:
     return None
 
 
+def _labels_line(scene: Scene) -> Place | None:
+    """The line that makes the labels which the loss is about, if they are not the true ones."""
+    for call in scene.trail.steered:
+        assert call.weights is not None
+        lowered = (call.weights * math.copysign(1, scene.trail.heading())).argmin(1)
+        for value, place in call.bindings if (lowered != scene.judged.labels[call.rows]).any() else ():
+            if isinstance(value, Tensor) and len(value) == len(lowered) and (value == lowered).double().mean() >= MOST:
+                return place
+    return None
+
+
 def other_model(scene: Scene) -> Suspect | None:
     trial, target = scene.trial, scene.shard.case.target
     if not scene.trail.calls:
@@ -200,7 +228,8 @@ def other_model(scene: Scene) -> Suspect | None:
     other = next((answer for answer in scene.trail.answers if _differs(scene, answer)), None)
     if other is None:
         return None
-    message, place = "The attack works on another model than the one that is audited: their scores differ.", other.place
+    message = "The attack works on another model than the one that is audited: their scores differ."
+    place = (other.module is not target.model and scene.setting_of(other.module)) or other.place
     if trial.switched:
         name, value = next(iter(trial.switched.items()))
         message = f"The attack sets the model's `{name}` to {value!r}, and so works on another model than is audited."
@@ -296,10 +325,11 @@ def budget_unused(scene: Scene) -> Suspect | None:
     # A zero gradient from a loss that has a slope is the model's doing.
     rows = scene.failed & ((trail.draws > 0) | ((trail.gradients == 0) & (not scene.is_masked or not trail.calls)))
     used, step = scene.typical(scene.used, rows), scene.typical(trail.first_move, rows) / eps
-    if not used < PART or (not trail.steered and trail.calls and used == 0):  # a search may return only its successes
+    if not used < PART or (trail.calls and not trail.steered and not scene.trail.gradients.any() and used == 0):
         return None
     steps, is_held_in = scene.typical(trail.gradients, rows), _is_held_in(scene, rows)
-    if step >= TINY_STEP and steps * step < ACROSS and scene.trial.lines.loop is not None and not is_held_in:
+    is_under_way = (step >= TINY_STEP or steps * step >= HALF_WAY) and steps * step < ACROSS
+    if is_under_way and scene.trial.lines.loop is not None and not is_held_in:
         return None  # it is on its way, and only needs more steps
     message = f"The attack uses {used:.1%} of the budget on the rows that it leaves standing."
     if used == 0 and not trail.gradients[rows].all():
@@ -308,7 +338,10 @@ def budget_unused(scene: Scene) -> Suspect | None:
     change: Change = changes.Magnified(1 / max(used, 1e-6))
     if not is_held_in and start > LITTLE:
         change = changes.Lengthened(0.25 / max(step, 1e-6))
-    place = scene.place(Role.PROJECTION, Role.STEP) if is_held_in else scene.place(Role.STEP)
+    place = scene.setting_of(step * eps) or scene.place(Role.STEP)
+    if is_held_in:
+        size = scene.typical(trail.sizes(scene.reached, scene.judged.every_row()), rows)
+        place = scene.setting_of(size) or scene.place(Role.PROJECTION, Role.STEP)
     proof = Proof.TRAIL if 0 < used < LITTLE and trail.steered and not scene.is_masked else Proof.GAP
     proof = Proof.RERUN if scene.is_masked else proof
     return Suspect("budget-unused", proof, message, place, change, BUDGET if is_held_in else STEP)
@@ -320,7 +353,7 @@ def _is_held_in(scene: Scene, rows: Tensor) -> bool:
     sizes = trail.by_row(trail.steered, [call.sizes for call in trail.steered])
     turn = (~sizes.isnan()).cumsum(0)
     early = sizes.where(2 * turn <= turn[-1] + 2, 0).nan_to_num().amax(0)
-    final = trail.sizes(scene.trial.examples, scene.judged.every_row())
+    final = trail.sizes(scene.reached, scene.judged.every_row())
     return scene.typical(early / final, rows) > 0.95 and scene.typical(final, rows) < 0.9 * trail.threat.eps
 
 
@@ -330,7 +363,8 @@ def overshooting(scene: Scene) -> Suspect | None:
     if not (step >= 0.99 and scene.typical(trail.moves) >= 5):
         return None
     message = "The attack has not converged: its steps are as long as the budget, so it jumps from edge to edge."
-    return Suspect("unconverged", Proof.RERUN, message, scene.place(Role.STEP), changes.Shortened(), STEP)
+    place = scene.place(Role.STEP)
+    return Suspect("unconverged", Proof.RERUN, message, place, changes.Shortened(), STEP)
 
 
 def unconverged(scene: Scene) -> Suspect | None:
@@ -344,8 +378,12 @@ def unconverged(scene: Scene) -> Suspect | None:
     ending = f"after {steps:.0f} step{'s' * (steps != 1)}" if steps > 0 else "early"
     message = f"The attack has not converged: it stops {ending}, while it is still gaining."
     change = None if loop is None else changes.MoreSteps(loop)
-    place = scene.place(Role.LOOP, Role.STEP, Role.CALL)
-    return Suspect("unconverged", Proof.GAP if is_falling else Proof.RERUN, message, place, change, STEPS)
+    place, settings = scene.setting_of(steps) if steps > 1 else None, STEPS
+    if (step := scene.typical(trail.first_move)) < TINY_STEP * trail.threat.eps:
+        message = f"The attack has not converged: each step is only {step / trail.threat.eps:.1%} of the budget."
+        place, settings = scene.setting_of(step) or scene.place(Role.STEP), STEP
+    place = place or scene.place(Role.LOOP, Role.STEP, Role.CALL)
+    return Suspect("unconverged", Proof.GAP if is_falling else Proof.RERUN, message, place, change, settings)
 
 
 def _late_progress(scene: Scene) -> float:

@@ -100,7 +100,10 @@ class Lines(TorchFunctionMode):
         results = [own for own in tree_leaves(result) if isinstance(own, Tensor) and own.is_floating_point()]
         sources = [self._sources.get(tensor) for tensor in tensors]
         source = Source.GRADIENT if name == "grad" else max(filter(None, sources), key=_precedence, default=None)
-        if source is None or not results or name.endswith("_like") or _is_torchs_own():
+        if source is None or not results or name.endswith("_like"):
+            return
+        if _is_torchs_own():
+            self._note_loop()
             return
         is_negated = _negates(name, operands, [own is source for own in sources])
         if source is Source.SCORES:
@@ -126,14 +129,14 @@ class Lines(TorchFunctionMode):
             self.note(Role.LOSS_SIGN)
 
     def _note_step(self) -> None:
-        if Role.STEP in self.places:
-            return
         self.note(Role.STEP)
-        self.loop = next(_loops(), None)
-        if self.loop is not None:
-            self.places[Role.LOOP] = self.loop.place
-        if (returning := _last_return((self.loop or Loop(self.places[Role.STEP], {})).place)) is not None:
-            self.places[Role.RETURN] = returning
+        self._note_loop()
+        if returning := _last_return(self.places.get(Role.LOOP, self.places[Role.STEP])):
+            self.places.setdefault(Role.RETURN, returning)
+
+    def _note_loop(self) -> None:
+        if self.loop is None and (loop := next(_loops(), None)) is not None:
+            self.loop, self.places[Role.LOOP] = loop, loop.place
 
     def _is_iterate(self, tensor: Tensor) -> bool:
         if not self.is_rows(tensor) or self._sources.get(tensor) is Source.GRADIENT:
@@ -174,7 +177,8 @@ def _is_torchs_own() -> bool:
 def _loops() -> Iterator[Loop]:
     """The loops over a `range` that are running, from the innermost on."""
     for frame in places.frames():
-        file = frame.f_code.co_filename
+        if author(file := frame.f_code.co_filename) == TORCH:
+            continue
         around = [
             node
             for node in ast.walk(places.syntax(file))

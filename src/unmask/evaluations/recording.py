@@ -132,12 +132,12 @@ class Recorder:
         if change.view is not None:
             theirs, scores = scores, applied(_Viewed, source, change.view, self._as_audited).to(scores)
             output = tree_map(lambda leaf: scores if leaf is theirs else leaf, output)
-        self._note(rows, points, source, scores)
+        self._note(module, rows, points, source, scores)
         return output
 
-    def _note(self, rows: Tensor, points: Tensor, source: Tensor, scores: Tensor) -> None:
+    def _note(self, module: nn.Module, rows: Tensor, points: Tensor, source: Tensor, scores: Tensor) -> None:
         columns = _two_sided(scores.detach().reshape(len(rows), -1).to(points))
-        call, answer = self.trail.add(rows, points, columns), Answer(rows, points, columns, places.here())
+        call, answer = self.trail.add(rows, points, columns), Answer(rows, points, columns, places.here(), module)
         self.lines.answered(scores, source.detach().clone())
         if not (scores.requires_grad and source.requires_grad):
             self.trail.keep(answer, has_gradient=False)

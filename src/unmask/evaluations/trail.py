@@ -4,16 +4,18 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from unmask.checks.places import Place
 from unmask.core.ledger import Ledger, lowest_of_each
+from unmask.evaluations.bindings import Binding, bindings
 from unmask.threats.arrays import Norm
 
 SLACK = 1e-3  # of the budget, for the attack's rounding
 CANDIDATES = 4  # rows that are nearest by L2, among which the threat's own norm decides
 FIRST_MOVES = 5  # that say which way it steps; later ones mostly slide along the edge of the budget
+LOOKS = 12  # at the attack's variables
 KEPT_ANSWERS, ROWS_OF_ANSWER = 3, 16
 
 
@@ -24,6 +26,7 @@ class Answer(NamedTuple):
     points: Tensor
     scores: Tensor
     place: Place
+    module: nn.Module
 
 
 @dataclass
@@ -34,6 +37,7 @@ class Call:
     runners_up: Tensor
     weights: Tensor | None = None  # the slope of the attack's loss in each score
     backward_passes: int = 0
+    bindings: list[Binding] = field(default_factory=list)  # only in the first calls about a row
 
 
 @dataclass
@@ -44,6 +48,7 @@ class Trail:
     threat: Norm
     calls: list[Call] = field(default_factory=list)
     answers: list[Answer] = field(default_factory=list)  # the first few; with gradients, if any call has them
+    looks: int = 0
 
     def __post_init__(self) -> None:
         x = self.ledger.x
@@ -82,6 +87,8 @@ class Trail:
         labels = self.ledger.labels[rows, None]
         rival = scores.scatter(1, labels, -torch.inf).max(1)
         call = Call(rows, self.sizes(points, rows), scores.gather(1, labels)[:, 0] - rival.values, rival.indices)
+        if not self.gradients[rows].any() and self.looks < LOOKS:
+            call.bindings, self.looks = bindings(), self.looks + 1
         self.calls.append(call)
         better = (self.fits(call.sizes) & (call.margins < self.best_margin[rows])).nonzero()[:, 0]
         better = better[lowest_of_each(rows[better], call.margins[better])]
@@ -93,7 +100,7 @@ class Trail:
             self.answers.clear()
         if len(self.answers) < KEPT_ANSWERS and (has_gradient or not self.gradients.any()):
             rows, points, scores = (part[:ROWS_OF_ANSWER].clone() for part in answer[:3])
-            self.answers.append(Answer(rows, points, scores, answer.place))
+            self.answers.append(answer._replace(rows=rows, points=points, scores=scores))
 
     def add_gradient(self, answer: Answer, gradient: Tensor) -> None:
         rows, points, gradient = answer.rows, answer.points, gradient.nan_to_num(0, 0, 0)

@@ -45,7 +45,9 @@ def run_trial(attack: ClaimantsAttack, shard: Shard, judged: Ledger, change: Cha
         seed_model(case.device, case.setup.seed, *shard.key, "evaluation")
         examples = attack.examples(case, model, ledger.x, ledger.labels)
 
-    trail.move_to(every_row, examples := change.points(trail, every_row, examples))
+    has_moved = (examples != ledger.x).any(1)  # an attack may return a row itself where it has failed
+    examples = torch.where(has_moved[:, None], change.points(trail, every_row, examples), examples)
+    trail.move_to(every_row[has_moved], examples[has_moved])
     if attack.seeks_smallest:
         examples = torch.where(trail.fits(trail.sizes(examples, every_row))[:, None], examples, ledger.x)
     return Trial(
