@@ -89,7 +89,7 @@ class Loading:
         None, MODEL, "The standard deviation that its input is then divided by.", "numbers", binds=FOLDER)
     allow_pickle: bool = option(False, MODEL, "Load a model file that can run code.", binds=NOTHING)
     stub_imports: Sequence[str] = option(
-        (), MODEL, "Missing packages that the model's code imports but never uses, such as tensorboardX.", "names",
+        (), MODEL, "Packages that the model's code imports but never uses, if they are missing or broken.", "names",
         binds=NOTHING)
 
     def __post_init__(self) -> None:

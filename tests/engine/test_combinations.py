@@ -104,6 +104,8 @@ OPTION = {
     "detector": lambda model, x: {"defenses": [defenses.ConfidenceThreshold(threshold=0.3)]},
     "served": lambda model, x: {"served": model},
     "pilot": lambda model, x: {"pilot": 2},
+    "evaluation": lambda model, x: {"evaluation": lambda model, x, y: x.flip(-1).lerp(x, 0.99), "claim": 0.5},
+    "max_seconds": lambda model, x: {"max_seconds": 1e6},
     "bfloat16": lambda model, x: {"precision": "bfloat16"},
 }
 PLAIN = {"threat": "linf", "criterion": "top-class"}

@@ -32,7 +32,11 @@ ACROSS = 2.5  # budgets that steps should add up to, so as to cross the ball fro
 FEW_DRAWS = 8
 STILL_FALLING = 0.1  # the share of all progress that the last quarter of the steps made
 
-BUDGET, STEP, STEPS = ("eps", "epsilon"), ("alpha", "eps_step", "rel_stepsize"), ("steps", "max_iter", "n_queries")
+BUDGET, STEP, STEPS = (
+    ("eps", "epsilon"),
+    ("alpha", "eps_step", "abs_stepsize", "rel_stepsize"),
+    ("steps", "max_iter", "n_queries"),
+)
 
 
 class Proof(Enum):

@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import inspect
 import sys
+import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -86,9 +87,21 @@ def _as_a_script(spec: str, stubs: Sequence[str], what: str, advice: str) -> Ite
         if isinstance(error, ModuleNotFoundError) and error.name and not f"{source}.".startswith(f"{error.name}."):
             packages = ",".join(dict.fromkeys([*stubs, error.name]))
             advice = f"install {error.name}, or if the model never uses it, add --stub-imports {packages}"
+        elif isinstance(error, ImportError | OSError) and (broken := _failed_import(error)):
+            advice += f", or if the model never uses {broken}, add --stub-imports {','.join([*stubs, broken])}"
         elif isinstance(error, SystemExit):
             advice = "if it needs arguments on its command line, set sys.argv in your own file before you import it"
         raise InputError(f"{what} failed {where_raised(error)}: {advice}") from error
+
+
+def _failed_import(error: BaseException) -> str | None:
+    """The package whose own code failed as it was imported, or the module if its own package imported it."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__) if frame.f_code.co_name == "<module>")
+    names: list[str] = [frame.f_globals["__name__"] for frame in frames][1:]
+    if len(names) < 2:  # the first is the model's own code
+        return None
+    package = names[-1].partition(".")[0]
+    return names[-1] if names[0].partition(".")[0] == package else package
 
 
 def _import(source: str) -> ModuleType:

@@ -43,9 +43,9 @@ class _Finder(MetaPathFinder, Loader):
 
 @contextmanager
 def stubbed(packages: Sequence[str]) -> Iterator[None]:
-    """Lets these packages be imported although they are missing. One that is installed is imported as usual."""
+    """Lets these packages be imported although they are missing or broken."""
     finder = _Finder(packages)
-    sys.meta_path.append(finder)
+    sys.meta_path.insert(0, finder)
     try:
         yield
     finally:

@@ -21,7 +21,7 @@ REMEMBERED_CALLS = 32
 @dataclass
 class Clock:
     seconds: float | None = None
-    began: float = field(default_factory=time.monotonic)
+    began: float = 0.0
     deadline: float = math.inf  # of the work that is running
     allowed: float = math.inf  # the length of its share
     cuts: int = 0  # how often some work was stopped
@@ -75,7 +75,7 @@ def running_clock() -> Clock:
 
 @contextmanager
 def timed(seconds: float | None) -> Iterator[None]:
-    token = _RUNNING.set(Clock(seconds))
+    token = _RUNNING.set(Clock(seconds, time.monotonic()))
     try:
         yield
     finally:

@@ -42,7 +42,7 @@ def _headline(record: Record) -> str:
 def _claimed(record: Record) -> str:
     if record.claim is None:
         return ""
-    return f"The claim is a robust accuracy of {percent(record.claim.robust_accuracy)} at {budget(record)}."
+    return f"The claimed robust accuracy is {percent(record.claim.robust_accuracy)} at {budget(record)}."
 
 
 def _theirs(record: Record) -> str:
