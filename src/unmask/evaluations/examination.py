@@ -10,8 +10,9 @@ from unmask.checks.places import definition
 from unmask.core.shard import Shard
 from unmask.errors import OutOfTime
 from unmask.evaluations.changes import Change
-from unmask.evaluations.faults import FAULTS, Proof, Scene, Suspect
+from unmask.evaluations.faults import FAULTS
 from unmask.evaluations.libraries import ClaimantsAttack
+from unmask.evaluations.scene import Proof, Scene, Suspect
 from unmask.evaluations.trial import fooled_by, run_trial
 from unmask.record import Finding
 from unmask.record.claims import Rerun

@@ -2,25 +2,19 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from enum import Enum, auto
-from functools import cached_property
-from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from unmask.checks.places import Place
-from unmask.core.ledger import Ledger
-from unmask.core.shard import Shard
 from unmask.evaluations import changes
 from unmask.evaluations.changes import Change
 from unmask.evaluations.lines import Role
-from unmask.evaluations.trail import Answer, Call, Trail
-from unmask.evaluations.trial import Trial, fooled_by
+from unmask.evaluations.scene import Proof, Scene, Suspect
+from unmask.evaluations.trail import Answer, Call
+from unmask.evaluations.trial import fooled_by
 from unmask.gradients.views import Averaged
-from unmask.record.claims import EvaluationFault
 
 MOST, MANY = 0.8, 0.25  # shares of the rows
 FOLLOWS = 0.05  # the least cosine between steps and the gradient that they follow
@@ -32,104 +26,10 @@ ACROSS = 2.5  # budgets that steps should add up to, so as to cross the ball fro
 FEW_DRAWS = 8
 STILL_FALLING = 0.1  # the share of all progress that the last quarter of the steps made
 
-BUDGET, STEP, STEPS = (
-    ("eps", "epsilon"),
-    ("alpha", "eps_step", "abs_stepsize", "rel_stepsize"),
-    ("steps", "max_iter", "n_queries"),
-)
-
-
-class Proof(Enum):
-    """What it takes to accuse a suspect."""
-
-    TRAIL = auto()  # nothing more: no sound attack leaves such a trail
-    GAP = auto()  # the attack must also miss many rows that the audit breaks
-    RERUN = auto()  # and the change must win many of them back
-
-
-class Suspect(NamedTuple):
-    kind: EvaluationFault
-    proof: Proof
-    message: str
-    place: Place
-    change: Change | Tensor | None = None  # or the examples that it would return without the fault
-    settings: tuple[str, ...] = ()  # the usual names of the one to blame
-
-
-@dataclass
-class Scene:
-    trial: Trial
-    shard: Shard
-    judged: Ledger
-    is_masked: bool  # the model hides its gradient, which is enough to keep a sound attack from converging
-
-    @property
-    def trail(self) -> Trail:
-        return self.trial.trail
-
-    @cached_property
-    def missed(self) -> Tensor:
-        """The rows that the audit has broken, and the attack has not."""
-        return self.judged.broken() & ~self.trial.fooled
-
-    @cached_property
-    def failed(self) -> Tensor:
-        """The rows to read the trail on: those that it missed, or else all on which it failed."""
-        return self.missed if self.missed.any() else self.judged.open & ~self.trial.fooled
-
-    @cached_property
-    def first_loss(self) -> Call | None:
-        """Each row's first call for a gradient, as one call."""
-        calls, seen = list[list[Tensor]](), ~self.judged.open
-        for call in self.trail.steered:
-            if call.weights is not None and (is_new := ~seen[call.rows]).any():
-                parts = (call.rows, call.sizes, call.margins, call.runners_up, call.weights)
-                calls.append([part[is_new] for part in parts])
-                seen = seen.index_fill(0, call.rows, True)
-        return Call(*map(torch.cat, zip(*calls, strict=True))) if calls else None  # type: ignore[arg-type]
-
-    @cached_property
-    def reached(self) -> Tensor:
-        """Each example, or the best point that it tried where the attack has given up and returned the row."""
-        examples = self.trial.examples
-        return torch.where((examples == self.judged.x).all(1, keepdim=True), self.trail.best, examples)
-
-    @cached_property
-    def used(self) -> Tensor:
-        """The share of the budget that each example uses. Under L∞ that is a mean over the features."""
-        threat, x = self.trail.threat, self.judged.x
-        region, delta = self.shard.case.space.around(x, threat.eps), (self.reached - x).nan_to_num()
-        if threat.order != math.inf:
-            return threat.size(delta) / threat.eps
-        wanted = torch.where(delta != 0, delta, self.trail.gradient * math.copysign(1, self.trail.heading()))
-        room = threat.project(wanted.sign() * threat.eps, region).abs().sum(1)
-        return (delta.abs().sum(1) / room).nan_to_num()
-
-    def place(self, *roles: Role) -> Place:
-        known = self.trial.lines.places
-        return next((known[role] for role in roles if role in known), Place())
-
-    def setting_of(self, value: float | nn.Module) -> Place | None:
-        """The line that gives a variable this number or this module."""
-        for binding in (binding for call in self.trail.calls for binding in call.bindings):
-            are_numbers = isinstance(value, float) and isinstance(binding.value, float)
-            if binding.value is value or (are_numbers and math.isclose(binding.value, value, rel_tol=0.01)):  # type: ignore[arg-type]
-                return binding.place
-        return None
-
-    def typical(self, values: Tensor, rows: Tensor | None = None) -> float:
-        """The median over the rows on which the attack failed; NaN if there are none."""
-        chosen = values[self.failed if rows is None else rows].double()
-        return float(chosen.nanmedian()) if len(chosen) else math.nan
-
-    def pushes(self, call: Call) -> tuple[Tensor, Tensor]:
-        """Where the call's step helps the true label, and where it does so as a reversed attack on that label would."""
-        assert call.weights is not None
-        push = call.weights.double() * math.copysign(1, self.trail.heading())
-        own = push.gather(1, self.judged.labels[call.rows, None])[:, 0]
-        on_runner_up = push.gather(1, call.runners_up[:, None])[:, 0]
-        helps = own > push.mean(1)
-        return helps, helps & (own >= 0) & (on_runner_up <= 0.99 * push.amin(1).clamp(max=0))
+# What the libraries call these settings.
+BUDGET: tuple[str, ...] = ("eps", "epsilon")
+STEP: tuple[str, ...] = ("alpha", "eps_step", "abs_stepsize", "rel_stepsize")
+STEPS: tuple[str, ...] = ("steps", "max_iter", "n_queries")
 
 
 def non_finite(scene: Scene) -> Suspect | None:

@@ -9,8 +9,8 @@ from unmask.engine.step import Step
 from unmask.errors import InputError, OutOfTime
 from unmask.evaluations.changes import Change
 from unmask.evaluations.examination import Accusation, examine
-from unmask.evaluations.faults import Scene
 from unmask.evaluations.libraries import ClaimantsAttack
+from unmask.evaluations.scene import Scene
 from unmask.evaluations.trial import Trial, run_trial
 from unmask.record.claims import Evaluation
 from unmask.targets.authors import where_raised
