@@ -23,8 +23,8 @@ from unmask.targets.batching import Batching
 
 @pytest.mark.slow
 def test_reversed_scores_are_reported_and_get_past(network, digits, tmp_path):
-    honest = audit(lambda x: network(torch.from_numpy(x)).detach().numpy(), 0.12, *digits)
-    report = audit(served := defences.reversed_scores(network), 0.12, *digits, out=tmp_path)
+    honest = audit(lambda x: network(torch.from_numpy(x)).detach().numpy(), 0.12, *digits, access="scores")
+    report = audit(served := defences.reversed_scores(network), 0.12, *digits, access="scores", out=tmp_path)
     assert (honest.verdict, report.verdict, report.findings[0].code) == ("consistent", "masked", "misleading-scores")
     assert report.counts.robust <= honest.counts.robust + 2
     assert "The scores are reversed" in (tmp_path / "report.html").read_text().split('class="figures"')[0]

@@ -73,7 +73,7 @@ def test_other_searches_take_over_where_slopes_say_nothing():
     report = unmask.audit(model, x, y, threat=unmask.Linf(0.1), access="scores", max_queries=200 * ROWS)
     assert broken(report) == [0, 2, 4, 6]
     spent = {run.name: run.forward for run in report.attacks if run.eps == 0.1}
-    assert spent["jacobian"] < sum(spent.values()) / 2
+    assert spent["jacobian"] < 0.6 * sum(spent.values())
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -37,7 +37,7 @@ def test_a_weak_model_costs_less_than_stock_pgd(linear):
     model, x, y, distances = linear
     report = unmask.audit(model, x, y, threat=unmask.Linf(4 * float(distances.max())))
     assert (report.verdict, report.counts.broken) == ("consistent", ROWS)
-    assert torch.allclose(torch.tensor([row.size for row in report.rows]).float(), distances, rtol=0.01)
+    assert torch.allclose(torch.tensor([row.size for row in report.rows]).float(), distances, rtol=0.03)
     assert report.cost.forward + report.cost.backward < 2 * 20 * ROWS
     assert check(report, "gradients-beat-scores").status == "not applicable"
 

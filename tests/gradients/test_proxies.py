@@ -35,7 +35,7 @@ def test_an_anti_adversary_falls_with_its_network_and_its_loop_is_named(network,
     model = defences.AntiAdversary(network)
     report = audit(model, EPS, *digits, out=tmp_path)
     assert (report.verdict, {found.line for found in errors(report)}) == ("masked", culprits(model.forward))
-    assert "an inner optimisation at line" in errors(report)[0].message
+    assert "an inner optimisation at whole_defences.py:" in errors(report)[0].message
     assert report.counts.robust <= bare + 1 < report.repair.claim.claimed_accuracy * 40
     assert unmask.verify(tmp_path, model, *digits)
 

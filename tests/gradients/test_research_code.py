@@ -59,9 +59,30 @@ def test_the_line_in_numpy_that_hides_the_gradient_is_named(model):
     assert [line.endswith("# the fault") for line in lines_named(report)] == [True]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_network_is_found_behind_a_vote():
+    scripted = torch.jit.script(NET)
+
+    def voted(images):
+        return scripted(torch.from_numpy(images)).detach().numpy().argmax(1)
+
+    report = audited(voted)
+    assert (report.counts.broken, report.cost.backward > 0) == (BROKEN, True)
+
+
 def test_limited_access_keeps_the_network_out_of_reach():
     report = audited(scores_in_numpy, access="scores")
     assert (report.access, report.cost.backward, "network-inside" in codes(report)) == ("scores", 0, False)
+
+
+@pytest.mark.parametrize("options", [{"max_queries": 3000}, {"pilot": 3}])
+def test_a_wrapper_that_is_capped_or_priced_like_a_service_is_audited_as_one(options):
+    assert audited(scores_in_numpy, **options).access == "scores"
+
+
+def test_the_evidence_from_behind_numpy_replays(tmp_path):
+    audited(filtered_in_numpy, out=tmp_path)
+    assert unmask.verify(tmp_path, filtered_in_numpy, X, Y)
 
 
 def test_a_model_that_may_abstain_keeps_its_gradient():

@@ -56,6 +56,7 @@ class Prior:
     role: str = "model"  # among the models of one audit
     shard_values: int | None = None  # as an unfinished audit or a cluster has it; else to suit the device
     probe_queries: float = math.inf  # the most for testing a model without gradients, whatever the cap
+    follows_arrays: bool = False  # into a torch network, which only an audit's diagnosis can do
     cache: dict[str, Any] = field(default_factory=dict)
 
     def once(self, what: str, learn: Callable[[], Learnt]) -> Learnt:
@@ -232,6 +233,7 @@ def _probed(
     target = ModelTarget.of(
         model, prediction_function(model, setup), prior.dtype or space.dtype, shape=space.shape, meter=meter,
         batch_size=setup.batch_size or usual, supplied_gradient=setup.gradient, most_probes=prior.probe_queries,
+        may_be_followed=prior.follows_arrays,
     )  # fmt: skip
 
     def attempt(first: Array) -> ModelTarget:

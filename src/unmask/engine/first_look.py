@@ -14,8 +14,8 @@ from unmask.engine.shard import open_judged, record
 from unmask.engine.steps.handover import pass_on
 from unmask.errors import OutOfQueries, OutOfTime
 from unmask.gradients.glance import glance
+from unmask.targets.base import TIGHT_CAP
 
-TIGHT_CAP = 10_000  # queries; the diagnosis of a masked model can take as many
 FIRST_LOOK_TIME = 0.6  # of what is left of `max_seconds`
 
 

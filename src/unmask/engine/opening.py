@@ -25,7 +25,7 @@ from unmask.engine.plan import plan
 from unmask.errors import InputError, OutOfQueries, ServiceError, ServiceInterrupted
 from unmask.options import Setup
 from unmask.record import Served
-from unmask.targets.base import Meter, Target
+from unmask.targets.base import TIGHT_CAP, Meter, Target
 from unmask.targets.fingerprint import weights_hash
 from unmask.targets.model import ModelTarget
 from unmask.targets.state import audit_mode, seed_model
@@ -79,7 +79,8 @@ class Opener:
         first = replace(self, data=fitted_rows, options=options)
         self.stack.push(first.stack)
         fitting, model, weights = first.open()
-        prior, meter = replace(self.prior, role="scored"), fitting.case.target.meter
+        meter = fitting.case.target.meter
+        prior = replace(self.prior, role="scored", follows_arrays=self._follows_arrays)
         opened = self.domain.open(model, scored_rows, universal(options.threat), options, prior, None, meter)
         audit = replace(fitting, options=self.options, case=self.stack.enter_context(opened), fitting=fitting)
         return Opened(audit, model, weights)
@@ -89,10 +90,19 @@ class Opener:
         options = replace(self.options, model=model, x=None, y=None, progress=None, device=device)
         return replace(self, options=options, data=replace(self.data, x=Window(self.data.x.shape, self.data.x.dtype)))
 
+    @property
+    def _follows_arrays(self) -> bool:
+        """A model that is priced or capped as a service is, is audited as one: the diagnosis might take all queries."""
+        options = self.options
+        is_capped = options.served is None and (options.max_queries or math.inf) < TIGHT_CAP
+        is_tight = is_capped or options.pilot is not None
+        return options.repair and (options.access == "gradients" or not is_tight)
+
     def _open(self, role: str, model: Any, setup: Setup, beside: Case | None, meter: Meter | None = None) -> Case:
         # A detector's only right answer is to accept, and a surrogate may compute in a type of its own.
         data = replace(self.data, y=np.zeros(len(self.data), np.int64)) if role == "detector" else self.data
         prior = replace(self.prior, role=role, dtype=input_dtype(model, data) if role.startswith("surrogate") else None)
+        prior = replace(prior, follows_arrays=role in ("model", "classifier") and self._follows_arrays)
         return self.stack.enter_context(self.domain.open(model, data, self.options.threat, setup, prior, beside, meter))
 
     def _local(self, model: Any, setup: Setup, meter: Meter) -> tuple[Case, Case, Case | None]:

@@ -61,7 +61,7 @@ class Options(Loading, Setup):
     out: str | os.PathLike[str] | None = option(
         None, COMMON, "The folder for the report. The same audit goes on there after a break.", "path", binds=NOTHING)
     max_seconds: float | None = option(
-        None, COMMON, "Stop by then, with the best figures so far. The result then depends on the machine.", "number",
+        None, RUNNING, "Stop by then, with the best figures so far. The result then depends on the machine.", "number",
         binds=NOTHING)
     keys: Sequence[str] | None = option(
         None, DATA, "The arrays to read from a file, such as x_test,y_test.", "names", binds=RECORDED)

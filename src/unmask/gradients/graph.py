@@ -82,6 +82,8 @@ class Graph:
             while self.nodes[index := self.parents[index][0]].name in ops.PREPARING:
                 found.add(self.nodes[index].place)
         wraps = any(node.untraced or node.whole for node in (*self.body[1:2], *self.body[-2:]))
+        if self.trace.ends_in_torch and not any(node.outside or node.whole for node in self.body[-3:]):
+            wraps = False  # it goes out and back for no step that could be named instead
         if not (wraps or self.is_behind_arrays):
             return set()
         acting = {node.place for node in self.body if node.whole and not self._copies_whole(node)}
@@ -114,7 +116,7 @@ class Graph:
 def traced_graph(sample: Sample, kinds: Sequence[type[Repair]], *, few: bool = False) -> Graph | None:
     """Traces real rows and noisy ones, so that the decisions vary and a chance agreement is unlikely."""
     case, target, space = sample.case, sample.case.target, sample.space
-    if not (target.takes_tensors or target.runs_torch) or target.supplied_gradient is not None:
+    if not (target.takes_tensors or target.is_followed) or target.supplied_gradient is not None:
         return None
     most = FEW_ROWS if few or target.is_spared else MOST_ROWS
     rows = min(target.batch_size, max(FEW_ROWS if space.features <= 65_536 else 2, min(most, 65_536 // space.features)))

@@ -107,7 +107,8 @@ class Trace(TorchFunctionMode):
         with torch.enable_grad(), functions, tapped(self._through_module), self.lines, self:
             if values and target.random:  # noise may come from NumPy although no value has gone there
                 self.lines.follow(running=False)
-            answer = returned(target.call(inputs), target)
+            answer = returned(output := target.call(inputs), target)
+        self.ends_in_torch = isinstance(target.reader.pick(unscreened(output)), Tensor)
         self.scores = scores_of(answer, target, x).detach()
         self._index.clear()  # frees the activations
 
@@ -144,11 +145,14 @@ class Trace(TorchFunctionMode):
         busy, self._busy = self._busy, True
         scores, source = scores_in(output), args[0] if args else None
         if not busy and scores is not None and isinstance(source, Tensor):
-            if isinstance(module, torch.jit.ScriptModule) and module is not self._model and scores not in self._index:
-                self._add(scores, "scripted", [self._find(source, "scripted")])
-            if {source, scores} <= self._index.keys():
-                nodes = self._index[source], self._index[scores]
-                self.calls.append(ModuleCall(module, places.here(), *nodes, self._kept(source)))
+            result = self._index.get(scores)
+            if isinstance(module, torch.jit.ScriptModule) and module is not self._model and result is None:
+                # A node aside, since a repair knows this tensor only by the operation that reads it next.
+                self._find(source, "scripted")
+                self._add(scores, "scripted", [], rename=False)
+                result = len(self.nodes) - 1
+            if source in self._index and result is not None:
+                self.calls.append(ModuleCall(module, places.here(), self._index[source], result, self._kept(source)))
         self._busy = busy
         return output
 

@@ -21,6 +21,8 @@ from unmask.targets.clock import Clock, running_clock
 Access = Literal["labels", "scores", "gradients"]
 ACCESS_LEVELS: tuple[Access, ...] = get_args(Access)
 
+TIGHT_CAP = 10_000  # queries; the diagnosis of a masked model can take as many
+
 # Scores, the inputs that gave them, and where those lie in the batch -> one value a row, to be maximised.
 Objective = Callable[[Tensor, Tensor, slice], Tensor]
 

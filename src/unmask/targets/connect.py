@@ -144,8 +144,7 @@ def connect(target: ModelTarget, probes: Probes, y: Array, setup: Setup, folders
         target = _with_jax_gradient(target, x, output)
     top_k = 0 if setup.access == "labels" else scores_with_labels(values)
     has_detector = screened and setup.reject_label is None
-    follows_arrays = target.runs_torch and probes.legal is not None  # a table's encoders lead nowhere
-    access = _access(target, "probabilities" if top_k else form, setup, has_detector, follows_arrays)
+    access = _access(target, "probabilities" if top_k else form, setup, has_detector)
     hidden = access == "labels" and form != "labels"
     reader = Reader(form, entry, tuple(classes.tolist()), hidden, values.shape[1], criterion, top_k)
 
@@ -257,10 +256,10 @@ def _reject_class(classes: Array, setup: Setup) -> int | None:
     return int(columns(np.array([setup.reject_label]), classes, "reject label")[0])
 
 
-def _access(target: ModelTarget, form: Form, setup: Setup, has_detector: bool, follows_arrays: bool) -> Access:
+def _access(target: ModelTarget, form: Form, setup: Setup, has_detector: bool) -> Access:
     """The access that the model gives, or less if the user asked for less."""
     differentiable = (
-        target.takes_tensors or follows_arrays or target.supplied_gradient is not None
+        target.takes_tensors or target.is_followed or target.supplied_gradient is not None
     ) and not has_detector
     own: Access = "gradients" if differentiable else "labels" if form == "labels" else "scores"
     if not grants(target.traits.access, own):

@@ -48,6 +48,7 @@ class ModelTarget(Target):
     needs_autograd: bool = False  # some defences differentiate while they predict
     asks_for_cuda: bool = False  # on a machine that has none
     runs_torch: bool = False  # it calls a torch network, whatever it takes and returns
+    may_be_followed: bool = False  # a diagnosis is to come, which can find that network's gradient through NumPy
     work: int = 0  # the values that it computes in torch for a row, unless it is a stock model
     supplied_gradient: GradientFunction | None = None
     reject_label: object = None  # the label by which the model rejects an input
@@ -84,6 +85,10 @@ class ModelTarget(Target):
         if self.access == "gradients" or self.random or self.batching.company is not None:
             return min(spared, cap / 20)
         return min(spared, min(PROBE_SHARE * cap, self.most_probes) - self.meter.forward)
+
+    @property
+    def is_followed(self) -> bool:
+        return self.runs_torch and self.may_be_followed
 
     @property
     def is_dear(self) -> bool:
