@@ -6,7 +6,7 @@ import textwrap
 import numpy as np
 import pytest
 import torch
-from exact import codes, linear_case, linear_distances
+from exact import Calls, codes, linear_case, linear_distances
 from torch import nn
 
 import unmask
@@ -107,6 +107,39 @@ def test_code_for_a_gpu_runs_and_new_parameters_are_taken_back():
     gain = model.gain
     assert audited(model).counts.broken == BROKEN
     assert model.gain is gain
+
+
+def test_the_network_of_a_defence_that_makes_parameters_for_each_row_is_attacked_as_it_was_built():
+    class Gained(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.gain = NET, nn.Parameter(torch.ones(1))
+
+        def forward(self, images):
+            return self.gain * self.net(images)
+
+    class Adapting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.inner = Gained()
+
+        def forward(self, images):
+            self.inner.gain = nn.Parameter(torch.ones(len(images), 1))
+            with torch.enable_grad():
+                self.inner(images.detach()).logsumexp(1).sum().backward()
+            return self.inner(images.detach())
+
+    report = audited(Adapting())
+    assert (report.counts.broken, codes(report) & {"search-failed", "trick-dropped", "batch-halved"}) == (BROKEN, set())
+
+
+def test_a_step_inside_a_library_is_blamed_on_the_line_that_calls_it():
+    def through_pillow(images):
+        pictures = [transforms.ToPILImage()(row) for row in images]  # the fault
+        return NET(torch.stack([transforms.ToTensor()(picture) for picture in pictures]))
+
+    transforms = pytest.importorskip("torchvision.transforms")
+    assert [line.endswith("# the fault") for line in lines_named(audited(Calls(through_pillow)))] == [True]
 
 
 def test_a_model_that_fails_is_shown_its_own_line():

@@ -1,5 +1,7 @@
 """What a trace of a few rows offers to attack, before any experiment has shown which of it works."""
 
+from collections import Counter
+
 from torch import Tensor
 
 from unmask.checks.places import Place
@@ -21,6 +23,9 @@ def glance(case: Case, x: Tensor, labels: Tensor, *, repair: bool) -> Diagnosis:
     if graph is None:
         return Diagnosis(target, own=target, is_glance=True)
     exact = frozenset(own for own in nominated_in(graph.body) if not own.approximate)
+    if graph.trace.differentiations:  # what an optimising loop detaches in each round, it must detach to run at all
+        uses = Counter(own for node in graph.nodes for own in node.candidates)
+        exact = frozenset(own for own in exact if uses[own] == 1)
     own = Repaired(target, exact) if exact else target
     if not target.criterion.has_classes:
         return Diagnosis(target, own=own, is_glance=True)

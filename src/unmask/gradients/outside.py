@@ -87,7 +87,10 @@ class Lines:
             if (key := (frame.f_code, frame.f_lineno)) not in self._effects:
                 self._effects[key] = _effect(frame)
             if (effect := self._effects[key]) is not None:
-                self.seen.append(Line(effect, Place(frame.f_code.co_filename, frame.f_lineno), self.position()))
+                is_own = author(file := frame.f_code.co_filename) == USER  # else the user's line that has led there
+                self.seen.append(
+                    Line(effect, Place(file, frame.f_lineno) if is_own else places.here(), self.position())
+                )
         return self._ran if self._left > 0 else None
 
 

@@ -93,7 +93,7 @@ def check_calls(target: ModelTarget, x: Tensor, entry: int | str | None, first: 
         sizes = f"exactly {least}" if exact else f"at least {least}"
         message = f"The model fails on some batch sizes, so batches were filled to {sizes} rows."
         target = target.with_remark("model-adapted", message)
-    elif (large := dependence.large_batch(target, x)) > len(x) and not takes(large):
+    elif not target.is_spared and (large := dependence.large_batch(target, x)) > len(x) and not takes(large):
         message = f"The model fails on {large} rows at once, so it was given at most {len(x)}."
         target = replace(target, batching=Batching(most=len(x))).with_remark("model-adapted", message)
     if touched:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -31,6 +32,9 @@ _WITHOUT_CHECKPOINTS = {
     "_checkpoint_without_reentrant_generator": _no_hooks,
     "_checkpoint_without_reentrant_generator_impl": _no_hooks,
 }
+
+
+_BUILT = WeakKeyDictionary[nn.Module, dict[str, nn.Parameter | None]]()  # the parameters that each module came with
 
 
 def keyed_seed(*keys: object) -> int:
@@ -95,6 +99,9 @@ def _restore_at_exit(stack: ExitStack, module: nn.Module) -> None:
     """A defence may call backward(), adapt its weights, or make new ones as it runs."""
     if not isinstance(module, torch.jit.ScriptModule):
         stack.callback(module._parameters.update, dict(module._parameters))
+        if module not in _BUILT:
+            _BUILT[module] = dict(module._parameters)
+            stack.callback(_BUILT.pop, module)
         stack.callback(module._modules.update, dict(module._modules))
     for name, buffer in module.named_buffers(recurse=False):
         stack.callback(_restore_buffer, module, name, buffer, buffer.clone())
@@ -103,6 +110,17 @@ def _restore_at_exit(stack: ExitStack, module: nn.Module) -> None:
         if parameter.is_leaf and not parameter.is_inference():
             set_until_exit(stack, parameter, "requires_grad", parameter.requires_grad)
         stack.callback(_restore_values, parameter, parameter.detach().clone())
+
+
+@contextmanager
+def as_built(network: nn.Module) -> Iterator[None]:
+    """The network with the parameters that it came with, where a defence has made new ones for its last batch."""
+    with ExitStack() as stack:
+        for module in network.modules():
+            if built := _BUILT.get(module):
+                stack.callback(module._parameters.update, dict(module._parameters))
+                module._parameters.update(built)
+        yield
 
 
 def _restore_buffer(module: nn.Module, name: str, buffer: Tensor, saved: Tensor) -> None:

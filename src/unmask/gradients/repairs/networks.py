@@ -19,6 +19,7 @@ from unmask.gradients.structure import Feature, Structure
 from unmask.gradients.surrogates import straight_through
 from unmask.gradients.trace import scores_in
 from unmask.gradients.views import Repaired
+from unmask.targets.state import as_built
 from unmask.targets.taps import tapped
 
 MOST_SUBMODULES = 32  # that are tried although the model never calls them
@@ -59,7 +60,11 @@ class InnerNetwork(Proxy):
 
     def logits(self, model: Repaired, x: Tensor) -> Tensor:
         inputs = model.model.shaped(x)
-        return pooled(torch.stack([self._of(network, network.prepared(inputs), model) for network in self.networks]))
+        members = []
+        for network in self.networks:
+            with as_built(network.module):
+                members.append(self._of(network, network.prepared(inputs), model))
+        return pooled(torch.stack(members))
 
     def _of(self, network: Network, inputs: Tensor, model: Repaired) -> Tensor:
         if not self.draws:
