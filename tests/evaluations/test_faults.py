@@ -263,6 +263,25 @@ def test_rows_are_told_apart_when_the_attack_takes_them_in_batches():
     assert [found.kind for found in faults(audited(in_batches))] == ["reversed-step"]
 
 
+def test_gradients_from_torch_func_are_recorded():
+    def descends(model, x, y):
+        return inside(x - EPS * torch.func.grad(lambda point: F.cross_entropy(model(point), y))(x).sign(), x)
+
+    report = audited(descends)
+    assert [found.kind for found in faults(report)] == ["reversed-step"]
+    assert report.evaluation.reruns[0].after < len(X) / 2
+
+
+def test_an_attack_that_cannot_be_recorded_still_gets_its_figure():
+    def row_by_row(model, x, y):
+        gradient = torch.func.grad(lambda row, label: F.cross_entropy(model(row[None]), label[None]))
+        return inside(x + EPS * torch.func.vmap(gradient)(x, y).sign(), x)
+
+    report = audited(row_by_row)
+    assert report.evaluation.standing == int((NET(row_by_row(NET, X, Y)).argmax(1) == Y).sum())
+    assert str(report).startswith("Their attack was not examined in full.")
+
+
 def test_a_model_that_is_a_plain_function_is_recorded_as_a_whole():
     def served(x):
         return NET(torch.as_tensor(x))

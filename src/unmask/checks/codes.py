@@ -54,7 +54,7 @@ CODES: dict[str, Code] = {
     "table-mismatch": Code("error", "Calibrate a table for these data, or use the table's own steps."),
     "beats-certified-bound": Code("error", "Check that the attack keeps its budget, and then the proof."),
     "faulty-evaluation": Code("warning", "Mend the evaluation, and do not quote the figure that it gave."),
-    "evaluation-unfinished": Code("warning", "Give their attack a model that it can run on, or more time."),
+    "evaluation-unfinished": Code("warning", "Read their attack yourself, or give it more time."),
     "black-box-beats-white-box": Code("warning", "Audit the gradient, and report the lower figure."),
     "more-steps-weaker": Code("warning", "Keep each row's best step, and audit the gradient."),
     "unsure-reading": Code("warning", "Check how the table was read, and confirm or correct that."),

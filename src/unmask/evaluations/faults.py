@@ -58,9 +58,10 @@ def over_budget(scene: Scene) -> Suspect | None:
 
 def late_projection(scene: Scene) -> Suspect | None:
     trail = scene.trail
-    sizes = trail.by_row(trail.steered, [call.sizes for call in trail.steered]).nan_to_num().amax(0)
-    times = scene.typical(sizes) / trail.threat.eps
-    if not times > 1.5:
+    sizes = trail.by_row(trail.steered, [call.sizes for call in trail.steered])
+    times = scene.typical(sizes.nan_to_num().amax(0)) / trail.threat.eps
+    turns_back = scene.typical((sizes.diff(dim=0) < 0).sum(0)) > 0  # as a search for the smallest example does
+    if not times > 1.5 or turns_back:
         return None
     message = f"The attack takes its gradients at up to {times:.3g} times the budget, and only then cuts back."
     return Suspect("over-budget", Proof.RERUN, message, scene.place(Role.STEP), changes.Projected())

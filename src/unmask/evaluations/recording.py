@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch._C import _DisableFuncTorch
+from torch.func import debug_unwrap
 from torch.utils._pytree import tree_leaves, tree_map
 
 from unmask.checks import places
@@ -52,13 +54,14 @@ class Recorder:
         self._staged = list[Tensor]()  # the input of a module that gave no scores
 
     @contextmanager
-    def recording(self) -> Iterator[None]:
+    def recording(self, *, steps_in: bool) -> Iterator[None]:
         """Whatever the attack does to the model is undone afterwards."""
         with ExitStack() as stack:
             stack.callback(_set_attributes, self._attributes)
             stack.enter_context(audit_mode(self.case.target.model, self.case.device, keep_mode=True))
             set_until_exit(stack, nn.Module, "__setattr__", self._watching(nn.Module.__setattr__))
-            for context in (self.change.during(), on_any_machine(), tapped(self._tap), self.lines):
+            stack.enter_context(on_any_machine())
+            for context in (self.change.during(), tapped(self._tap), self.lines) if steps_in else ():
                 stack.enter_context(context)
             yield
 
@@ -105,15 +108,17 @@ class Recorder:
         """The attack's own point, which it may have normalised or resized before it called the network."""
         earlier = _ancestors_among([*self._staged, given, *self.lines.recent], given)
         for tensor in (own for own in earlier if self.lines.is_rows(own) and len(own) == len(given)):
-            points = self._flat(tensor)
-            if self.trail.fits(self.trail.sizes(points, self.trail.rows_of(points))).all():
-                return tensor
+            with _DisableFuncTorch():
+                points = self._flat(tensor)
+                if self.trail.fits(self.trail.sizes(points, self.trail.rows_of(points))).all():
+                    return tensor
         return given if self.lines.is_rows(given) else None
 
     def _answer(self, module: nn.Module, run: Callable[..., Any], arguments: tuple[Any, ...], source: Tensor) -> Any:
         trail, change = self.trail, self.change
-        rows = trail.rows_of(asked := self._flat(source))
-        points = change.points(trail, rows, asked)
+        with _DisableFuncTorch():  # `torch.func` forbids notes to be kept from inside its transforms
+            rows = trail.rows_of(asked := self._flat(source))
+            points = change.points(trail, rows, asked)
         if source is arguments[0] and points is not asked:
             arguments = (source + (points - asked).reshape(source.shape).to(source), *arguments[1:])
         elif points is not asked:
@@ -136,8 +141,9 @@ class Recorder:
         return output
 
     def _note(self, module: nn.Module, rows: Tensor, points: Tensor, source: Tensor, scores: Tensor) -> None:
-        columns = _two_sided(scores.detach().reshape(len(rows), -1).to(points))
-        call, answer = self.trail.add(rows, points, columns), Answer(rows, points, columns, places.here(), module)
+        with _DisableFuncTorch():
+            columns = _two_sided(self._flat(scores))
+            call, answer = self.trail.add(rows, points, columns), Answer(rows, points, columns, places.here(), module)
         self.lines.answered(scores, source.detach().clone())
         if not (scores.requires_grad and source.requires_grad):
             self.trail.keep(answer, has_gradient=False)
@@ -146,7 +152,7 @@ class Recorder:
         def on_gradient(gradient: Tensor | None) -> None:
             if call.backward_passes and gradient is not None:  # else it is the gradient of another call at this point
                 hook.remove()
-                with self._paused():
+                with self._paused(), _DisableFuncTorch():
                     self.trail.keep(answer, has_gradient=True)
                     self.trail.add_gradient(answer, self._flat(gradient))
 
@@ -159,13 +165,16 @@ class Recorder:
         with self._paused():
             self.case.target.meter.charge(0, len(weights))
             call.backward_passes += 1
-            flat = weights.detach().reshape(len(weights), -1).to(columns)
-            call.weights = flat if flat.shape[1] > 1 else torch.cat([-flat, flat], 1)
-            changed = self.change.weights(call.weights, columns, self.trail.ledger.labels[call.rows])
+            with _DisableFuncTorch():
+                flat = self._flat(weights)
+                call.weights = flat if flat.shape[1] > 1 else torch.cat([-flat, flat], 1)
+                changed = self.change.weights(call.weights, columns, self.trail.ledger.labels[call.rows])
+            if changed is call.weights:
+                return None
             return changed[:, -flat.shape[1] :].reshape(weights.shape).to(weights)
 
     def _flat(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().reshape(len(tensor), -1).to(self.trail.ledger.x, copy=True)
+        return debug_unwrap(tensor).detach().reshape(len(tensor), -1).to(self.trail.ledger.x, copy=True)
 
     def _scores_in(self, output: Any, rows: int) -> Tensor | None:
         """The first part of a module's output that has a score for each class, or one for two classes."""

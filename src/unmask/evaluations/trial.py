@@ -33,7 +33,7 @@ class Trial:
         return int((~self.fooled).sum())
 
 
-def run_trial(attack: ClaimantsAttack, shard: Shard, judged: Ledger, change: Change) -> Trial:
+def run_trial(attack: ClaimantsAttack, shard: Shard, judged: Ledger, change: Change, *, records: bool = True) -> Trial:
     """Runs the attack on all the shard's rows, as its authors would. Each run has the same seed."""
     ledger, case, every_row = shard.ledger, shard.case, shard.ledger.every_row()
     assert isinstance(case.threat, Norm)
@@ -41,7 +41,7 @@ def run_trial(attack: ClaimantsAttack, shard: Shard, judged: Ledger, change: Cha
     model = CalledFunction(model) if inspect.isroutine(model) else model
     trail = Trail(ledger, case.threat)
     recorder = Recorder(trail, change, _classes(shard))
-    with recorder.recording():
+    with recorder.recording(steps_in=records):
         seed_model(case.device, case.setup.seed, *shard.key, "evaluation")
         examples = attack.examples(case, model, ledger.x, ledger.labels)
 
@@ -50,9 +50,8 @@ def run_trial(attack: ClaimantsAttack, shard: Shard, judged: Ledger, change: Cha
     trail.move_to(every_row[has_moved], examples[has_moved])
     if attack.seeks_smallest:
         examples = torch.where(trail.fits(trail.sizes(examples, every_row))[:, None], examples, ledger.x)
-    return Trial(
-        examples, fooled_by(examples, judged), trail, recorder.lines, recorder.switched, isinstance(model, nn.Module)
-    )
+    sees_all_calls = records and isinstance(model, nn.Module)
+    return Trial(examples, fooled_by(examples, judged), trail, recorder.lines, recorder.switched, sees_all_calls)
 
 
 def fooled_by(examples: Tensor, judged: Ledger) -> Tensor:

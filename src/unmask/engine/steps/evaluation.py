@@ -1,8 +1,10 @@
 """The claimant's own attack: its figure on every shard, and its faults on the one that gets the checks."""
 
 from contextlib import suppress
+from functools import partial
 
 from unmask.checks import places
+from unmask.core.failures import is_for_the_user
 from unmask.core.needs import BUDGET, CLASSES, EACH_ROW
 from unmask.core.stage import Need
 from unmask.engine.step import Step
@@ -69,7 +71,7 @@ class ClaimantsEvaluation(Step):
 
     def _first_trial(self) -> Trial | None:
         try:
-            return run_trial(self.attack, self.shard, self.judged.ledger, Change())
+            return self._recorded_if_possible()
         except (Exception, SystemExit) as error:
             if isinstance(error, InputError):
                 raise
@@ -80,6 +82,20 @@ class ClaimantsEvaluation(Step):
             message = f"Their attack fails with {type(error).__name__}, and no gradient reaches the model's input."
             self.shard.result.checklist.extend([places.of_error(error).finding("evaluation-unfinished", message)])
             return None
+
+    def _recorded_if_possible(self) -> Trial:
+        """An attack that runs only without the recorder still gets its figure."""
+        run = partial(run_trial, self.attack, self.shard, self.judged.ledger, Change())
+        try:
+            return run()
+        except Exception as error:
+            if is_for_the_user(error):
+                raise
+            kind = type(error).__name__
+        trial = run(records=False)
+        message = f"The calls of their attack could not be recorded ({kind}), so only its output was examined."
+        self.shard.result.checklist.report("evaluation-unfinished", message)
+        return trial
 
     def _offer(self, trial: Trial) -> None:
         """No row stands that their attack has broken, unless the figures are to be those of a named one."""

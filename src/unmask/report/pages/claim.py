@@ -32,7 +32,10 @@ def paragraph(record: Record, replay: str | None = None) -> Paragraph | None:
 def _headline(record: Record) -> str:
     claim = record.claim
     if claim is None:
-        return "Their attack has a fault." if _faults(record) else "No fault was found in their attack."
+        if _faults(record):
+            return "Their attack has a fault."
+        is_examined = all(found.code != "evaluation-unfinished" for found in record.findings)
+        return "No fault was found in their attack." if is_examined else "Their attack was not examined in full."
     if claim.refuted:
         return "The claim is refuted."
     is_weak = record.verdict == "inconclusive" or doubt.is_grave(record) or _is_misread(record)
