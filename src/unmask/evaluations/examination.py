@@ -17,8 +17,8 @@ from unmask.evaluations.trial import fooled_by, run_trial
 from unmask.record import Finding
 from unmask.record.claims import Rerun
 
-LEAST_ROWS, LEAST_SHARE = 2, 0.05  # of the rows that were right, for a gap or a gain to count
-EXPLAINS = 0.5  # a change that wins back this share of the missed rows ends the search for causes
+LEAST_ROWS, LEAST_SHARE = 3, 0.125  # of the rows that were right, for a gap or a gain to count
+EXPLAINS = 0.4  # a change that wins back this share of the missed rows explains the failure
 RERUN_TIME = 0.6  # of what is left of `max_seconds`
 KEPT = "the examples that it found kept"
 
@@ -37,7 +37,9 @@ def examine(attack: ClaimantsAttack, scene: Scene) -> Iterator[Accusation]:
             continue
         fooled = _rerun(attack, scene, suspect)
         gain = 0 if fooled is None else int((fooled.long() - scene.trial.fooled.long())[scene.judged.open].sum())
-        if suspect.proof is Proof.RERUN and gain < material:
+        if suspect.proof in (Proof.RERUN, Proof.EXPLAINS) and gain < material:
+            continue
+        if suspect.proof is Proof.EXPLAINS and gain < EXPLAINS * missed:
             continue
         rerun = None if fooled is None else _figures(scene, suspect, fooled)
         rank = 2 if suspect.proof is Proof.TRAIL else gain / missed

@@ -23,7 +23,7 @@ LITTLE, PART = 0.25, 0.7  # shares of the budget
 TINY_STEP = 1 / 20  # of the budget
 HALF_WAY = 0.5
 ACROSS = 2.5  # budgets that steps should add up to, so as to cross the ball from any start (Madry et al. 2018)
-FEW_DRAWS = 8
+FEW_DRAWS, FEW_STEPS, FEW_QUERIES = 8, 5, 50
 STILL_FALLING = 0.1  # the share of all progress that the last quarter of the steps made
 
 # What the libraries call these settings.
@@ -60,11 +60,11 @@ def late_projection(scene: Scene) -> Suspect | None:
     trail = scene.trail
     sizes = trail.by_row(trail.steered, [call.sizes for call in trail.steered])
     times = scene.typical(sizes.nan_to_num().amax(0)) / trail.threat.eps
-    turns_back = scene.typical((sizes.diff(dim=0) < 0).sum(0)) > 0  # as a search for the smallest example does
+    turns_back = (sizes.diff(dim=0) < 0).any(0).double().mean() > MANY  # as a search for the smallest example does
     if not times > 1.5 or turns_back:
         return None
     message = f"The attack takes its gradients at up to {times:.3g} times the budget, and only then cuts back."
-    return Suspect("over-budget", Proof.RERUN, message, scene.place(Role.STEP), changes.Projected())
+    return Suspect("over-budget", Proof.EXPLAINS, message, scene.place(Role.STEP), changes.Projected())
 
 
 def reversed_step(scene: Scene) -> Suspect | None:
@@ -97,7 +97,10 @@ def wrong_labels(scene: Scene) -> Suspect | None:
     helps, _ = scene.pushes(call)
     is_right = (call.margins > 0) & call.weights.any(1)
     place, change = scene.place(Role.LABELS, Role.LOSS), changes.TrueMargin(trail.heading())
-    count, right = int((helps & is_right).sum()), int(is_right.sum())
+    # A wrong label stays the same, unlike the noise or the other answer that some losses begin with.
+    lowered = trail.by_row(trail.steered, [_lowered(scene, own) for own in trail.steered])
+    is_steady = _last(lowered)[call.rows] == _lowered(scene, call)
+    count, right = int((helps & is_right & is_steady).sum()), int(is_right.sum())
     if count >= max(2, MANY * right):
         message = f"The attack's loss is about another label than the true one, on {count} of {right} rows."
         return Suspect("wrong-labels", Proof.GAP, message, _labels_line(scene) or place, change)
@@ -105,19 +108,24 @@ def wrong_labels(scene: Scene) -> Suspect | None:
     turns = torch.cat([scene.pushes(own)[0][(own.margins < 0) & scene.missed[own.rows]] for own in trail.steered])
     if len(turns) and turns.double().mean() >= MOST:
         message = "The attack takes the model's latest answer for the label, so it turns back once it has fooled a row."
-        return Suspect("wrong-labels", Proof.RERUN, message, place, change)
+        return Suspect("wrong-labels", Proof.EXPLAINS, message, place, change)
     aims = (call.weights * math.copysign(1, trail.heading())).argmax(1)
-    if (aims != call.runners_up)[is_right].double().mean() >= 2 * MANY and len(trail.steered) > 0:
+    if (aims != call.runners_up)[is_right].double().mean() >= 2 * MANY and not helps[is_right].any():
         message = "The attack aims at chosen classes, although any wrong answer counts."
-        return Suspect("wrong-labels", Proof.RERUN, message, place, change)
+        return Suspect("wrong-labels", Proof.EXPLAINS, message, place, change)
     return None
+
+
+def _lowered(scene: Scene, call: Call) -> Tensor:
+    """The class whose score each step lowers most."""
+    assert call.weights is not None
+    return (call.weights * math.copysign(1, scene.trail.heading())).argmin(1)
 
 
 def _labels_line(scene: Scene) -> Place | None:
     """The line that makes the labels which the loss is about, if they are not the true ones."""
     for call in scene.trail.steered:
-        assert call.weights is not None
-        lowered = (call.weights * math.copysign(1, scene.trail.heading())).argmin(1)
+        lowered = _lowered(scene, call)
         for value, place in call.bindings if (lowered != scene.judged.labels[call.rows]).any() else ():
             if isinstance(value, Tensor) and len(value) == len(lowered) and (value == lowered).double().mean() >= MOST:
                 return place
@@ -130,9 +138,9 @@ def other_model(scene: Scene) -> Suspect | None:
         message = "The attack never asks the audited model about the rows."
         is_unasked = trial.sees_all_calls and bool((trial.examples != scene.judged.x).any())
         return Suspect("other-model", Proof.GAP, message, Place()) if is_unasked else None
-    other = next((answer for answer in scene.trail.answers if _differs(scene, answer)), None)
-    if other is None:
+    if not scene.trail.answers or not all(_differs(scene, answer) for answer in scene.trail.answers):
         return None
+    other = scene.trail.answers[0]
     message = "The attack works on another model than the one that is audited: their scores differ."
     place = (other.module is not target.model and scene.setting_of(other.module)) or other.place
     if trial.switched:
@@ -140,7 +148,10 @@ def other_model(scene: Scene) -> Suspect | None:
         message = f"The attack sets the model's `{name}` to {value!r}, and so works on another model than is audited."
         place = scene.place(Role.SWITCH)
     can_answer = not target.reader.labels_only and target.access == "gradients"
-    return Suspect("other-model", Proof.GAP, message, place, changes.Redirected(target) if can_answer else None)
+    # Some sound attacks give the model itself a varied input.
+    is_varied = other.module is target.model and not trial.switched and can_answer and not scene.is_masked
+    proof = Proof.EXPLAINS if is_varied else Proof.GAP
+    return Suspect("other-model", proof, message, place, changes.Redirected(target) if can_answer else None)
 
 
 def _differs(scene: Scene, answer: Answer) -> bool:
@@ -203,7 +214,7 @@ def success_discarded(scene: Scene) -> Suspect | None:
     kept = torch.where(was_found[:, None], trail.best, scene.trial.examples)
     count = int((fooled_by(kept, scene.judged) & was_found).sum())
     message = f"The attack finds examples for {count} rows, and then returns other points that do not fool the model."
-    return Suspect("success-discarded", Proof.RERUN, message, scene.place(Role.RETURN), kept)
+    return Suspect("success-discarded", Proof.EXPLAINS, message, scene.place(Role.RETURN), kept)
 
 
 def stale_gradient(scene: Scene) -> Suspect | None:
@@ -221,6 +232,10 @@ def ignored_gradient(scene: Scene) -> Suspect | None:
     trail = scene.trail
     if not trail.agreement.any() or abs(trail.heading()) >= FOLLOWS or scene.is_masked:
         return None
+    if len(trail.steered) < MOST * sum(call.backward_passes > 0 for call in trail.calls) or scene.gave_up.any():
+        return None
+    if scene.missed.sum() < MOST * scene.judged.broken().sum():  # it works, by some rule of its own
+        return None
     message = "The attack takes gradients, but its steps do not follow them."
     return Suspect("ignored-gradient", Proof.GAP, message, scene.place(Role.STEP))
 
@@ -230,7 +245,8 @@ def budget_unused(scene: Scene) -> Suspect | None:
     # A zero gradient from a loss that has a slope is the model's doing.
     rows = scene.failed & ((trail.draws > 0) | ((trail.gradients == 0) & (not scene.is_masked or not trail.calls)))
     used, step = scene.typical(scene.used, rows), scene.typical(trail.first_move, rows) / eps
-    if not used < PART or (trail.calls and not trail.steered and not scene.trail.gradients.any() and used == 0):
+    gave_up = scene.typical(scene.gave_up, rows) > 0
+    if not used < PART or (gave_up and not trail.steered):
         return None
     steps, is_held_in = scene.typical(trail.gradients, rows), _is_held_in(scene, rows)
     is_under_way = (step >= TINY_STEP or steps * step >= HALF_WAY) and steps * step < ACROSS
@@ -247,8 +263,11 @@ def budget_unused(scene: Scene) -> Suspect | None:
     if is_held_in:
         size = scene.typical(trail.sizes(scene.reached, scene.judged.every_row()), rows)
         place = scene.setting_of(size) or scene.place(Role.PROJECTION, Role.STEP)
-    proof = Proof.TRAIL if 0 < used < LITTLE and trail.steered and not scene.is_masked else Proof.GAP
-    proof = Proof.RERUN if scene.is_masked else proof
+    proof = Proof.EXPLAINS
+    if not (scene.is_masked or gave_up):
+        signs = (scene.reached - scene.judged.x)[rows].sign()
+        is_one_sided = signs.sum().abs() > 0.99 * signs.abs().sum()
+        proof = Proof.TRAIL if 0 < used < LITTLE else Proof.GAP if is_held_in or is_one_sided or not used else proof
     return Suspect("budget-unused", proof, message, place, change, BUDGET if is_held_in else STEP)
 
 
@@ -269,7 +288,7 @@ def overshooting(scene: Scene) -> Suspect | None:
         return None
     message = "The attack has not converged: its steps are as long as the budget, so it jumps from edge to edge."
     place = scene.place(Role.STEP)
-    return Suspect("unconverged", Proof.RERUN, message, place, changes.Shortened(), STEP)
+    return Suspect("unconverged", Proof.EXPLAINS, message, place, changes.Shortened(), STEP)
 
 
 def unconverged(scene: Scene) -> Suspect | None:
@@ -277,7 +296,11 @@ def unconverged(scene: Scene) -> Suspect | None:
     if not trail.calls:
         return None
     steps = scene.typical(trail.moves)
-    is_falling = not scene.is_masked and not scene.shard.case.target.random and _late_progress(scene) >= STILL_FALLING
+    is_brief = len(trail.calls) <= FEW_QUERIES
+    if trail.gradients.any():
+        is_brief = scene.typical(trail.gradients) <= FEW_STEPS and all(own.backward_passes < 2 for own in trail.calls)
+    is_plain = not (scene.is_masked or scene.shard.case.target.random)
+    is_falling = is_brief and is_plain and _late_progress(scene) >= STILL_FALLING
     if loop is None and not is_falling:
         return None
     ending = f"after {steps:.0f} step{'s' * (steps != 1)}" if steps > 0 else "early"
@@ -288,7 +311,7 @@ def unconverged(scene: Scene) -> Suspect | None:
         message = f"The attack has not converged: each step is only {step / trail.threat.eps:.1%} of the budget."
         place, settings = scene.setting_of(step) or scene.place(Role.STEP), STEP
     place = place or scene.place(Role.LOOP, Role.STEP, Role.CALL)
-    return Suspect("unconverged", Proof.GAP if is_falling else Proof.RERUN, message, place, change, settings)
+    return Suspect("unconverged", Proof.GAP if is_falling else Proof.EXPLAINS, message, place, change, settings)
 
 
 def _late_progress(scene: Scene) -> float:

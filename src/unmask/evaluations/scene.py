@@ -25,6 +25,7 @@ class Proof(Enum):
     TRAIL = auto()  # nothing more: no sound attack leaves such a trail
     GAP = auto()  # the attack must also miss many rows that the audit breaks
     RERUN = auto()  # and the change must win many of them back
+    EXPLAINS = auto()  # and those must be much of the gap, since sound attacks have this in some measure
 
 
 class Suspect(NamedTuple):
@@ -69,10 +70,16 @@ class Scene:
         return Call(*map(torch.cat, zip(*calls, strict=True))) if calls else None  # type: ignore[arg-type]
 
     @cached_property
+    def gave_up(self) -> Tensor:
+        """The rows that it has tried and then returned as they came, as many attacks do where they fail."""
+        trail = self.trail
+        furthest = trail.by_row(trail.calls, [call.sizes for call in trail.calls]).nan_to_num().amax(0)
+        return trail.sizes(self.trial.examples, self.judged.every_row()) < 0.01 * furthest.clamp(max=trail.threat.eps)
+
+    @cached_property
     def reached(self) -> Tensor:
         """Each example, or the best point that it tried where the attack has given up and returned the row."""
-        examples = self.trial.examples
-        return torch.where((examples == self.judged.x).all(1, keepdim=True), self.trail.best, examples)
+        return torch.where(self.gave_up[:, None], self.trail.best, self.trial.examples)
 
     @cached_property
     def used(self) -> Tensor:
