@@ -9,6 +9,7 @@ from exact import codes, linear_case, linear_distances
 from torch import nn
 
 import unmask
+from unmask.targets.clock import running_clock
 
 NET, X, Y = linear_case(5, shape=(1, 8, 8), classes=4, rows=16)
 EPS = 0.03
@@ -42,6 +43,19 @@ def test_it_stops_in_time_and_says_that_it_did(seconds, monkeypatch):
     assert report.counts.robust + report.counts.unevaluated >= ROBUST
     if seconds >= 2:
         assert (report.counts.robust, report.counts.unevaluated) == (ROBUST, 0)
+
+
+def test_a_diagnosis_that_is_cut_short_still_names_the_line_that_it_has_proved(monkeypatch):
+    model = Slow(monkeypatch)
+
+    def takes_too_long(*arguments):
+        model.clock.now += 50
+        running_clock().check()
+
+    monkeypatch.setattr("unmask.gradients.diagnosis.tried", takes_too_long)
+    report = audited(model, 100)
+    assert (report.complete, report.counts.robust) == (False, ROBUST)
+    assert ["round()" in found.source for found in report.findings if found.code == "masked-gradient"] == [True]
 
 
 def test_enough_time_changes_nothing(monkeypatch):

@@ -1,5 +1,7 @@
 """What comes before the shards: choose the rows to diagnose the model on, and diagnose it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, cast
 
 import torch
@@ -17,13 +19,16 @@ from unmask.engine.first_look import early_result
 from unmask.engine.fitting import Fitting
 from unmask.engine.steps.tables import OtherClasses, check_other_classes
 from unmask.errors import OutOfTime
-from unmask.gradients.diagnosis import Diagnosis
+from unmask.gradients.diagnosis import Diagnosis, Unfinished
 from unmask.gradients.glance import glance
 from unmask.gradients.sound import Sound
+from unmask.targets.base import Target
 from unmask.targets.state import seed_model
 from unmask.threats.searches import ASCENT
 
-DIAGNOSIS_TIME = 0.3  # of what is left of `max_seconds`
+DIAGNOSIS_TIME = 0.4  # of what is left of `max_seconds`
+# As long as so many forward passes, for a masked model and for one that is random too.
+DIAGNOSIS_PASSES, RANDOM_DIAGNOSIS_PASSES = 20_000, 100_000
 
 
 class Sample(NamedTuple):
@@ -52,7 +57,8 @@ def choose_sample(audit: Audit, log: Log) -> tuple[Sample | None, ShardResult | 
     for index, positions in enumerate(case.shards()):
         log.announce("probes")
         seed_model(case.device, case.setup.seed, index)
-        ledger = Ledger.opened(case, positions)
+        with _timing(case.target):
+            ledger = Ledger.opened(case, positions)
         if ledger.open.any():
             shard = Shard(ledger, case.target, (index,), audit.effort, log)
             rows = Shard(ledger, case.target, (index,)).sample(ledger.standing(0), DIAGNOSED_ROWS)
@@ -60,6 +66,18 @@ def choose_sample(audit: Audit, log: Log) -> tuple[Sample | None, ShardResult | 
             early = early_result(audit, shard)
             return Sample(index, x.cpu().numpy(), labels.cpu().numpy(), for_detector.cpu().numpy()), early
     return None, None
+
+
+@contextmanager
+def _timing(target: Target) -> Iterator[None]:
+    """Learns from these passes whether a full diagnosis can end in its share of `max_seconds`."""
+    meter, clock = target.meter, target.meter.clock
+    began, before = clock.elapsed, meter.forward
+    yield
+    if clock.seconds is not None:
+        pace = (clock.elapsed - began) / max(1, meter.forward - before)
+        passes = RANDOM_DIAGNOSIS_PASSES if target.random else DIAGNOSIS_PASSES
+        clock.is_hurried = pace * passes > DIAGNOSIS_TIME * (clock.seconds - clock.elapsed)
 
 
 def diagnosed(audit: Audit, sample: Sample | None, log: Log) -> tuple[Audit, Sound | None]:
@@ -77,8 +95,10 @@ def diagnosed(audit: Audit, sample: Sample | None, log: Log) -> tuple[Audit, Sou
     try:
         with case.target.meter.clock.share(DIAGNOSIS_TIME):
             audit, sound = with_gradient_diagnosed(audit, x, labels, sample.sound)
-    except OutOfTime:
-        return audit.with_diagnosis(glance(audit.in_ordinary_batches, x, labels, repair=audit.options.repair)), None
+    except OutOfTime as stop:
+        so_far = stop if isinstance(stop, Unfinished) else None
+        found = glance(audit.in_ordinary_batches, x, labels, repair=audit.options.repair, so_far=so_far)
+        return audit.with_diagnosis(found), None
     if audit.deployment is None or audit.diagnosis is None or not audit.has_gradients:
         return audit, sound
     network = getattr(case.target.model, "model", None)  # a chain's

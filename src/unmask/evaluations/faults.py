@@ -317,7 +317,8 @@ def unconverged(scene: Scene) -> Suspect | None:
 def _late_progress(scene: Scene) -> float:
     """The share of a typical row's progress that came in the last quarter of its calls."""
     trail, shard, shares = scene.trail, scene.shard, list[float]()
-    margins = trail.by_row(trail.calls, [call.margins.where(trail.fits(call.sizes), torch.nan) for call in trail.calls])
+    calls = trail.steered or trail.calls
+    margins = trail.by_row(calls, [call.margins.where(trail.fits(call.sizes), torch.nan) for call in calls])
     if not shard.case.target.reader.labels_only and shard.case.target.reader.form == "logits":
         final = shard.margins(shard.case.target, shard.case.target.scores(scene.trial.examples.nan_to_num()))
         margins = torch.cat([margins, final[None]])

@@ -10,6 +10,7 @@ from unmask.checks import places
 from unmask.checks.places import Place
 from unmask.checks.symptoms import Symptoms
 from unmask.core.case import Case
+from unmask.errors import OutOfTime
 from unmask.gradients.base import Repair
 from unmask.gradients.experiment import MATERIAL, Blaming, Experiment, Proposing, Repairs, Solution, Wrapping
 from unmask.gradients.graph import nominated_in
@@ -55,6 +56,14 @@ def supplied_repairs(case: Case, backward: Mapping[str, Callable[..., Tensor]]) 
     ]
 
 
+@dataclass
+class Unfinished(OutOfTime):
+    """The clock has stopped a diagnosis. It has the best repairs until then, and the faults that were proved."""
+
+    repairs: Repairs
+    findings: list[Finding]
+
+
 def diagnose(
     case: Case,
     x: Tensor,
@@ -79,7 +88,13 @@ def diagnose(
     )
     if not repair:
         return Diagnosis(target, experiment.before, experiment.before)
-    return _repaired(experiment, [*_worth_trying(experiment.nominated, experiment), *supplied], own_scores)
+    try:
+        return _repaired(experiment, [*_worth_trying(experiment.nominated, experiment), *supplied], own_scores)
+    except OutOfTime:
+        gains = experiment.settled or {}
+        findings = [found for own, gain in gains.items() for found in own.findings(gain, gain >= 3 * MATERIAL)]
+        findings = _without_packaging(findings, experiment) if findings else []
+        raise Unfinished(frozenset(gains) or experiment.best_so_far(), _one_per_line(findings)) from None
 
 
 def _worth_trying(nominated: list[Repair], experiment: Experiment) -> list[Repair]:
@@ -97,6 +112,7 @@ def _worth_trying(nominated: list[Repair], experiment: Experiment) -> list[Repai
 def _chosen(experiment: Experiment, candidates: Sequence[Repair]) -> tuple[Repairs, Sequence[Repair], list[Proxy]]:
     """Returns the repairs to keep, the candidates that they were chosen from, and the proxies that are proposed."""
     kept, proxies = experiment.smallest_set(candidates), list[Proxy]()
+    experiment.settled = {repair: experiment.gain(repair, kept) for repair in candidates if repair in kept}
     kinds: Sequence[object] = REPAIRS
     proposing = [kind for kind in kinds if isinstance(kind, Proposing)]
     for kind in proposing if experiment.cause(kept) else ():

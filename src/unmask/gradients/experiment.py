@@ -49,7 +49,7 @@ class Experiment:
         classifies: bool,
     ) -> None:
         self.target, self.rows, self.most_draws = case.target, rows, most_draws
-        draws = min(DRAWS, most_draws // 4)
+        draws = min(DRAWS // 2 if case.target.is_spared else DRAWS, most_draws // 4)
         sample = Sample.of(case, rows, labels, few=case.target.is_spared or (case.target.random and draws < DRAWS))
         self.graph = traced_graph(sample, kinds)
         self.structure = Structure.of(self.graph) if self.graph is not None and classifies else None
@@ -62,6 +62,7 @@ class Experiment:
             self.before, self.stock = self.sample.symptoms(self.target)
         steady = self.before.trusted and (self.before.repeatability or 0) > STEADY
         self.draws = 1 if steady else draws
+        self.settled: dict[Repair, float] | None = None  # the gain of each needed repair, once those are known
         self._outcomes: dict[Repairs, Outcome] = {}
         self._first_steps: list[tuple[Tensor, Outcome]] = []
 
@@ -115,6 +116,9 @@ class Experiment:
                 return outcome
         self._first_steps.append((signs, outcome := self.sample.attack(self.averaged(view))))
         return outcome
+
+    def best_so_far(self) -> Repairs:
+        return max(self._outcomes, key=lambda repairs: self._outcomes[repairs].mean, default=self.exact)
 
     def gain(self, repair: Repair, among: Repairs) -> float:
         """The share of the attack's drop in margin that is lost without this repair."""

@@ -12,7 +12,7 @@ from itertools import pairwise
 from unmask.errors import OutOfTime
 
 FOR_PROBES = 0.1  # of all the time, after which the tests of the model that can be left out are
-FOR_REPORT, MOST_FOR_REPORT = 0.1, 3.0  # a share, and seconds
+FOR_REPORT, MOST_FOR_REPORT = 0.1, 6.0  # a share, and seconds
 FOR_JUDGE = 0.05  # of a share, in which only the judge may ask, about what the searches have found
 LONGEST_CALL = 0.25  # of a share, that is kept back for one
 REMEMBERED_CALLS = 32
@@ -26,11 +26,16 @@ class Clock:
     allowed: float = math.inf  # the length of its share
     cuts: int = 0  # how often some work was stopped
     is_judging: bool = False
+    is_hurried: bool = False  # the model is too slow for a full diagnosis in the time
     checks: deque[float] = field(default_factory=lambda: deque(maxlen=REMEMBERED_CALLS))
 
     @property
     def is_past_probes(self) -> bool:
-        return self.seconds is not None and time.monotonic() - self.began > FOR_PROBES * self.seconds
+        return self.is_hurried or (self.seconds is not None and self.elapsed > FOR_PROBES * self.seconds)
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self.began
 
     @contextmanager
     def share(self, share: float) -> Iterator[None]:

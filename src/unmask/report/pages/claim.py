@@ -84,9 +84,10 @@ def _chance(claim: JudgedClaim) -> str:
 
 def _causes(record: Record) -> list[str]:
     causes = [f"The fault in their attack is{_at(found)}: {_clause(found)}" for found in _faults(record)[:1]]
-    for found in [found for found in record.findings if found.code in MASKS][:1]:
-        hides = "hides its gradient" if found.code == "masked-gradient" else "gives misleading scores"
-        causes.append(f"The model {hides}{_at(found)}.")
+    if masks := [found for found in record.findings if found.code in MASKS]:
+        hides = "hides its gradient" if masks[0].code == "masked-gradient" else "gives misleading scores"
+        more = f", and at {plural(len(masks) - 1, 'more line')}" * (len(masks) > 1)
+        causes.append(f"The model {hides}{_at(masks[0])}{more}.")
     return causes
 
 
