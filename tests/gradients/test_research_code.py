@@ -80,6 +80,12 @@ def test_a_wrapper_that_is_capped_or_priced_like_a_service_is_audited_as_one(opt
     assert audited(scores_in_numpy, **options).access == "scores"
 
 
+def test_an_audit_that_began_as_a_black_box_goes_on_as_one(tmp_path):
+    assert not audited(scores_in_numpy, max_queries=32, out=tmp_path).complete
+    report = audited(scores_in_numpy, out=tmp_path)
+    assert (report.access, report.complete, "resumed" in codes(report)) == ("scores", True, True)
+
+
 def test_the_evidence_from_behind_numpy_replays(tmp_path):
     audited(filtered_in_numpy, out=tmp_path)
     assert unmask.verify(tmp_path, filtered_in_numpy, X, Y)

@@ -96,7 +96,7 @@ class Opener:
         options = self.options
         is_capped = options.served is None and (options.max_queries or math.inf) < TIGHT_CAP
         is_tight = is_capped or options.pilot is not None
-        return options.repair and (options.access == "gradients" or not is_tight)
+        return self.prior.follows_arrays and options.repair and (options.access == "gradients" or not is_tight)
 
     def _open(self, role: str, model: Any, setup: Setup, beside: Case | None, meter: Meter | None = None) -> Case:
         # A detector's only right answer is to accept, and a surrogate may compute in a type of its own.

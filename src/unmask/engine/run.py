@@ -153,7 +153,8 @@ def _for_this_process(options: Options) -> Options:
 
 def _prior(options: Options, store: Store | None) -> Prior:
     """What is settled before the model is opened: the shards of an unfinished audit, or those for workers' GPUs."""
-    prior = Prior(probe_queries=pilots.probe_queries(options))
+    is_black_box = store is not None and store.began_without_gradients  # so it goes on as one
+    prior = Prior(probe_queries=pilots.probe_queries(options), follows_arrays=not is_black_box)
     if store is not None and store.resumed:
         return replace(prior, shard_values=store.state.shard_values or SHARD_VALUES)
     return replace(prior, shard_values=GPU_SHARD_VALUES if _wants_cuda(options) else None)

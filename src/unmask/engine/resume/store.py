@@ -75,6 +75,11 @@ class Store:
             raise other_version(self.folder, version, FORMAT_VERSION)
         return State.model_validate(fields) if version == FORMAT_VERSION else None
 
+    @property
+    def began_without_gradients(self) -> bool:
+        measured = self.state.measured if self.old is None else self.old.measured({"access": None})
+        return self.resumed and not self.overwrite and measured.get("access") in ("scores", "labels")
+
     def nested(self, name: str) -> "Store":
         return Store(self.folder / name, self.state.cap, overwrite=True, is_main=False)
 
