@@ -81,8 +81,17 @@ def test_a_wrapper_that_is_capped_or_priced_like_a_service_is_audited_as_one(opt
 
 
 def test_an_audit_that_began_as_a_black_box_goes_on_as_one(tmp_path):
-    assert not audited(scores_in_numpy, max_queries=32, out=tmp_path).complete
-    report = audited(scores_in_numpy, out=tmp_path)
+    calls = []
+
+    def stopped_once(images):
+        calls.append(len(images))
+        if len(calls) == 40:
+            raise KeyboardInterrupt
+        return scores_in_numpy(images)
+
+    with pytest.raises(KeyboardInterrupt):
+        audited(stopped_once, access="scores", out=tmp_path)
+    report = audited(stopped_once, out=tmp_path)
     assert (report.access, report.complete, "resumed" in codes(report)) == ("scores", True, True)
 
 
