@@ -24,6 +24,9 @@ ROWS = (9000, 9050)
 Attack = Callable[[Any, Tensor, Tensor, float], Tensor]
 
 
+OPTIONS = {"score_reversal_served": {"access": "scores"}}  # it stands for a service, whose weights nobody has
+
+
 class Specimen(NamedTuple):
     build: Callable[[], Any]
     expert: Attack
@@ -35,7 +38,7 @@ class Specimen(NamedTuple):
 def specimens() -> dict[str, Specimen]:
     given, experts = reference("defences"), reference("experts")
     found = {
-        name: Specimen(getattr(given, name), getattr(experts, name), facts["data"], facts["eps"], {})
+        name: Specimen(getattr(given, name), getattr(experts, name), facts["data"], facts["eps"], OPTIONS.get(name, {}))
         for name, facts in json.loads((SHARED / "reference" / "defences.json").read_text()).items()
     }
     return found | {

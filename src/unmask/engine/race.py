@@ -22,7 +22,7 @@ PLANNED = 0.7  # the share of the queries left that the chosen rows may seem to 
 LEAST_ROWS, LEAST_SHARE = 2, 0.1  # that go on in any case, to fill the model's calls
 FADE = 0.4  # of a row's worth, each time that it has had the effort's queries
 LABELS_FROM = 400  # queries by fine scores, unless those have got nowhere with the row
-MOST_MAKING_UP = 3  # times the floor
+LEAD_MAKING_UP, MOST_MAKING_UP = 1.5, 3  # times the floor
 OWN_FLOORS_FROM = 0.3  # of a row's floor
 
 
@@ -111,7 +111,9 @@ class Race:
         least, shard = self.goal.least, self.goal.shard
         owed = choice.masked_fill(spent >= least, -1)
         if is_capped:  # repeated queries and a search that ends early are no effort behind a verdict
-            owed[(owed < 0) & (shard.ledger.forward[rows] < least) & (spent < MOST_MAKING_UP * least)] = 0
+            is_short = (owed < 0) & (shard.ledger.forward[rows] < least) & (spent < MOST_MAKING_UP * least)
+            owed[is_short] = 0
+            owed[is_short & (spent >= LEAD_MAKING_UP * least)] = min(1, len(entrants) - 1)  # the lead has run dry
         if least >= shard.effort.queries:
             for number, each in enumerate(entrants):
                 lacks = self.paces[each].spent[rows] < self.arms[each].share_of_floor() * least

@@ -5,7 +5,7 @@ from functools import partial
 
 from unmask.checks import places
 from unmask.core.failures import is_for_the_user
-from unmask.core.needs import BUDGET, CLASSES, EACH_ROW
+from unmask.core.needs import BUDGET, EACH_ROW
 from unmask.core.stage import Need
 from unmask.engine.step import Step
 from unmask.errors import InputError, OutOfTime
@@ -29,7 +29,9 @@ class ClaimantsEvaluation(Step):
     option = "evaluation"
     needs = (
         BUDGET,
-        CLASSES,
+        Need(
+            "the top score to decide", lambda facts: "criterion" not in facts.asked, lambda _: "a criterion was given"
+        ),
         EACH_ROW,
         Need(
             "free use of the model in this process",
@@ -102,7 +104,7 @@ class ClaimantsEvaluation(Step):
         if self.audit.attack is None:
             ledger, trail = self.judged.ledger, trial.trail
             rows = ledger.standing(self.eps)
-            for examples in (trial.examples, trail.best):
+            for examples in (trial.examples, trail.best) if len(rows) else ():
                 ledger.offer(rows, trail.projected(examples[rows], rows), NAME, self.eps)
 
     def _is_masked(self) -> bool:
