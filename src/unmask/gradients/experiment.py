@@ -118,7 +118,8 @@ class Experiment:
         return outcome
 
     def best_so_far(self) -> Repairs:
-        return max(self._outcomes, key=lambda repairs: self._outcomes[repairs].mean, default=self.exact)
+        working = [repairs for repairs, outcome in self._outcomes.items() if outcome.mean > 0]
+        return max(working, key=lambda repairs: self._outcomes[repairs].mean, default=frozenset())
 
     def gain(self, repair: Repair, among: Repairs) -> float:
         """The share of the attack's drop in margin that is lost without this repair."""
