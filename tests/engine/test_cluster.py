@@ -72,6 +72,7 @@ def test_a_workers_death_changes_nothing(network, rows, tmp_path):
     assert unmask.verify(tmp_path / "out", Mortal(), *rows)
 
 
+@pytest.mark.long
 def test_the_model_is_sent_once_a_worker_and_the_cap_is_shared(rows, tmp_path):
     class Counted:
         def __setstate__(self, state):

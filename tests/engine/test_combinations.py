@@ -214,7 +214,7 @@ def test_what_the_options_rule_out_is_refused_before_the_model_is_called():
 
 
 @pytest.mark.parametrize(
-    "group", [pytest.param(group, marks=() if group in (5, 8, 11) else pytest.mark.long) for group in range(GROUPS)]
+    "group", [pytest.param(group, marks=() if group in (5, 8) else pytest.mark.long) for group in range(GROUPS)]
 )
 def test_each_pair_gives_a_true_report_or_a_refusal(group, tmp_path):
     """A cell that the model's answers rule out is taken apart, so that its other pairs are still tried."""

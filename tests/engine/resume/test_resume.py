@@ -78,7 +78,10 @@ def project(tmp_path_factory):
 
 
 @POSIX
-@pytest.mark.parametrize(("how", "status"), [("SIGKILL", -signal.SIGKILL), ("SIGINT", 3), ("disk", 3)])
+@pytest.mark.parametrize(
+    ("how", "status"),
+    [("SIGKILL", -signal.SIGKILL), *(pytest.param(how, 3, marks=pytest.mark.long) for how in ("SIGINT", "disk"))],
+)
 @pytest.mark.slow
 def test_the_same_command_goes_on_and_ends_alike(how, status, project, tmp_path):
     (folder, total), out, count = project, tmp_path / "out", tmp_path / "count"
