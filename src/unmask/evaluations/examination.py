@@ -7,13 +7,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from unmask.checks.places import definition
-from unmask.core.shard import Shard
 from unmask.errors import OutOfTime
 from unmask.evaluations.changes import Change
 from unmask.evaluations.faults import FAULTS
 from unmask.evaluations.libraries import ClaimantsAttack
 from unmask.evaluations.scene import Proof, Scene, Suspect
-from unmask.evaluations.trial import fooled_by, run_trial
+from unmask.evaluations.trial import run_trial
 from unmask.record import Finding
 from unmask.record.claims import Rerun
 
@@ -53,8 +52,8 @@ def examine(attack: ClaimantsAttack, scene: Scene) -> Iterator[Accusation]:
 def _rerun(attack: ClaimantsAttack, scene: Scene, suspect: Suspect) -> Tensor | None:
     """The rows that the attack fools without the fault, if that can be tried."""
     if not isinstance(suspect.change, Change):
-        return None if suspect.change is None else fooled_by(suspect.change, scene.judged)
-    shard: Shard = scene.shard
+        return suspect.change
+    shard = scene.shard
     # The attack was not written for the change, and may index a schedule by its step, say.
     with suppress(Exception, OutOfTime), shard.case.target.meter.clock.share(RERUN_TIME):
         return run_trial(attack, shard, scene.judged, suspect.change).fooled

@@ -1,6 +1,5 @@
 """The faults that an attack can have. Each is a function that reads a trial, and returns a suspect or None."""
 
-import math
 from collections.abc import Callable
 
 import torch
@@ -109,7 +108,7 @@ def wrong_labels(scene: Scene) -> Suspect | None:
     if len(turns) and turns.double().mean() >= MOST:
         message = "The attack takes the model's latest answer for the label, so it turns back once it has fooled a row."
         return Suspect("wrong-labels", Proof.EXPLAINS, message, place, change)
-    aims = (call.weights * math.copysign(1, trail.heading())).argmax(1)
+    aims = scene.push(call).argmax(1)
     if (aims != call.runners_up)[is_right].double().mean() >= 2 * MANY and not helps[is_right].any():
         message = "The attack aims at chosen classes, although any wrong answer counts."
         return Suspect("wrong-labels", Proof.EXPLAINS, message, place, change)
@@ -118,8 +117,7 @@ def wrong_labels(scene: Scene) -> Suspect | None:
 
 def _lowered(scene: Scene, call: Call) -> Tensor:
     """The class whose score each step lowers most."""
-    assert call.weights is not None
-    return (call.weights * math.copysign(1, scene.trail.heading())).argmin(1)
+    return scene.push(call).argmin(1)
 
 
 def _labels_line(scene: Scene) -> Place | None:
@@ -173,9 +171,9 @@ def _mismatch(theirs: Tensor, ours: Tensor) -> float:
 
 
 def saturated_loss(scene: Scene) -> Suspect | None:
-    calls = [call for call in scene.trail.steered if call.weights is not None]
+    calls = scene.trail.steered
     # A mean over the batch divides each row's slope by its size.
-    slopes = [call.weights.abs().amax(1) * len(call.rows) for call in calls if call.weights is not None]
+    slopes = [scene.push(call).abs().amax(1) * len(call.rows) for call in calls]
     is_flat = scene.trail.by_row(calls, slopes).nanmedian(0).values < FLAT
     if not (count := int((is_flat & scene.failed).sum())) or count < MANY * int(scene.failed.sum()):
         return None
@@ -212,9 +210,10 @@ def success_discarded(scene: Scene) -> Suspect | None:
     if not was_found.any():
         return None
     kept = torch.where(was_found[:, None], trail.best, scene.trial.examples)
-    count = int((fooled_by(kept, scene.judged) & was_found).sum())
+    fooled = fooled_by(kept, scene.judged)
+    count = int((fooled & was_found).sum())
     message = f"The attack finds examples for {count} rows, and then returns other points that do not fool the model."
-    return Suspect("success-discarded", Proof.EXPLAINS, message, scene.place(Role.RETURN), kept)
+    return Suspect("success-discarded", Proof.EXPLAINS, message, scene.place(Role.RETURN), fooled)
 
 
 def stale_gradient(scene: Scene) -> Suspect | None:
@@ -267,7 +266,10 @@ def budget_unused(scene: Scene) -> Suspect | None:
     if not (scene.is_masked or gave_up):
         signs = (scene.reached - scene.judged.x)[rows].sign()
         is_one_sided = signs.sum().abs() > 0.99 * signs.abs().sum()
-        proof = Proof.TRAIL if 0 < used < LITTLE else Proof.GAP if is_held_in or is_one_sided or not used else proof
+        if 0 < used < LITTLE:
+            proof = Proof.TRAIL
+        elif is_held_in or is_one_sided or not used:
+            proof = Proof.GAP
     return Suspect("budget-unused", proof, message, place, change, BUDGET if is_held_in else STEP)
 
 

@@ -100,7 +100,7 @@ class Recorder:
         with self._paused():
             given = _as_tensor(arguments[0]) if arguments else None
             source = None if given is None else self._source(given)
-            if given is not None and source is not None:
+            if source is not None:
                 return self._answer(module, run, arguments, source)
         return run(*arguments)  # a loss, say, or a wrapper that calls the model
 

@@ -33,7 +33,7 @@ class Suspect(NamedTuple):
     proof: Proof
     message: str
     place: Place
-    change: Change | Tensor | None = None  # or the examples that it would return without the fault
+    change: Change | Tensor | None = None  # or the rows that it would fool without the fault, if that is known
     settings: tuple[str, ...] = ()  # the usual names of the one to blame
 
 
@@ -47,6 +47,11 @@ class Scene:
     @property
     def trail(self) -> Trail:
         return self.trial.trail
+
+    @cached_property
+    def sign(self) -> float:
+        """1 if the attack raises its loss, and -1 if it lowers it."""
+        return math.copysign(1, self.trail.heading())
 
     @cached_property
     def missed(self) -> Tensor:
@@ -88,7 +93,7 @@ class Scene:
         region, delta = self.shard.case.space.around(x, threat.eps), (self.reached - x).nan_to_num()
         if threat.order != math.inf:
             return threat.size(delta) / threat.eps
-        wanted = torch.where(delta != 0, delta, self.trail.gradient * math.copysign(1, self.trail.heading()))
+        wanted = torch.where(delta != 0, delta, self.trail.gradient * self.sign)
         room = threat.project(wanted.sign() * threat.eps, region).abs().sum(1)
         return (delta.abs().sum(1) / room).nan_to_num()
 
@@ -109,10 +114,14 @@ class Scene:
         chosen = values[self.failed if rows is None else rows].double()
         return float(chosen.nanmedian()) if len(chosen) else math.nan
 
+    def push(self, call: Call) -> Tensor:
+        """Which way, and how hard, the call's step moves each score."""
+        assert call.weights is not None
+        return call.weights.double() * self.sign
+
     def pushes(self, call: Call) -> tuple[Tensor, Tensor]:
         """Where the call's step helps the true label, and where it does so as a reversed attack on that label would."""
-        assert call.weights is not None
-        push = call.weights.double() * math.copysign(1, self.trail.heading())
+        push = self.push(call)
         own = push.gather(1, self.judged.labels[call.rows, None])[:, 0]
         on_runner_up = push.gather(1, call.runners_up[:, None])[:, 0]
         helps = own > push.mean(1)
