@@ -154,7 +154,8 @@ def test_a_step_inside_a_library_is_blamed_on_the_line_that_calls_it():
         return NET(torch.stack([transforms.ToTensor()(picture) for picture in pictures]))
 
     transforms = pytest.importorskip("torchvision.transforms")
-    assert [line.endswith("# the fault") for line in lines_named(audited(Calls(through_pillow)))] == [True]
+    report = audited(Calls(through_pillow))
+    assert [line.endswith("# the fault") for line in lines_named(report)] == [True], str(report)
 
 
 def test_a_model_that_fails_is_shown_its_own_line():

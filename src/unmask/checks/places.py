@@ -107,10 +107,16 @@ def _distance(frame: FrameType) -> int:
 @cache
 def syntax(file: str) -> ast.AST:
     """The file's source, parsed. It is empty where there is none."""
+    # A garbage collection can run other code in the middle of a parse. A tracer would then parse that code's file,
+    # which Python 3.11 cannot do inside another parse.
+    tracer = sys.gettrace()
+    sys.settrace(None)
     try:
         return ast.parse("".join(linecache.getlines(file)))
     except SyntaxError:
         return ast.parse("")
+    finally:
+        sys.settrace(tracer)
 
 
 @cache
