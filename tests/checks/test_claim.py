@@ -9,7 +9,9 @@ from exact import Calls, audit, r
 from scipy import stats
 
 import unmask
-from unmask.checks.claim import _rows_to_tell
+from unmask.checks.claim import _rows_to_tell, judged_claim
+from unmask.checks.codes import finding
+from unmask.report.pages.claim import paragraph
 
 ROWS, STANDING = 40, 30
 X = torch.tensor([[0.9, 0.9]] * STANDING + [[0.45, 0.45]] * (ROWS - STANDING))
@@ -51,6 +53,14 @@ def test_the_top_says_what_became_of_the_claim(claim, said, tmp_path):
 
 def test_misread_labels_refute_nothing():
     assert not claimed(0.9, y=1 - Y).claim.refuted
+
+
+def test_examples_that_do_not_replay_are_not_said_to_agree_with_the_claim():
+    report = claimed(0.99)
+    report.findings.append(finding("examples-do-not-replay", "A change got another answer."))
+    report.claim = judged_claim(0.99, report)
+    assert not report.claim.refuted
+    assert "That decides nothing" in paragraph(report).text
 
 
 def test_rows_that_were_not_searched_count_for_the_claim():

@@ -2,11 +2,12 @@
 
 import copy
 import inspect
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from exact import linear_case, linear_distances
+from exact import Calls, linear_case, linear_distances
 from torch import nn
 from torch.nn import functional as F
 
@@ -287,6 +288,20 @@ def test_a_model_that_is_a_plain_function_is_recorded_as_a_whole():
         return NET(torch.as_tensor(x))
 
     assert [found.kind for found in faults(audited(minus_in_the_step, served))] == ["reversed-step"]
+
+
+def test_an_audit_whose_searches_the_clock_has_stopped_ends_and_goes_on_to_the_cause(monkeypatch, tmp_path):
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr("unmask.targets.clock.time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def slowly(x):
+        clock.now += len(x) / 1000
+        return NET(x)
+
+    options = {"model": Calls(slowly), "effort": "quick", "out": tmp_path}
+    assert not audited(minus_in_the_step, max_seconds=1, **options).complete
+    report = audited(minus_in_the_step, **options)
+    assert (report.counts.robust, [found.kind for found in faults(report)]) == (ROBUST, ["reversed-step"])
 
 
 class NoisyWeights(nn.Module):

@@ -11,6 +11,7 @@ Jobs on one view run at once, at any budgets, so that they share the model's cal
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -83,13 +84,22 @@ class Allocator:
         rows = rows[: int(passes / cost)] if prospects else rows[:0]
         if not len(rows):
             return 0
-        with SharedCalls[Job]() as calls:
+        with self._calls() as calls:
             for each in prospects:
                 self._start(Job(each, rows, int(each.tries[rows].max()), each.arm.length(0), is_last=True), calls)
             while self.running:
                 for job, trial, error in calls.until_one_ends():
                     self._take_in(job, trial, error)
         return cost * len(rows)
+
+    @contextmanager
+    def _calls(self) -> Iterator[SharedCalls[Job]]:
+        """Jobs end with their calls. The audit goes on after the clock has stopped some, and must not wait for them."""
+        try:
+            with SharedCalls[Job]() as calls:
+                yield calls
+        finally:
+            self.running.clear()
 
     def _arms(self) -> Iterator[Arm]:
         for goal in self.goals:
@@ -99,7 +109,7 @@ class Allocator:
                     yield from (kind(route, goal) for route in self.routes if route.through is through)
 
     def _loop(self, prospects: list[Prospect], *, beyond_openings: bool) -> None:
-        with SharedCalls[Job]() as calls:
+        with self._calls() as calls:
             while True:
                 while calls.lanes < FULL_CALL and not calls.ended:
                     job = self._next_job(prospects, beyond_openings)

@@ -69,6 +69,8 @@ def _sampling(record: Record) -> str:
         return ""
     if _is_misread(record):
         return "That decides nothing until the setup is checked."
+    if any(found.code == "examples-do-not-replay" for found in record.findings):
+        return "That decides nothing, since some examples failed when they were sent again."
     if claim.refuted:
         return f"If the claim were true, the chance of so few on rows drawn at random would be {_chance(claim)}."
     if claim.rows_to_decide is None:
