@@ -10,7 +10,7 @@ import unmask
 from unmask.attacks import APGD, Square
 from unmask.attacks.calls import SharedCalls, run_alone
 from unmask.attacks.smoothed_ascent import MinimumNormAscent, SmoothedAscent
-from unmask.attacks.softening import Slopes, softened
+from unmask.attacks.softening import Slopes, Softened
 from unmask.core.case import open_case
 from unmask.core.ledger import Ledger
 from unmask.core.shard import Layer, Shard
@@ -84,7 +84,7 @@ def test_four_searches_take_the_calls_of_two(network, digits):
 def test_each_lane_gets_its_own_slope():
     x = torch.tensor([[-1.0, 2.0]]).repeat(4, 1).requires_grad_()
     layer = Layer("relu", (2,))
-    with softened([(1, Slopes({layer: [0.5]}, 4)), (2, None), (1, Slopes({layer: [1.0]}, 1))]):
+    with Softened([(1, Slopes({layer: [0.5]}, 4)), (2, None), (1, Slopes({layer: [1.0]}, 1))]):
         torch.relu(x * 1).sum().backward()
     exact = torch.tensor([0.0, 1.0])
     assert torch.allclose(x.grad, torch.stack([(x[0] / 2).sigmoid(), exact, exact, x[3].sigmoid()]))

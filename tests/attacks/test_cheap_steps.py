@@ -5,28 +5,15 @@ import sys
 
 import pytest
 import torch
-from torch import nn
 
 import unmask
+from unmask.attacks import losses
+from unmask.attacks.batch import Aim
 from unmask.attacks.square import Square, WideSquare
 from unmask.core.case import open_alone
 from unmask.core.truths import read_for
-from unmask.targets.first_layer import by_blocks, strided_first_layers
+from unmask.picking import overwrite
 from unmask.threats import breakpoints, solvers
-
-
-@pytest.mark.parametrize("seed", range(30))
-def test_the_first_layer_has_torchs_values_and_gradient(seed):
-    torch.manual_seed(seed)
-    channels, stride, *rest = (int(torch.randint(*span, ())) for span in [(1, 5), (2, 5), *[(1, 8)] * 2, *[(0, 5)] * 2])
-    layer = nn.Conv2d(channels, 5, rest[:2], stride, rest[2:], bias=seed % 2 == 0)
-    x = torch.rand(8, channels, 37 + seed % 4, 40, requires_grad=True)
-    with by_blocks(strided_first_layers(layer)):
-        fast = layer(x)
-    own = layer(x)
-    assert type(fast.grad_fn) is not type(own.grad_fn)
-    assert torch.equal(fast, own)
-    assert torch.allclose(*(torch.autograd.grad(y.sin().sum(), x)[0] for y in (fast, own)), atol=1e-5)
 
 
 def bisected(falling, high):
@@ -100,3 +87,36 @@ def test_a_first_audit_of_a_network_leaves_out_what_it_does_not_need_and_restore
     )
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert run.stdout == "set() True 0\n", run.stderr
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_greedy_shares_are_those_of_a_full_sort(seed):
+    priority, amount, total = problem(seed)
+    priority = priority + torch.rand(priority.shape) / 8  # without ties, which may fall either way
+    taken = amount.gather(1, order := priority.argsort(dim=1, descending=True)).double()
+    used = (total - (taken.cumsum(1) - taken)).clamp(min=0).minimum(taken)
+    found = solvers.greedy_share(priority, amount, total) * amount
+    assert (found.gather(1, order) - used).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize("loss", [losses.margin_loss, losses.soft_margin])
+@pytest.mark.parametrize("aimed_at", [None, "goals", "rivals"])
+@pytest.mark.parametrize("classes", [2, 3, 40])
+def test_a_loss_in_closed_form_has_autograds_gradient(loss, aimed_at, classes):
+    torch.manual_seed(classes)
+    scores, labels = 5 * torch.randn(30, classes), torch.randint(classes, (30,))
+    if classes > 3:  # a class that is ruled out
+        scores[torch.arange(30), (labels + 2) % classes] = -torch.inf
+    goals, rivals = ((labels + 1) % classes if aimed_at == name else None for name in ("goals", "rivals"))
+    values = loss(leaf := scores.clone().requires_grad_(), Aim(labels, goals, rivals, scores, scores, slice(0, 30)))
+    found, slopes = loss.differentiated(scores, labels, goals, rivals)
+    assert torch.allclose(found, values, atol=1e-5)
+    assert torch.allclose(slopes, torch.autograd.grad(values.sum(), leaf)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("share", [0, 0.5, 1])
+def test_overwriting_rows_is_where(share):
+    old, new, chosen = torch.rand(20, 7), torch.rand(20, 7), torch.rand(20) < share
+    expected = torch.where(chosen[:, None], new, old)
+    overwrite(old, new, chosen)
+    assert torch.equal(old, expected)

@@ -7,7 +7,7 @@ from exact import Calls, audit, linear_case, linear_distances
 from torch import nn
 
 import unmask
-from unmask.attacks.softening import STAIRS, Slopes, soft_stairs, softened
+from unmask.attacks.softening import STAIRS, Slopes, Softened, soft_stairs
 from unmask.attacks.sparse import BestCorners, FewestCorners, PricedAscent
 from unmask.core.case import open_alone
 from unmask.core.ledger import Ledger
@@ -58,7 +58,7 @@ def test_the_priced_ascent_comes_near_the_distance_at_any_scale_of_scores(scale)
 @pytest.mark.parametrize("width", [0.02, 0.2, 50])
 def test_soft_stairs_keep_a_mean_slope_of_1_and_gather_it_at_the_jumps(width):
     values = torch.linspace(0, 4, 4001)[None].requires_grad_()
-    with softened([(1, Slopes({Layer(STAIRS, (4001,)): [width]}, 1))]):
+    with Softened([(1, Slopes({Layer(STAIRS, (4001,)): [width]}, 1))]):
         climbed = soft_stairs(values)
     slopes = torch.autograd.grad(climbed.sum(), values)[0][0]
     assert torch.equal(climbed, values)

@@ -10,7 +10,7 @@ from zoo import Wrapped
 
 import unmask
 from unmask.attacks.smoothed_ascent import SmoothedAscent
-from unmask.attacks.softening import Slopes, measure_widths, softened
+from unmask.attacks.softening import Slopes, Softened, measure_widths
 from unmask.core.case import open_case
 from unmask.core.shard import Layer
 from unmask.data.dataset import Dataset
@@ -26,7 +26,7 @@ def codes(report):
 @pytest.mark.parametrize("relu", [F.relu, torch.relu, nn.ReLU(inplace=True), torch.Tensor.relu_])
 def test_soft_slopes_leave_the_forward_pass_exact(relu):
     x = torch.tensor([[-1.0, 0.0, 2.0]], requires_grad=True)
-    with softened([(1, Slopes({Layer("relu", (3,)): [0.5]}, strength=4))]):
+    with Softened([(1, Slopes({Layer("relu", (3,)): [0.5]}, strength=4))]):
         out = relu(x * 1)
     out.sum().backward()
     assert out.tolist() == [[0, 0, 2]]
@@ -82,9 +82,13 @@ def test_bfloat16_is_dropped_where_its_gradients_disagree():
 
 def test_a_model_that_refuses_channels_last_runs_without(convolutional):
     model, x, y = convolutional
-    viewing = Wrapped(model[3], before=nn.Sequential(model[:2], Wrapped(lambda x: x.view(len(x), -1))))
+    calls = []  # which keep the view from being fused with the layers
+    viewing = Wrapped(
+        model[3], before=nn.Sequential(model[:2], Wrapped(lambda x: calls.append(1) or x.view(len(x), -1)))
+    )
     reports = [unmask.audit(m, x, y, threat=unmask.Linf(0.01), effort="quick", device="cpu") for m in (model, viewing)]
     assert [report.arithmetic.channels_last for report in reports] == [True, False]
+    assert all(report.arithmetic.fused for report in reports)
     assert reports[0].counts == reports[1].counts
     assert "option-dropped" not in codes(reports[1])
 

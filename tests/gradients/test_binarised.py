@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import unmask
-from unmask.attacks.softening import Slopes, soft_step, softened
+from unmask.attacks.softening import Slopes, Softened, soft_step
 from unmask.core.shard import Layer
 
 EPS = 0.001
@@ -33,7 +33,7 @@ class Binarised(nn.Module):
 
 def slope(values, searches):
     x = torch.tensor(values, requires_grad=True)
-    with softened(searches):
+    with Softened(searches):
         return torch.autograd.grad(soft_step(x).sum(), x)[0]
 
 

@@ -8,7 +8,7 @@ so a search calls them with `yield from`.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from functools import cached_property
 from types import SimpleNamespace
 
@@ -19,7 +19,9 @@ from unmask.attacks.calls import Question, Steps
 from unmask.attacks.softening import Slopes
 from unmask.core.shard import Widths
 from unmask.criteria.base import Criterion, unusable
+from unmask.picking import overwrite, rows_of
 from unmask.targets.base import Objective, Target
+from unmask.targets.objectives import ClosedForm
 from unmask.threats import ArrayThreat, Norm, Region
 
 
@@ -39,6 +41,18 @@ class Aim:
 Loss = Callable[[Tensor, Aim], Tensor]
 
 
+@dataclass(frozen=True)
+class ClosedLoss:
+    """A loss that also knows its gradient by the scores."""
+
+    loss: Loss
+    # Scores, labels, goals and rivals -> the loss and that gradient.
+    differentiated: Callable[[Tensor, Tensor, Tensor | None, Tensor | None], tuple[Tensor, Tensor]]
+
+    def __call__(self, scores: Tensor, aim: Aim) -> Tensor:
+        return self.loss(scores, aim)
+
+
 @dataclass
 class Trial:
     """One search's raw outcome, a lane at a time."""
@@ -56,14 +70,15 @@ class Trial:
 
     @classmethod
     def joined(cls, trials: "list[Trial]") -> "Trial":
-        return cls(*(torch.cat([getattr(trial, column.name) for trial in trials]) for column in fields(cls)))
+        return cls(*map(torch.cat, zip(*(vars(trial).values() for trial in trials), strict=True)))
 
     def __getitem__(self, lanes: Tensor) -> "Trial":
-        return Trial(*(getattr(self, column.name)[lanes] for column in fields(self)))
+        lanes = lanes.nonzero()[:, 0] if lanes.dtype == torch.bool else lanes
+        return Trial(*(column.index_select(0, lanes) for column in vars(self).values()))
 
     def __setitem__(self, lanes: Tensor, other: "Trial") -> None:
-        for column in fields(self):
-            getattr(self, column.name)[lanes] = getattr(other, column.name)
+        for column, values in zip(vars(self).values(), vars(other).values(), strict=True):
+            column.index_copy_(0, lanes, values)
 
 
 @dataclass
@@ -98,6 +113,8 @@ class SearchBatch:
         self._tracked: list[SimpleNamespace] = []
         self._recording = True
         self._row_count = int(self.rows.max()) + 1
+        self._has_plain_margins = self.oracle.criterion.has_plain_margins and self.oracle.reject_column is None
+        self._may_have_won = self.minimal  # some lane, since winners were last retired
 
     def __len__(self) -> int:
         return self.rows.shape[0]
@@ -120,7 +137,7 @@ class SearchBatch:
         """Count steps for as long as any lane runs."""
         stride = 1 if self.rows.device.type == "cpu" else 8  # looking at results stalls an accelerator
         for step in range(count):
-            if step % stride == 0 and self.stop_early:
+            if step % stride == 0 and self.stop_early and self._may_have_won:
                 self._retire_winners()
             if not len(self):
                 return
@@ -201,7 +218,7 @@ class SearchBatch:
     def prefer(self, chosen: Tensor, delta: Tensor, point: Tensor) -> None:
         """Hand these lanes' points to the judge in the end, whatever margins other points reach."""
         code = self.threat.encode(delta, self.region, point)
-        torch.where(chosen[:, None], code, self.best.point, out=self.best.point)
+        overwrite(self.best.point, code, chosen)
         self.best.margin = self.best.margin.masked_fill(chosen, -torch.inf)
 
     def clearance(self) -> float:
@@ -217,14 +234,14 @@ class SearchBatch:
         if not done.any():
             return
         keep = (~done).nonzero()[:, 0]
-        self._result[self._lanes[done]] = self.best[done]
+        self._result[self._lanes] = self.best
         self.best, self._lanes = self.best[keep], self._lanes[keep]
         self.region, self.rows, self.labels = self.region[keep], self.rows[keep], self.labels[keep]
         self.goals, self.rivals, self.start = (
             None if column is None else column[keep] for column in (self.goals, self.rivals, self.start)
         )
         for state in self._tracked:
-            vars(state).update({name: value[keep] for name, value in vars(state).items()})
+            vars(state).update({name: rows_of(value, keep) for name, value in vars(state).items()})
 
     @contextmanager
     def outside_budget(self, radius: Tensor) -> Iterator[None]:
@@ -242,15 +259,24 @@ class SearchBatch:
 
     def _objective(self, loss: Loss, rivals: Tensor | None) -> Objective:
         def objective(scores: Tensor, x_adv: Tensor, part: slice) -> Tensor:
-            goals, aimed_at = (None if column is None else column[part] for column in (self.goals, rivals))
-            labels = self.labels[part]
+            labels, goals, aimed_at = self.labels[part], _part_of(self.goals, part), _part_of(rivals, part)
             scores, columns = self.oracle.criterion.as_classes(self.oracle.attacker_scores(scores, labels), labels)
             return loss(scores, Aim(columns, goals, aimed_at, self.region.x[part], x_adv, part))
 
-        return objective
+        if not (isinstance(loss, ClosedLoss) and self._has_plain_margins):
+            return objective
+
+        def differentiated(scores: Tensor, part: slice) -> tuple[Tensor, Tensor]:
+            labels, goals, aimed_at = self.labels, self.goals, rivals
+            if scores.shape[0] < len(self):
+                labels, goals, aimed_at = labels[part], _part_of(goals, part), _part_of(aimed_at, part)
+            return loss.differentiated(scores, labels, goals, aimed_at)
+
+        return ClosedForm(objective, differentiated)
 
     def _retire_winners(self) -> None:
         done = self.best.size <= self.region.radius[:, 0] if self.minimal else self.best.won
+        self._may_have_won = self.minimal or not self._recording
         if self._recording and done.any():
             rows_done = done.new_zeros(self._row_count)
             rows_done[self.rows[done]] = True
@@ -260,32 +286,63 @@ class SearchBatch:
         return self._recording and (within is not None or not self.minimal)
 
     def _margins(self, scores: Tensor, lanes: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns the margins, which are NaN where the scores are unusable, and which are clear wins."""
+        return self._ruled(*self._leads(scores, lanes))
+
+    def _leads(self, scores: Tensor, lanes: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the attacker's scores, the margins by those, and the score that must pass in each lane."""
         labels, goals = self.labels, self.goals
         if lanes is not None:
-            labels, goals = labels[lanes], None if goals is None else goals[lanes]
+            labels, goals = labels[lanes], _part_of(goals, lanes)
         scores = self.oracle.attacker_scores(scores, labels)
         ahead, behind = self.oracle.criterion.competing_scores(scores, labels, goals)
-        margins = (ahead - behind).to(self.region.x.dtype).masked_fill_(unusable(scores), torch.nan)
+        return scores, (ahead - behind).to(self.region.x.dtype), behind
+
+    def _ruled(self, scores: Tensor, margins: Tensor, behind: Tensor) -> tuple[Tensor, Tensor]:
+        margins.masked_fill_(unusable(scores), torch.nan)
         return margins, margins < self.oracle.tolerance(behind).mul_(-1.5).sub_(self.oracle.noise / 4)
 
     def _observe(self, point: Tensor, region: Region, scores: Tensor, lanes: Tensor | None) -> tuple[Tensor, Tensor]:
-        margins, wins = self._margins(scores, lanes)
         seen = self.best if lanes is None else self.best[lanes]
         seen.forward += 1
-        if self._recording:
-            if self.minimal:
-                sizes = self.threat.size(point - region.x)
-                better = wins & (sizes < seen.size)
-                seen.size = torch.where(better, sizes, seen.size)
-                within: Tensor | bool = sizes <= self.threat.eps
-            else:
-                better, within = margins < seen.margin, self.within_audit
-            seen.unusable |= margins.isnan() & within
-            if self.oracle.reject_column is not None:
-                seen.rejected |= (self.oracle.criterion.answer(scores) == self.oracle.reject_column) & within
-            torch.where(better[:, None], point, seen.point, out=seen.point)
-            seen.margin, seen.last_margin = torch.where(better, margins, seen.margin), margins
-            seen.won |= wins
+        _, margins, _ = leads = self._leads(scores, lanes)
+        if self._all_stand(margins):
+            wins = torch.zeros_like(seen.won)
+            if self._recording:
+                overwrite(seen.point, point, margins < seen.margin)
+                seen.margin, seen.last_margin = torch.minimum(margins, seen.margin), margins
+        else:
+            margins, wins = self._ruled(*leads)
+            if self._recording:
+                self._record(seen, point, region, scores, margins, wins)
+            margins = margins.nan_to_num(torch.inf)
         if lanes is not None:
             self.best[lanes] = seen
-        return margins.nan_to_num(torch.inf), wins
+        return margins, wins
+
+    def _all_stand(self, margins: Tensor) -> bool:
+        """Whether no lane has won or is unusable, as on most steps. It is False where to look would cost a wait."""
+        can_tell = margins.is_cpu and self._has_plain_margins and not self.minimal
+        return can_tell and all(0 < margin < torch.inf for margin in margins.tolist())
+
+    def _record(
+        self, seen: Trial, point: Tensor, region: Region, scores: Tensor, margins: Tensor, wins: Tensor
+    ) -> None:
+        if self.minimal:
+            sizes = self.threat.size(point - region.x)
+            better = wins & (sizes < seen.size)
+            seen.size = torch.where(better, sizes, seen.size)
+            within: Tensor | bool = sizes <= self.threat.eps
+        else:
+            better, within = margins < seen.margin, self.within_audit
+        seen.unusable |= margins.isnan() & within
+        if self.oracle.reject_column is not None:
+            seen.rejected |= (self.oracle.criterion.answer(scores) == self.oracle.reject_column) & within
+        overwrite(seen.point, point, better)
+        seen.margin, seen.last_margin = torch.where(better, margins, seen.margin), margins
+        seen.won |= wins
+        self._may_have_won = True
+
+
+def _part_of(column: Tensor | None, part: Tensor | slice) -> Tensor | None:
+    return None if column is None else column[part]

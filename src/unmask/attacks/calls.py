@@ -15,9 +15,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from unmask.attacks.softening import Slopes, softened
+from unmask.attacks.softening import Slopes, Softened
 from unmask.core.failures import is_for_the_user
-from unmask.targets.base import Objective, Target, in_forward_passes
+from unmask.targets.base import Objective, Target
+from unmask.targets.objectives import joined
+from unmask.targets.slopes import in_forward_passes
 
 
 class Question(NamedTuple):
@@ -158,28 +160,15 @@ def _call(questions: list[Question]) -> tuple[Tensor, Tensor, Tensor]:
         return first.view.gradients(points, first.objectives)
     if first.objective is None:
         return first.view.scores(points), points[:0], points[:0]
-    objective = first.objective if len(questions) == 1 else _joint_objective(questions)
+    objective = first.objective
+    if len(questions) > 1:
+        objectives = [question.objective for question in questions if question.objective is not None]
+        objective = joined(objectives, [len(question.points) for question in questions])
     if any(question.slopes for question in questions):
         try:
-            with in_forward_passes(softened([(len(question.points), question.slopes) for question in questions])):
+            with in_forward_passes(Softened([(len(question.points), question.slopes) for question in questions])):
                 return first.view.gradient(points, objective)
         except Exception as error:  # if the model itself is at fault, it raises again below
             if is_for_the_user(error):
                 raise
     return first.view.gradient(points, objective)
-
-
-def _joint_objective(questions: list[Question]) -> Objective:
-    """Gives each question's objective its own lanes, in whichever part of the batch the view asks about."""
-    edges = _edges(questions)
-
-    def objective(scores: Tensor, x: Tensor, part: slice) -> Tensor:
-        offset, values = part.start or 0, []
-        for question, (start, stop) in zip(questions, itertools.pairwise(edges), strict=True):
-            low, high = max(start, offset), min(stop, offset + len(scores))
-            if low < high and question.objective is not None:
-                here = slice(low - offset, high - offset)
-                values.append(question.objective(scores[here], x[here], slice(low - start, high - start)))
-        return torch.cat(values)
-
-    return objective

@@ -15,6 +15,7 @@ from unmask.attacks.calls import Steps
 from unmask.attacks.losses import margin_loss
 from unmask.core.rivals import SLOPE_PROBES
 from unmask.core.shard import Shard
+from unmask.picking import overwrite
 
 GRADIENT_VALUES = 1 << 23  # at most, in the gradients that share a forward pass
 
@@ -47,7 +48,7 @@ def linear_step(
             leads, gradients = yield from batch.gradients_at_rows(margin_loss, aims[first : first + at_once])
             for lead, gradient in zip(leads.unbind(1), gradients.unbind(1), strict=True):
                 shortest, distance = _shortest(batch, lead, gradient)
-                torch.where((distance < nearest)[:, None], shortest, move, out=move)
+                overwrite(move, shortest, distance < nearest)
                 nearest = torch.minimum(nearest, distance)
                 distances.append(distance)
         lanes = (nearest <= tried_within).nonzero()[:, 0]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from unmask.attacks.batch import Aim, Loss
+from unmask.attacks.batch import Aim, ClosedLoss, Loss
 from unmask.errors import InputError, unknown
 
 SOFTNESS = 0.08  # of the spread of the five best scores
@@ -16,22 +16,55 @@ SOFTNESS = 0.08  # of the spread of the five best scores
 UserLoss = Callable[..., Tensor]
 
 
-def margin_loss(scores: Tensor, aim: Aim) -> Tensor:
+def _margin(scores: Tensor, aim: Aim) -> Tensor:
     """Returns how far the rival, or else the best wrong class, leads. Its gradient does not saturate."""
     if aim.rivals is None:
         return -aim.criterion.margin(scores, aim.labels, aim.goals)
     return (scores.gather(1, aim.rivals[:, None]) - scores.gather(1, aim.labels[:, None]))[:, 0]
 
 
-def soft_margin(scores: Tensor, aim: Aim) -> Tensor:
+def _soft_margin(scores: Tensor, aim: Aim) -> Tensor:
     """Returns a margin in which several wrong classes pull at once, as in cross-entropy, at any scale of scores."""
     if aim.rivals is not None or aim.goals is not None:
-        return margin_loss(scores, aim)
-    best = scores.detach().topk(min(5, scores.shape[1]), dim=1).values
-    temperature = (SOFTNESS * (best[:, :1] - best[:, -1:])).nan_to_num(posinf=1).clamp(min=1e-12)
+        return _margin(scores, aim)
+    temperature = _temperature(scores.detach())
     wrong = scores.scatter(1, aim.labels[:, None], -torch.inf)
     soft_best = temperature * (wrong / temperature).logsumexp(1, keepdim=True)
     return (soft_best - scores.gather(1, aim.labels[:, None]))[:, 0]
+
+
+def _temperature(scores: Tensor) -> Tensor:
+    best = scores.topk(min(5, scores.shape[1]), dim=1).values
+    return (best[:, :1] - best[:, -1:]).mul_(SOFTNESS).nan_to_num_(posinf=1).clamp_(min=1e-12)
+
+
+def _margin_differentiated(
+    scores: Tensor, labels: Tensor, goals: Tensor | None, rivals: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if rivals is not None:
+        raised, lowered = rivals[:, None], labels[:, None]
+    else:
+        own = (labels if goals is None else goals)[:, None]
+        best_other = scores.scatter(1, own, -torch.inf).argmax(1, keepdim=True)
+        raised, lowered = (best_other, own) if goals is None else (own, best_other)
+    slopes = torch.zeros_like(scores).scatter_(1, raised, 1).scatter_(1, lowered, -1, reduce="add")
+    return (scores.gather(1, raised) - scores.gather(1, lowered)).view(-1), slopes
+
+
+def _soft_margin_differentiated(
+    scores: Tensor, labels: Tensor, goals: Tensor | None, rivals: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    if rivals is not None or goals is not None:
+        return _margin_differentiated(scores, labels, goals, rivals)
+    own, temperature = labels[:, None], _temperature(scores)
+    wrong = scores.scatter(1, own, -torch.inf)
+    pulls = (wrong / temperature).softmax(1)
+    soft_best = torch.addcmul(wrong.amax(1, keepdim=True), temperature, pulls.amax(1, keepdim=True).log_(), value=-1)
+    return (soft_best - scores.gather(1, own)).view(-1), pulls.scatter_(1, own, -1)
+
+
+margin_loss = ClosedLoss(_margin, _margin_differentiated)
+soft_margin = ClosedLoss(_soft_margin, _soft_margin_differentiated)
 
 
 def cross_entropy(scores: Tensor, aim: Aim) -> Tensor:

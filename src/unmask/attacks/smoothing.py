@@ -19,8 +19,9 @@ from unmask.attacks.ascent import Sharp, annealed, ascend
 from unmask.attacks.batch import SearchBatch
 from unmask.attacks.calls import Steps
 from unmask.attacks.losses import margin_loss
-from unmask.attacks.softening import RELU, STAIRS, Slopes, measure_widths, softened
+from unmask.attacks.softening import RELU, STAIRS, Slopes, Softened, measure_widths
 from unmask.core.shard import Widths
+from unmask.targets.slopes import in_forward_passes
 from unmask.threats import Region
 from unmask.threats.lp import unit
 
@@ -125,7 +126,7 @@ def _widths(batch: SearchBatch, region: Region) -> Widths:
         batch.widths[size] = {}
         with suppress(Exception):  # a model that cannot take soft slopes goes without
             widths = measure_widths(oracle, few.x, moved)
-            with softened([(len(moved), Slopes(widths, 1))]):
+            with in_forward_passes(Softened([(len(moved), Slopes(widths, 1))])):
                 scores = query(moved)[0]
             # A defence that follows its own gradient while it predicts would answer differently.
             if oracle.random or torch.allclose(scores, query(moved)[0], 1e-2, 1e-2 * oracle.typical_gap):

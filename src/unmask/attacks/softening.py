@@ -9,9 +9,9 @@ spreads the gradient over units that the budget cannot flip. So searches narrow 
 A repaired rounding has a slope of 1 everywhere, which searches gather around its jumps in the same way.
 """
 
+from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -22,18 +22,18 @@ from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_
 from unmask.core.shard import Layer, Widths
 from unmask.targets.base import Target
 from unmask.targets.model import applied
+from unmask.targets.slopes import LOWEST, Parts, passed_back, slope_inputs
 
 RELU, STEP, STAIRS = "relu", "step", "stairs"
 _IN_PLACE = {torch.relu_, Tensor.relu_, torch.ops.aten.relu_.default}
 _RELUS = {F.relu, torch.relu, Tensor.relu, torch.ops.aten.relu.default, *_IN_PLACE}
 
-LOWEST = -12  # of a sigmoid's argument, since slopes further out would be denormal numbers, which are very slow
 LEAST_STRENGTH = {RELU: 0, STEP: 0.25, STAIRS: 0.25}  # a step has no slope of its own to fade to
 FLAT = 1e-2, LOWEST  # a steepness and a lowest argument that give a lane's stairs an even slope
 
 
 def soft_step(values: Tensor) -> Tensor:
-    """A sigmoid wide enough that a typical entry lies on its slope, unless a search has `softened` it otherwise."""
+    """A sigmoid wide enough that a typical entry lies on its slope, unless a search has softened it otherwise."""
     if has_torch_function((values,)):
         stepped: Tensor = handle_torch_function(soft_step, (values,), values)
         return stepped
@@ -41,7 +41,7 @@ def soft_step(values: Tensor) -> Tensor:
 
 
 def soft_stairs(values: Tensor) -> Tensor:
-    """Stands for a rounding that jumps at each whole number. Its slope is 1, unless a search has `softened` it."""
+    """Stands for a rounding that jumps at each whole number. Its slope is 1, unless a search has softened it."""
     if has_torch_function((values,)):
         climbed: Tensor = handle_torch_function(soft_stairs, (values,), values)
         return climbed
@@ -67,12 +67,12 @@ class Slopes(NamedTuple):
         return 1 / width if width > 1e-20 else None
 
 
-class HardUnits(TorchFunctionMode):
-    """Within this context `unit` takes the place of every ReLU, step and rounding. Where it returns None, they run."""
+class HardUnits(TorchFunctionMode, ABC):
+    """Within this context `unit` takes the place of every ReLU, step and rounding."""
 
-    def __init__(self, unit: Callable[[Layer, Tensor], Tensor | None]) -> None:
-        super().__init__()
-        self.unit = unit
+    @abstractmethod
+    def unit(self, layer: Layer, x: Tensor) -> Tensor | None:
+        """Where it returns None, the unit itself runs."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -92,69 +92,68 @@ def measure_widths(oracle: Target, x: Tensor, moved: Tensor) -> Widths:
     return dict(widths)
 
 
+class _Watched(HardUnits):
+    def __init__(self) -> None:
+        super().__init__()
+        self.inputs: list[tuple[Layer, Tensor]] = []
+
+    def unit(self, layer: Layer, x: Tensor) -> None:
+        self.inputs.append((layer, x.detach().to(torch.float32, copy=True)))
+
+
 def _inputs_of_units(oracle: Target, x: Tensor) -> list[tuple[Layer, Tensor]]:
-    seen: list[tuple[Layer, Tensor]] = []
-
-    def note(layer: Layer, inputs: Tensor) -> None:
-        seen.append((layer, inputs.detach().to(torch.float32, copy=True)))
-
     # The model runs as searches run it: without gradients it gets no repairs, and may not run in torch at all.
-    with HardUnits(note), torch.enable_grad():
+    with (watched := _Watched()), torch.enable_grad():
         oracle.forward(oracle.batching.sized(x).detach().requires_grad_())
-    return seen
+    return watched.inputs
 
 
-def softened(searches: Sequence[tuple[int, Slopes | None]]) -> HardUnits:
-    """Returns a context that gives each search in a batch its own slopes. Each comes with its number of lanes."""
-    turns = Counter[Layer]()
-    lanes = [count for count, _ in searches]
-    parts = [slice(*edges) for edges in pairwise(accumulate(lanes, initial=0))]
+class Softened(HardUnits):
+    """A context that gives each search in a batch its own slopes. Each comes with its number of lanes."""
 
-    def unit(layer: Layer, x: Tensor) -> Tensor | None:
-        if not x.requires_grad:
+    def __init__(self, searches: Sequence[tuple[int, Slopes | None]]) -> None:
+        super().__init__()
+        self.lanes = [count for count, _ in searches]
+        self.slopes = [slopes for _, slopes in searches]
+        self.turns = Counter[Layer]()
+
+    def relu_slopes(self, shape: tuple[int, ...], rows: int) -> Parts | None:
+        return self._parts(Layer(RELU, shape), rows)
+
+    def unit(self, layer: Layer, x: Tensor) -> Tensor | None:
+        # In too narrow a format, the lanes cannot have slopes of their own.
+        rows = len(x) if x.ndim and x.dtype != torch.float16 else None
+        if not x.requires_grad or (parts := self._parts(layer, rows)) is None:
             return None
-        each = [slopes and slopes.steepness(layer, turns[layer]) for _, slopes in searches]
-        turns[layer] += 1
+        if layer.unit == RELU:
+            return applied(_SoftRelu, x, parts)
+        function = {STEP: _SoftStep, STAIRS: _SoftStairs}[layer.unit]
+        if len(parts) == 1:
+            return applied(function, x, parts[0][1], LOWEST)
+        usual = FLAT if layer.unit == STAIRS else (float(_usual_steepness(x)), LOWEST)
+        pairs = [(steepness, LOWEST) if steepness else usual for count, steepness in parts for _ in range(count)]
+        return applied(function, x, *x.new_tensor(pairs).T.reshape(2, -1, *[1] * len(layer.shape)))
+
+    def _parts(self, layer: Layer, rows: int | None) -> Parts | None:
+        each = [slopes and slopes.steepness(layer, self.turns[layer]) for slopes in self.slopes]
+        self.turns[layer] += 1
         soft = [steepness for steepness in each if steepness]
         if not soft:
             return None
-        # In a batch that the model has rearranged, or in too narrow a format, the lanes cannot be told apart.
-        is_one = len(searches) == 1 or x.shape[:1] != (sum(lanes),) or x.dtype == torch.float16
-        if layer.unit == RELU:
-            by_part = [(None, sum(soft) / len(soft))] if is_one else [*zip(parts, each, strict=True)]
-            return applied(_SoftRelu, x, by_part)
-        function = {STEP: _SoftStep, STAIRS: _SoftStairs}[layer.unit]
-        if is_one:
-            return applied(function, x, sum(soft) / len(soft), LOWEST)
-        usual = FLAT if layer.unit == STAIRS else (float(_usual_steepness(x)), LOWEST)
-        pairs = [(steepness, LOWEST) if steepness else usual for steepness in each]
-        by_lane = x.new_tensor([pair for pair, count in zip(pairs, lanes, strict=True) for _ in range(count)])
-        return applied(function, x, *by_lane.T.reshape(2, -1, *[1] * len(layer.shape)))
-
-    return HardUnits(unit)
+        if rows != sum(self.lanes):  # in a batch that has been rearranged, the lanes cannot be told apart
+            return [(0, sum(soft) / len(soft))]
+        return [*zip(self.lanes, each, strict=True)]
 
 
 class _SoftRelu(torch.autograd.Function):
-    """Each part of the batch has a steepness, or None for the ReLU's own slope. The part None is all of the batch."""
-
     @staticmethod
-    def forward(ctx: Any, x: Tensor, parts: list[tuple[slice | None, float | None]]) -> Tensor:
-        ctx.parts = [(part or ..., steepness) for part, steepness in parts]
-        ctx.inputs = torch.empty_like(x)  # a copy, since the unit may work in place
-        for part, steepness in ctx.parts:
-            torch.clamp(x[part], min=LOWEST / steepness if steepness else 0, out=ctx.inputs[part])
+    def forward(ctx: Any, x: Tensor, parts: Parts) -> Tensor:
+        ctx.kept, ctx.parts = slope_inputs(x, parts), parts
         return x.relu()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        aten, passed = torch.ops.aten, torch.empty_like(ctx.inputs)
-        for part, steepness in ctx.parts:
-            given, inputs = gradient[part], ctx.inputs[part]
-            if steepness:  # the slope of a softplus is the sigmoid
-                aten.softplus_backward.grad_input(given, inputs, steepness, -LOWEST, grad_input=passed[part])
-            else:
-                aten.threshold_backward.grad_input(given, inputs, 0, grad_input=passed[part])
-        return passed, None
+        return passed_back(gradient, ctx.kept, ctx.parts), None
 
 
 class _SoftUnit(torch.autograd.Function):

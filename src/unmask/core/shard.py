@@ -112,7 +112,9 @@ class Shard:
     @cached_property
     def clean_scores(self) -> Tensor:
         known = self.ledger.clean_scores
-        return known if known is not None and self.oracle is self.case.target else self.oracle.scores(self.ledger.x)
+        if known is not None and self.oracle.scores_like(self.case.target):
+            return known
+        return self.oracle.scores(self.ledger.x)
 
     @cached_property
     def clean_margins(self) -> Tensor:

@@ -83,6 +83,11 @@ class Criterion:
         return self.has_classes
 
     @property
+    def has_plain_margins(self) -> bool:
+        """Whether a margin is the difference of two columns of the scores as they are."""
+        return type(self).as_classes is Criterion.as_classes
+
+    @property
     def ranks_rivals(self) -> bool:
         """Whether the clean scores say which wrong answers are nearest."""
         return self.has_classes

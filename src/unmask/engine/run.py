@@ -37,6 +37,7 @@ from unmask.engine.sources import defended
 from unmask.engine.steps.adaptive import check_adaptive
 from unmask.engine.writing import ReportWriter
 from unmask.errors import InputError, OutOfQueries, RowsRefused
+from unmask.heap import keep_freed_memory
 from unmask.record.invocation import Invocation
 from unmask.report.claimant import Claimant
 from unmask.report.folder import PROGRESS, locked
@@ -56,6 +57,7 @@ def audit(options: Options) -> Report:
         InputError: for bad input. If the model raises midway, or on Ctrl-C, that exception is raised with the
             rows finished so far in its `partial_report`.
     """
+    keep_freed_memory()
     with timed(options.max_seconds), older_objects_skipped():
         return _audit(with_attack(options), invocation_of(options))
 

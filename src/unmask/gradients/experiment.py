@@ -67,7 +67,7 @@ class Experiment:
         steady = self.before.trusted and (self.before.repeatability or 0) > STEADY
         self.draws = 1 if steady else draws
         self.settled: dict[Repair, float] | None = None  # the gain of each needed repair, once those are known
-        self._outcomes: dict[Repairs, Outcome] = {}
+        self._outcomes: dict[Repairs, Outcome] = {} if case.target.random else {frozenset(): self.stock}
         self._first_steps: list[tuple[Tensor, Outcome]] = []
 
     def _plain(self) -> bool:

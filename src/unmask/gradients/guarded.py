@@ -36,6 +36,9 @@ class Guarded(View):
             without=lambda: self.plain.scores(x),
         )
 
+    def scores_like(self, other: Target) -> bool:
+        return self is other or self.base.scores_like(other)
+
     def gradient(self, x: Tensor, objective: Objective) -> Gradient:
         return self._first_that_works(
             len(x),

@@ -83,6 +83,6 @@ def _repeated(leading: int, times: int, x: Tensor) -> Tensor:
 
 
 def _resized(channels: int, plane: list[int], channels_last: bool, x: Tensor) -> Tensor:
-    x = x if x.shape[1] == channels else x.mean(1, keepdim=True).expand(-1, channels, -1, -1)
-    resized: Tensor = F.interpolate(x.float(), plane, mode="bilinear", antialias=True)
+    x = x if x.shape[1] == channels else x.mean(1, keepdim=True)
+    resized: Tensor = F.interpolate(x.float(), plane, mode="bilinear", antialias=True).expand(-1, channels, -1, -1)
     return resized.permute(0, 2, 3, 1) if channels_last else resized

@@ -92,7 +92,7 @@ class Sample:
         return self.space.clip(self.x + 0.5 * self.radius * self.noise)
 
     @cached_property
-    def _margins_at_start(self) -> Tensor:
+    def margins_at_start(self) -> Tensor:
         return self._reference_margins(self.start)
 
     def scored_by(self, reference: Target) -> "Sample":
@@ -130,7 +130,7 @@ class Sample:
                 margins = self._reference_margins(point)
                 if fools_most := bool(2 * (margins < 0).sum() > len(margins)):
                     break
-        return Outcome((self._margins_at_start - margins).nan_to_num(0, 0, 0), point - self.x, fools_most)
+        return Outcome((self.margins_at_start - margins).nan_to_num(0, 0, 0), point - self.x, fools_most)
 
     def no_progress(self) -> Outcome:
         return Outcome(torch.zeros_like(self.x[:, 0]).double(), self.start - self.x)
@@ -139,10 +139,12 @@ class Sample:
         """Measures the view's gradient. Also returns the short attack that is one of the measurements."""
         points = len(self.x)
         arrived: list[Tensor | None] = []
+        margins: dict[int, Tensor] = {}  # by the first row of each batch
 
         def watched(scores: Tensor, x: Tensor, part: slice) -> Tensor:
             x.register_hook(arrived.append)
-            return -self.margins(scores, part)
+            margins[part.start] = self.margins(scores, part)
+            return -margins[part.start]
 
         try:
             self.reseed()
@@ -153,6 +155,8 @@ class Sample:
             return Symptoms(points, missing=f"the backward pass raises {first_line(error)}"), self.no_progress()
         if all(part is None for part in arrived):
             return Symptoms(points, missing="the output is not connected to the input"), self.no_progress()
+        if self.glance and view is self.reference and self.case.target.is_large_stock:  # which saves dear passes
+            vars(self)["margins_at_start"] = torch.cat([*margins.values()]).detach().double()
         finite = gradient.nan_to_num(0, 0, 0)
         outcome = self.attack(view, None if view.random else gradient)
         promised = float((finite.double().abs() * self.radius).sum(1).median())

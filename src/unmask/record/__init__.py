@@ -201,6 +201,7 @@ class Arithmetic(Part):
 
     precision: Literal["full", "bfloat16"] = "full"
     channels_last: bool = False
+    fused: bool = False  # some or all of its layers ran as merged kernels
     compiled: bool = False
     agreement: float | None = None  # the mean cosine between the gradients so computed and the model's own
     refused: dict[str, str] = {}  # why an option was dropped

@@ -33,7 +33,6 @@ from unmask.targets.estimators import DecidedScores
 from unmask.targets.model import ModelTarget
 from unmask.targets.outputs import OneAnswer, entry_values, unscreened
 from unmask.targets.state import random_state
-from unmask.targets.work import is_stock
 
 RANDOMNESS_PROBES = 256  # answers compared; an error on 5% of calls escapes twice in a million audits
 MOST_COMPARED = 1 << 25  # scores, which only maps come near
@@ -90,13 +89,14 @@ def check_calls(target: ModelTarget, x: Tensor, entry: int | str | None, first: 
     if target.traits.batch == 1:
         return target
     least = next((size for size in (2**power for power in range(math.ceil(math.log2(len(x))))) if takes(size)), len(x))
+    may_limit = not (target.is_spared or target.is_large_stock)  # those would be halved once they failed
     if least > 1:
         exact = not takes(least + 1)
         target = replace(target, batching=Batching(least, least if exact else target.traits.batch))
         sizes = f"exactly {least}" if exact else f"at least {least}"
         message = f"The model fails on some batch sizes, so batches were filled to {sizes} rows."
         target = target.with_remark("model-adapted", message)
-    elif not target.is_spared and (large := dependence.large_batch(target, x)) > len(x) and not takes(large):
+    elif may_limit and (large := dependence.large_batch(target, x)) > len(x) and not takes(large):
         message = f"The model fails on {large} rows at once, so it was given at most {len(x)}."
         target = replace(target, batching=Batching(most=len(x))).with_remark("model-adapted", message)
     if touched:
@@ -139,8 +139,8 @@ def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[Mode
         precision=max(target.precision, torch.finfo(scores.dtype).eps),
         noise=0.0,
     )
-    drawn = random_state(probes.x.device)
-    if not (target.briefly_probed and is_stock(target.model) and _repeats_exactly(target, probes.x, scores)):
+    drawn, is_known = random_state(probes.x.device), target.briefly_probed and target.is_large_stock
+    if not (is_known and _repeats_exactly(target, probes.x, scores)):
         target = replace(target, noise=_noise(target, probes.x, scores))
     if not target.random and not target.traits.remote and drawn != random_state(probes.x.device):
         target = replace(target, noise=_rare_noise(target, probes))

@@ -4,8 +4,7 @@ import math
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from contextvars import ContextVar
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, fields
 from functools import partial
 from typing import Any, Literal, get_args
@@ -19,28 +18,15 @@ from unmask.repeatable import gradient_of
 from unmask.targets.batching import Batching
 from unmask.targets.call_log import Answer, CallLog
 from unmask.targets.clock import Clock, running_clock
+from unmask.targets.objectives import ClosedForm
+from unmask.targets.objectives import Objective as Objective
+from unmask.targets.slopes import running_softening
 from unmask.targets.stopwatch import in_model
 
 Access = Literal["labels", "scores", "gradients"]
 ACCESS_LEVELS: tuple[Access, ...] = get_args(Access)
 
 TIGHT_CAP = 10_000  # queries; the diagnosis of a masked model can take as many
-
-# Scores, the inputs that gave them, and where those lie in the batch -> one value a row, to be maximised.
-Objective = Callable[[Tensor, Tensor, slice], Tensor]
-
-
-_AROUND_FORWARD = ContextVar[AbstractContextManager[Any] | None]("around_forward", default=None)
-
-
-@contextmanager
-def in_forward_passes(mode: AbstractContextManager[Any]) -> Iterator[None]:
-    """Puts a mode around the forward pass of each gradient. It would slow down all other operations too."""
-    token = _AROUND_FORWARD.set(mode)
-    try:
-        yield
-    finally:
-        _AROUND_FORWARD.reset(token)
 
 
 def grants(access: Access, needed: Access) -> bool:
@@ -155,6 +141,10 @@ class Target(ABC):
         with torch.no_grad():
             return self._in_batches(x, lambda part: (self.batching.answers(self.forward, x[part]).detach(),))[0]
 
+    def scores_like(self, other: "Target") -> bool:
+        """Whether its scores are the other's, to within rounding."""
+        return self is other
+
     def answer(self, x: Tensor) -> Tensor:
         """The output column that the model chooses for each row."""
         return self.criterion.answer(self.scores(x))
@@ -199,14 +189,18 @@ class Target(ABC):
     ) -> tuple[Tensor, list[Tensor], list[Tensor]]:
         leaf, values, gradients = x.detach().requires_grad_(), [], []
         with torch.enable_grad():
-            with _AROUND_FORWARD.get() or nullcontext():
+            with running_softening() or nullcontext():
                 scores = self.batching.answers(self.forward, leaf)
             for count, objective in enumerate(objectives, 1):
-                own, gradient = objective(scores, leaf, part), None
-                if own.requires_grad:
+                if isinstance(objective, ClosedForm):
+                    (own, weights), end = objective.differentiated(scores.detach(), part), scores
+                else:
+                    weights, end = None, (own := objective(scores, leaf, part)).sum()
+                gradient = None
+                if end.requires_grad:
                     self.meter.charge(0, self.rows_sent(len(x)))
                     with in_model():
-                        gradient = gradient_of(own.sum(), leaf, again=count < len(objectives))
+                        gradient = gradient_of(end, leaf, weights, again=count < len(objectives))
                 values.append(own.detach())
                 gradients.append(torch.zeros_like(x) if gradient is None else gradient)
         return scores.detach(), values, gradients

@@ -61,10 +61,11 @@ def depends_on_batch(
         return torch.stack(answers)
 
     usual = ask(points)
-    pairs = [
-        (usual, ask(points.flip(0)).flip(1)),
-        (usual[:, apart], torch.cat([ask(row) for row in points[apart].split(1)], 1)),
-    ]
+    pairs = [(usual[:, apart], torch.cat([ask(row) for row in points[apart].split(1)], 1))]
+    # A library's layers mix rows only along a wrong axis, or by a batch's statistics. Either shows on a row alone.
+    if target.briefly_probed and target.is_large_stock and not _differ(target, *pairs[0]).any():
+        return "no"
+    pairs.append((usual, ask(points.flip(0)).flip(1)))
     if boundary is not None and not target.random:
         pairs.append((usual[:, count + len(x) :], boundary[1][None]))
     if (large := large_batch(target, every)) > len(points) and not (target.random or fills_batch):

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -123,12 +124,24 @@ class ModelTarget(Target):
         return self.large and self.access == "gradients" and not (self.reader.labels_only or self.random)
 
     @property
+    def is_large_stock(self) -> bool:
+        """Whether all its code is a known library's, which does the same for any batch, with or without a gradient."""
+        return self.large and is_stock(self.model)
+
+    @property
     def hides_boundary(self) -> bool:
         """Whether no margin shows how near an answer is to changing, as none shows a detector's edge."""
         decided = inspect.unwrap(self.function)
         steered = isinstance(decided, DecidedScores) and decided.hides_boundary
         steered |= self.decoder is not None and self.decoder.hides_boundary
         return steered or self.reader.labels_only or self.reader.top_k > 0 or self.reject_column is not None
+
+    @cached_property
+    def gives_plain_scores(self) -> bool:
+        """Whether a batch goes to the model as it is, and its output is the scores, with nothing to read into it."""
+        is_direct = self.function is self.model and self.decoder is None and self.batching.is_plain
+        as_they_are = Reader("logits", classes=self.reader.classes, width=self.reader.width)
+        return is_direct and self.reject_label is None and self.reader == as_they_are and self.reader.width != 1
 
     @property
     def abstains(self) -> bool:

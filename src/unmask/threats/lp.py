@@ -48,7 +48,7 @@ class Linf(Norm):
         return delta.abs().amax(1)
 
     def project(self, delta: Tensor, region: Region) -> Tensor:
-        return delta.clamp(region.down, region.up).clamp_(-region.radius, region.radius)
+        return delta.clamp(*region.within_radius)
 
     def direction(self, gradient: Tensor, delta: Tensor, region: Region) -> Tensor:
         return gradient.sign().mul_(region.radius)
@@ -128,7 +128,7 @@ class L1(Norm):
     def direction(self, gradient: Tensor, delta: Tensor, region: Region) -> Tensor:
         # The best corner of ball ∩ box: the steepest features, each as far as it can go.
         room = region.room(gradient)
-        return (greedy_share(gradient.abs() * (room > 0), room, region.radius) * room).copysign_(gradient)
+        return greedy_share(gradient.abs().mul_(room.sign()), room, region.radius).mul_(room).copysign_(gradient)
 
     def sparse_direction(self, gradient: Tensor, count: Tensor, region: Region) -> Tensor:
         signs = largest(gradient.abs(), count).mul_(gradient.sign())

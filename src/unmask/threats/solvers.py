@@ -1,12 +1,15 @@
 """The one-dimensional problems behind exact projections, solved for a batch. On the CPU, no long row is sorted."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from unmask.picking import rows_of
 from unmask.threats.breakpoints import TINY as TINY
 from unmask.threats.breakpoints import cut_by_sorting, level_by_sorting
 
 HEAD = 16  # entries of a row, which are all that most sparse changes have
+LONGEST_PACKED = 1 << 11  # features; torch soon skips most entries of a longer row
 LONGEST_SORTED = 1 << 14  # features; beyond, sorting costs an accelerator more than waiting for it does
 
 
@@ -21,6 +24,18 @@ def row_sum(values: Tensor) -> Tensor:
 def rescaled(values: Tensor) -> Tensor:
     """Rows divided by their largest entry, so that squares neither overflow nor vanish."""
     return values / values.abs().amax(1, keepdim=True).clamp(min=torch.finfo(values.dtype).tiny)
+
+
+def _leading(values: Tensor, count: int) -> Tensor:
+    """Where each row's `count` largest entries are, the largest first. None may be negative."""
+    features = values.shape[1]
+    if not values.is_cpu or values.dtype != torch.float32 or not count < features <= LONGEST_PACKED:
+        return values.topk(count, dim=1).indices
+    # NumPy selects with vector instructions, but only among plain numbers. So each gets its place as its low bits.
+    packed = np.left_shift(values.detach().numpy().view(np.int32), 32, dtype=np.int64)
+    packed |= np.arange(features)
+    packed.partition(features - count, axis=1)
+    return torch.from_numpy(np.sort(packed[:, -count:])[:, ::-1] & 0xFFFFFFFF)
 
 
 def water_level(rate: Tensor, cap: Tensor, total: Tensor) -> Tensor:
@@ -52,7 +67,7 @@ def soft_threshold(size: Tensor, cap: Tensor, total: Tensor) -> Tensor:
 def _cut(size: Tensor, cap: Tensor, total: Tensor) -> Tensor:
     if _is_sorted_whole(size) or size.shape[1] <= 2 * HEAD:
         return cut_by_sorting(size, cap, total)
-    head, order = size.topk(2 * HEAD, dim=1)
+    head = size.gather(1, order := _leading(size, 2 * HEAD))
     cut = cut_by_sorting(head, cap.gather(1, order), total)
     if len(rows := (cut < head[:, -1:]).nonzero()[:, 0]):  # where further entries stay above it
         cut[rows] = _cut_by_newton(size[rows], cap[rows], total[rows], cut[rows])
@@ -87,16 +102,18 @@ def largest(values: Tensor, count: Tensor) -> Tensor:
     return torch.zeros_like(values).scatter_(1, order, wanted.to(values.dtype))
 
 
-def greedy_share(priority: Tensor, amount: Tensor, total: Tensor) -> Tensor:
-    """The share of each entry that is used when amounts are taken by falling priority until they reach `total`."""
+def greedy_share(priority: Tensor, amount: Tensor, total: Tensor, head: int = HEAD) -> Tensor:
+    """The share of each entry that is used when amounts are taken by falling priority until they reach `total`.
+
+    Priorities are not negative. Only the rows that need more than their `head` of entries are looked at again.
+    """
     features = priority.shape[1]
-    head = features if _is_sorted_whole(priority) else min(features, HEAD)
-    while True:
-        order = priority.topk(head, dim=1).indices
-        taken = amount.gather(1, order)
-        if head == features or (row_sum(taken) >= total).all():
-            break
-        head = min(features, 8 * head)
-    before = torch.nn.functional.pad(taken.cumsum(1)[:, :-1], (1, 0))
-    share = ((total - before) / taken.clamp(min=TINY)).clamp(0, 1)
-    return torch.zeros_like(amount).scatter_(1, order, share)
+    head = features if _is_sorted_whole(priority) else min(features, head)
+    taken = amount.gather(1, order := _leading(priority, head))
+    before = torch.nn.functional.pad(taken.cumsum(1), (1, 0))
+    left = total - before
+    shares = torch.zeros_like(amount).scatter_(1, order, (left[:, :-1] / taken.clamp_(min=TINY)).clamp_(0, 1))
+    if head < features and len(rows := (left[:, -1] > 0).nonzero()[:, 0]):
+        priority, amount, total = (rows_of(each, rows) for each in (priority, amount, total.expand(len(shares), 1)))
+        shares.index_copy_(0, rows, greedy_share(priority, amount, total, 8 * head))
+    return shares

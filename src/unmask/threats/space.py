@@ -6,6 +6,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from unmask.picking import rows_of
+
 
 @dataclass(frozen=True)
 class Space:
@@ -116,11 +118,17 @@ class Region:
         return len(self.x)
 
     def __getitem__(self, rows: Tensor) -> "Region":
-        x, down, up, radius, *fixed = (part[rows] for part in (self.x, self.down, self.up, self.radius, *self.fixed))
+        parts = self.x, self.down, self.up, self.radius, *self.fixed
+        x, down, up, radius, *fixed = (rows_of(part, rows) for part in parts)
         return Region(self.space, x, down, up, radius, self.variables, tuple(fixed))
 
     def with_radius(self, radius: Tensor) -> "Region":
-        return replace(self, radius=radius.reshape(-1, 1))
+        return Region(self.space, self.x, self.down, self.up, radius.reshape(-1, 1), self.variables, self.fixed)
+
+    @cached_property
+    def within_radius(self) -> tuple[Tensor, Tensor]:
+        """`down` and `up`, where no feature may move further than the radius."""
+        return torch.maximum(self.down, -self.radius), torch.minimum(self.up, self.radius)
 
     def moved(self, delta: Tensor) -> "Region":
         return self.space.around(self.x + delta, self.radius[:, 0])
@@ -130,8 +138,7 @@ class Region:
 
     def room(self, direction: Tensor) -> Tensor:
         """How far each feature can go the way that `direction` points."""
-        sign = direction.sign()
-        return torch.maximum(self.up * sign, self.down * sign).clamp_(min=0)
+        return direction.sign().mul_(torch.finfo(direction.dtype).max).clamp_(self.down, self.up).abs_()
 
     def unblocked(self, gradient: Tensor, delta: Tensor) -> Tensor:
         """The gradient without the features that it pushes against a bound."""

@@ -64,6 +64,8 @@ class LargeScores(Repair):
             return solution
         if not experiment.target.criterion.has_classes:
             return solution
+        if sample.glance and (sample.margins_at_start < UNDERFLOW / 2).all():  # those points are near the rows
+            return solution
         if (sample.margins(experiment.target.scores(sample.x)) > UNDERFLOW).float().mean() < 0.25:
             return solution
         small = [readout.place for readout in experiment.readouts if readout.gap < UNDERFLOW / 2]

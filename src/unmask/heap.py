@@ -1,0 +1,13 @@
+"""Keep freed memory for the next call of the model, which would otherwise wait for the system to hand it over anew."""
+
+import numpy as np
+
+LARGEST_KEPT = 31 << 20  # bytes; glibc follows blocks of up to 32 MiB
+
+
+def keep_freed_memory() -> None:
+    """Once a block of some size has been freed, glibc keeps twice as much (see M_MMAP_THRESHOLD in mallopt(3)).
+
+    The block is never written to, so it costs nothing. Other allocators take no notice.
+    """
+    np.empty(LARGEST_KEPT, np.uint8)
