@@ -1,8 +1,12 @@
-"""How often the host waits for the GPU in a step of each search, and in an audit: python -m benchmarks.host_reads"""
+"""How often the host waits for the GPU in a step of each search, and in an audit: python -m benchmarks.host_reads
 
+Without a GPU, a simulated device counts the operations that would make it wait.
+"""
+
+import importlib
 import warnings
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import nn
@@ -20,7 +24,19 @@ SEARCHES = {
 }
 
 
+@cache
+def device() -> torch.device:
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return importlib.import_module("benchmarks.other_device").install()  # which changes torch for the whole process
+
+
 def reads(work: Callable[[], object]) -> int:
+    if device().type != "cuda":
+        simulated = type(torch.zeros((), device=device()))
+        before = simulated.waits
+        work()
+        return simulated.waits - before
     with warnings.catch_warnings(record=True, action="always") as seen:
         torch.cuda.set_sync_debug_mode("warn")
         try:
@@ -32,20 +48,24 @@ def reads(work: Callable[[], object]) -> int:
 
 def small_case(bias: float):
     torch.manual_seed(0)
-    model = nn.Sequential(nn.Conv2d(1, 8, 4, 2), nn.ReLU(), nn.Flatten(), nn.Linear(1352, 10)).eval().cuda()
+    model = nn.Sequential(nn.Conv2d(1, 8, 4, 2), nn.ReLU(), nn.Flatten(), nn.Linear(1352, 10)).eval()
     model[3].bias.data[0] += bias
     x = torch.rand(64, 1, 28, 28)
-    return model, x, model(x.cuda()).argmax(1).cpu()
+    y = model(x).argmax(1)
+    return model.to(device()), x, y
 
 
-def reads_a_step(search: Callable, threat) -> float:
+def reads_a_step(search: Callable, threat, further_steps: int = 160) -> float:
     """What a longer search adds, on rows that never fall."""
-    short, long = (reads(partial(search(steps), *small_case(bias=50), threat)) for steps in (41, 201))
-    return (long - short) / 160
+    short, long = (reads(partial(search(steps), *small_case(bias=50), threat)) for steps in (9, 9 + further_steps))
+    return (long - short) / further_steps
 
 
 def main() -> None:
-    head("Reads in a step", *(threat.symbol for threat in THREATS))
+    head(
+        f"Reads in a step, on {'CUDA' if device().type == 'cuda' else 'a simulated device'}",
+        *(threat.symbol for threat in THREATS),
+    )
     for name, search in SEARCHES.items():
         line(name, *(f"{reads_a_step(search, threat):.2f}" for threat in THREATS))
     (model, x, y), calls = small_case(bias=1), []

@@ -1,6 +1,6 @@
 """Audits of many kinds on a device other than the CPU, each of which must replay on the CPU.
 
-`python -m tests.on_device [--no-float64] [NAME ...]` runs them on the stand-in of other_device.py.
+`python -m tests.on_device [--no-float64] [NAME ...]` runs them on the stand-in of benchmarks/other_device.py.
 """
 
 import sys
@@ -123,7 +123,7 @@ def check(name, device):
 
 
 if __name__ == "__main__":
-    from tests import other_device
+    from benchmarks import other_device
 
     torch.set_num_threads(1)
     elsewhere = other_device.install()

@@ -107,11 +107,13 @@ def test_a_loss_in_closed_form_has_autograds_gradient(loss, aimed_at, classes):
     scores, labels = 5 * torch.randn(30, classes), torch.randint(classes, (30,))
     if classes > 3:  # a class that is ruled out
         scores[torch.arange(30), (labels + 2) % classes] = -torch.inf
+    scores[0, (labels[0] + 1) % classes] = -torch.inf  # with two classes, the only other
     goals, rivals = ((labels + 1) % classes if aimed_at == name else None for name in ("goals", "rivals"))
     values = loss(leaf := scores.clone().requires_grad_(), Aim(labels, goals, rivals, scores, scores, slice(0, 30)))
     found, slopes = loss.differentiated(scores, labels, goals, rivals)
-    assert torch.allclose(found, values, atol=1e-5)
-    assert torch.allclose(slopes, torch.autograd.grad(values.sum(), leaf)[0], atol=1e-5)
+    assert torch.allclose(*(each.nan_to_num(-1e30, neginf=-1e30) for each in (found, values)), atol=1e-5)
+    usable = values.isfinite()
+    assert torch.allclose(slopes[usable], torch.autograd.grad(values.sum(), leaf)[0][usable], atol=1e-5)
 
 
 @pytest.mark.parametrize("share", [0, 0.5, 1])

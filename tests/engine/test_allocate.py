@@ -149,6 +149,29 @@ def test_a_row_that_another_arm_took_meanwhile_is_not_held_against_an_arm():
     assert (first.forecast.luck.broke, second.forecast.luck) == (4, Luck(0, 0))
 
 
+@pytest.mark.parametrize(("dearness", "most_at_once"), [(1, 2), (2, 1)])
+def test_an_arm_has_several_jobs_at_once_where_lanes_are_cheap_but_never_two_on_a_row(dearness, most_at_once):
+    running, seen = [], []
+
+    class Watched(Short):
+        fade = 1
+
+        def most_tries(self):
+            return 2
+
+        def search(self, rows, tries, length):
+            running.append(rows.tolist())
+            seen.append(list(running))
+            trial = yield from super().search(rows, tries, length)
+            running.remove(rows.tolist())
+            return trial
+
+    with opened(ladder, LADDER[50:100], [0] * 50, unmask.Linf(0.02)) as shard:
+        allocated(shard, Opening, Watched, dearness=dearness)
+    assert max(map(len, seen)) == most_at_once
+    assert all(len(rows := [row for job in jobs for row in job]) == len(set(rows)) for jobs in seen)
+
+
 @pytest.mark.parametrize("is_same_view", [True, False])
 def test_jobs_run_side_by_side_only_if_they_can_share_calls(is_same_view):
     class Slow(Still):

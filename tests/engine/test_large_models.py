@@ -10,6 +10,8 @@ from zoo import Wrapped
 import unmask
 from unmask.checks.checklist import Checklist
 from unmask.checks.comparisons import Result, check_order, check_order_lazily
+from unmask.core.case import open_alone
+from unmask.core.truths import read_for
 
 ROWS, OWN = 8, torch.Generator()
 
@@ -71,6 +73,24 @@ def test_brief_probes_still_see_chance_and_the_batch(linear, before, code):
     model, x, y, _ = linear
     report = unmask.audit(Wrapped(model, before=before), x[:3], y[:3], threat=unmask.Linf(0.2), effort="quick")
     assert code in [found.code for found in report.findings]
+
+
+MIXING_ROWS = {
+    "a batch's statistics": lambda: [nn.BatchNorm2d(3, track_running_stats=False), nn.Flatten(), nn.Linear(12288, 2)],
+    "attention across the batch": lambda: [
+        *(nn.Flatten(2), nn.Linear(4096, 8), nn.TransformerEncoderLayer(8, 2, 16)),
+        *(nn.Flatten(), nn.Linear(24, 2)),
+    ],
+}
+
+
+@pytest.mark.parametrize("way", MIXING_ROWS)
+def test_a_librarys_layer_that_mixes_rows_is_seen(linear, way):
+    torch.manual_seed(0)
+    model, (_, x, y, _) = nn.Sequential(*MIXING_ROWS[way]()), linear
+    with open_alone(model, read_for(None, x, y, None), unmask.Linf(0.2)) as case:
+        assert case.target.is_large_stock
+        assert case.target.batching.company is not None
 
 
 @pytest.mark.parametrize("way", ["forward", "hook"])

@@ -100,6 +100,14 @@ def test_a_step_waits_for_the_gpu_at_most_once(search):
     assert all(0 < host_reads.reads_a_step(host_reads.SEARCHES[search], threat) <= 1 for threat in host_reads.THREATS)
 
 
+@pytest.mark.slow
+def test_a_step_waits_for_a_simulated_gpu_at_most_once():
+    each = "reads_a_step(search, threat, 64) for search in SEARCHES.values() for threat in THREATS"
+    command = [sys.executable, "-c", f"from benchmarks.host_reads import *; print(*({each}))"]
+    run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, check=False)
+    assert [0 < float(reads) <= 1 for reads in run.stdout.split()] == [True] * 12, run.stdout + run.stderr
+
+
 @pytest.mark.parametrize("name", repeatable.RESIZINGS)
 @pytest.mark.parametrize(
     ("size", "corners", "scale"), [((9, 4), False, None), ((3, 11), True, None), ((8, 10), False, 1.7)]

@@ -113,7 +113,8 @@ class SearchBatch:
         self._tracked: list[SimpleNamespace] = []
         self._recording = True
         self._row_count = int(self.rows.max()) + 1
-        self._has_plain_margins = self.oracle.criterion.has_plain_margins and self.oracle.reject_column is None
+        can_reject = self.oracle.reject_column is not None or self.oracle.harmless_column is not None
+        self._has_plain_margins = self.oracle.criterion.has_plain_margins and not can_reject
         self._may_have_won = self.minimal  # some lane, since winners were last retired
 
     def __len__(self) -> int:
@@ -200,7 +201,7 @@ class SearchBatch:
         answer = yield Question(self.oracle, point, reserve=self.reserve, objectives=objectives)
         self.best.backward += len(rivals)
         self._observe(point, self.region, answer.scores, None)
-        return answer.values.to(point.dtype).nan_to_num(-torch.inf), answer.gradient.nan_to_num(0, 0, 0)
+        return answer.values.to(point.dtype).nan_to_num(-torch.inf), answer.gradient.nan_to_num_(0, 0, 0)
 
     def best_of(self, deltas: Sequence[Tensor]) -> Steps[tuple[Tensor, Tensor]]:
         """Under a norm, tries several changes for each lane in one call. Returns the best of them, and its margin."""

@@ -41,14 +41,14 @@ def _temperature(scores: Tensor) -> Tensor:
 def _margin_differentiated(
     scores: Tensor, labels: Tensor, goals: Tensor | None, rivals: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    if rivals is not None:
-        raised, lowered = rivals[:, None], labels[:, None]
+    own = (labels if goals is None or rivals is not None else goals)[:, None]
+    if rivals is None:
+        best_other, other = scores.scatter(1, own, -torch.inf).max(1, keepdim=True)
     else:
-        own = (labels if goals is None else goals)[:, None]
-        best_other = scores.scatter(1, own, -torch.inf).argmax(1, keepdim=True)
-        raised, lowered = (best_other, own) if goals is None else (own, best_other)
-    slopes = torch.zeros_like(scores).scatter_(1, raised, 1).scatter_(1, lowered, -1, reduce="add")
-    return (scores.gather(1, raised) - scores.gather(1, lowered)).view(-1), slopes
+        best_other = scores.gather(1, other := rivals[:, None])
+    lead = (best_other - scores.gather(1, own)).view(-1)
+    slopes = torch.zeros_like(scores).scatter_(1, other, 1).scatter_(1, own, -1)
+    return (lead, slopes) if goals is None or rivals is not None else (-lead, -slopes)
 
 
 def _soft_margin_differentiated(

@@ -165,9 +165,10 @@ class Allocator:
     def _offers(self, prospect: Prospect) -> Iterator[Job]:
         """For each number of earlier tries, the rows that are due a try or worth one."""
         arm, goal = prospect.arm, prospect.arm.goal
-        if prospect.has_failed or any(job.prospect is prospect for job in self.running):
+        own, is_cheap = [job.rows for job in self.running if job.prospect is prospect], self._has_cheap_lanes(arm.route)
+        if prospect.has_failed or (own and not (is_cheap and prospect.has_piloted)):
             return
-        free = self._free_rows(arm)
+        free = self._free_rows(arm, own)
         free = free[prospect.tries[free] < arm.most_tries()]
         for tries in prospect.tries[free].unique().tolist():
             rows, length = free[prospect.tries[free] == tries], arm.length(tries)
@@ -180,12 +181,17 @@ class Allocator:
                 worth, order = (gains / cost).sort(descending=True, stable=True)
                 is_capped = self.ceilings[arm.route] < math.inf  # so the best rows must not wait for poor ones
                 least = max(goal.pace.price, NEAR_THE_BEST * float(worth[0]) if is_capped else 0)
-                count = min(JOB_ROWS, int((worth >= least).sum()))
+                count = min(FULL_CALL if is_cheap else JOB_ROWS, int((worth >= least).sum()))
                 if worth[:count].sum() >= goal.pace.price * (count + CALL_LANES):
                     yield Job(prospect, rows[order[:count]], tries, length, float(worth[0]))
             elif self._may_pilot(prospect) and PILOT_CHANCE / cost >= goal.pace.price:
                 granted = goal.pace.price if arm.refines else PILOT_CHANCE / cost
                 yield Job(prospect, self._pilot(arm, rows), tries, length, granted)
+
+    def _has_cheap_lanes(self, route: Route) -> bool:
+        """Whether a call costs far more than a lane in it. Work then fills the calls, and waits for no forecast."""
+        is_small = not route.shard.case.target.large and route.dearness <= 1
+        return is_small and not route.is_exclusive and self.ceilings[route] == math.inf
 
     def _stretches(self, race: Race) -> list[Job]:
         arm = race.entrants[0].arm
@@ -202,16 +208,19 @@ class Allocator:
         if not arm.refines:
             return True
         has_work_to_refine = arm.route.has_floor or self._has_paid(arm.route, arm.goal)
-        return has_work_to_refine and all(job.arm.refines for job in self.running if job.arm.goal is arm.goal)
+        others = [job for job in self.running if job.arm.goal is arm.goal and not job.arm.refines]
+        if self._has_cheap_lanes(arm.route):  # it waits for their first tries alone
+            others = [job for job in others if not job.prospect.has_piloted]
+        return has_work_to_refine and not others
 
     def _has_paid(self, route: Route, goal: Goal) -> bool:
         """Whether a job on this route has brought a row to the goal, other than an opening."""
         jobs = (outcome.job for outcome in self.outcomes if len(outcome.fallen))
         return any(job.arm.route is route and job.arm.goal is goal and not job.is_opening for job in jobs)
 
-    def _free_rows(self, arm: Arm) -> Tensor:
+    def _free_rows(self, arm: Arm, taken: Sequence[Tensor] = ()) -> Tensor:
         rows = arm.goal.open_rows()
-        busy = [job.rows for job in self.running if arm.route.is_exclusive or job.arm.route.is_exclusive]
+        busy = [*taken, *(job.rows for job in self.running if arm.route.is_exclusive or job.arm.route.is_exclusive)]
         return rows[~torch.isin(rows, torch.cat(busy))] if busy else rows
 
     def _pilot(self, arm: Arm, rows: Tensor) -> Tensor:

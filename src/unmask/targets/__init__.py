@@ -8,6 +8,7 @@ Models do not say how they must be called or what their output means, so connect
 a `ModelTarget` (model.py). modules.py and estimators.py know how each kind of model is asked, and outputs.py turns what
 it returns into scores. assumptions.py tests what an audit takes for granted, such as that a row's answer does not
 depend on its batch. state.py leaves the model as it was found, and fingerprint.py tells one model from another.
+acceleration.py gives searches a faster view of the model, most of all through fusion/.
 
 A new form of output goes in outputs.py, and a new assumption in assumptions.py. Loading belongs to `unmask.models`.
 """

@@ -7,8 +7,8 @@ image, the pixels of each block are therefore made channels of an ordinary convo
 import itertools
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, cached_property
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -37,9 +37,7 @@ class Convolution(Kernel):
     weight: Tensor
     bias: Tensor | None
     grid: Grid
-
-    def __post_init__(self) -> None:
-        self.transposed = cache(self._transposed)
+    transposed: dict[torch.dtype, Callable[[Tensor], Tensor]] = field(default_factory=dict, init=False)
 
     @cached_property
     def arranged(self) -> Tensor:
@@ -54,9 +52,14 @@ class Convolution(Kernel):
         return result, self._pulled_back
 
     def _pulled_back(self, gradient: Tensor) -> list[Tensor]:
-        return [self.transposed(gradient.dtype)(gradient), gradient][: len(self.inputs)]
+        if gradient.dtype not in self.transposed:
+            self.transposed[gradient.dtype] = self._transposed(gradient.dtype)
+        return [self.transposed[gradient.dtype](gradient), gradient][: len(self.inputs)]
 
     def _transposed(self, precision: torch.dtype) -> Callable[[Tensor], Tensor]:
+        if self.grid.groups > 1 and precision != torch.float32:  # which is several times slower for those
+            in_full = self._transposed(torch.float32)
+            return lambda gradient: in_full(gradient.float()).to(precision)
         weight, grid, (channels, *_) = self.weight.to(precision), self.grid, self.inputs[0].shape
         stride = grid.stride[0]
         is_plain = grid.groups == 1 and grid.dilation == [1, 1] and grid.stride[1] == stride

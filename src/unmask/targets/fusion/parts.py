@@ -1,5 +1,6 @@
 """Put fused programs in the place of the largest parts of a model that allow it."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -55,7 +56,9 @@ class Fusion:
         self.programs: dict[Place, tuple[Program, State]] = {}
         self.is_learning = True
         parts = [part for part in model.modules() if any(isinstance(each, nn.Conv2d) for each in part.modules())]
-        self.forwards = {part: partial(self._forward, part, part.forward) for part in _pure(parts)}
+        # Without a cycle, the copies of the weights are freed as soon as the audit ends.
+        forward = partial(Fusion._forward, weakref.proxy(self))
+        self.forwards = {part: partial(forward, part, part.forward) for part in _pure(parts)}
 
     @property
     def is_whole(self) -> bool:

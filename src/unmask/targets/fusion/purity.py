@@ -14,7 +14,7 @@ from torch.nn.modules import module as all_modules
 from unmask.targets.work import STOCK_LIBRARIES
 
 TORCH = ("torch", "torch.nn", "torch.nn.functional", "torch._C._nn")
-BUILTINS = (len, range, zip, enumerate, reversed, isinstance, tuple, list, int, float, min, max, sum)
+BUILTINS = (len, range, zip, enumerate, reversed, isinstance, hasattr, tuple, list, int, float, min, max, sum, abs)
 PLAIN = (Tensor, int, float, str, type(None), torch.dtype)
 # Instructions that write outside the frame or enter a context, by how their names begin.
 EFFECTS = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "STORE_DEREF", "DELETE_", "IMPORT_")
@@ -77,6 +77,8 @@ class _Reach:
         if isinstance(value, MethodType):
             return self.is_harmless(value.__self__) and self.is_harmless(value.__func__)
         if isinstance(value, PLAIN) or any(value is each for each in BUILTINS):
+            return True
+        if isinstance(value, type) and issubclass(value, Exception):
             return True
         home = getattr(value, "__module__", None) or ""
         if callable(value) and (home in TORCH or home.startswith(STOCK_LIBRARIES)):

@@ -11,12 +11,23 @@ from torch.utils.backend_registration import _setup_privateuseone_for_python_bac
 
 NAME, aten = "elsewhere", torch.ops.aten
 _INDEXING = {aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default}
+_READING = {
+    "_local_scalar_dense",
+    "is_nonzero",
+    "equal",
+    "allclose",
+    "nonzero",
+    "masked_select",
+    "bincount",
+    "_unique2",
+}
 _KERNELS = torch.library.Library("aten", "IMPL")  # for the constructors that no mode sees
 
 
 class Elsewhere(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
     has_float64 = True  # which Apple's MPS has not
+    waits = 0  # how often the host would have had to wait for a GPU
 
     def __new__(cls, inner):
         tensor = torch.Tensor._make_wrapper_subclass(
@@ -26,6 +37,7 @@ class Elsewhere(torch.Tensor):
         return tensor
 
     def tolist(self):
+        Elsewhere.waits += 1
         return self.inner.tolist()
 
     def __deepcopy__(self, memo):
@@ -59,6 +71,7 @@ def _on_cpu(operation, args, kwargs):
     there, asked = any(isinstance(tensor, Elsewhere) for tensor in tensors), kwargs.get("device")
     if not there and (asked is None or asked.type != NAME):
         return operation(*args, **kwargs)
+    Elsewhere.waits += _makes_the_host_wait(operation, args, tensors, asked)
     if operation in _INDEXING and isinstance(args[0], Elsewhere):
         tensors = [args[0], *args[2:3]]  # indices may come from the CPU
     here = [tensor for tensor in tensors if not isinstance(tensor, Elsewhere) and tensor.ndim]
@@ -72,6 +85,16 @@ def _on_cpu(operation, args, kwargs):
         return result
     result = tree_map(lambda leaf: Elsewhere(leaf) if isinstance(leaf, torch.Tensor) else leaf, result)
     return return_and_correct_aliasing(operation, args, kwargs, result) if there else result
+
+
+def _makes_the_host_wait(operation, args, tensors, asked):
+    """It does for a value, for a result whose size depends on the values, and for a copy from or to its own memory."""
+    if operation in _INDEXING:  # to fill by a mask needs no size
+        fills = len(args) > 2 and args[2].numel() == 1
+        return any(index is not None and index.dtype == torch.bool for index in args[1]) and not fills
+    if operation in (aten.copy_.default, aten._to_copy.default):
+        return len({tensor.device.type for tensor in tensors} | ({asked.type} if asked else set())) > 1
+    return operation.overloadpacket.__name__ in _READING
 
 
 def install():
