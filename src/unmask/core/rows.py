@@ -1,6 +1,6 @@
 """A line of rows.csv, and how a shard's ledger is turned into such lines and restored from them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -36,6 +36,11 @@ class Row:
     attacked: Outcome = ""
     proof: Proof = ""  # that no example is within the budget, or that none is smaller
     doubtful: bool | None = None  # robust, but a stronger search may well break it; None before unmask 0.3
+
+    @property
+    def cells(self) -> tuple[object, ...]:
+        """As `astuple` gives them, without its copy of each."""
+        return tuple(getattr(self, column.name) for column in fields(self))
 
 
 class LedgerRows(NamedTuple):

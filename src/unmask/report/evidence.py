@@ -3,7 +3,7 @@
 import csv
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import astuple, fields
+from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TextIO
@@ -134,7 +134,7 @@ def reading_csv(path: Path) -> Iterator[TextIO]:
 
 
 def write_rows(path: Path, rows: list[Row]) -> None:
-    write_csv(path, [[field.name for field in fields(Row)], *map(astuple, rows)], "\n")
+    write_csv(path, [[field.name for field in fields(Row)], *(row.cells for row in rows)], "\n")
 
 
 def read_rows(path: Path) -> list[Row]:

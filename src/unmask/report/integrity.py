@@ -7,7 +7,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import astuple, replace
+from dataclasses import replace
 
 from unmask.checks.codes import CODES, WEAK_SEARCHES, verdict
 from unmask.checks.effort import LEAST_GRADIENTS, least_queries
@@ -64,7 +64,7 @@ def resealed(original: Record, changed: Record) -> Checksums | None:
 
 def _rows_checksum(rows: list[Row]) -> str:
     """Hash the rows without their sizes, which a spreadsheet may round and which `verify` works out again."""
-    cells = [astuple(replace(row, size=None)) for row in rows]
+    cells = [replace(row, size=None).cells for row in rows]
     return _digest([line[:-1] if row.doubtful is None else line for row, line in zip(rows, cells, strict=True)])
 
 

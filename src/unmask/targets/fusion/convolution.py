@@ -65,6 +65,8 @@ class Convolution(Kernel):
         is_plain = grid.groups == 1 and grid.dilation == [1, 1] and grid.stride[1] == stride
         if is_plain and channels <= FEW_CHANNELS:
             return ByBlocks(weight, grid, self.inputs[0].shape, self.result.shape)
+        if is_plain and stride > 1 and weight.shape[2:] == (1, 1) and grid.padding == [0, 0]:
+            return _at_every(stride, weight, self.inputs[0].shape, self.result.shape)
         return _deconvolution(weight, grid, self.inputs[0].shape, self.result.shape)
 
 
@@ -82,6 +84,22 @@ def _deconvolution(
     arranged = onednn._reorder_convolution_transpose_weight(weight.contiguous(), *settings, [USUAL_ROWS, *after])
     deconvolve = onednn._convolution_transpose_pointwise.default
     return lambda gradient: deconvolve(gradient, arranged, None, *settings, *NO_ACTIVATION)
+
+
+def _at_every(
+    stride: int, weight: Tensor, before: tuple[int, ...], after: tuple[int, ...]
+) -> Callable[[Tensor], Tensor]:
+    """For a shortcut, which reads single pixels and leaves all between them without a gradient."""
+    grid = Grid([0, 0], [1, 1], [1, 1], 1)
+    arranged = _arranged(weight.transpose(0, 1), grid, after)
+
+    def spread(gradient: Tensor) -> Tensor:
+        pixels = gradient.new_zeros(len(gradient), *before[1:], before[0]).permute(0, 3, 1, 2)
+        read = onednn._convolution_pointwise.default(gradient, arranged, None, *grid, *NO_ACTIVATION)
+        pixels[..., ::stride, ::stride] = read
+        return pixels
+
+    return spread
 
 
 class ByBlocks:

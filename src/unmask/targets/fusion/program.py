@@ -61,7 +61,8 @@ def _no_slopes(shape: tuple[int, ...]) -> Parts | None:
 
 def _usual_rows(rows: int) -> int:
     """The next of a few sizes of batch. oneDNN writes new code for each size, which costs as much as ten calls."""
-    step = max(4, (1 << (rows - 1).bit_length()) // 8)
+    power = 1 << (rows - 1).bit_length()
+    step = max(min(4, power), power // 8)
     return -(-rows // step) * step
 
 
