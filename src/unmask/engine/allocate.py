@@ -30,7 +30,7 @@ from unmask.engine.race import Race
 
 FULL_CALL = 64  # lanes; with fewer running, a further job is started
 CALL_LANES = 2  # what a call costs beside its lanes, which a job must also be worth
-JOB_ROWS = 32  # above the floor, after which the forecast is brought up to date
+JOB_ROWS = 32  # above the floor, after which the forecast is brought up to date; a full call where lanes are cheap
 NEAR_THE_BEST = 0.4  # of its best row's worth, that each row of a job must have under a cap
 PILOT_CHANCE = 0.5  # that is granted to an arm of which nothing is known
 OPENING_SHARE = 0.3  # of the queries that are left, at most
@@ -165,7 +165,8 @@ class Allocator:
     def _offers(self, prospect: Prospect) -> Iterator[Job]:
         """For each number of earlier tries, the rows that are due a try or worth one."""
         arm, goal = prospect.arm, prospect.arm.goal
-        own, is_cheap = [job.rows for job in self.running if job.prospect is prospect], self._has_cheap_lanes(arm.route)
+        own = [job.rows for job in self.running if job.prospect is prospect]
+        is_cheap = self._has_cheap_lanes(arm.route)
         if prospect.has_failed or (own and not (is_cheap and prospect.has_piloted)):
             return
         free = self._free_rows(arm, own)
@@ -190,7 +191,8 @@ class Allocator:
 
     def _has_cheap_lanes(self, route: Route) -> bool:
         """Whether a call costs far more than a lane in it. Work then fills the calls, and waits for no forecast."""
-        is_small = not route.shard.case.target.large and route.dearness <= 1
+        target = route.shard.case.target
+        is_small = not (target.large or target.is_dear) and route.dearness <= 1
         return is_small and not route.is_exclusive and self.ceilings[route] == math.inf
 
     def _stretches(self, race: Race) -> list[Job]:
@@ -208,10 +210,7 @@ class Allocator:
         if not arm.refines:
             return True
         has_work_to_refine = arm.route.has_floor or self._has_paid(arm.route, arm.goal)
-        others = [job for job in self.running if job.arm.goal is arm.goal and not job.arm.refines]
-        if self._has_cheap_lanes(arm.route):  # it waits for their first tries alone
-            others = [job for job in others if not job.prospect.has_piloted]
-        return has_work_to_refine and not others
+        return has_work_to_refine and all(job.arm.refines for job in self.running if job.arm.goal is arm.goal)
 
     def _has_paid(self, route: Route, goal: Goal) -> bool:
         """Whether a job on this route has brought a row to the goal, other than an opening."""

@@ -22,7 +22,7 @@ from unmask.targets.slopes import running_softening
 from unmask.targets.stopwatch import in_model
 
 OPTIONS = ("channels_last", "fused", "precision", "compiled")  # of `Arithmetic`, in the order in which they are tried
-CHECKED_ROWS, CHECKED_LARGE_ROWS = 7, 2  # fused layers fill the former up, which must change nothing
+CHECKED_ROWS, CHECKED_LARGE_ROWS = 7, 2  # fused layers pad 7 rows to 8, so the check covers that
 MOST_FUSED_WEIGHTS = 100_000_000  # fused layers hold up to three further copies of each
 CACHE_BYTES, LEAST_BATCH = 4 << 20, 3
 LEAST_AGREEMENT = 0.98  # the mean cosine between a fast gradient and the model's own
@@ -35,8 +35,10 @@ class Accelerated(View):
         super().__init__(base)
         self.model, self.arithmetic, self.error = base, arithmetic, 0.0
         self.compiled = torch.compile(base.function, dynamic=True) if arithmetic.compiled else None
-        self.backward = backward = torch.bfloat16 if arithmetic.precision == "bfloat16" else torch.float32
-        self.fusion = Fusion(base.model, backward, channels_last=arithmetic.channels_last) if arithmetic.fused else None
+        self.backward = torch.bfloat16 if arithmetic.precision == "bfloat16" else torch.float32
+        self.fusion: Fusion | None = None
+        if arithmetic.fused:
+            self.fusion = Fusion(base.model, self.backward, channels_last=arithmetic.channels_last)
 
     @property
     def is_fused_whole(self) -> bool:
