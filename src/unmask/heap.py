@@ -1,6 +1,6 @@
 """Keep freed memory for the next call of the model, which would otherwise wait for the system to hand it over anew."""
 
-import numpy as np
+import torch
 
 LARGEST_KEPT = 31 << 20  # bytes; glibc follows blocks of up to 32 MiB
 
@@ -10,4 +10,4 @@ def keep_freed_memory() -> None:
 
     The block is never written to, so it costs nothing. Other allocators take no notice.
     """
-    np.empty(LARGEST_KEPT, np.uint8)
+    torch.empty(LARGEST_KEPT, dtype=torch.uint8, device="cpu")

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import tracemalloc
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from unmask.attacks.batch import Aim
 from unmask.attacks.square import Square, WideSquare
 from unmask.core.case import open_alone
 from unmask.core.truths import read_for
+from unmask.heap import keep_freed_memory
 from unmask.picking import overwrite
 from unmask.threats import breakpoints, solvers
 
@@ -122,3 +124,13 @@ def test_overwriting_rows_is_where(share):
     expected = torch.where(chosen[:, None], new, old)
     overwrite(old, new, chosen)
     assert torch.equal(old, expected)
+
+
+def test_keeping_freed_memory_takes_none_of_pythons():
+    tracemalloc.start()
+    try:
+        keep_freed_memory()
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 1 << 20

@@ -57,7 +57,6 @@ def audit(options: Options) -> Report:
         InputError: for bad input. If the model raises midway, or on Ctrl-C, that exception is raised with the
             rows finished so far in its `partial_report`.
     """
-    keep_freed_memory()
     with timed(options.max_seconds), older_objects_skipped():
         return _audit(with_attack(options), invocation_of(options))
 
@@ -65,6 +64,8 @@ def audit(options: Options) -> Report:
 def _audit(options: Options, invocation: Invocation) -> Report:
     _refuse(plan(Facts(**asked_facts(options))))
     options, names = with_models(options)
+    if isinstance(options.model, nn.Module):
+        keep_freed_memory()
     invocation = invocation.model_copy(update={"trainable": is_trainable(options.model)})
     options = with_scene_criterion(options)
     domain = domain_of(options.threat.name, options.criterion)
