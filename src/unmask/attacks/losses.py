@@ -41,14 +41,15 @@ def _temperature(scores: Tensor) -> Tensor:
 def _margin_differentiated(
     scores: Tensor, labels: Tensor, goals: Tensor | None, rivals: Tensor | None
 ) -> tuple[Tensor, Tensor]:
-    own = (labels if goals is None or rivals is not None else goals)[:, None]
+    towards_goal = goals if rivals is None else None
+    own = (labels if towards_goal is None else towards_goal)[:, None]
     if rivals is None:
         best_other, other = scores.scatter(1, own, -torch.inf).max(1, keepdim=True)
     else:
         best_other = scores.gather(1, other := rivals[:, None])
     lead = (best_other - scores.gather(1, own)).view(-1)
     slopes = torch.zeros_like(scores).scatter_(1, other, 1).scatter_(1, own, -1)
-    return (lead, slopes) if goals is None or rivals is not None else (-lead, -slopes)
+    return (lead, slopes) if towards_goal is None else (-lead, -slopes)
 
 
 def _soft_margin_differentiated(

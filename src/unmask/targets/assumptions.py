@@ -139,7 +139,8 @@ def _measured(target: ModelTarget, probes: Probes, scores: Tensor) -> tuple[Mode
         precision=max(target.precision, torch.finfo(scores.dtype).eps),
         noise=0.0,
     )
-    drawn, is_known = random_state(probes.x.device), target.briefly_probed and target.is_large_stock
+    drawn = random_state(probes.x.device)
+    is_known = target.briefly_probed and target.is_large_stock
     if not (is_known and _repeats_exactly(target, probes.x, scores)):
         target = replace(target, noise=_noise(target, probes.x, scores))
     if not target.random and not target.traits.remote and drawn != random_state(probes.x.device):

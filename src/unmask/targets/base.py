@@ -193,9 +193,11 @@ class Target(ABC):
                 scores = self.batching.answers(self.forward, leaf)
             for count, objective in enumerate(objectives, 1):
                 if isinstance(objective, ClosedForm):
-                    (own, weights), end = objective.differentiated(scores.detach(), part), scores
+                    own, weights = objective.differentiated(scores.detach(), part)
+                    end = scores
                 else:
-                    weights, end = None, (own := objective(scores, leaf, part)).sum()
+                    own, weights = objective(scores, leaf, part), None
+                    end = own.sum()
                 gradient = None
                 if end.requires_grad:
                     self.meter.charge(0, self.rows_sent(len(x)))

@@ -45,7 +45,7 @@ class Kernel(ABC):
             kept = result
         else:
             result, kept = result.relu(), slope_inputs(result, parts)
-        kept = kept if kept.dtype == call.precision else kept.to(call.precision)
+        kept = kept.to(call.precision)
         return result, lambda gradient: pull_back(passed_back(gradient, kept, parts))
 
 
@@ -100,8 +100,7 @@ class Dense(Kernel):
         return self.forwards(rows, relu=relu), self._pulled_back
 
     def _pulled_back(self, gradient: Tensor) -> list[Tensor]:
-        is_full = gradient.dtype == torch.float32
-        rows = self.backwards(gradient) if is_full else self.backwards(gradient.float()).to(gradient.dtype)
+        rows = self.backwards(gradient.float()).to(gradient.dtype)
         return [rows if self.image is None else rows.view(-1, *self.image).permute(0, 3, 1, 2)]
 
 
